@@ -1,0 +1,101 @@
+"""Calls in processes of their own, which end themselves when a call overruns its time limit."""
+
+import faulthandler
+import os
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from queue import LifoQueue
+from typing import IO, Any, Self, TypeVar, cast
+
+T = TypeVar("T")
+
+
+class GradingError(Exception):
+    """A call raised, overran its limit, or took its process down."""
+
+
+class _Process:
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def call(self, seconds: float, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        if self._child is None:
+            self._child = subprocess.Popen(
+                [sys.executable, "-m", __name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},
+            )
+        calls, results = cast(IO[bytes], self._child.stdin), cast(IO[bytes], self._child.stdout)
+        started = time.monotonic()
+        try:
+            calls.write(pickle.dumps((seconds, function, arguments)))
+            calls.flush()
+            result, error = pickle.load(results)
+        except (EOFError, BrokenPipeError):
+            self.close()
+            overran = time.monotonic() - started >= seconds
+            raise GradingError(f"no verdict within {seconds:g} s" if overran else "the grader's process died") from None
+        if error:
+            raise GradingError(error)
+        return result
+
+    def close(self) -> None:
+        if child := self._child:
+            self._child = None
+            with suppress(BrokenPipeError), child:
+                child.kill()
+
+
+class GradingPool:
+    def __init__(self, processes: int, seconds: float) -> None:
+        self._seconds = seconds
+        self._threads = ThreadPoolExecutor(processes)
+        self._idle: LifoQueue[_Process] = LifoQueue()  # last in, first out: a second one starts only when needed
+        for _ in range(processes):
+            self._idle.put(_Process())
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """The future raises `GradingError` if the call fails. Importing the function is not timed."""
+        return self._threads.submit(self._call, function, arguments)
+
+    def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        process = self._idle.get()
+        try:
+            return process.call(self._seconds, function, arguments)
+        finally:
+            self._idle.put(process)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while not self._idle.empty():
+            self._idle.get().close()
+
+
+def _serve() -> None:
+    results = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a grader prints must not reach the pipe
+    with open(os.devnull, "w") as nowhere, suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        while True:
+            seconds, function, arguments = pickle.load(sys.stdin.buffer)
+            # This watchdog is a C thread: it needs no signal and no GIL, and it also ends an orphan.
+            faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+            try:
+                reply = function(*arguments), None
+            except Exception as error:
+                reply = None, f"{type(error).__name__}: {error}"
+            faulthandler.cancel_dump_traceback_later()
+            results.write(pickle.dumps(reply))
+            results.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,51 @@
+"""Matrix products in fp32 through oneDNN, which on AMD processors is up to twice as fast as torch's default."""
+
+import platform
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_MIN_WEIGHT_SIZE = 2**16  # below this the call costs more than it saves
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.flatten(0, -2)
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        return (
+            _product(grad, weight.T) if needs_x else None,
+            _product(rows.T, x.flatten(0, -2).T) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, by the faster kernel."""
+    plain_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if _AVAILABLE and plain_fp32 and weight.numel() >= _MIN_WEIGHT_SIZE:
+        return _OneDnnLinear.apply(x, weight, bias)
+    return nn.functional.linear(x, weight, bias)
+
+
+def _forward(module: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, module.weight, module.bias)
+
+
+def use_fast_linear(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and module.weight.is_cpu:
+            module.forward = partial(_forward, module)  # type: ignore[method-assign]

@@ -1,0 +1,89 @@
+"""Many sequences in one row of tokens: no padding, no mask, and a prefix that they share is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer turns queries and keys into attention weights."""
+
+    scale: float | None
+    window: int | None
+    softcap: float | None
+    dropout: float
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
+        """Attention over [batch, heads, tokens, width], causal unless `visible` says otherwise."""
+        length = key.shape[2]
+        if visible is None and (self.softcap or length > (self.window or length)):
+            visible = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (self.window or length))
+        if visible is not None and self.softcap:
+            key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
+            logits = query @ key.mT * (self.scale or query.shape[-1] ** -0.5)
+            logits = (self.softcap * torch.tanh(logits / self.softcap)).masked_fill(~visible, -torch.inf)
+            return nn.functional.dropout(logits.softmax(-1), self.dropout) @ value
+        return scaled_dot_product_attention(
+            query, key, value, visible, self.dropout, is_causal=visible is None, scale=self.scale, enable_gqa=True
+        )
+
+
+class Layout(Protocol):
+    """Says which tokens see which. Every attention layer of the model defers to it."""
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor: ...
+
+
+class Pack:
+    """A trie of sequences, laid out flat. `paths[i]` holds the slots of sequence i's tokens."""
+
+    def __init__(self, sequences: Sequence[Sequence[int]], device: torch.device) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        paths: dict[int, list[int]] = {}
+        walk: list[int] = []  # the paths that add a slot, end to end
+        firsts: list[int] = []  # where in the walk each slot first occurs
+        self._lengths: list[int] = []
+        previous: Sequence[int] = ()
+        path: list[int] = []
+        for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
+            sequence = sequences[index]
+            shared = shared_prefix(previous, sequence)
+            path = [*path[:shared], *range(len(tokens), len(tokens) + len(sequence) - shared)]
+            paths[index], previous = path, sequence
+            if shared < len(sequence):
+                tokens += sequence[shared:]
+                positions += range(shared, len(sequence))
+                firsts += range(len(walk) + shared, len(walk) + len(sequence))
+                walk += path
+                self._lengths.append(len(sequence))
+        self.tokens = torch.tensor([tokens], device=device)
+        self.positions = torch.tensor([positions], device=device)
+        self.paths = [torch.tensor(paths[index], device=device) for index in range(len(sequences))]
+        self._walk, self._firsts = torch.tensor(walk, device=device), torch.tensor(firsts, device=device)
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        shares = len(self._walk) > len(self._firsts)
+        rows = [x.transpose(1, 2) for x in (query, key, value)]
+        pieces = [(x.index_select(1, self._walk) if shares else x).split(self._lengths, 1) for x in rows]
+        outputs = [scoring.attend(*(x.transpose(1, 2) for x in piece)) for piece in zip(*pieces, strict=True)]
+        output = torch.cat([x.transpose(1, 2) for x in outputs], 1)
+        return output.index_select(1, self._firsts) if shares else output
+
+
+def attention(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layout: Layout, **options: Any
+) -> tuple[Tensor, None]:
+    """The function that transformers calls for attention. It returns [batch, tokens, heads, width]."""
+    scale, window, softcap = (options.get(name) for name in ("scaling", "sliding_window", "softcap"))
+    return layout.attend(layer, query, key, value, Scoring(scale, window, softcap, options.get("dropout", 0.0))), None

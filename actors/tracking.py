@@ -1,0 +1,115 @@
+"""The one writer of an MLflow experiment. Writing a run again changes it, and never adds a run or a value."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+KEY_TAG = "arena.key"
+MAX_METRICS_A_CALL = 800
+MAX_PARAM_LENGTH = 6000
+
+
+@dataclass(frozen=True)
+class Run:
+    key: str
+    name: str
+    parent: str | None = None
+    """The key of a run that was written before."""
+    status: str = "FINISHED"
+    params: Mapping[str, Any] = field(default_factory=dict)
+    tags: Mapping[str, str] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    curves: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    tables: Mapping[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
+
+
+class MlflowWriter:
+    def __init__(self, uri: str, experiment: str, artifacts: Path | None = None) -> None:
+        from mlflow import MlflowClient
+
+        self._client = MlflowClient(uri)
+        if found := self._client.get_experiment_by_name(experiment):
+            self._experiment = found.experiment_id
+            if found.lifecycle_stage == "deleted":
+                self._client.restore_experiment(self._experiment)
+        else:
+            location = artifacts.as_uri() if artifacts else None
+            tags = {"mlflow.experimentKind": "custom_model_development"}  # opens on the runs, not on traces
+            self._experiment = self._client.create_experiment(experiment, location, tags)
+        self._ids: dict[str, str] = {}
+        self._steps: dict[tuple[str, str], dict[int, float]] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Learn of the runs that other writers have made."""
+        token = None
+        while True:
+            page = self._client.search_runs([self._experiment], page_token=token)
+            self._ids.update({run.data.tags[KEY_TAG]: run.info.run_id for run in page if KEY_TAG in run.data.tags})
+            if not (token := page.token):
+                return
+
+    def write(self, run: Run) -> None:
+        if run.key not in self._ids:
+            self.refresh()
+        self._write(run)
+
+    def _write(self, run: Run) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        if run.key not in self._ids:
+            tags = {KEY_TAG: run.key} | ({"mlflow.parentRunId": self._ids[run.parent]} if run.parent else {})
+            self._ids[run.key] = self._client.create_run(self._experiment, tags=tags, run_name=run.name).info.run_id
+        run_id, now = self._ids[run.key], int(time.time() * 1000)
+        stored = self._client.get_run(run_id)
+        params = [Param(k, str(v)[:MAX_PARAM_LENGTH]) for k, v in run.params.items() if k not in stored.data.params]
+        new_tags = [RunTag(k, v) for k, v in run.tags.items() if stored.data.tags.get(k) != v]
+        metrics = [Metric(k, v, now, 0) for k, v in run.metrics.items() if stored.data.metrics.get(k) != v]
+        for name, curve in run.curves.items():
+            logged = self._logged(run_id, name, name in stored.data.metrics)
+            metrics += [Metric(name, value, now, step) for step, value in curve.items() if step not in logged]
+            logged.update(curve)
+        if params or new_tags:
+            self._client.log_batch(run_id, params=params, tags=new_tags)
+        for start in range(0, len(metrics), MAX_METRICS_A_CALL):
+            self._client.log_batch(run_id, metrics=metrics[start : start + MAX_METRICS_A_CALL])
+        self._write_artifacts(run_id, run)
+        if stored.info.status != run.status:
+            if run.status == "RUNNING":
+                self._client.update_run(run_id, run.status)
+            else:
+                self._client.set_terminated(run_id, run.status)
+
+    def replace_all(self, runs: Sequence[Run]) -> None:
+        """Write these, parents first, and move this writer's other runs to MLflow's bin."""
+        self.refresh()
+        for run in runs:
+            self._write(run)
+        for key in set(self._ids) - {run.key for run in runs}:
+            self._client.delete_run(self._ids.pop(key))
+
+    def _logged(self, run_id: str, name: str, exists: bool) -> dict[int, float]:
+        if (run_id, name) not in self._steps:
+            history = self._client.get_metric_history(run_id, name) if exists else []
+            self._steps[run_id, name] = {metric.step: metric.value for metric in history}
+        return self._steps[run_id, name]
+
+    def _write_artifacts(self, run_id: str, run: Run) -> None:
+        if not (run.files or run.tables):
+            return
+        # `log_table` appends to a table that exists, so the files are written whole and then declared.
+        tables = {
+            name: json.dumps({"columns": list(table), "data": list(zip(*table.values(), strict=True))}).encode()
+            for name, table in run.tables.items()
+        }
+        with TemporaryDirectory() as folder:
+            for name, content in {**run.files, **tables}.items():
+                Path(folder, name).write_bytes(content)
+            self._client.log_artifacts(run_id, folder)
+        declared = [{"path": name, "type": "table"} for name in tables]
+        self._client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(declared))

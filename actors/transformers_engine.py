@@ -1,0 +1,156 @@
+"""The engine that runs wherever torch does. It reads shared prefixes once and drops sequences as they end."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from actors.decoder import default_device, hidden_states, load_decoder, logits, run_layers
+from actors.engine import Engine, EngineSetup, Request
+from actors.packing import Pack, Scoring
+
+CACHE_TOKENS = 32768
+SCORE_TOKENS = 2048
+LOGIT_ROWS = 256
+
+
+class KeyValueCache:
+    """A layout that first records a pack of prompts, and then serves one new token for each live sequence."""
+
+    def __init__(self, prompts: Pack, capacity: int) -> None:
+        self.lengths = torch.tensor([len(path) for path in prompts.paths], device=prompts.tokens.device)
+        self._prompts, self._capacity = prompts, capacity
+        self._slots = nn.utils.rnn.pad_sequence(prompts.paths, batch_first=True)
+        self._layers: dict[nn.Module, list[Tensor]] = {}  # keys and values, each [rows, heads, capacity, width]
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if layer not in self._layers:
+            room = (0, 0, 0, self._capacity - self._slots.shape[1])
+            self._layers[layer] = [nn.functional.pad(x[0][:, self._slots].transpose(0, 1), room) for x in (key, value)]
+            return self._prompts.attend(layer, query, key, value, scoring)
+        rows, heads, _, width = query.shape
+        keys, values = (x[:rows, :, : self._distances.shape[-1]] for x in self._layers[layer])
+        keys[self._rows, :, self.lengths], values[self._rows, :, self.lengths] = key[:, :, 0], value[:, :, 0]
+        visible = (self._distances >= 0) & (self._distances < (scoring.window or self._capacity))
+        grouped = query.reshape(rows, key.shape[1], -1, width)  # the heads that share a key act as its queries
+        return scoring.attend(grouped, keys, values, visible).reshape(rows, 1, heads, -1)
+
+    def step(self, model: nn.Module, tokens: Tensor) -> Tensor:
+        self._rows = torch.arange(len(tokens), device=tokens.device)
+        columns = torch.arange(int(self.lengths.max()) + 1, device=tokens.device)
+        self._distances = self.lengths[:, None, None, None] - columns
+        hidden = run_layers(model, tokens[:, None], self.lengths[:, None], self)[:, 0]
+        self.lengths = self.lengths + 1
+        return hidden
+
+    def keep(self, live: list[int]) -> list[int]:
+        """Fill the gaps that ended rows leave with the last rows, and return the old row of each new one."""
+        movers, stays = [row for row in live if row >= len(live)], set(live)
+        order = [row if row in stays else movers.pop() for row in range(len(live))]
+        for new, old in enumerate(order):
+            if new != old:
+                length = int(self.lengths[old])
+                for tensor in (x for pair in self._layers.values() for x in pair):
+                    tensor[new, :, :length] = tensor[old, :, :length]
+        self.lengths = self.lengths[order]
+        return order
+
+
+def sample(scores: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Draw by the inverse of each row's distribution function, so that a row's draw depends on no other row."""
+    greedy = temperatures == 0
+    logprobs = (scores / temperatures.masked_fill(greedy, 1)[:, None]).log_softmax(-1)
+    if greedy.all():
+        tokens = logprobs.argmax(-1)
+    else:
+        mass = logprobs.exp().cumsum(-1)
+        tokens = torch.searchsorted(mass, (1 - uniforms[:, None]) * mass[:, -1:])[:, 0].clamp(max=mass.shape[1] - 1)
+        tokens[greedy] = logprobs[greedy].argmax(-1)
+    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+
+
+def _batches(sizes: Sequence[int], order: Iterable[int], budget: int) -> Iterator[list[int]]:
+    batch: list[int] = []
+    for index in order:
+        if batch and (len(batch) + 1) * max(sizes[i] for i in (*batch, index)) > budget:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+class TransformersEngine(Engine):
+    def __init__(self, setup: EngineSetup) -> None:
+        self.device, self.dtype = default_device(), getattr(torch, setup.dtype)
+        self.model = load_decoder(setup.folder, self.dtype, self.device, **setup.config).requires_grad_(False)
+        self.max_length = min(setup.max_length, self.model.config.max_position_embeddings)
+
+    def sleep(self) -> None:
+        super().sleep()
+        self.model.to("cpu")
+        torch.cuda.empty_cache()
+
+    def _begin_load(self) -> set[str]:
+        self._tensors = self.model.to(self.device).state_dict()
+        return {name for name, _ in self.model.named_parameters()}
+
+    def _receive(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
+        filled = set()
+        for name, tensor in tensors:
+            if name in self._tensors:  # older checkpoints hold buffers that the model now computes
+                self._tensors[name].copy_(tensor)
+                filled.add(name)
+        return filled
+
+    def _end_load(self) -> None:
+        self._tensors = {}
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        head = self.model.get_output_embeddings()
+        return logits(self.model.config, hidden, head.weight, head.bias)
+
+    def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]:
+        sizes = [len(request.prompt) + request.max_tokens for request in requests]
+        order = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
+        for batch in _batches(sizes, order, CACHE_TOKENS):
+            for row, tokens, logprobs in self._decode([requests[index] for index in batch]):
+                yield batch[row], tokens, logprobs
+
+    @torch.inference_mode()
+    def _decode(self, requests: list[Request]) -> Iterator[tuple[int, list[int], list[float]]]:
+        pack = Pack([request.prompt for request in requests], self.device)
+        cache = KeyValueCache(pack, max(len(request.prompt) + request.max_tokens for request in requests))
+        hidden = run_layers(self.model, pack.tokens, pack.positions, cache)[0, [int(path[-1]) for path in pack.paths]]
+        generators = [torch.Generator().manual_seed(request.seed) for request in requests]
+        replies: list[tuple[list[int], list[float]]] = [([], []) for _ in requests]
+        live = list(range(len(requests)))
+        while True:
+            temperatures = torch.tensor([float(requests[index].temperature) for index in live], device=self.device)
+            uniforms = torch.cat([torch.rand(1, generator=generators[index]) for index in live]).to(self.device)
+            tokens, logprobs = sample(self._logits(hidden), temperatures, uniforms)
+            going = []
+            for row, (index, token, logprob) in enumerate(zip(live, tokens.tolist(), logprobs.tolist(), strict=True)):
+                replies[index][0].append(token)
+                replies[index][1].append(logprob)
+                if token in requests[index].stop or len(replies[index][0]) == requests[index].max_tokens:
+                    yield index, *replies[index]
+                else:
+                    going.append(row)
+            if not going:
+                return
+            rows = cache.keep(going)
+            live = [live[row] for row in rows]
+            hidden = cache.step(self.model, tokens[rows])
+
+    @torch.inference_mode()
+    def _score(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
+        scores = []
+        for batch in _batches([len(sequence) for sequence in sequences], range(len(sequences)), SCORE_TOKENS):
+            pack = Pack([sequences[index] for index in batch], self.device)
+            hidden = hidden_states(self.model, pack)
+            for path in pack.paths:
+                chunks = zip(path[:-1].split(LOGIT_ROWS), pack.tokens[0, path[1:]].split(LOGIT_ROWS), strict=True)
+                losses = [nn.functional.cross_entropy(self._logits(hidden[x]), y, reduction="none") for x, y in chunks]
+                scores.append((-torch.cat(losses)).tolist())
+        return scores

@@ -1,0 +1,145 @@
+"""vLLM in the actor's own process, taking new weights in place."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actors.decoder import default_device
+from actors.engine import Engine, EngineSetup, Request
+
+CPU_CACHE_BYTES = 2**31
+
+
+class VllmEngine(Engine):
+    def __init__(self, setup: EngineSetup) -> None:
+        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        from transformers import AutoConfig
+        from vllm import LLM
+
+        self.device, self.dtype = default_device(), getattr(torch, setup.dtype)
+        self.max_length = min(setup.max_length, AutoConfig.from_pretrained(setup.folder).max_position_embeddings)
+        self._sleeps = setup.shares_gpu and self.device.type == "cuda"
+        self._asleep = False
+        options: dict[str, Any] = {"gpu_memory_utilization": 0.85}
+        if self.device.type == "cpu":
+            options = {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
+        elif self._sleeps:
+            options = {
+                "gpu_memory_utilization": 0.5,
+                "enable_sleep_mode": True,
+                "weight_transfer_config": {"backend": "ipc"},
+            }
+        self._llm = LLM(
+            setup.folder,
+            dtype=setup.dtype,
+            max_model_len=self.max_length,
+            hf_overrides=setup.config,
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            generation_config="vllm",  # no sampling defaults from the model's folder
+            logprobs_mode="processed_logprobs",
+            distributed_executor_backend="uni",
+            disable_log_stats=True,
+            **options,
+        )
+        (self._model,) = self._llm.apply_model(lambda model: model)
+        self._names = {name for name, _ in self._model.named_parameters()}
+        self._request_ids = count()
+        if self._sleeps:
+            self._llm.init_weight_transfer_engine({"init_info": {}})
+
+    def sleep(self) -> None:
+        super().sleep()
+        if self._sleeps and not self._asleep:
+            self._llm.sleep(level=2)
+            self._asleep = True
+
+    def receive_handles(self, update: dict[str, Any]) -> None:
+        """Take tensors that another process holds on this GPU, through vLLM's CUDA IPC transfer."""
+        self._llm.update_weights({"update_info": update})
+        torch.cuda.synchronize()  # the sender frees them once this returns
+        self._missing = set()  # vLLM does not say what they filled; the sender lists every parameter
+
+    def _configured(self) -> Any:
+        from vllm.config import set_current_vllm_config
+
+        return set_current_vllm_config(self._llm.llm_engine.vllm_config)
+
+    def _begin_load(self) -> set[str]:
+        from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
+
+        if self._asleep:
+            self._llm.wake_up(["weights"])
+        if self._sleeps:
+            self._llm.start_weight_update()
+        else:
+            with self._configured():
+                initialize_layerwise_reload(self._model)
+        return set(self._names)
+
+    def _receive(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
+        with self._configured():
+            return set(self._model.load_weights(tensors))
+
+    def _end_load(self) -> None:
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+
+        model_config = self._llm.llm_engine.model_config
+        if self._sleeps:
+            self._llm.finish_weight_update()
+        else:
+            with self._configured():
+                finalize_layerwise_reload(self._model, model_config)
+        if self.device.type == "cpu" and model_config.hf_config.tie_word_embeddings:
+            # The CPU kernels keep a packed copy of the head, which new embeddings do not reach.
+            self._model.lm_head.quant_method.process_weights_after_loading(self._model.lm_head)
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self._llm.wake_up()
+            self._asleep = False
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept the prefix cache of the old weights")
+
+    def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        engine, indices = self._llm.llm_engine, {}
+        for index, request in enumerate(requests):
+            sampling = SamplingParams(
+                temperature=request.temperature,
+                top_p=1.0,
+                top_k=0,
+                min_p=0.0,
+                repetition_penalty=1.0,
+                seed=request.seed,
+                max_tokens=request.max_tokens,
+                stop_token_ids=list(request.stop),
+                ignore_eos=True,
+                logprobs=0,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            name = str(next(self._request_ids))
+            indices[name] = index
+            engine.add_request(name, {"prompt_token_ids": list(request.prompt)}, sampling)
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                if output.finished and output.request_id in indices:
+                    (reply,) = output.outputs
+                    yield indices[output.request_id], reply.token_ids, _chosen(reply.logprobs, reply.token_ids)
+
+    def _score(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+        outputs = self._llm.generate([{"prompt_token_ids": list(x)} for x in sequences], sampling, use_tqdm=False)
+        return [_chosen(output.prompt_logprobs[1:], output.prompt_token_ids[1:]) for output in outputs]
+
+
+def _chosen(candidates: Sequence[Any], tokens: Sequence[int]) -> list[float]:
+    return [row[token].logprob for row, token in zip(candidates, tokens, strict=True)]

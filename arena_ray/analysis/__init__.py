@@ -1,0 +1,1 @@
+"""Mathematics on results and on weights: intervals, Pareto fronts, spectra and drift."""

@@ -1,0 +1,68 @@
+"""One pass over fixed text gives a point's KL from the base and the activations of all chosen modules."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actors.decoder import hidden_states, logits
+from actors.packing import Pack
+from arena_ray.analysis import drift
+from arena_ray.models.chat import Transcript
+from arena_ray.updates import Updates
+
+MAX_ROWS = 512
+
+
+@dataclass(frozen=True)
+class _Capture:
+    logprobs: Tensor
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+class Probe:
+    def __init__(self, model: Any, transcripts: Sequence[Transcript], modules: Sequence[str]) -> None:
+        """`model` holds the base's weights now, and a point's when `measure` is called."""
+        self._model, self._modules = model, modules
+        self._pack = Pack([transcript.tokens[:-1] for transcript in transcripts], model.device)
+        pairs = zip(self._pack.paths, transcripts, strict=True)
+        self._replies = torch.cat([path[start - 1 : end - 1] for path, one in pairs for start, end in one.spans])
+        # A first token's activations are far larger than the rest and the same for every text, so they are left out.
+        later = self._pack.positions[0].nonzero()[:, 0]
+        self._rows = later[torch.linspace(0, len(later) - 1, min(MAX_ROWS, len(later))).long()]
+        self._base = self._capture()
+
+    @torch.no_grad()
+    def _capture(self) -> _Capture:
+        inputs, outputs, hooks = {}, {}, []
+        for name in self._modules:
+
+            def keep(module: Any, arguments: tuple[Tensor, ...], output: Tensor, name: str = name) -> None:
+                inputs[name], outputs[name] = (x.flatten(0, -2)[self._rows].float() for x in (arguments[0], output))
+
+            hooks.append(self._model.get_submodule(name).register_forward_hook(keep))
+        hidden, head = hidden_states(self._model, self._pack)[self._replies], self._model.get_output_embeddings()
+        for hook in hooks:
+            hook.remove()
+        return _Capture(logits(self._model.config, hidden, head.weight, head.bias).log_softmax(-1), inputs, outputs)
+
+    def measure(self, updates: Updates, base: Mapping[str, Tensor]) -> dict[str, float]:
+        """KL on the replies' tokens, and each activation measure as its mean over the modules."""
+        tuned, found = self._capture(), defaultdict(list)
+        for module in self._modules:
+            weight = base[name := f"{module}.weight"].to(self._model.device).float()
+            delta = updates[name].delta(weight) if name in updates else torch.zeros_like(weight)
+            outputs = self._base.outputs[module], tuned.outputs[module]
+            measures = drift.drift(self._base.inputs[module], weight, delta) | {
+                "procrustes": drift.procrustes_residual(*outputs),
+                "gram_distortion": drift.gram_distortion(*outputs),
+                "cka": drift.cka(*outputs),
+            }
+            for measure, value in measures.items():
+                found[measure].append(value)
+        return {"kl": drift.divergence(self._base.logprobs, tuned.logprobs)} | {k: fmean(v) for k, v in found.items()}

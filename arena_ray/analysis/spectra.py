@@ -1,0 +1,63 @@
+"""The paper's retention and adaptation profiles of one weight's update, and what is read off them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from arena_ray.updates import Rotation, Update
+from arena_ray.updates.basis import Basis
+
+WINDOW = 5
+JAGGED_RETENTION = 0.5
+"""Independent noise from one index to the next gives about 0.55 to 0.65."""
+SPIKY_ENERGY = 0.1
+"""Random energy in a rank 8 update gives about 0.18, and in a dense one 0.02 or less."""
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    retention: list[float]
+    energy: list[float]
+    sva: list[float] | None
+    retention_fluctuation: float
+    energy_fluctuation: float
+    retention_relative_fluctuation: float
+    energy_relative_fluctuation: float
+    mode: str | None
+    stable_rank: float
+    rho: float
+    orthogonality_error: float | None
+
+
+def fluctuation(profile: Tensor) -> float:
+    """mean |x - moving average of x|, with a centred window that is reflected at the ends."""
+    padded = torch.nn.functional.pad(profile.double()[None], (WINDOW // 2, WINDOW // 2), mode="reflect")[0]
+    return float((profile - padded.unfold(0, WINDOW, 1).mean(1)).abs().mean())
+
+
+def mode(retention: float, energy: float) -> str:
+    """A: only retention is jagged. B: only energy. C: neither. D: both. Takes fluctuations over their means."""
+    return "CBAD"[2 * (retention > JAGGED_RETENTION) + (energy > SPIKY_ENERGY)]
+
+
+def spectrum(update: Update, weight: Tensor, basis: Basis) -> Spectrum:
+    projection = update.project(weight, basis)
+    profiles = projection.retention, projection.energy
+    absolute = [fluctuation(profile) for profile in profiles]
+    relative = [value / (float(profile.mean()) or 1) for value, profile in zip(absolute, profiles, strict=True)]
+    size = float(projection.gram.trace())  # ||dW||_F^2
+    rotation = update if isinstance(update, Rotation) else None
+    return Spectrum(
+        retention=projection.retention.tolist(),
+        energy=projection.energy.tolist(),
+        sva=None if projection.alignment is None else projection.alignment.tolist(),
+        retention_fluctuation=absolute[0],
+        energy_fluctuation=absolute[1],
+        retention_relative_fluctuation=relative[0],
+        energy_relative_fluctuation=relative[1],
+        mode=mode(*relative) if size else None,
+        stable_rank=size / float(torch.linalg.eigvalsh(projection.gram)[-1]) if size else 0.0,
+        rho=rotation.strength(weight) if rotation else size / (2 * float(basis.s.square().sum())),
+        orthogonality_error=rotation.orthogonality_error() if rotation else None,
+    )

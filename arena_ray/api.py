@@ -1,0 +1,99 @@
+"""The functions for notebooks and scripts. Each imports what it needs, so only `run_sweep` needs Ray."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from arena_ray.errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from torch import nn
+
+    from arena_ray.updates import Update
+
+StrPath = str | PathLike[str]
+
+
+def run_sweep(
+    sweep: StrPath | Mapping[str, Any],
+    *,
+    profile: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    storage: StrPath | None = None,
+    data_dir: StrPath | None = None,
+) -> pa.Table:
+    """Run or resume a sweep and return its results. A point that failed is a row with status `failed`.
+
+    `sweep` is a shipped name, a YAML file, or a mapping of what such a file holds. `overrides` are as `--set`.
+    """
+    from arena_ray.commands import sweep as command
+    from arena_ray.commands.storage import open_store
+    from arena_ray.config.loading import load_config
+
+    settings = [f"{key}={json.dumps(value, default=str)}" for key, value in (overrides or {}).items()]
+    described = dict(sweep) if isinstance(sweep, Mapping) else fspath(sweep)
+    config = load_config(described, profile, settings, Path(data_dir) if data_dir else None)
+    command.run(config, open_store(_text(storage)))
+    return load_results(config.sweep.name, storage=storage)
+
+
+def load_results(name: str, *, storage: StrPath | None = None, table: str = "results") -> pa.Table:
+    """One of a sweep's stored tables: `results`, `pooled`, `benchmarks` or `spectra`."""
+    from arena_ray.commands.storage import open_store
+
+    store = open_store(_text(storage))
+    if (found := store.read_table(f"sweeps/{name}/{table}.parquet")) is None:
+        raise InputError(f"{store.address(f'sweeps/{name}/{table}.parquet')} does not exist")
+    return found
+
+
+def read_updates(checkpoint: StrPath, *, base: StrPath | None = None) -> dict[str, Update]:
+    """What training did, by tensor name. `update.delta(weight)` is the change, and `update.apply(weight)` the result."""
+    from arena_ray.checkpoints.checkpoint import Checkpoint
+
+    opened = Checkpoint.open(fspath(checkpoint), _text(base))
+    opened.verify()
+    return opened.updates()
+
+
+def apply_variant(
+    model: nn.Module, checkpoint: StrPath, variant: str = "interpolate", *, base: StrPath | None = None, **options: Any
+) -> None:
+    """Set a loaded transformers model's weights to a variant of a checkpoint, such as `alpha=0.5`.
+
+    They are merged from the base's files, so calls do not add up.
+    """
+    from arena_ray.checkpoints.checkpoint import Checkpoint
+    from arena_ray.config.grid import one_variant
+
+    opened = Checkpoint.open(fspath(checkpoint), _text(base))
+    opened.load_into(model, opened.accept(one_variant(variant, options)))
+
+
+def export(
+    checkpoint: StrPath,
+    out: StrPath,
+    variant: str = "interpolate",
+    *,
+    base: StrPath | None = None,
+    dtype: str | None = None,
+    adapter: bool = False,
+    **options: Any,
+) -> Path:
+    """Write a variant of a checkpoint as a plain Hugging Face model, or as a stock peft adapter."""
+    from arena_ray.checkpoints import export as exporting
+    from arena_ray.checkpoints.checkpoint import Checkpoint
+    from arena_ray.config.grid import one_variant
+
+    chosen = one_variant(variant, options)
+    exporting.export(Checkpoint.open(fspath(checkpoint), _text(base)), chosen, Path(out), dtype, adapter)
+    return Path(out)
+
+
+def _text(path: StrPath | None) -> str | None:
+    return None if path is None else fspath(path)

@@ -1,0 +1,165 @@
+"""A trained checkpoint and its base, in a form small enough to send to any node."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from arena_ray.errors import InputError
+from arena_ray.methods import Full, Method, identify, method_class
+from arena_ray.methods.adapter import PREFIX, Adapter
+from arena_ray.models.chat import Chat
+from arena_ray.models.source import Source, matching, read_json
+from arena_ray.models.weights import HEAD, Weights
+from arena_ray.store import Store, key_of
+from arena_ray.store.files import check_format
+from arena_ray.updates import Dense, Updates
+from arena_ray.updates.merge import Merge
+from arena_ray.updates.variants import Variant
+
+MANIFEST = "arena.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_TENSORS = "adapter_model.safetensors"
+
+# A fine-tune that changed one of these computes another function from the same weights.
+_ARCHITECTURE = ("model_type", "hidden_act", "num_attention_heads", "num_key_value_heads", "rms_norm_eps")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A folder in the store."""
+
+    store: Store
+    name: str
+
+    @property
+    def location(self) -> str:
+        return self.store.address(self.name)
+
+    def folder(self, weights: bool = True) -> Path:
+        return self.store.folder(self.name)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source | Stored
+    base: Source
+    method_name: str
+    method: Method
+    manifest: dict[str, Any] = field(default_factory=dict)
+    """Empty for a checkpoint that was trained elsewhere."""
+
+    @classmethod
+    def open(
+        cls, name: str, base: str | None = None, data_dir: Path | None = None, fallback: str | None = None
+    ) -> "Checkpoint":
+        """From one of ours, a peft folder, a model folder or a Hub id. Only the files' content is heeded.
+
+        Its base is `base`, else the one that it names, else `fallback`.
+        """
+        source = Source(str(Store(name).folder(""))) if "://" in name else Source.find(name, data_dir)
+        folder = source.folder(weights=False)
+        manifest = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
+        if manifest:
+            check_format(manifest["format"], name)
+            method_name, named = manifest["method"], manifest["base"]
+            method = method_class(method_name).model_validate(manifest["params"])
+        elif (folder / ADAPTER_CONFIG).exists():
+            config = read_json(folder / ADAPTER_CONFIG)
+            (method_name, method), named = identify(config), config.get("base_model_name_or_path")
+            named = f"{named}@{config['revision']}" if named and config.get("revision") else named
+        elif (folder / "config.json").exists():
+            method_name, method, named = "full", Full(), None
+        else:
+            raise InputError(f"{name} is no checkpoint: it has neither {ADAPTER_CONFIG} nor config.json")
+        if not (chosen := base or named or fallback):
+            raise InputError(f"{name} does not say what it was tuned from: give --base")
+        try:
+            found = Source.find(chosen, data_dir)
+        except InputError as error:
+            raise InputError(f"the base of {name}: {error}" + ("" if base else "; give --base")) from error
+        found.config()
+        return cls(source, found, method_name, method, manifest)
+
+    def verify(self) -> None:
+        """Refuse a checkpoint that cannot be read exactly, or that was not made from this base."""
+        if self.manifest and self.manifest["base_digest"] != self.base.digest():
+            raise InputError(f"{self.base.location} does not hold the weights that {self.source.location} came from")
+        self.updates()
+
+    def digest(self) -> str:
+        return key_of(Source(str(self.source.folder())).digest(), self.method_name)
+
+    def base_weights(self) -> Weights:
+        return Weights.of_model(self.base.folder())
+
+    def adapter(self) -> Adapter:
+        folder = self.source.folder()
+        if not (folder / ADAPTER_TENSORS).exists():
+            raise InputError(f"{self.source.location} has no {ADAPTER_TENSORS}; pickled weights are never read")
+        config = read_json(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).exists() else {}
+        return Adapter(config, Weights([folder / ADAPTER_TENSORS]))
+
+    def updates(self, modules: Collection[str] | None = None) -> Updates:
+        """The update of every weight that training changed, or of the named modules only."""
+        base = self.base_weights()
+        if not self.method.whole_model:
+            return self.method.read(self.adapter(), base, modules)
+        tuned = self._tuned_weights(base)
+        names = [*base, HEAD] if base.tied and not tuned.tied else list(base)
+        chosen = [name for name in names if modules is None or name.rpartition(".")[0] in modules]
+        return {name: Dense.stored(tuned, name) for name in chosen if name in tuned}
+
+    def _tuned_weights(self, base: Weights) -> Weights:
+        folder = self.source.folder()
+        ours, theirs = Source(str(folder)).config(), self.base.config()
+        for key in _ARCHITECTURE:
+            if key in ours and key in theirs and ours[key] != theirs[key]:
+                raise InputError(f"the base does not fit: its {key} is {theirs[key]}, the checkpoint's {ours[key]}")
+        tuned = Weights.of_model(folder)
+        for name in sorted({*base, *tuned}):
+            expected, found = base.shapes.get(name), tuned.shapes.get(name)
+            if expected != found and not name.endswith("inv_freq"):
+                raise InputError(f"the base does not fit: its {name} is {expected}, the checkpoint's {found}")
+        return tuned
+
+    def is_tied(self) -> bool:
+        """Whether head and embedding are still one. An adapter on either of them parts the two."""
+        base = self.base_weights()
+        if not base.tied or self.method.whole_model:
+            return base.tied and Weights.of_model(self.source.folder()).tied
+        modules = tuple(PREFIX + str(name).removesuffix("weight") for name in (HEAD, base.embedding))
+        return not any(name.startswith(modules) for name in self.adapter().tensors)
+
+    def merge(self, variant: Variant, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Merge:
+        base = self.base_weights()
+        return Merge(base, variant.apply(self.updates(), base), dtype, device, untie=not self.is_tied())
+
+    def accept(self, variant: Variant) -> Variant:
+        """The variant as it applies to this checkpoint, once both are known to be good."""
+        if (suited := variant.suited(self.method.rotates)) is None:
+            raise InputError(f"{variant.name} does not apply to {self.method_name}")
+        suited.check(self.base.config()["num_hidden_layers"])
+        self.verify()
+        return suited
+
+    def load_into(self, model: Any, variant: Variant) -> None:
+        base, tensors = self.base_weights(), model.state_dict()
+        for name in base:
+            if not name.endswith("inv_freq") and tuple(getattr(tensors.get(name), "shape", ())) != base.shapes[name]:
+                raise InputError(f"the model has no {name} of {base.shapes[name]}: load the plain base, without peft")
+        if base.tied and not self.is_tied():
+            head, model.config.tie_word_embeddings = model.get_output_embeddings(), False
+            head.weight = torch.nn.Parameter(head.weight.detach().clone())
+            tensors = model.state_dict()
+        for name, tensor in self.merge(variant, torch.float32):
+            if name in tensors:
+                tensors[name].copy_(tensor)
+
+    def chat(self) -> Chat:
+        """The checkpoint's own tokenizer, template and stop tokens, or the base's if it brings none."""
+        own = self.source if isinstance(self.source, Source) else Source(str(self.source.folder()))
+        has_tokenizer = matching(own.folder(weights=False), ("tokenizer.*", "vocab.*"))
+        return Chat(own if has_tokenizer else self.base, self.base, **self.manifest.get("chat", {}))

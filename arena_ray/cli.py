@@ -1,0 +1,196 @@
+"""The command line. A command imports its work when it runs, so that `--help` is quick."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from arena_ray.errors import ArenaError, InputError
+
+app = typer.Typer(
+    help="Which method, setting and amount of an update gains the most on a task and forgets the least?",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Sweep = Annotated[str, Argument(metavar="SWEEP", help="A shipped sweep's name, or a YAML file.")]
+Checkpoint = Annotated[str, Argument(help="One of ours, a peft adapter's folder, a model's folder or a Hub id.")]
+Profile = Annotated[str | None, Option(help="cpu, gpu, paper or a YAML file. [default: ARENA_PROFILE, else cpu]")]
+Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting; may be repeated.")]
+Storage = Annotated[str | None, Option(help="A folder or s3:// URI. [default: ARENA_STORAGE, else ./arena-results]")]
+DataDir = Annotated[Path | None, Option(help="A folder of data and models to read before the Hub.")]
+Base = Annotated[str | None, Option(help="The model that it was tuned from, if it does not say or has moved.")]
+Out = Annotated[Path, Option(help="A folder to write.")]
+
+
+def _config(sweep: str, profile: str | None, sets: list[str] | None, data_dir: Path | None) -> Any:
+    from arena_ray.config.loading import load_config
+
+    return load_config(sweep, profile, sets or (), data_dir)
+
+
+def _store(storage: str | None) -> Any:
+    from arena_ray.commands.storage import open_store
+
+    return open_store(storage)
+
+
+@app.command()
+def sweep(
+    name: Sweep, profile: Profile = None, sets: Sets = None, storage: Storage = None, data_dir: DataDir = None
+) -> None:
+    """Run or resume a sweep."""
+    from arena_ray.commands.sweep import run
+
+    raise typer.Exit(0 if run(_config(name, profile, sets, data_dir), _store(storage)) else 1)
+
+
+@app.command()
+def plan(
+    name: Sweep,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    profile: Profile = None,
+    sets: Sets = None,
+    storage: Storage = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Show what a sweep would run, what is stored, and the cost."""
+    from arena_ray.commands.plan import run
+
+    run(_config(name, profile, sets, data_dir), _store(storage), as_json)
+
+
+@app.command()
+def report(
+    name: Sweep, profile: Profile = None, sets: Sets = None, storage: Storage = None, data_dir: DataDir = None
+) -> None:
+    """Rebuild a sweep's tables, figures and MLflow view from the store."""
+    from arena_ray.commands.report import run
+
+    store = _store(storage)
+    run(
+        name if name in store.names("sweeps") and not sets else _config(name, profile, sets, data_dir).sweep.name, store
+    )
+
+
+@app.command()
+def ui(storage: Storage = None, port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 0) -> None:
+    """Open MLflow on the store, on loopback."""
+    from arena_ray.commands.ui import run
+
+    run(_store(storage), port)
+
+
+@app.command()
+def fetch(
+    name: Sweep,
+    data_dir: Annotated[Path, Option(help="The folder to fill.")] = Path("arena-data"),
+    profile: Profile = None,
+    sets: Sets = None,
+) -> None:
+    """Download a sweep's models and data, for nodes without a network."""
+    from arena_ray.commands.fetch import run
+
+    data_dir.mkdir(parents=True, exist_ok=True)
+    run(_config(name, profile, sets, data_dir))
+
+
+@app.command()
+def rewind(
+    checkpoint: Checkpoint,
+    out: Out,
+    target: Annotated[
+        list[str] | None, Option(help="A benchmark or file that it was tuned for; may be repeated.")
+    ] = None,
+    general: Annotated[
+        list[str] | None, Option(help="One that it should not forget. [default: ifeval,nq_open,bbh]")
+    ] = None,
+    max_drop: Annotated[float, Option(min=0, help="Points of general score that may be lost to the base.")] = 1.0,
+    base: Base = None,
+    profile: Annotated[
+        str | None, Option(help="For its engine and resources. [default: a GPU if there is one]")
+    ] = None,
+    sets: Sets = None,
+    storage: Storage = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Trace a checkpoint's trade-off, and export its best point."""
+    from arena_ray.commands.rewind import describe, run
+
+    config = describe(checkpoint, base, target or [], general or [], max_drop, profile, sets or [], data_dir)
+    run(config, _store(storage), out)
+
+
+@app.command()
+def export(
+    checkpoint: Checkpoint,
+    out: Out,
+    alpha: Annotated[float | None, Option(help="0 is the base and 1 the tuned model. [default: 1]")] = None,
+    variant: Annotated[str, Option(help="interpolate, safe_rho, min_rho, block_drop or layer_drop.")] = "interpolate",
+    sets: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the variant.")] = None,
+    adapter: Annotated[bool, Option("--adapter", help="Write a stock peft adapter.")] = False,
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. [default: the base's]")] = None,
+    base: Base = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Write one point of a checkpoint as a plain Hugging Face model."""
+    from arena_ray.commands.export import run
+
+    run(
+        checkpoint,
+        base,
+        data_dir,
+        variant,
+        [*(sets or []), *([] if alpha is None else [f"alpha={alpha}"])],
+        out,
+        dtype,
+        adapter,
+    )
+
+
+@app.command()
+def analyze(
+    checkpoints: Annotated[list[str], Argument(metavar="CHECKPOINT...")],
+    out: Out,
+    layers: Annotated[str | None, Option(help="Such as 0,14,27. [default: all]")] = None,
+    modules: Annotated[str | None, Option(help="Such as q_proj,down_proj. [default: all]")] = None,
+    gpu: Annotated[bool, Option("--gpu", help="Give each task a GPU.")] = False,
+    base: Base = None,
+    storage: Storage = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Take the spectra of checkpoints' updates, and draw them."""
+    from arena_ray.commands.analyze import run
+
+    run(checkpoints, base, data_dir, layers, modules, gpu, _store(storage), out)
+
+
+@app.command()
+def score(
+    grader: Annotated[str, Argument(help="math, choice, nq, bbh, ifeval or module:function.")],
+    file: Annotated[Path, Argument(help="Rows with `response` and the grader's gold fields.")],
+    out: Annotated[Path | None, Option(help="Write a JSON line for each row.")] = None,
+) -> None:
+    """Grade saved responses."""
+    from arena_ray.commands.score import run
+
+    print(json.dumps(run(grader, file, out)))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0 when done, 1 when some work failed, 2 on bad input and 130 when interrupted."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        app(arguments, prog_name="arena-ray")
+    except (ArenaError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

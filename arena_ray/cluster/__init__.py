@@ -1,0 +1,1 @@
+"""All use of Ray: joining or starting a cluster, Tune, Train, the engine pool, rollout actors and tasks."""

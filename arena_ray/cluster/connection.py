@@ -1,0 +1,75 @@
+"""Joining the Ray cluster that `RAY_ADDRESS` names, or starting a private one."""
+
+import os
+import secrets
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+EVERYWHERE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """For a Ray of one's own: on loopback, with its own token, and contacting nothing.
+
+    A head asks cloud metadata addresses where it runs unless its home holds a launcher file, hence this home.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    (token := home / "token").touch(0o600)
+    token.write_text(secrets.token_hex(32))
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if os.uname().sysname == "Linux" else {}
+    return loopback | {
+        "HOME": str(home),
+        "RAY_AUTH_TOKEN_PATH": str(token),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_worker_niceness": "0",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+
+
+def _usable_cpus() -> int | None:
+    """Ray counts the machine's cores, or a container's; Slurm and taskset give fewer."""
+    from ray._private.utils import get_num_cpus
+
+    return min(len(os.sched_getaffinity(0)), get_num_cpus()) if hasattr(os, "sched_getaffinity") else None
+
+
+@contextmanager
+def connect() -> Iterator[None]:
+    """Leaving the block ends every actor and task that was started in it, and a private Ray with them."""
+    with ExitStack() as stack:
+        workers = {name: os.environ.get(name, value) for name, value in EVERYWHERE.items()}
+        stack.enter_context(patch.dict(os.environ, workers))
+        if not _is_connected():
+            private: Mapping[str, str] = {}
+            if not os.environ.get("RAY_ADDRESS"):
+                private = private_environment(Path(stack.enter_context(TemporaryDirectory(prefix="arena-ray-"))))
+                workers["HOME"] = str(Path.home())  # caches and credentials stay where they are
+            os.environ.update(private)
+            import ray
+
+            stack.callback(ray.shutdown)
+            own = {"address": "local", "num_cpus": _usable_cpus(), "include_dashboard": False} if private else {}
+            ray.init(runtime_env={"env_vars": workers}, **own)
+            if private:
+                os.environ["HOME"] = workers["HOME"]
+        yield
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()

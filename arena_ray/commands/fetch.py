@@ -1,0 +1,33 @@
+"""`arena-ray fetch`."""
+
+import shutil
+
+from arena_ray.config import grid
+from arena_ray.config.loading import Config
+from arena_ray.models.source import SMALL_FILES, WEIGHT_FILES, matching
+from arena_ray.planning.inputs import Inputs
+
+
+def run(config: Config) -> None:
+    sweep, inputs, data_dir = config.sweep, Inputs(config), config.locations.data_dir
+    assert data_dir is not None
+    subjects = grid.subjects(sweep)
+    tasks = [task for domain in dict.fromkeys(x.domain for x in subjects) for task in inputs.tasks(domain)]
+    names = [
+        *(x.model for x in subjects),
+        sweep.chat.tokenizer,
+        *(y for x in sweep.checkpoints for y in (x.path, x.base)),
+    ]
+    for name in dict.fromkeys(name for name in names if name and "://" not in name):
+        if (source := inputs.source(name)).commit:
+            folder = data_dir / "models" / name
+            (draft := folder.with_name(f".{folder.name}")).mkdir(parents=True, exist_ok=True)
+            for file in matching(source.folder(), SMALL_FILES + WEIGHT_FILES):
+                shutil.copyfile(file, draft / file.name)
+            (draft / "COMMIT").write_text(f"{source.commit}\n")
+            draft.rename(folder)
+        print(f"model {name}" + (f" at {source.commit}" if source.commit else " is on disk"))
+    for task in tasks:
+        task.fetch()
+        print(f"data {task.name}: {len(task.rows())} rows")
+    print(f"run it with --data-dir {data_dir}")

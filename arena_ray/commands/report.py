@@ -1,0 +1,45 @@
+"""`arena-ray report`."""
+
+import shlex
+import sys
+from pathlib import Path
+from shutil import which
+
+from arena_ray.errors import InputError, unknown
+from arena_ray.evaluation.record import SweepRecord
+from arena_ray.evaluation.results import ArenaResults, collect
+from arena_ray.report import tables
+from arena_ray.report.answer import answer
+from arena_ray.report.terminal import Terminal
+from arena_ray.report.tracking import View
+from arena_ray.report.writing import write_report
+from arena_ray.store import Store
+
+
+def run(name: str, store: Store) -> None:
+    if (record := SweepRecord.load(store, name)) is None:
+        stored = store.names("sweeps")
+        raise unknown(f"{store.uri}: sweep", name, stored) if stored else InputError(f"{store.uri} holds no sweep")
+    with Terminal() as terminal:
+        publish(store, record, terminal)
+
+
+def publish(store: Store, record: SweepRecord, terminal: Terminal) -> list[ArenaResults]:
+    folder = f"sweeps/{record.name}"
+    terminal.divert(store.local_folder(folder) / "sweep.log")
+    results = collect(store, record)
+    files = write_report(store, record, results)
+    with View(store, record, terminal.say) as view:
+        view.rebuild(results, files)
+    for arena in results:
+        if arena.pooled:
+            terminal.table(tables.points(arena))
+        for line in answer(record, arena).lines():
+            terminal.say(line)
+        failures = {(row["trial_label"], row["error"] or "not run yet") for row in arena.rows if row["status"] != "ok"}
+        for label, error in sorted(failures):
+            terminal.say(f"no result for {label}: {error}")
+    program = "arena-ray" if which("arena-ray") else shlex.quote(str(Path(sys.executable).with_name("arena-ray")))
+    terminal.say(f"\nreport: {store.address(f'{folder}/report.html')}")
+    terminal.say(f"MLflow: {view.server or f'{program} ui --storage {shlex.quote(store.uri)}'}")
+    return results

@@ -1,0 +1,117 @@
+"""`arena-ray rewind`: every candidate on a few questions, then the finalists on all."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.checkpoints.export import export, require_free
+from arena_ray.commands.export import rounding_remark
+from arena_ray.commands.sweep import compute
+from arena_ray.config.grid import one_variant
+from arena_ray.config.loading import Config, load_config
+from arena_ray.errors import ArenaError
+from arena_ray.evaluation.record import SweepRecord
+from arena_ray.evaluation.results import ArenaResults, collect
+from arena_ray.evaluation.screening import finalists
+from arena_ray.planning.planner import Planner
+from arena_ray.report import tables
+from arena_ray.report.answer import answer
+from arena_ray.report.terminal import Terminal
+from arena_ray.report.writing import write_report
+from arena_ray.store import Store, key_of
+
+GENERAL = ("ifeval", "nq_open", "bbh")
+QUESTIONS = 256
+SCREENED_SHARE = 8
+FEWEST_SCREENED = 8
+
+
+def describe(
+    path: str,
+    base: str | None,
+    target: Sequence[str],
+    general: Sequence[str],
+    max_drop: float,
+    profile: str | None,
+    overrides: Sequence[str],
+    data_dir: Path | None,
+) -> Config:
+    """The sweep of every candidate on every question, of which a rewind runs a part."""
+    checkpoint = Checkpoint.open(path, base, data_dir)
+    chat, profile = checkpoint.chat(), profile or os.environ.get("ARENA_PROFILE")
+    gpu = profile is None and torch.cuda.is_available()
+    sweep: dict[str, Any] = {
+        "name": f"rewind-{key_of(checkpoint.source.location)[:8]}",
+        "model": checkpoint.base.name,
+        "domain": "rewind",
+        "checkpoints": [{"path": path, "base": checkpoint.base.name, "name": checkpoint.method_name}],
+        "target": _names(target),
+        "general": _names(general) or list(GENERAL),
+        "chat": {
+            "tokenizer": chat.tokenizer.name,
+            "template": chat.template,
+            "system": chat.system,
+            "arguments": chat.arguments,
+        },
+        "variants": [{"name": "interpolate", "alpha": [x / 10 for x in range(1, 11)]}, "safe_rho", "min_rho"],
+        "eval": {
+            "limit": QUESTIONS,
+            "max_tokens": 4096 if gpu or profile else 512,
+            "max_drop": max_drop,
+            "probe_prompts": 0,
+        },
+        "analysis": {"spectra": False},
+    }
+    if gpu and find_spec("vllm") is None:
+        sweep["engine"] = "transformers"
+    return load_config(sweep, profile or ("gpu" if gpu else "cpu"), overrides, data_dir)
+
+
+def _names(given: Sequence[str]) -> list[str]:
+    return [name.strip() for text in given for name in ([text] if Path(text).exists() else text.split(","))]
+
+
+def run(config: Config, store: Store, out: Path) -> None:
+    require_free(out)
+    sweep, planner = config.sweep, Planner(config, store)
+    (trial,) = planner.add_all()
+    sizes = [len(benchmark.questions) for benchmark in planner.arenas[trial.arena].benchmarks]
+    # The screened questions are the first shard, and lie within every benchmark's selection part.
+    few = min(max(FEWEST_SCREENED, max(sizes) // SCREENED_SHARE), (min(sizes) + 1) // 2)
+    with Terminal() as terminal, ExitStack() as stack:
+
+        def play(name: str, limit: int | None, variants: Sequence[Any]) -> tuple[SweepRecord, ArenaResults]:
+            settings = sweep.eval.model_copy(update={"limit": limit, "shard_size": few})
+            changed = sweep.model_copy(update={"name": name, "eval": settings, "variants": tuple(variants)})
+            record = compute(Planner(replace(config, sweep=changed), store), terminal, stack)
+            (results,) = collect(store, record)
+            if failed := [row for row in results.rows if row["status"] != "ok"]:
+                raise ArenaError(f"{failed[0]['point_label']} has no result: {failed[0]['error']}")
+            return record, results
+
+        terminal.say(f"profile {config.profile}: every candidate on {few} questions of each benchmark")
+        _, screened = play(f"{sweep.name}-screening", few, sweep.variants)
+        best = [
+            {"name": x["variant"], **json.loads(x["variant_options"])}
+            for x in finalists(screened.rows, sweep.eval.max_drop or 0)
+        ]
+        terminal.say("the finalists and the checkpoint itself on every question")
+        record, results = play(sweep.name, sweep.eval.limit, [*best, {"name": "interpolate"}])
+        stack.close()
+        files, verdict = write_report(store, record, [results], screened), answer(record, results)
+        terminal.table(tables.points(results))
+        terminal.say(" ".join(verdict.sentences))
+        if point := verdict.point:
+            variant = one_variant(point["variant"], json.loads(point["variant_options"]))
+            lost = export(next(iter(trial.checkpoints.values())), variant, out)
+            terminal.say(f"wrote {variant.label} to {out}{rounding_remark(lost)}")
+        Store(str(out)).write("report.html", files["report.html"])
+        terminal.say(f"report: {out / 'report.html'}")

@@ -1,0 +1,60 @@
+"""`arena-ray score`."""
+
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from actors.grading import GradingPool
+from arena_ray.errors import ArenaError, InputError
+from arena_ray.tasks.files import read_rows
+from arena_ray.tasks.graders import TIME_LIMIT, Grader, Verdict
+from arena_ray.tasks.graders.batch import grade_all, mean_extras
+from arena_ray.tasks.row import RowError, as_text, is_blank
+
+MAX_PROCESSES = 8
+ROWS_A_PROCESS = 200
+
+
+def run(name: str, file: Path, out: Path | None) -> dict[str, Any]:
+    grader, rows, replies = Grader.named(name), list(read_rows(file)), []
+    if not rows:
+        raise InputError(f"{file} has no rows")
+    if out and (out.resolve() == file.resolve() or not out.parent.is_dir()):
+        raise InputError(f"--out {out} must be another file than the input, in a folder that exists")
+    for row in rows:
+        try:
+            response = row.first("response")
+            text = (
+                "" if is_blank(response) else response if isinstance(response, str) else as_text(response, "response")
+            )
+            replies.append((text, grader.gold(row)))
+        except RowError as error:
+            raise InputError(f"{row.origin}: {error}") from error
+    with GradingPool(min(MAX_PROCESSES, os.cpu_count() or 1, 1 + len(rows) // ROWS_A_PROCESS), TIME_LIMIT) as pool:
+        verdicts, errors = zip(*grade_all(pool, grader, replies), strict=True)
+    if all(errors):
+        raise ArenaError(f"the grader failed on every row: {errors[0]}")
+    if out:
+        out.write_text("".join(json.dumps(_line(*pair)) + "\n" for pair in zip(verdicts, errors, strict=True)))
+    weights = [len(gold.get("instruction_id_list", "1")) for _, gold in replies]
+    summary: dict[str, Any] = {
+        "n": len(rows),
+        "accuracy": 100 * np.average([x.score for x in verdicts], weights=weights),
+    }
+    if name == "bbh" and all("task" in row for row in rows):
+        by_task = defaultdict(list)
+        for row, verdict in zip(rows, verdicts, strict=True):
+            by_task[str(row["task"])].append(100 * verdict.score)
+        tasks = {task: np.mean(scores) for task, scores in by_task.items()}
+        summary |= {"accuracy": np.mean(list(tasks.values())), "tasks": tasks}
+    summary |= mean_extras([x.extras for x in verdicts], weights)
+    return summary | {"no_answer": sum(not x.answered for x in verdicts), "errors": sum(map(bool, errors))}
+
+
+def _line(verdict: Verdict, error: str | None) -> dict[str, Any]:
+    line = {"correct": verdict.score >= 1, "score": verdict.score, "answered": verdict.answered, "error": error}
+    return line | verdict.extras | ({"follow_instruction_list": verdict.parts} if verdict.parts else {})

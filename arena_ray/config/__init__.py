@@ -1,0 +1,1 @@
+"""Sweep files and profiles: reading them, checking them, and expanding their grids."""

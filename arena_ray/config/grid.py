@@ -1,0 +1,189 @@
+"""From a sweep's axes to its trials and variants."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel
+
+from arena_ray.config.loading import merge
+from arena_ray.config.schema import Subject, Sweep
+from arena_ray.config.validation import validate
+from arena_ray.errors import InputError, unknown
+from arena_ray.methods import Method, method_class
+from arena_ray.settings import Settings
+from arena_ray.training.settings import ALGORITHMS, Grpo, Train
+from arena_ray.updates.variants import VARIANTS, Variant
+
+MAX_POINTS = 50_000
+
+
+class Range(Settings):
+    """What a search draws from, in place of a value."""
+
+    low: int | float
+    high: int | float
+    log: bool = False
+
+
+Choose = Callable[[str, list[Any] | Range], list[Any]]
+"""Gives the values that a named axis takes: all of them in a grid, one in a search."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One training run, as the sweep file describes it."""
+
+    subject: Subject
+    method_name: str
+    method: Method
+    train: Train
+    shown: tuple[str, ...]
+    """The training settings that tell it from its neighbours."""
+    sft_start: Train | None = None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        own = {key: value for key, value in self.method.content().items() if value is not None}
+        return own | {key: getattr(self.train, key) for key in ("lr", *self.shown)}
+
+    @property
+    def label(self) -> str:
+        given = [key for key in self.method.content() if key in self.method.model_fields_set]
+        return describe(self.method_name, {key: self.params.get(key) for key in (*given, *self.shown)})
+
+
+def describe(name: str, params: Mapping[str, Any]) -> str:
+    words = [f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in params.items()]
+    return " ".join([name, *words])
+
+
+@cache
+def _holds_many(annotation: Any) -> bool:
+    return (get_origin(annotation) or annotation) in (tuple, list, dict) or any(map(_holds_many, get_args(annotation)))
+
+
+def _axes(kind: type[BaseModel], values: Mapping[str, Any], where: str) -> dict[str, list[Any] | Range]:
+    axes: dict[str, list[Any] | Range] = {}
+    for key, value in values.items():
+        if (
+            key in kind.model_fields
+            and isinstance(value, list | dict)
+            and not _holds_many(kind.model_fields[key].annotation)
+        ):
+            if value == []:
+                raise InputError(f"{_joined(where, key)}: an empty list leaves nothing to run")
+            axes[key] = value if isinstance(value, list) else validate(Range, value, _joined(where, key))
+    return axes
+
+
+def _joined(where: str, key: str) -> str:
+    return f"{where}.{key}".lstrip(".")
+
+
+def every_value(name: str, axis: list[Any] | Range) -> list[Any]:
+    if isinstance(axis, Range):
+        raise InputError(f"{name}: a range needs `search: optuna`; a grid takes a list")
+    return axis
+
+
+def _expand(kind: type[Any], values: Mapping[str, Any], where: str, choose: Choose = every_value) -> list[Any]:
+    axes = {key: choose(_joined(where, key), axis) for key, axis in _axes(kind, values, where).items()}
+    require_small(math.prod(map(len, axes.values())))
+    extra = ("name", "train", *ALGORITHMS) if issubclass(kind, Method) else ()
+    return [
+        validate(kind, {**values, **dict(zip(axes, x, strict=True))}, where, extra) for x in product(*axes.values())
+    ]
+
+
+def require_small(points: int) -> None:
+    if points > MAX_POINTS:
+        raise InputError(
+            f"the grid has at least {points:,} points, and the limit is {MAX_POINTS:,}: split it, or search"
+        )
+
+
+def _named(entry: Mapping[str, Any], where: str) -> tuple[str, dict[str, Any]]:
+    values = dict(entry)
+    if not isinstance(name := values.pop("name", None), str):
+        raise InputError(f"{where}.name must be one name")
+    return name, values
+
+
+def variants(sweep: Sweep) -> list[Variant]:
+    found = []
+    for number, entry in enumerate(sweep.variants):
+        name, values = _named(entry, f"variants[{number}]")
+        found += _expand(_variant_class(name), values, f"variants[{number}]")
+    return found
+
+
+def _variant_class(name: str) -> type[Variant]:
+    if name not in VARIANTS:
+        raise unknown("variant", name, VARIANTS)
+    return VARIANTS[name]
+
+
+def one_variant(name: str, options: Mapping[str, Any]) -> Variant:
+    return validate(_variant_class(name), options, name)
+
+
+def subjects(sweep: Sweep, choose: Choose = every_value) -> list[Subject]:
+    return _expand(Subject, {key: getattr(sweep, key) for key in Subject.model_fields}, "", choose)
+
+
+def candidates(sweep: Sweep, choose: Choose = every_value) -> list[Candidate]:
+    found: list[Candidate] = []
+    chosen, per_trial = subjects(sweep, choose), len(variants(sweep))
+    if not sweep.methods:
+        return found
+    for number in choose("methods", list(range(len(sweep.methods)))):
+        for algorithm in dict.fromkeys(subject.algorithm for subject in chosen):
+            group = [subject for subject in chosen if subject.algorithm == algorithm]
+            found += _of_method(
+                sweep, number, group, choose, lambda more: require_small((len(found) + more) * per_trial)
+            )
+    return found
+
+
+def _of_method(
+    sweep: Sweep, number: int, group: list[Subject], choose: Choose, check_size: Callable[[int], None]
+) -> Iterator[Candidate]:
+    where, algorithm = f"methods[{number}]", group[0].algorithm
+    name, values = _named(sweep.methods[number], where)
+    own = {key: values.pop(key) for key in ("train", *ALGORITHMS) if key in values}
+    sections, overrides = merge({"sft": sweep.sft, "grpo": sweep.grpo}, own), merge({}, own)[algorithm]
+    try:
+        kind = method_class(name)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from error
+
+    def trains(algorithm: str) -> list[Train]:
+        label = f"{where}.train" if own else "train"
+        section = {key: value for key, value in sections[algorithm].items() if (key, value) != ("lr", None)}
+        return _expand(ALGORITHMS[algorithm], {"lr": kind.rates[algorithm]} | section, label, choose)
+
+    varying = [
+        *_axes(ALGORITHMS[algorithm], sections[algorithm], "train"),
+        *(k for k, v in overrides.items() if v is not None),
+    ]
+    shown = tuple(key for key in dict.fromkeys(varying) if key not in Train.MECHANICS)
+    methods, settings = _expand(kind, values, where, choose), trains(algorithm)
+    check_size(len(group) * len(methods) * len(settings))
+    for train in settings:
+        starts: list[Any] = trains("sft") if isinstance(train, Grpo) and train.start == "sft" else [None]
+        if len(starts) > 1:
+            raise InputError("grpo.start: sft needs one SFT run for each method, but the sft settings hold an axis")
+        yield from (Candidate(x, name, method, train, shown, starts[0]) for x, method in product(group, methods))
+
+
+def extremes(name: str, axis: list[Any] | Range) -> list[Any]:
+    """Every choice and both ends of every range, to check a search before it starts."""
+    if not isinstance(axis, Range):
+        return axis
+    if axis.low >= axis.high or (axis.log and axis.low <= 0):
+        raise InputError(f"{name}: low must be below high, and above 0 on a log scale")
+    return [axis.low, axis.high]

@@ -1,0 +1,182 @@
+"""The layers of a sweep. Later wins: the profile, the file, its section for that profile, `--set`."""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from arena_ray import plugins
+from arena_ray.config.schema import Sweep
+from arena_ray.config.validation import validate
+from arena_ray.errors import InputError, unknown
+from arena_ray.tasks.loading import Locations
+from arena_ray.training.settings import ALGORITHMS
+
+SHIPPED = Path(str(files("sweeps")))
+MAX_VALUES = 200_000
+
+Layer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Config:
+    sweep: Sweep
+    profile: str
+    locations: Locations
+
+
+def load_config(
+    sweep: str | Layer, profile: str | None = None, overrides: Sequence[str] = (), data_dir: Path | None = None
+) -> Config:
+    """`sweep` is a shipped name, a YAML file, or what such a file would hold."""
+    if data_dir and not data_dir.is_dir():
+        raise InputError(f"--data-dir {data_dir} is not a folder")
+    profile = profile or os.environ.get("ARENA_PROFILE") or "cpu"
+    profile_path = _locate(profile, SHIPPED / "profiles", "profile", Path.cwd())
+    path = _locate(sweep, SHIPPED, "sweep", Path.cwd()) if isinstance(sweep, str) else Path("sweep").absolute()
+    document = _read(path) if isinstance(sweep, str) else copy.deepcopy(sweep)
+    document.setdefault("name", path.stem)
+    profiles = list(_lineage(profile_path, _read(profile_path), SHIPPED / "profiles"))
+    sweeps = list(_lineage(path, document, SHIPPED))
+    merged: Layer = {}
+    for _, layer in profiles:
+        merged = merge(merged, layer)
+    known = {*(file.stem for file in (SHIPPED / "profiles").glob("*.yaml")), profile_path.stem}
+    for file, layer in sweeps:
+        sections = _mapping(layer.pop("profiles", None), f"{file}: profiles")
+        for name in sections:
+            if name not in known and not (file.parent / f"{name}.yaml").exists():
+                raise unknown(f"{file}: profile", name, known)
+        merged = merge(merged, layer)
+        for used, _ in profiles:
+            merged = merge(merged, _mapping(sections.get(used.stem), f"{file}: profiles.{used.stem}"))
+    for override in overrides:
+        merged = merge(merged, _override(override, merged))
+    folders = tuple(file.parent for file, _ in reversed(sweeps) if file.parent != SHIPPED)
+    for folder in folders:
+        plugins.search_also(folder)
+    merged.setdefault("domain", "custom" if merged.get("target") else "math")
+    checked = validate(Sweep, _spelt_out(merged), also=("train", "extends", "profiles"))
+    return Config(checked, profile_path.stem, Locations(folders, data_dir))
+
+
+def _locate(name: str, shipped: Path, what: str, folder: Path) -> Path:
+    if (path := folder / Path(name).expanduser()).is_file():
+        return path.resolve()
+    choices = {file.stem: file for file in shipped.glob("*.yaml")}
+    if name not in choices:
+        raise unknown(what, name, [*choices, *(file.name for file in path.parent.glob("*.y*ml"))])
+    return choices[name]
+
+
+def parse(text: str, origin: object) -> Any:
+    """YAML 1.2, in which `2e-4` is a number and a key given twice is an error."""
+    try:
+        value = YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise InputError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: {problem}") from error
+    pending, count = [value], 0
+    while pending:  # aliases can make a short file enormous, or endless
+        if (count := count + 1) > MAX_VALUES:
+            raise InputError(f"{origin} holds more than {MAX_VALUES:,} values")
+        if isinstance(item := pending.pop(), dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+    return value
+
+
+def _read(path: Path) -> Layer:
+    try:
+        return _mapping(parse(path.read_text(encoding="utf-8-sig"), path), str(path))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+
+
+def _mapping(value: Any, where: str) -> Layer:
+    if value is not None and not isinstance(value, dict):
+        raise InputError(f"{where}: expected keys with values, not {value!r:.60}")
+    return value or {}
+
+
+def _lineage(path: Path, document: Layer, shipped: Path, seen: tuple[Path, ...] = ()) -> Iterator[tuple[Path, Layer]]:
+    """The files that this one extends, oldest first, and then itself."""
+    if path in seen:
+        raise InputError(f"{path} extends itself")
+    if parent := document.pop("extends", None):
+        found = _locate(str(parent), shipped, f"{path}: extends", path.parent)
+        yield from _lineage(found, _read(found), shipped, (*seen, path))
+    yield path, document
+
+
+def merge(earlier: Layer, later: Layer) -> Layer:
+    """`train` speaks for both algorithms, so it is folded into `sft` and `grpo` as each layer is laid."""
+    later = dict(later)
+    common = _mapping(later.pop("train", None), "train")
+    every = {field for kind in ALGORITHMS.values() for field in kind.model_fields}
+    for key in set(common) - every:
+        raise unknown(f"train.{key}: the key", key, every)
+    for algorithm, kind in ALGORITHMS.items():
+        own = {key: value for key, value in common.items() if key in kind.model_fields}
+        own |= _mapping(later.get(algorithm), algorithm)
+        later[algorithm] = (
+            _mapping(earlier.get(algorithm), algorithm) | ({"steps": None} if "epochs" in own else {}) | own
+        )
+    return _overlay(earlier, later)
+
+
+def _overlay(earlier: Layer, later: Layer) -> Layer:
+    merged = dict(earlier)
+    for key, value in later.items():
+        nested = isinstance(value, dict) and isinstance(merged.get(key), dict) and key not in ("data", *ALGORITHMS)
+        merged[key] = _overlay(merged[key], value) if nested else value
+    return merged
+
+
+def _override(text: str, merged: Layer) -> Layer:
+    """`a.b=value`, where a number picks an entry of a list, as in `methods.0.rank=16`."""
+    path, equals, value = text.partition("=")
+    if not (equals and path):
+        raise InputError(f"--set {text}: expected key=value")
+    first, *rest = keys = path.strip().split(".")
+    current = _spelt_out(merged).get(first)
+    layer = (
+        {first: copy.deepcopy(current)} if rest and (isinstance(current, list) or first == "data") and current else {}
+    )
+    holder: Any = layer
+    for depth, key in enumerate(keys, 1):
+        if not (isinstance(holder, dict) or (isinstance(holder, list) and key.isdigit() and int(key) < len(holder))):
+            raise InputError(f"--set {path}: {'.'.join(keys[: depth - 1])} has no entry {key}")
+        place = int(key) if isinstance(holder, list) else key
+        if depth == len(keys):
+            holder[place] = parse(value, f"--set {path}")
+        else:
+            holder = holder[place] if isinstance(holder, list) else holder.setdefault(key, {})
+    return layer
+
+
+def _spelt_out(layer: Layer) -> Layer:
+    """A bare name or path stands for a mapping, and a single entry for a list of one."""
+
+    def task(entry: Any) -> Any:
+        return {"path" if "/" in entry or "." in entry else "name": entry} if isinstance(entry, str) else entry
+
+    def each(key: str, spell: Any) -> None:
+        if (value := layer.get(key)) is not None:
+            layer[key] = [spell(entry) for entry in (value if isinstance(value, list) else [value])]
+
+    layer = dict(layer)
+    each("target", task)
+    each("general", task)
+    for key, field in (("methods", "name"), ("variants", "name"), ("checkpoints", "path")):
+        each(key, lambda entry, field=field: {field: entry} if isinstance(entry, str) else entry)
+    if "data" in layer:
+        layer["data"] = task(layer["data"])
+    if isinstance(domains := layer.get("domains"), dict):
+        layer["domains"] = {name: _spelt_out(x) if isinstance(x, dict) else x for name, x in domains.items()}
+    return layer

@@ -1,0 +1,26 @@
+"""The one family of exceptions whose message is meant for the user."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ArenaError(Exception):
+    """Work failed. The command exits with 1."""
+
+
+class InputError(ArenaError):
+    """What the user gave cannot be used. The command exits with 2."""
+
+
+def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among the choices, pointing at the nearest one."""
+    choices = sorted(choices)
+    nearest = get_close_matches(str(given).lower(), choices, n=1, cutoff=0.5)
+    hint = f"did you mean '{nearest[0]}'?" if nearest else f"the choices are {', '.join(choices)}"
+    return InputError(f"{what} '{given}' is unknown; {hint}")
+
+
+def cause(error: BaseException) -> str:
+    """One line that says what went wrong."""
+    lines = str(error).strip().splitlines() or [""]
+    return lines[0] if isinstance(error, ArenaError) else f"{type(error).__name__}: {lines[0]}"

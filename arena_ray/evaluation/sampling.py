@@ -1,0 +1,45 @@
+"""What a rollout actor runs: an engine that merges a trainer's live adapter into the untouched base."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from safetensors.torch import load
+from torch import Tensor
+
+from actors.engine import Completion, Request
+from arena_ray.evaluation.generation import engine_for
+from arena_ray.evaluation.units import EngineSpec
+from arena_ray.methods.adapter import Adapter
+from arena_ray.models.weights import Weights
+from arena_ray.training.rollout import AdapterParcel
+from arena_ray.updates.merge import Merge
+
+
+class RolloutEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self.engine = engine_for(spec, shares_gpu=True)
+        self._base = Weights.of_model(spec.base.folder())
+        self._tensors: dict[str, Tensor] = {}
+
+    def load_adapter(self, parcel: AdapterParcel, version: str) -> None:
+        self._tensors |= load(parcel.tensors)
+        updates = parcel.method.read(Adapter(parcel.config, self._tensors), self._base)
+        self.engine.load(Merge(self._base, updates, self.engine.dtype, self.engine.device), version)
+
+    def begin_load(self) -> None:
+        self.engine.begin_load()
+
+    def receive(self, bucket: dict[str, Tensor]) -> None:
+        self.engine.receive(bucket.items())
+
+    def receive_handles(self, update: dict[str, Any]) -> None:
+        self.engine.receive_handles(update)  # type: ignore[attr-defined]
+
+    def end_load(self, version: str) -> None:
+        self.engine.end_load(version)
+
+    def stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Completion]]:
+        yield from self.engine.stream(requests)
+
+    def sleep(self) -> None:
+        self.engine.sleep()

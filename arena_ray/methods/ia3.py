@@ -1,0 +1,38 @@
+"""IA3: a learned scale on the outputs of each module, and on the inputs of a layer's last."""
+
+from typing import Any
+
+from arena_ray.methods.adapter import Site
+from arena_ray.methods.peft_method import PeftMethod
+from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.updates import Scaling, Updates
+
+
+def _scales_inputs(module: str, architecture: Architecture) -> bool:
+    return module.endswith(f".{architecture.linears[-1].kind}")
+
+
+class Ia3(PeftMethod):
+    peft_type = "IA3"
+    understood = frozenset({"feedforward_modules", "init_ia3_weights"})
+
+    def peft_config(self, model: Any, modules: list[str]) -> Any:
+        from peft import IA3Config
+
+        architecture = Architecture.of_model(model)
+        last = [module for module in modules if _scales_inputs(module, architecture)]
+        return IA3Config(target_modules=modules, feedforward_modules=last)
+
+    def count_in(self, linear: Linear, architecture: Architecture) -> int:
+        return linear.inputs if _scales_inputs(linear.name, architecture) else linear.outputs
+
+    @classmethod
+    def settings_in(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def updates(self, site: Site) -> Updates:
+        growth, bias = site.take("ia3_l") - 1, f"{site.module}.bias"
+        updates: Updates = {site.weight: Scaling(growth)}
+        if growth.shape[1] == 1 and bias in site.base:
+            updates[bias] = Scaling(growth[:, 0])
+        return updates

@@ -1,0 +1,122 @@
+"""What a method must say about itself, and what it gets for free."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from arena_ray.errors import InputError, unknown
+from arena_ray.methods.adapter import Adapter, Site, stored_name
+from arena_ray.models.architecture import Architecture, Linear, empty_model
+from arena_ray.models.weights import Weights
+from arena_ray.settings import Settings
+from arena_ray.updates import Dense, Updates
+
+
+class Method(Settings):
+    """A way of fine-tuning. Its fields are its hyperparameters, which a sweep file can set and put on a grid.
+
+    A method of one's own defines `attach` and `merged_weight`, and nothing else.
+    """
+
+    target_modules: tuple[str, ...] | None = Field(None, min_length=1)
+    """Such as `[q_proj, v_proj]`; by default every linear module of the decoder layers."""
+
+    rates: ClassVar[dict[str, float]] = {"sft": 2e-4, "grpo": 1e-5}
+    rotates: ClassVar[bool] = False
+    whole_model: ClassVar[bool] = False
+    shared_tensors: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def attach(self, model: nn.Module, modules: list[str]) -> None:
+        """Change the named `nn.Linear` modules of the frozen model in place, adding what is to be trained."""
+
+    def merged_weight(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        """One module's tuned weight, from its base weight [out, in] and what `attach` added to it, by name."""
+        raise NotImplementedError
+
+    def targets(self, architecture: Architecture) -> list[Linear]:
+        """The modules to adapt. A setting that does not suit them is refused here, before any work."""
+        kinds = {linear.kind for linear in architecture.linears}
+        for kind in set(self.target_modules or ()) - kinds:
+            raise unknown("target module", kind, kinds)
+        return [linear for linear in architecture.linears if linear.kind in (self.target_modules or kinds)]
+
+    def count(self, architecture: Architecture) -> int:
+        """The number of trainable parameters."""
+        model = empty_model(architecture.config)
+        self.prepare(model, updates=1)
+        return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+    def prepare(self, model: Any, updates: int) -> None:
+        """Make a model ready for a run of so many optimiser updates, with all that trains in fp32."""
+        modules = [linear.name for linear in self.targets(Architecture.of_model(model))]
+        for tensor in model.requires_grad_(False).state_dict(keep_vars=True).values():
+            tensor.from_base = True
+        model.planned_updates = updates
+        self.attach(model, modules)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(model.device, torch.float32)
+
+    def for_rl(self) -> "Method":
+        """Dropout would make the trainer's policy differ from the sampler's."""
+        return self.model_copy(update={"dropout": 0.0}) if "dropout" in type(self).model_fields else self
+
+    def penalty(self, model: nn.Module) -> Tensor | None:
+        """A term to add to the loss, once per update."""
+        return None
+
+    def after_update(self, model: nn.Module, number: int) -> None:
+        """Runs after each optimiser update, counted from 1, while the gradients are still there."""
+
+    def state(self, model: nn.Module) -> dict[str, Tensor]:
+        """What a resumed run needs beside the weights and the optimiser."""
+        return {}
+
+    def restore(self, model: nn.Module, state: Mapping[str, Tensor]) -> None:
+        """Take back what `state` gave."""
+
+    def snapshot(self, model: nn.Module) -> Adapter:
+        """The live adapter."""
+        tensors = model.state_dict(keep_vars=True)
+        own = {stored_name(n): x for n, x in tensors.items() if x.requires_grad or not hasattr(x, "from_base")}
+        return Adapter({}, own, frozenset(name for name, x in own.items() if not x.requires_grad))
+
+    def for_storage(self, adapter: Adapter) -> Adapter:
+        """A snapshot as it is written to disk."""
+        return adapter
+
+    def trained_tensor(self, adapter: Adapter, parameter: str) -> Tensor:
+        """A trainable parameter's value in a stored adapter, to go on training from."""
+        return adapter.tensors[stored_name(parameter)]
+
+    def updates(self, site: Site) -> Updates:
+        parts = {name: site.take(name) for name in list(site.parts)}
+        return {site.weight: Dense(partial(self._merge, parts))}
+
+    def _merge(self, parts: dict[str, Tensor], weight: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self.merged_weight(weight.clone(), {name: x.to(weight) for name, x in parts.items()})
+
+    def read(self, adapter: Adapter, base: Weights, modules: Collection[str] | None = None) -> Updates:
+        """Every tensor of the adapter is accounted for, or the adapter is refused."""
+        updates: Updates = {}
+        for site in adapter.sites(base, modules, self.shared_tensors):
+            if not all(x.isfinite().all() for x in site.parts.values()):
+                raise InputError(f"the adapter's tensors for {site.module} are not finite")
+            replaced = site.take_replacements()
+            adapted = self.updates(site) if site.parts else {}
+            if site.parts:
+                raise InputError(f"the adapter's tensor {site.module}.{min(site.parts)} cannot be merged")
+            for name, update in adapted.items():
+                if name in replaced:
+                    raise InputError(f"the adapter holds another {name} than the base: is this its base?")
+                if not update.fits(base.shapes[name]):
+                    raise InputError(f"the base does not fit: the adapter is not for a {name} of {base.shapes[name]}")
+            updates |= replaced | adapted
+        return updates

@@ -1,0 +1,74 @@
+"""What the methods that train through peft have in common."""
+
+import json
+from abc import abstractmethod
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from arena_ray.errors import InputError
+from arena_ray.methods.adapter import Adapter
+from arena_ray.methods.method import Method
+from arena_ray.models.architecture import Architecture, Linear
+
+# Options that only choose modules or describe the file: the tensors show their effect.
+_BOOKKEEPING = frozenset(
+    {"auto_mapping", "base_model_name_or_path", "bias", "exclude_modules", "inference_mode", "layers_pattern"}
+    | {"layers_to_transform", "modules_to_save", "peft_type", "peft_version", "revision", "target_modules", "task_type"}
+)
+
+
+def as_json(config: Any) -> dict[str, Any]:
+    """A peft configuration as it is stored."""
+    return json.loads(json.dumps(config.to_dict(), default=sorted))
+
+
+class PeftMethod(Method):
+    peft_type: ClassVar[str]
+    understood: ClassVar[frozenset[str]]
+    """The options of `adapter_config.json` that `updates` heeds, or that only affect training."""
+
+    @abstractmethod
+    def peft_config(self, model: Any, modules: list[str]) -> Any: ...
+
+    @abstractmethod
+    def count_in(self, linear: Linear, architecture: Architecture) -> int:
+        """The trainable parameters of one module."""
+
+    @classmethod
+    @abstractmethod
+    def settings_in(cls, config: dict[str, Any]) -> dict[str, Any] | None:
+        """The fields that a peft configuration of this type shows; None if it is another method's."""
+
+    @classmethod
+    def from_peft(cls, config: dict[str, Any]) -> Self | None:
+        if config.get("peft_type") != cls.peft_type:
+            return None
+        try:
+            settings = cls.settings_in(config)
+        except KeyError as error:
+            raise InputError(f"adapter_config.json lacks {error}") from error
+        if settings is None:
+            return None
+        for option in sorted(set(config) - _BOOKKEEPING - cls.understood):
+            if config[option]:
+                raise InputError(f"the adapter uses {option}={config[option]}, which cannot be read exactly")
+        return cls.model_construct(**settings)
+
+    def count(self, architecture: Architecture) -> int:
+        return sum(self.count_in(linear, architecture) for linear in self.targets(architecture))
+
+    def attach(self, model: Any, modules: list[str]) -> None:
+        from peft import get_peft_model
+
+        config = self.peft_config(model, modules)
+        config.task_type = "CAUSAL_LM"
+        # peft changes the model in place. Its wrapper is kept aside: as a submodule it would contain itself.
+        model.__dict__["peft_model"] = get_peft_model(model, config)
+
+    def snapshot(self, model: nn.Module) -> Adapter:
+        from peft import get_peft_model_state_dict
+
+        wrapper: Any = model.peft_model
+        tensors = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+        return Adapter(as_json(wrapper.peft_config["default"]), tensors, frozenset(self.shared_tensors))

@@ -1,0 +1,87 @@
+"""PiSSA and MiLoRA: LoRA whose factors start as singular triplets of W, so that dW = s (BA - B0 A0)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arena_ray.errors import InputError
+from arena_ray.methods.adapter import Adapter, Site, stored_name
+from arena_ray.methods.lora import Lora, read_factors
+from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.updates import LowRank, Updates
+from arena_ray.updates.basis import Basis
+
+
+class Pissa(Lora):
+    def triplets(self, rank: int) -> slice:
+        return slice(0, rank)
+
+    def first_factors(self, weight: Tensor, rank: int, gain: float) -> tuple[Tensor, Tensor]:
+        """B0 and A0, such that gain B0 A0 is the chosen part of W."""
+        basis, chosen = Basis.of(weight), self.triplets(rank)
+        root = (basis.s[chosen] / gain).sqrt()
+        return basis.u[:, chosen] * root, (basis.v[:, chosen] * root).T.contiguous()
+
+    def targets(self, architecture: Architecture) -> list[Linear]:
+        targets = super().targets(architecture)
+        if self.rank > (limit := min(min(linear.inputs, linear.outputs) for linear in targets)):
+            raise InputError(f"rank {self.rank} is more than the {limit} singular values of the smallest weight")
+        return targets
+
+    @torch.no_grad()
+    def attach(self, model: Any, modules: list[str]) -> None:
+        super().attach(model, modules)
+        gain = self.numerator / self.rank
+        for layer in map(model.get_submodule, modules):
+            weight = layer.base_layer.weight
+            b, a = self.first_factors(weight, self.rank, gain)
+            layer.lora_B["default"].weight.data, layer.lora_A["default"].weight.data = b.clone(), a.clone()
+            layer.first_factors = {"first_B": b, "first_A": a}
+            weight.data = (weight.float() - gain * b @ a).to(weight.dtype)
+
+    def snapshot(self, model: nn.Module) -> Adapter:
+        adapter = super().snapshot(model)
+        first = {
+            stored_name(f"{name}.{part}"): tensor
+            for name, layer in model.named_modules()
+            for part, tensor in vars(layer).get("first_factors", {}).items()
+        }
+        return Adapter(adapter.config, {**adapter.tensors, **first}, frozenset(first))
+
+    def for_storage(self, adapter: Adapter) -> Adapter:
+        """A plain LoRA of rank 2r on the original base, which no reader can get wrong."""
+        tensors = {}
+        for name, tensor in adapter.tensors.items():
+            if name.endswith("lora_A.weight"):
+                tensors[name] = torch.cat([tensor, adapter.tensors[name.replace("lora_A.weight", "first_A")]])
+            elif name.endswith("lora_B.weight"):
+                tensors[name] = torch.cat([tensor, -adapter.tensors[name.replace("lora_B.weight", "first_B")]], 1)
+        return Adapter(adapter.config | {"r": 2 * self.rank, "lora_alpha": 2 * self.numerator}, tensors)
+
+    def trained_tensor(self, adapter: Adapter, parameter: str) -> Tensor:
+        return super().trained_tensor(adapter, parameter).narrow(0 if "lora_A" in parameter else 1, 0, self.rank)
+
+    @classmethod
+    def matches(cls, start: object, dora: bool) -> bool:
+        return start == "pissa"
+
+    def updates(self, site: Site) -> Updates:
+        tuned = read_factors(site)
+        if "first_A" in site.parts:
+            b, a = site.take("first_B"), site.take("first_A")
+        elif site.config.get("init_lora_weights") == "pissa" and tuned.fits(site.shape):
+            b, a = self.first_factors(site.base[site.weight], len(tuned.a), tuned.gain)
+        else:
+            return {site.weight: tuned}
+        # BA - B0 A0 = (B - B0) A + B0 (A - A0): the large, nearly equal products are never formed.
+        return {site.weight: LowRank(torch.cat([tuned.b - b, b], 1), torch.cat([tuned.a, tuned.a - a]), tuned.gain)}
+
+
+class MiLora(Pissa):
+    def triplets(self, rank: int) -> slice:
+        return slice(-rank, None)
+
+    @classmethod
+    def matches(cls, start: object, dora: bool) -> bool:
+        return False  # peft has no MiLoRA

@@ -1,0 +1,40 @@
+"""VeRA: dW = diag(b) B diag(d) A, with B and A random, frozen and shared by every module."""
+
+from typing import Any
+
+from pydantic import Field, PositiveInt
+
+from arena_ray.errors import InputError
+from arena_ray.methods.adapter import Site
+from arena_ray.methods.peft_method import PeftMethod
+from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.updates import LowRank, Updates
+
+
+class Vera(PeftMethod):
+    rank: PositiveInt = 256
+    d_initial: float = 0.1
+    dropout: float = Field(0.05, ge=0, lt=1)
+
+    peft_type = "VERA"
+    understood = frozenset({"r", "projection_prng_key", "save_projection", "vera_dropout", "d_initial", "init_weights"})
+    shared_tensors = ("base_model.vera_B", "base_model.vera_A")
+
+    def peft_config(self, model: Any, modules: list[str]) -> Any:
+        from peft import VeraConfig
+
+        return VeraConfig(r=self.rank, d_initial=self.d_initial, vera_dropout=self.dropout, target_modules=modules)
+
+    def count_in(self, linear: Linear, architecture: Architecture) -> int:
+        return linear.outputs + self.rank
+
+    @classmethod
+    def settings_in(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return {"rank": config["r"]}
+
+    def updates(self, site: Site) -> Updates:
+        if len(site.shared) < 2:
+            raise InputError("this VeRA adapter was saved without its projections (save_projection=False)")
+        (b, a), (outputs, inputs) = (site.shared[name] for name in self.shared_tensors), site.shape
+        rows, ranks = site.take("vera_lambda_b"), site.take("vera_lambda_d")
+        return {site.weight: LowRank(b[:outputs], a[:, :inputs], rows=rows, ranks=ranks)}

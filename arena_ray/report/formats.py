@@ -1,0 +1,66 @@
+"""A table of text, and its CSV, Markdown and LaTeX forms. In each of them a cell stays text."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass, field
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "]": "{]}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "*": "{*}"} | {
+    x: f"\\{x}" for x in "&%$#_{}"
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+    marked: set[int] = field(default_factory=set)
+    """The rows to set in bold."""
+
+    def files(self) -> dict[str, bytes]:
+        return {"csv": self._csv().encode(), "md": self._markdown().encode(), "tex": self._latex().encode()}
+
+    def _csv(self) -> str:
+        def inert(cell: str) -> str:  # a spreadsheet would run it as a formula
+            return f"'{cell}" if re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[+-][\d.]+", cell) else cell
+
+        csv.writer(text := io.StringIO()).writerows(map(inert, row) for row in [self.header, *self.rows])
+        return text.getvalue()
+
+    def _markdown(self) -> str:
+        def plain(cell: str) -> str:
+            return re.sub(r"([\\`*_\[\]<>|&$~#!])", r"\\\1", " ".join(cell.split()))
+
+        rows = [map(plain, self.header), ["---"] * len(self.header), *(map(plain, row) for row in self.rows)]
+        return (
+            f"**{plain(self.title)}**\n\n"
+            + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+            + f"\n{plain(self.note)}\n"
+        )
+
+    def _latex(self) -> str:
+        def plain(cell: str) -> str:
+            return "".join(_LATEX.get(character, character) for character in " ".join(cell.split()))
+
+        header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in [self.header, *self.rows])
+        begin = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"
+        caption = rf"\caption{{{plain(self.title)}. {plain(self.note)}}}"
+        return "\n".join(
+            [
+                r"\begin{table}",
+                begin,
+                r"\hline",
+                header,
+                r"\hline",
+                *rows,
+                r"\hline",
+                r"\end{tabular}",
+                caption,
+                r"\end{table}",
+                "",
+            ]
+        )

@@ -1,0 +1,132 @@
+"""The shipped training sets and benchmarks."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from arena_ray.tasks import bbh, general_suite, synthetic
+from arena_ray.tasks.files import read_rows
+from arena_ray.tasks.hub import Hub
+from arena_ray.tasks.row import Row
+
+REASON = "{prompt}\nPlease reason step by step, and put your final answer within \\boxed{}."
+PICK = "{prompt}\nGive the letter of the right answer."
+SHORT_ANSWER = 'Answer this question as briefly as you can, and start with "The answer is".\nQuestion: {prompt}'
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: Callable[[], Iterable[Row]]
+    grader: str | None
+    prompt: str | None = None
+    local: Callable[[Path], Iterable[Row] | None] = lambda data_dir: None
+    """Finds it in a data folder that holds it in its authors' layout."""
+    complete: Callable[[Iterable[Row]], Iterable[Row]] = lambda rows: rows
+    max_tokens: int = 8192
+    samples: int = 1
+    temperature: float = 0.0
+    group_by: str | None = None
+    bare_for_base: bool = False
+    synthetic: bool = False
+
+
+def _file(pattern: str) -> Callable[[Path], Iterable[Row] | None]:
+    return lambda data_dir: next(map(read_rows, sorted(data_dir.glob(pattern))), None)
+
+
+def _built_in(make: Callable[[], Iterator[dict[str, Any]]], grader: str, prompt: str | None, max_tokens: int) -> Entry:
+    return Entry(
+        lambda: (Row(cells, "built-in") for cells in make()), grader, prompt, max_tokens=max_tokens, synthetic=True
+    )
+
+
+def _competition(hub: Hub, folder: str) -> Entry:
+    return Entry(hub.rows, "math", REASON, _file(f"math/{folder}/test.jsonl"), samples=16, temperature=0.6)
+
+
+def _medical(key: str, pattern: str | None = None) -> Entry:
+    hub = Hub("UCSC-VLAA/m1_eval_data", file="m1_eval_data.json", key=key)
+
+    def rows() -> Iterator[Row]:  # the suite's own `prompt` already lists the options
+        return (Row({x: row.first(x) for x in ("question", "options", "answer_idx")}, row.origin) for row in hub.rows())
+
+    return Entry(rows, "choice", REASON, _file(f"medical/{pattern or key + '.jsonl'}"))
+
+
+def _pubmedqa(data_dir: Path) -> Iterator[Row] | None:
+    if not (path := data_dir / "medical/pubmedqa/ori_pqal.json").exists():
+        return None
+    articles, test = (json.loads(x.read_bytes()) for x in (path, path.with_name("test_ground_truth.json")))
+    questions = {key: "\n".join([*articles[key]["CONTEXTS"], articles[key]["QUESTION"]]) for key in test}
+    options = ["yes", "no", "maybe"]
+    return (
+        Row({"question": questions[key], "options": options, "answer": test[key]}, f"{path}, {key}") for key in test
+    )
+
+
+def _arena_data(name: str, grader: str) -> Entry:
+    file = f"data/{name}/train.parquet"
+    return Entry(Hub("SphereLab/PEFTArena-data", file=file).rows, grader, local=_file(file))
+
+
+TRAINING_SETS: dict[str, Entry] = {
+    "word_problems": _built_in(partial(synthetic.word_problems, False), "math", None, 0),
+    "clinical": _built_in(partial(synthetic.clinical, False), "choice", PICK, 0),
+    "openr1": _arena_data("openr1-50k", "math"),
+    "medthink": _arena_data("medthink-23k", "choice"),
+    "gsm8k": Entry(Hub("openai/gsm8k", "train", "main").rows, "math", REASON, _file("math/gsm8k/train*.jsonl")),
+}
+
+BENCHMARKS: dict[str, Entry] = {
+    "word_problems": _built_in(partial(synthetic.word_problems, True), "math", None, 160),
+    "clinical": _built_in(partial(synthetic.clinical, True), "choice", PICK, 96),
+    "facts": _built_in(general_suite.facts, "nq", None, 32),
+    "instructions": _built_in(general_suite.instructions, "ifeval", None, 64),
+    "puzzles": _built_in(general_suite.puzzles, "nq", None, 32),
+    "math500": _competition(Hub("HuggingFaceH4/MATH-500", "test"), "math500"),
+    "amc23": _competition(Hub("math-ai/amc23", "test"), "amc23"),
+    "aime24": _competition(Hub("Maxwell-Jia/AIME_2024"), "aime24"),
+    "gsm8k": Entry(
+        Hub("openai/gsm8k", "test", "main").rows, "math", REASON, _file("math/gsm8k/test.jsonl"), max_tokens=1024
+    ),
+    "svamp": Entry(
+        Hub("ChilleD/SVAMP", "test").rows,
+        "math",
+        REASON.replace("{prompt}", "{body} {question}"),
+        _file("math/svamp/test.jsonl"),
+        max_tokens=1024,
+    ),
+    "medmcqa": _medical("MedMCQA_validation", "medmcqa/*.jsonl"),
+    "medqa": _medical("MedQA_USLME_test", "medqa/*.jsonl"),
+    "pubmedqa": replace(_medical("PubMedQA_test"), local=_pubmedqa),
+    "mmlu_pro_medical": _medical("MMLU-Pro_Medical_test", "mmlu_pro/*.jsonl"),
+    "gpqa_medical": _medical("GPQA_Medical_test"),
+    "lancet": _medical("Lancet"),
+    "nejm": _medical("NEJM"),
+    "medbullets_op4": _medical("MedBullets_op4", "medbullets/medbullets_op4.jsonl"),
+    "medbullets_op5": _medical("MedBullets_op5", "medbullets/medbullets_op5.jsonl"),
+    "medxpertqa": _medical("MedXpertQA"),
+    "ifeval": Entry(
+        Hub("google/IFEval").rows, "ifeval", None, _file("general/ifeval/input_data.jsonl"), max_tokens=1024
+    ),
+    "nq_open": Entry(
+        Hub("google-research-datasets/nq_open", "validation").rows,
+        "nq",
+        SHORT_ANSWER + "?",
+        _file("general/nq_open/NQ-open.dev.jsonl"),
+        max_tokens=50,
+    ),
+    "bbh": Entry(
+        bbh.from_hub,
+        "bbh",
+        "{shots}\n\nQ: {prompt}\nA: Let's think step by step.",
+        bbh.from_folder,
+        bbh.with_shots,
+        max_tokens=512,
+        group_by="task",
+        bare_for_base=True,
+    ),
+}

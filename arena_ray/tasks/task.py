@@ -1,0 +1,81 @@
+"""What a sweep file says of a task, and what a loaded task is."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
+
+from arena_ray.models.chat import Message
+from arena_ray.settings import Settings
+from arena_ray.store import key_of
+from arena_ray.tasks.graders import Grader
+
+
+class DataSettings(Settings):
+    name: str | None = None
+    """A shipped task; with `path`, only a label."""
+    path: str | None = None
+    """A file or a Hub id."""
+    config: str | None = None
+    split: str | None = None
+    file: str | None = None
+    revision: str | None = None
+    columns: dict[Literal["prompt", "response", "answer", "messages", "options"], str] = {}  # noqa: RUF012
+    prompt: str | None = None
+    """A template such as `{Body} {Question}`."""
+    grader: str | None = None
+    limit: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _is_somewhere(self) -> Self:
+        if not (self.name or self.path):
+            raise ValueError("give the name of a shipped task, or a path")
+        return self
+
+
+class BenchmarkSettings(DataSettings):
+    samples: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    max_tokens: PositiveInt | None = None
+
+
+@dataclass(frozen=True)
+class Example:
+    messages: tuple[Message, ...]
+    gold: dict[str, Any]
+    """What its grader needs."""
+    question: str
+    """Without the words that the task's prompt adds."""
+    origin: str
+    group: str = ""
+    """A benchmark's score is the mean over its groups."""
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    name: str
+    rows: tuple[Example, ...]
+    grader: Grader | None
+    dropped: int
+
+    @cached_property
+    def digest(self) -> str:
+        return key_of([key_of(row.messages, row.gold) for row in self.rows])
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    questions: tuple[Example, ...]
+    """In a seeded order that follows from their content. The first half is the selection part."""
+    weights: tuple[float, ...]
+    grader: Grader | None
+    """None scores the likelihood of the assistant's turns."""
+    samples: int
+    temperature: float
+    max_tokens: int
+    bare_for_base: bool
+    """A base model gets the prompt without a chat template."""
+    synthetic: bool
+    dropped: int

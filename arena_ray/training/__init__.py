@@ -1,0 +1,1 @@
+"""One step loop, and the SFT and GRPO objectives that run in it."""

@@ -1,0 +1,44 @@
+"""Which rows a step takes, and how they are dealt to ranks and micro-batches."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from actors.packing import shared_prefix
+from arena_ray.store import seed_of
+
+
+def rows_of_step(step: int, rows: int, batch_size: int, seed: int) -> list[int]:
+    """A function of the step alone, so a resumed run has no position to restore. Partial batches are dropped."""
+    epoch, batch = divmod(step - 1, rows // batch_size)
+    order = np.random.default_rng(seed_of("order", seed, epoch)).permutation(rows)
+    return order[batch * batch_size : (batch + 1) * batch_size].tolist()
+
+
+def deal(sequences: Sequence[tuple[int, ...]], budget: int, ranks: int) -> list[list[list[int]]]:
+    """The indices in each micro-batch of each rank. All ranks get as many micro-batches, some of them empty.
+
+    Neighbours in sorted order stay together, as a prefix that they share is computed and counted once.
+    A sequence that is longer than the budget has a micro-batch of its own.
+    """
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    shared = {b: shared_prefix(sequences[a], sequences[b]) for a, b in zip(order, order[1:], strict=False)}
+    total = sum(len(sequences[index]) - shared.get(index, 0) for index in order)
+    share = total / (ranks * max(1, math.ceil(total / (ranks * budget))))
+    batches: list[list[int]] = []
+    sizes: list[int] = []
+    for index in order:
+        added = len(sequences[index]) - shared.get(index, 0)
+        if batches and sizes[-1] < share and sizes[-1] + added <= budget:
+            batches[-1].append(index)
+            sizes[-1] += added
+        else:
+            batches.append([index])
+            sizes.append(len(sequences[index]))
+    by_size = [batches[i] for i in sorted(range(len(batches)), key=sizes.__getitem__, reverse=True)]
+    by_size += [[] for _ in range(-len(by_size) % ranks)]
+    rounds = [by_size[start : start + ranks] for start in range(0, len(by_size), ranks)]
+    return [
+        [group[rank if number % 2 == 0 else -1 - rank] for number, group in enumerate(rounds)] for rank in range(ranks)
+    ]

@@ -1,0 +1,181 @@
+"""GRPO: sample a group of replies to each prompt, and move towards those that beat their group."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actors.engine import Completion, Request
+from actors.grading import GradingError
+from arena_ray.models.chat import Transcript
+from arena_ray.store import seed_of
+from arena_ray.training import policy_loss
+from arena_ray.training.learner import Learner, StoppedError
+from arena_ray.training.rollout import Rollouts
+from arena_ray.training.settings import Grpo
+
+
+class Prompts(Protocol):
+    stop: tuple[int, ...]
+
+    def tokens(self, row: int) -> tuple[int, ...]: ...
+    def reward(self, row: int, completion: Completion) -> Future[float]: ...
+
+
+@dataclass(frozen=True)
+class Sample:
+    transcript: Transcript
+    logprobs: np.ndarray
+    """The sampler's."""
+    truncated: bool
+    reward: float
+    error: str | None = None
+
+
+@dataclass
+class _Pass:
+    """A micro-batch, with a value for each of its response tokens."""
+
+    batch: list[Transcript]
+    advantage: Tensor
+    sampler: Tensor
+    old: Tensor | None = None
+    """None while the weights are still those that sampled, when the pass itself gives it."""
+    reference: Tensor | None = None
+
+
+class PolicyUpdate:
+    """The updates of one step, from its graded groups."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        settings: Grpo,
+        corrects: bool,
+        reference: Callable[[Sequence[Transcript]], Tensor] | None = None,
+    ) -> None:
+        self._learner, self._settings, self._corrects, self._reference = learner, settings, corrects, reference
+
+    def __call__(self, groups: Sequence[Sequence[Sample]], rate: float) -> dict[str, float]:
+        learner, size = self._learner, self._settings.mini_batch_size
+        self._sums = torch.zeros(4, device=learner.model.device)  # tokens, gap, clipped, KL
+        mini_batches = [groups[start : start + size] for start in range(0, len(groups), size)]
+        dealt = [self._deal(mini_batch) for mini_batch in mini_batches]
+        if not any(dealt):  # nothing to learn from, but the sampler is still checked
+            sample = groups[0][0]
+            gap = learner.logprobs([sample.transcript]).cpu() - torch.from_numpy(sample.logprobs)
+            self._sums[:2] = torch.stack([torch.tensor(len(gap)), gap.abs().sum()])
+        for number, passes in enumerate(dealt):
+            for one in passes:
+                one.old = learner.logprobs(one.batch) if number else None
+                one.reference = self._reference(one.batch) if self._reference else None
+        results = []
+        for mini_batch, passes in zip(mini_batches, dealt, strict=True):
+            tokens = sum(len(sample.logprobs) for group in mini_batch for sample in group)
+            results.append(learner.update([(one.batch, partial(self._loss, one)) for one in passes], tokens, rate))
+        seen, gap, clipped, kl = learner.ranks.sum(self._sums).tolist()
+        every = sum(len(sample.logprobs) for group in groups for sample in group)
+        metrics = {name: fmean(result[name] for result in results) for name in results[0]}
+        metrics |= {"logprob_gap": gap / seen, "clip_fraction": clipped / every}
+        return metrics | ({"kl": kl / every} if self._reference else {})
+
+    def _deal(self, groups: Sequence[Sequence[Sample]]) -> list[_Pass]:
+        """Without a KL term a sample of zero advantage has no gradient, so it gets no pass."""
+        scored = [
+            (sample, advantage)
+            for group in groups
+            for sample, advantage in zip(group, policy_loss.advantages([one.reward for one in group]), strict=True)
+            if advantage or self._reference
+        ]
+        passes = []
+        for indices in self._learner.deal([sample.transcript for sample, _ in scored]):
+            chosen = [scored[index] for index in indices]
+            advantage = self._per_token([np.full(len(sample.logprobs), value) for sample, value in chosen])
+            sampler = self._per_token([sample.logprobs for sample, _ in chosen])
+            passes.append(_Pass([sample.transcript for sample, _ in chosen], advantage, sampler))
+        return passes
+
+    def _per_token(self, values: list[np.ndarray]) -> Tensor:
+        return torch.tensor(np.concatenate([[], *values]), dtype=torch.float32, device=self._learner.model.device)
+
+    def _loss(self, one: _Pass, logprobs: Tensor, chunk: slice) -> Tensor:
+        settings, sampler = self._settings, one.sampler[chunk]
+        old = logprobs.detach() if one.old is None else one.old[chunk]
+        loss, clipped = policy_loss.clipped_loss(
+            logprobs - old, one.advantage[chunk], settings.clip, settings.dual_clip
+        )
+        if self._corrects:
+            loss = loss * policy_loss.importance_weight(old, sampler, settings.importance_cap)
+        kl = torch.zeros_like(old) if one.reference is None else policy_loss.k3(logprobs, one.reference[chunk])
+        self._sums += torch.stack([torch.ones_like(old), (old - sampler).abs(), clipped.float(), kl.detach()]).sum(1)
+        return loss + settings.kl * kl
+
+
+class GrpoObjective:
+    def __init__(
+        self, learner: Learner, settings: Grpo, prompts: Prompts, rollouts: Rollouts, update: PolicyUpdate, seed: int
+    ) -> None:
+        self._ranks, self._settings, self._seed = learner.ranks, settings, seed
+        self._prompts, self._rollouts, self._update = prompts, rollouts, update
+
+    def step(self, step: int, rows: Sequence[int], rate: float) -> dict[str, float]:
+        groups, metrics = self._sample(step, rows)
+        samples = [sample for group in groups for sample in group]
+        if all(sample.error for sample in samples):
+            raise StoppedError(f"the reward failed on every reply of step {step}: {samples[0].error}")
+        started = time.perf_counter()
+        metrics |= self._update(groups, rate)
+        if not metrics["logprob_gap"] <= self._settings.max_logprob_gap:
+            raise StoppedError(
+                f"at step {step} the sampler's log-probabilities are {metrics['logprob_gap']:.3g} from the trainer's, "
+                f"past max_logprob_gap={self._settings.max_logprob_gap:g}: the engine is not running the trained policy"
+            )
+        logprobs = np.concatenate([sample.logprobs for sample in samples])
+        return metrics | {
+            "train_seconds": time.perf_counter() - started,
+            "reward": fmean(sample.reward for sample in samples),
+            "response_length": len(logprobs) / len(samples),
+            "truncated": fmean(sample.truncated for sample in samples),
+            "grader_errors": fmean(bool(sample.error) for sample in samples),
+            "equal_reward_groups": fmean(len({sample.reward for sample in group}) == 1 for group in groups),
+            "entropy": -float(logprobs.mean()),  # estimated from the tokens drawn
+        }
+
+    def _sample(self, step: int, rows: Sequence[int]) -> tuple[list[list[Sample]], dict[str, float]]:
+        """Each rank samples its share of the prompts; all of them get every group."""
+        settings, ranks, size = self._settings, self._ranks, self._settings.group_size
+        mine = [(row, draw) for row in rows[ranks.rank :: ranks.size] for draw in range(size)]
+        requests = [
+            Request(
+                self._prompts.tokens(row),
+                settings.max_response_tokens,
+                self._prompts.stop,
+                settings.temperature,
+                seed_of("rollout", self._seed, step, row, draw),
+            )
+            for row, draw in mine
+        ]
+        replies = self._rollouts.collect(requests, str(step - 1), lambda i, one: self._prompts.reward(mine[i][0], one))
+        started = time.perf_counter()
+        samples = [_graded(request, *reply) for request, reply in zip(requests, replies, strict=True)]
+        metrics = self._rollouts.metrics | {"grading_seconds": time.perf_counter() - started}
+        shares = ranks.gather(samples)
+        places = [divmod(place, ranks.size) for place in range(len(rows))]
+        return [shares[rank][group * size : (group + 1) * size] for group, rank in places], metrics
+
+
+def _graded(request: Request, completion: Completion, reward: Future[float]) -> Sample:
+    tokens = request.prompt + completion.tokens
+    transcript = Transcript(tokens, ((len(request.prompt), len(tokens)),))
+    logprobs = np.array(completion.logprobs, dtype=np.float32)
+    try:
+        return Sample(transcript, logprobs, completion.truncated, reward.result())
+    except GradingError as error:
+        return Sample(transcript, logprobs, completion.truncated, 0.0, str(error))

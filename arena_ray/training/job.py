@@ -1,0 +1,42 @@
+"""All that a worker needs to know about one training run."""
+
+from dataclasses import dataclass
+
+from arena_ray.checkpoints.checkpoint import Checkpoint, Stored
+from arena_ray.methods import Method
+from arena_ray.models.chat import Chat
+from arena_ray.models.source import Source
+from arena_ray.store import Store
+from arena_ray.tasks.graders import Grader
+from arena_ray.training.settings import Train
+
+RECIPE = 1  # raised by a fix that changes what training computes
+
+
+@dataclass(frozen=True)
+class Job:
+    key: str
+    store: Store
+    base: Source
+    base_digest: str
+    chat: Chat
+    algorithm: str
+    method_name: str
+    method: Method
+    settings: Train
+    seed: int
+    examples: str
+    """The name in the store of the tokenized rows."""
+    engine_dtype: str = "float32"
+    grader: Grader | None = None
+    start: "Job | Checkpoint | None" = None
+
+    def checkpoint_name(self, step: int | None = None) -> str:
+        """Of an intermediate step, or of the end."""
+        return f"checkpoints/{self.key}" + (f"-{step}" if step else "")
+
+    def checkpoint(self, step: int | None = None) -> Checkpoint:
+        return Checkpoint(Stored(self.store, self.checkpoint_name(step)), self.base, self.method_name, self.method)
+
+    def is_done(self) -> bool:
+        return all(self.store.has_folder(self.checkpoint_name(step)) for step in (None, *self.settings.eval_steps))

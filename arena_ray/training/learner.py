@@ -1,0 +1,159 @@
+"""A model with a method attached, and the one way in which it is updated."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actors.decoder import hidden_states
+from actors.packing import Pack
+from arena_ray.errors import ArenaError
+from arena_ray.methods import Method
+from arena_ray.models.architecture import Architecture
+from arena_ray.models.chat import Transcript
+from arena_ray.training import memory
+from arena_ray.training.batches import deal
+from arena_ray.training.head import TokenLoss, use_chunked_head
+from arena_ray.training.optimizer import Optimizer
+from arena_ray.training.ranks import Ranks
+from arena_ray.training.settings import Train
+from arena_ray.training.zero import ZeroOptimizer
+
+_IDLE = Transcript((0, 0), ((1, 2),))  # what a rank with no work runs, to keep in step with the others
+
+
+class StoppedError(ArenaError):
+    """Every rank has found that the run cannot go on, so trying it again is of no use."""
+
+
+def logprobs(model: Any, batch: Sequence[Transcript], temperature: float, loss: TokenLoss | None = None) -> Tensor:
+    """One pass. The log-probabilities of the supervised tokens, end to end, or the sum of their `loss`."""
+    pack = Pack([transcript.tokens[:-1] for transcript in batch], model.device)
+    slots = [path[start - 1 : end - 1] for path, one in zip(pack.paths, batch, strict=True) for start, end in one.spans]
+    targets = torch.tensor([one.tokens[position] for one in batch for position in one.supervised], device=model.device)
+    hidden = hidden_states(model, pack).index_select(0, torch.cat(slots))
+    return model.get_output_embeddings()(hidden, targets, temperature, loss)
+
+
+class Learner:
+    def __init__(
+        self,
+        model: Any,
+        method: Method,
+        settings: Train,
+        updates: int,
+        zero: int = 0,
+        start: Callable[[str], Tensor] | None = None,
+    ) -> None:
+        """`model` comes from `load_decoder`. `start` gives a trainable parameter's first value by its name."""
+        self.model, self.method, self.settings = model, method, settings
+        self.ranks, self.architecture = Ranks(), Architecture.of_model(model)
+        self.temperature = getattr(settings, "temperature", 1.0)
+        self.updates = 0
+        method.prepare(model, updates)
+        use_chunked_head(model)
+        for name, parameter in model.named_parameters():
+            if start and parameter.requires_grad:
+                parameter.data.copy_(start(name))
+        self.trainable_params = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        if not self.trainable_params:
+            raise StoppedError(f"{type(method).__name__}.attach left nothing to train")
+        self._zero = zero if method.whole_model else 0
+        parts = model, settings, self.ranks
+        self.optimizer = ZeroOptimizer(*parts, self._zero) if self._zero else Optimizer(*parts)
+        model.train()
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()
+        self._layers = [
+            m for m in model.modules() if type(m).__name__.endswith("Layer") and hasattr(m, "gradient_checkpointing")
+        ]
+
+    def deal(self, transcripts: Sequence[Transcript]) -> list[list[int]]:
+        """This rank's micro-batches of a batch that every rank holds."""
+        sequences = [transcript.tokens for transcript in transcripts]
+        passes = deal(sequences, self.settings.micro_batch_tokens, self.ranks.size)[self.ranks.rank]
+        self._recompute(max([self.settings.micro_batch_tokens, *map(len, sequences)]))
+        return passes
+
+    @torch.no_grad()
+    def logprobs(self, batch: Sequence[Transcript], model: Any = None) -> Tensor:
+        """Of one micro-batch, under the live weights or under another copy of the model."""
+        found = self.optimizer.forward(lambda: logprobs(model or self.model, batch or [_IDLE], self.temperature))
+        return found if batch else found[:0]
+
+    def update(
+        self, passes: Sequence[tuple[Sequence[Transcript], TokenLoss]], tokens: int, rate: float
+    ) -> dict[str, float]:
+        """One optimiser update on the token losses of all ranks' passes, summed and divided by `tokens`."""
+        total = torch.zeros((), device=self.model.device)
+        for batch, token_loss in passes or [((), _no_loss)] * bool(self._zero):
+            total += self._pass(batch or [_IDLE], token_loss if batch else _no_loss, tokens)
+        metrics = {"loss": float(self.ranks.sum(total))}
+        if (penalty := self.method.penalty(self.model)) is not None:
+            self.optimizer.backward(penalty / self.ranks.size)
+            metrics["penalty"] = penalty.item()
+        metrics["grad_norm"] = self.optimizer.step(rate)
+        self.updates += 1
+        if not all(map(math.isfinite, metrics.values())):
+            found = f"the loss is {metrics['loss']:g} and the gradient's norm {metrics['grad_norm']:g}"
+            raise StoppedError(f"diverged at update {self.updates}: {found}; lower the rate")
+        self.method.after_update(self.model, self.updates)
+        self.optimizer.zero_grad()
+        return metrics
+
+    def _pass(self, batch: Sequence[Transcript], token_loss: TokenLoss, tokens: int) -> Tensor:
+        def scaled(values: Tensor, chunk: slice) -> Tensor:
+            return token_loss(values, chunk) / tokens
+
+        loss = self.optimizer.forward(lambda: logprobs(self.model, batch, self.temperature, scaled))
+        self.optimizer.backward(loss)
+        return loss.detach()
+
+    def _recompute(self, tokens: int) -> None:
+        choice = self.settings.gradient_checkpointing
+        count = len(self._layers) if choice is True else 0
+        if choice == "auto" and self.model.device.type == "cuda":
+            held = memory.state_bytes(
+                self.architecture, self.settings, self.trainable_params, self._zero, self.ranks.size
+            )
+            free = torch.cuda.get_device_properties(self.model.device).total_memory - held
+            count = memory.layers_to_recompute(self.architecture, self.settings, tokens, free)
+        for number, layer in enumerate(self._layers):
+            layer.gradient_checkpointing = number < count
+
+    @contextmanager
+    def swapped(self, values: Mapping[str, Tensor]) -> Iterator[None]:
+        """Run with other values of the adapter, which stands in for a second copy of the model."""
+        live = {name: parameter.data for name, parameter in self.optimizer.parameters.items()}
+        try:
+            for name, parameter in self.optimizer.parameters.items():
+                parameter.data = values[name]
+            yield
+        finally:
+            for name, parameter in self.optimizer.parameters.items():
+                parameter.data = live[name]
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self.optimizer.weights()
+        yield from self.optimizer.moments()
+        for name, tensor in self.method.state(self.model).items():
+            yield f"method/{name}", tensor
+
+    def restore(self, state: Mapping[str, Tensor], updates: int) -> None:
+        if self._zero:
+            # ZeRO makes its moments in a first update, and spreads restored weights only in another.
+            for _ in range(2):
+                self.update([], 1, 0.0)
+                self.optimizer.restore(state, updates)
+        else:
+            self.optimizer.restore(state, updates)
+        own = {name.removeprefix("method/"): state[name] for name in state if name.startswith("method/")}
+        self.method.restore(self.model, own)
+        self.updates = updates
+
+
+def _no_loss(values: Tensor, chunk: slice) -> Tensor:
+    return 0 * values

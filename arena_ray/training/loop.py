@@ -1,0 +1,126 @@
+"""A training run from its job to its checkpoint: the one loop of every method and both algorithms."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from actors.decoder import default_device, load_decoder
+from actors.grading import GradingPool
+from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.errors import ArenaError
+from arena_ray.models.chat import Renderer, Transcript
+from arena_ray.models.weights import Weights
+from arena_ray.store import seed_of
+from arena_ray.tasks.graders import TIME_LIMIT
+from arena_ray.training.batches import rows_of_step
+from arena_ray.training.examples import GradedPrompts, transcripts_of
+from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
+from arena_ray.training.head import use_chunked_head
+from arena_ray.training.job import Job
+from arena_ray.training.learner import Learner, StoppedError
+from arena_ray.training.rollout import Rollouts, Sampler
+from arena_ray.training.settings import Grpo
+from arena_ray.training.sft import SftObjective
+from arena_ray.training.snapshots import Snapshots
+
+OnStep = Callable[[int, int, dict[str, float]], None]
+"""Takes the step, the number of steps and the step's metrics."""
+
+
+class Objective(Protocol):
+    def step(self, step: int, rows: Sequence[int], rate: float) -> dict[str, float]: ...
+
+
+def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = None) -> None:
+    """Every rank calls this. It goes on from the last state in the store."""
+    settings = job.settings
+    if (examples := job.store.read_table(job.examples)) is None:
+        raise ArenaError(f"{job.store.address(job.examples)} is missing")
+    steps = settings.total_steps(len(examples))
+    learner = new_learner(job, steps * settings.updates_per_step, zero)
+    snapshots = Snapshots(job, learner)
+    with _objective(job, learner, examples, sampler) as objective:
+        history = snapshots.resume()
+        for step in range(len(history) + 1, steps + 1):
+            started, rate = time.perf_counter(), settings.rate(step, steps)
+            torch.manual_seed(seed_of("dropout", job.seed, step, learner.ranks.rank))  # no random state to save
+            metrics = objective.step(step, rows_of_step(step, len(examples), settings.batch_size, job.seed), rate)
+            history.append(metrics | {"lr": rate, "seconds": time.perf_counter() - started})
+            if step in settings.eval_steps:
+                snapshots.save_checkpoint(history, step)
+            if step % settings.checkpoint_every == 0 and step < steps:
+                snapshots.save_state(history)
+            if learner.ranks.rank == 0:
+                on_step(step, steps, history[-1])
+    snapshots.save_checkpoint(history)
+    snapshots.discard_states()
+
+
+def _load_base(job: Job, dtype: str) -> Any:
+    return load_decoder(str(job.base.folder()), getattr(torch, dtype), default_device())
+
+
+def new_learner(job: Job, updates: int, zero: int = 0) -> Learner:
+    model = _load_base(job, "float32" if job.method.whole_model else job.settings.dtype)
+    start = job.start.checkpoint() if isinstance(job.start, Job) else job.start
+    torch.manual_seed(seed_of("start", job.seed))  # the same on every rank
+    learner = Learner(model, job.method, job.settings, updates, zero, _first_values(job, start) if start else None)
+    if start and not job.method.whole_model:
+        _require_same(start, learner)
+    return learner
+
+
+def _first_values(job: Job, start: Checkpoint) -> Callable[[str], Tensor]:
+    if job.method.whole_model:
+        return Weights.of_model(start.source.folder()).__getitem__
+    return partial(job.method.trained_tensor, start.adapter())
+
+
+def _require_same(start: Checkpoint, learner: Learner) -> None:
+    """Equal tensors under another scale or map would be another model."""
+    base, expected = start.base_weights(), start.updates()
+    found = learner.method.read(learner.method.snapshot(learner.model), base)
+    for name in {*expected, *found}:
+        weight = base[name].to(learner.model.device).float()
+        both = name in expected and name in found
+        if not both or torch.dist(found[name].apply(weight), expected[name].apply(weight)) > 1e-5 * weight.norm():
+            raise StoppedError(f"the method's settings do not reproduce {name} of {start.source.location}")
+
+
+@contextmanager
+def _objective(job: Job, learner: Learner, examples: pa.Table, sampler: Sampler | None) -> Iterator[Objective]:
+    settings = job.settings
+    if not isinstance(settings, Grpo):
+        yield SftObjective(learner, partial(transcripts_of, examples))
+        return
+    assert sampler is not None and job.grader is not None
+    update = PolicyUpdate(learner, settings, job.engine_dtype != "float32", _reference(job, learner, settings))
+    rollouts = Rollouts(learner, sampler, getattr(torch, job.engine_dtype))
+    with GradingPool(torch.get_num_threads(), TIME_LIMIT) as pool:
+        prompts = GradedPrompts(examples, Renderer(job.chat), job.grader, pool)
+        yield GrpoObjective(learner, settings, prompts, rollouts, update, job.seed)
+
+
+def _reference(job: Job, learner: Learner, settings: Grpo) -> Callable[[Sequence[Transcript]], Tensor] | None:
+    """The policy before the first update. For an adapter that is its first values, not a second model."""
+    if not settings.kl:
+        return None
+    if job.method.whole_model:
+        model = _load_base(job, settings.dtype).requires_grad_(False)
+        for name, tensor in learner.optimizer.weights():
+            model.get_parameter(name).copy_(tensor)
+        use_chunked_head(model)
+        return partial(learner.logprobs, model=model)
+    first = {name: tensor.clone() for name, tensor in learner.optimizer.weights()}
+
+    def reference(batch: Sequence[Transcript]) -> Tensor:
+        with learner.swapped(first):
+            return learner.logprobs(batch)
+
+    return reference

@@ -1,0 +1,113 @@
+"""Sampling from the live policy: sending its weights to an engine, and grading what comes back."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from actors.engine import Completion, Request
+from arena_ray.errors import ArenaError
+from arena_ray.methods import Method
+from arena_ray.models.weights import buckets
+from arena_ray.training.learner import Learner
+
+BUCKET_BYTES = 2**29
+ATTEMPTS = 4
+
+
+class SamplerLostError(Exception):
+    """The engine's process died."""
+
+
+@dataclass(frozen=True)
+class AdapterParcel:
+    method: Method
+    config: dict[str, object]
+    tensors: bytes
+    """Safetensors. The receiver keeps what an earlier parcel brought, so frozen tensors travel once."""
+
+
+class Sampler(Protocol):
+    """An engine in another process. Any call can raise `SamplerLostError`."""
+
+    def restart(self) -> None: ...
+    def load_adapter(self, parcel: AdapterParcel, version: str) -> None: ...
+    def begin_load(self) -> None: ...
+    def receive(self, bucket: dict[str, Tensor]) -> None: ...
+    def end_load(self, version: str) -> None: ...
+    def stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Completion]]: ...
+    def sleep(self) -> None: ...
+
+
+class Rollouts:
+    def __init__(self, learner: Learner, sampler: Sampler, dtype: torch.dtype) -> None:
+        self._learner, self._sampler, self._dtype = learner, sampler, dtype
+        self._has_frozen = self._lost = False
+        self.metrics: dict[str, float] = {}
+
+    def collect(
+        self, requests: Sequence[Request], version: str, grade: Callable[[int, Completion], Future[float]]
+    ) -> list[tuple[Completion, Future[float]]]:
+        """Sync and sample, handing each completion to `grade` as it ends. Every rank calls this together."""
+        self.metrics = {"sync_bytes": 0, "sync_seconds": 0, "rollout_seconds": 0}
+        done: dict[int, tuple[Completion, Future[float]]] = {}
+        torch.cuda.empty_cache()
+        for _ in range(ATTEMPTS):
+            if self._lost:
+                self._sampler.restart()
+                self._has_frozen = self._lost = False
+            with self._timed("sync_seconds"):
+                self.sync(version)
+            waiting = [index for index in range(len(requests)) if index not in done]
+            with self._timed("rollout_seconds"), self._surviving():
+                for place, completion in self._sampler.stream([requests[index] for index in waiting]):
+                    if completion.version != version:
+                        raise ArenaError(f"a rollout came from weights {completion.version}, not {version}")
+                    done[waiting[place]] = completion, grade(waiting[place], completion)
+                self._sampler.sleep()
+            # Gathering ZeRO's weights takes every rank, so all go round again if any lost its engine.
+            if not any(self._learner.ranks.gather(self._lost)):
+                return [done[index] for index in range(len(requests))]
+        raise ArenaError(f"a rollout engine died {ATTEMPTS} times in one step")
+
+    def sync(self, version: str) -> None:
+        """The trainer's own weights are only read."""
+        learner = self._learner
+        if learner.method.whole_model:
+            self._send(self._sampler.begin_load)
+            tensors = ((name, tensor.to(self._dtype)) for name, tensor in learner.optimizer.weights())
+            for bucket in buckets(tensors, BUCKET_BYTES):
+                self._send(self._sampler.receive, bucket, size=sum(tensor.nbytes for tensor in bucket.values()))
+            self._send(self._sampler.end_load, version)
+            return
+        adapter = learner.method.snapshot(learner.model)
+        names = [name for name in adapter.tensors if not (self._has_frozen and name in adapter.frozen)]
+        content = save({name: adapter.tensors[name].detach().to("cpu", copy=True).contiguous() for name in names})
+        parcel = AdapterParcel(learner.method, adapter.config, content)
+        self._send(self._sampler.load_adapter, parcel, version, size=len(content))
+        self._has_frozen = True
+
+    def _send(self, call: Callable[..., None], *arguments: object, size: int = 0) -> None:
+        if not self._lost:
+            with self._surviving():
+                call(*arguments)
+                self.metrics["sync_bytes"] = self.metrics.get("sync_bytes", 0) + size
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except SamplerLostError:
+            self._lost = True
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.metrics[name] += time.perf_counter() - started

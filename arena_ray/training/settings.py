@@ -1,0 +1,97 @@
+"""The settings of a training run. The defaults are the paper's."""
+
+import math
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from arena_ray.settings import Settings
+
+
+class Train(Settings):
+    lr: PositiveFloat | None = None
+    """By default the paper's rate for the method and algorithm."""
+    batch_size: PositiveInt = 256
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    """Counts when `steps` is not given."""
+    schedule: Literal["cosine", "constant"] = "cosine"
+    warmup: float = Field(0.1, ge=0, lt=1)
+    beta1: float = Field(0.9, ge=0, lt=1)
+    beta2: float = Field(0.95, ge=0, lt=1)
+    weight_decay: NonNegativeFloat = 0.01
+    max_grad_norm: PositiveFloat = 1.0
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the frozen weights and the arithmetic. What trains is always fp32."""
+
+    eval_steps: tuple[PositiveInt, ...] = ()
+    micro_batch_tokens: PositiveInt = 1024
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    checkpoint_every: PositiveInt = 50
+    keep_checkpoints: PositiveInt = 1
+
+    MECHANICS: ClassVar[tuple[str, ...]] = (
+        "eval_steps",
+        "micro_batch_tokens",
+        "gradient_checkpointing",
+        "checkpoint_every",
+        "keep_checkpoints",
+        "max_logprob_gap",
+    )
+    """They change how a run is carried out, not what it computes."""
+
+    def content(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=set(self.MECHANICS))
+
+    def total_steps(self, rows: int) -> int:
+        return self.steps or (self.epochs or 1) * (rows // self.batch_size)
+
+    @property
+    def updates_per_step(self) -> int:
+        return 1
+
+    def rate(self, step: int, total: int) -> float:
+        """The rate of a step counted from 1. No step is spent at rate 0: cosine would reach it one step later."""
+        assert self.lr is not None
+        warmup = int(self.warmup * total)
+        if step <= warmup:
+            return self.lr * step / warmup
+        progress = (step - 1 - warmup) / (total - warmup) if self.schedule == "cosine" else 0
+        return self.lr * (1 + math.cos(math.pi * progress)) / 2
+
+
+class Sft(Train):
+    epochs: PositiveInt | None = 4
+    max_length: PositiveInt = 8192
+
+
+class Grpo(Train):
+    """`batch_size` counts prompts."""
+
+    steps: PositiveInt | None = 200
+    schedule: Literal["cosine", "constant"] = "constant"
+    warmup: float = Field(0.0, ge=0, lt=1)
+    beta2: float = Field(0.999, ge=0, lt=1)
+    checkpoint_every: PositiveInt = 10
+
+    group_size: int = Field(8, ge=2)
+    mini_batch_size: PositiveInt = 64
+    max_prompt_tokens: PositiveInt = 1024
+    max_response_tokens: PositiveInt = 8192
+    temperature: PositiveFloat = 1.0
+    clip: PositiveFloat = 0.2
+    dual_clip: float = Field(3.0, gt=1)
+    kl: NonNegativeFloat = 0.0
+    importance_cap: PositiveFloat = 2.0
+    max_logprob_gap: PositiveFloat = 0.1
+    reward: str | None = None
+    """A grader's name or `module:function`; by default the training set's grader."""
+    start: str | None = None
+    """`sft` for this sweep's own SFT run of the method, or a checkpoint of the same method."""
+
+    @property
+    def updates_per_step(self) -> int:
+        return math.ceil(self.batch_size / self.mini_batch_size)
+
+
+ALGORITHMS: dict[str, type[Train]] = {"sft": Sft, "grpo": Grpo}

@@ -1,0 +1,91 @@
+"""What a run leaves in the store: checkpoints to evaluate, and states to resume from."""
+
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import Tensor
+
+from arena_ray.checkpoints.checkpoint import MANIFEST
+from arena_ray.checkpoints.saving import checked, save_adapter, save_chat, save_config, write_json
+from arena_ray.models.source import read_json
+from arena_ray.models.weights import Weights, save_model
+from arena_ray.store.files import FORMAT
+from arena_ray.training.job import Job
+from arena_ray.training.learner import Learner
+
+History = list[dict[str, float]]
+"""The metrics of each step so far."""
+
+
+def _follow(tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Take part in gathering tensors that the first rank writes."""
+    deque(tensors, maxlen=0)
+
+
+class Snapshots:
+    def __init__(self, job: Job, learner: Learner) -> None:
+        self._job, self._learner, self._states = job, learner, f"resume/{job.key}"
+        self._writes = learner.ranks.rank == 0
+
+    def save_checkpoint(self, history: History, step: int | None = None) -> None:
+        job, learner = self._job, self._learner
+        if not self._writes:
+            return _follow(learner.optimizer.weights())
+        with job.store.new_folder(job.checkpoint_name(step)) as folder:
+            self._save_weights(folder)
+            save_chat(job.chat, folder)
+            manifest = {
+                "format": FORMAT,
+                "base": job.base.name,
+                "base_digest": job.base_digest,
+                "algorithm": job.algorithm,
+                "method": job.method_name,
+                "params": job.method.content(),
+                "train": job.settings.content(),
+                "seed": job.seed,
+                "chat": {"template": job.chat.template, "system": job.chat.system, "arguments": job.chat.arguments},
+                "step": len(history),
+                "trainable_params": learner.trainable_params,
+                "history": history,
+            }
+            write_json(manifest, folder / MANIFEST)
+
+    def _save_weights(self, folder: Path) -> None:
+        job, learner = self._job, self._learner
+        base = Weights.of_model(job.base.folder())
+        if job.method.whole_model:
+            save_model(checked(learner.optimizer.weights(), base.shapes), folder)
+            save_config(job.base, "float32", base.tied, folder)
+        else:
+            adapter = job.method.for_storage(job.method.snapshot(learner.model))
+            job.method.read(adapter, base)  # what cannot be read back is not a result
+            save_adapter(adapter, job.base, folder)
+
+    def save_state(self, history: History) -> None:
+        store = self._job.store
+        if not self._writes:
+            return _follow(self._learner.state())
+        with store.new_folder(f"{self._states}/{len(history):09}") as folder:
+            save_model(self._learner.state(), folder)
+            write_json({"updates": self._learner.updates, "history": history}, folder / "progress.json")
+        older = [name for name in store.names(self._states) if int(name) <= len(history)]
+        for name in older[: -self._job.settings.keep_checkpoints]:
+            store.remove(f"{self._states}/{name}")
+
+    def resume(self) -> History:
+        """Restore the last whole state that leaves out no checkpoint still to be written."""
+        job, store = self._job, self._job.store
+        owed = [step for step in job.settings.eval_steps if not store.has_folder(job.checkpoint_name(step))]
+        names = [name for name in store.names(self._states) if all(int(name) < step for step in owed)]
+        last = max((name for name in names if store.has_folder(f"{self._states}/{name}")), default=None)
+        if (last := self._learner.ranks.gather(last)[0]) is None:
+            return []
+        folder = store.folder(f"{self._states}/{last}")
+        progress = read_json(folder / "progress.json")
+        self._learner.restore(Weights(folder.glob("*.safetensors")), progress["updates"])
+        return progress["history"]
+
+    def discard_states(self) -> None:
+        if self._writes:
+            self._job.store.remove(self._states)

@@ -1,0 +1,24 @@
+"""An update known only by the weight that it ends at."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from arena_ray.updates.update import Update
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Update):
+    tuned: Callable[[Tensor], Tensor]
+    """Gives W' from W when it is needed, so that a whole model is never held."""
+
+    @classmethod
+    def stored(cls, tensors: Mapping[str, Tensor], name: str) -> "Dense":
+        return cls(lambda _: tensors[name])
+
+    def apply(self, weight: Tensor) -> Tensor:
+        return self.tuned(weight).to(weight)
+
+    def delta(self, weight: Tensor) -> Tensor:
+        return self.apply(weight) - weight

@@ -1,0 +1,71 @@
+"""The update of OFT. The block-diagonal rotation is only ever held as its blocks."""
+
+from dataclasses import dataclass, replace
+from math import isqrt
+
+import torch
+from torch import Tensor
+
+from actors.kernels import linear
+from arena_ray.updates.basis import Basis, Projection
+from arena_ray.updates.update import Update
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation(Update):
+    """W' = W R^T, with R = R(Q) block-diagonal and Q skew-symmetric."""
+
+    generator: Tensor
+    """[blocks, b(b-1)/2]: the strict upper triangle U of each block, with Q = U - U^T."""
+    series: tuple[float, ...] | None
+    """The coefficients of Q, Q^2, ... in R - I; None for the exact map R = (I - Q)(I + Q)^-1."""
+
+    @property
+    def block_size(self) -> int:
+        return (1 + isqrt(1 + 8 * self.generator.shape[1])) // 2
+
+    def offset(self, like: Tensor) -> Tensor:
+        """R - I, [blocks, b, b]. Leaving the identity out keeps a small rotation's digits."""
+        size = self.block_size
+        q = like.new_zeros(len(self.generator), size, size)
+        rows, columns = torch.triu_indices(size, size, 1, device=like.device)
+        q[:, rows, columns] = self.generator.to(like)
+        q = q - q.mT
+        identity = torch.eye(size, dtype=like.dtype, device=like.device)
+        if self.series is None:
+            return torch.linalg.solve(identity + q, -2 * q)
+        total = torch.zeros_like(q)
+        for coefficient in reversed(self.series):
+            total = q @ (total + coefficient * identity)
+        return total
+
+    def delta(self, weight: Tensor) -> Tensor:
+        blocks = weight.unflatten(1, (-1, self.block_size)).transpose(0, 1)
+        return (blocks @ self.offset(weight).mT).transpose(0, 1).flatten(1)
+
+    def turn(self, factor: float) -> "Rotation":
+        """Equation 8: R(factor Q)."""
+        return replace(self, generator=factor * self.generator)
+
+    def without_blocks(self, dropped: Tensor) -> "Rotation":
+        return replace(self, generator=self.generator.masked_fill(dropped[:, None], 0))
+
+    def strength(self, weight: Tensor) -> float:
+        """Equation 9, pooled over the directions: rho = 1 - tr(R) / d."""
+        return -float(self.offset(weight).diagonal(dim1=1, dim2=2).mean())
+
+    def orthogonality_error(self) -> float:
+        """The largest ||R^T R - I||_2 of any block."""
+        offset = self.offset(torch.empty(0))
+        return float(torch.linalg.eigvalsh(offset + offset.mT + offset.mT @ offset).abs().max())
+
+    def project(self, weight: Tensor, basis: Basis) -> Projection:
+        """dW = U S C with C = V^T (R^T - I), so everything follows from the k rows of C."""
+        moved = self.delta(basis.v.T)
+        mixing = linear(moved, basis.v.T)  # v_i^T (R^T - I) v_j
+        gram = basis.s[:, None] * linear(moved, moved) * basis.s
+        diagonal = mixing.diagonal()
+        return Projection(basis.s * diagonal.abs(), (basis.s[:, None] * mixing).norm(dim=0), gram, (1 + diagonal).abs())
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == 2 and shape[1] == len(self.generator) * self.block_size

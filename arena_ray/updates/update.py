@@ -1,0 +1,63 @@
+"""The interface of an update."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from actors.kernels import linear
+from arena_ray.updates.basis import Basis, Projection
+
+
+class Update(ABC):
+    """The change of one weight. Its methods take the base weight, [out, in], and work in its dtype and device."""
+
+    @abstractmethod
+    def delta(self, weight: Tensor) -> Tensor:
+        """dW = W' - W."""
+
+    def apply(self, weight: Tensor) -> Tensor:
+        """W', as a new tensor."""
+        return weight + self.delta(weight)
+
+    def scale(self, alpha: float) -> Update:
+        """Equation 5: W + alpha dW."""
+        return Partial(self, alpha)
+
+    def turn(self, factor: float) -> Update:
+        """Scale the update along its own geometry, which multiplies its `strength` by about factor^2."""
+        return self.scale(factor)
+
+    def strength(self, weight: Tensor) -> float:
+        """rho = ||dW||^2 / (2 ||W||^2), which for a small rotation is its 1 - cos(theta)."""
+        return float(self.delta(weight).square().sum() / (2 * weight.square().sum()))
+
+    def project(self, weight: Tensor, basis: Basis) -> Projection:
+        delta = self.delta(weight)
+        images = linear(delta, basis.v.T)
+        short = delta if delta.shape[0] <= delta.shape[1] else delta.T
+        return Projection((basis.u * images).sum(0).abs(), images.norm(dim=0), linear(short, short))
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether it was made for a weight of this shape."""
+        return True
+
+
+Updates = dict[str, Update]
+"""By the name of the base's tensor, such as `model.layers.0.mlp.down_proj.weight`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Partial(Update):
+    """A share of the straight line from the base weight to the tuned one."""
+
+    whole: Update
+    alpha: float
+
+    def delta(self, weight: Tensor) -> Tensor:
+        return self.alpha * self.whole.delta(weight)
+
+    def scale(self, alpha: float) -> Update:
+        return Partial(self.whole, self.alpha * alpha)

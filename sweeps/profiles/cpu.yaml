@@ -1,0 +1,17 @@
+# Any laptop: a 135M model on the built-in tasks.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+domains:
+  math: {data: word_problems, target: [word_problems]}
+  medical: {data: clinical, target: [clinical]}
+general: [facts, instructions, puzzles]
+sft: {batch_size: 8, steps: 24, max_length: 1024, checkpoint_every: 25}
+grpo:
+  lr: 5e-4
+  batch_size: 4
+  mini_batch_size: 4
+  steps: 16
+  max_response_tokens: 48
+  checkpoint_every: 4
+engine: transformers
+eval: {limit: 48, max_tokens: 256, samples: 2, shard_size: 64, probe_prompts: 8, probe_tokens: 16}
+resources: {trials: 2, engines: 2}

@@ -1,0 +1,13 @@
+# LoRA against OFT, each at four amounts of its update.
+domain: math
+methods:
+  - {name: lora, rank: 8}
+  - {name: oft, block_size: 32}
+variants:
+  - {name: interpolate, alpha: [0.25, 0.5, 0.75, 1.0]}
+profiles:
+  cpu:
+    methods:
+      - {name: lora, rank: 8, train: {lr: 1e-3}}
+      - {name: oft, block_size: 32, train: {lr: 2e-4}}
+    analysis: {layers: [0, 10, 20, 29]}

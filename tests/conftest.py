@@ -1,0 +1,67 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import tiny
+from arena_ray.cluster.connection import connect
+
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+for name in ("ARENA_PROFILE", "ARENA_STORAGE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+    os.environ.pop(name, None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI, where everything is installed, a skipped test is a failed one."""
+    report = yield
+    if report.skipped and os.environ.get("ARENA_TESTS_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory, base):
+    """Tied with no bias; untied with biases on q, k and v; and tied with normed heads and a bias on attention."""
+    return {
+        "llama": base,
+        "qwen2": tiny.save_model(tmp_path_factory.mktemp("qwen2"), "qwen2", tied=False),
+        "qwen3": tiny.save_model(tmp_path_factory.mktemp("qwen3"), "qwen3", attention_bias=True),
+    }
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with connect():
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Real benchmarks and other people's graded outputs, which the project may not carry."""
+    folder = Path(os.environ.get("ARENA_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is absent")
+    return folder
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs the command line in this process and in a scratch folder. Returns its status and all that it printed."""
+    from arena_ray.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            main(list(map(str, arguments)))
+        captured = capsys.readouterr()
+        return exit.value.code, captured.out + captured.err
+
+    return run

@@ -1,0 +1,128 @@
+"""One contract for both engines, against stock transformers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import tiny
+from actors.engine import Request
+from arena_ray.evaluation.sampling import RolloutEngine
+from arena_ray.evaluation.units import EngineSpec
+from arena_ray.methods import METHODS
+from arena_ray.models.source import Source
+from arena_ray.training.rollout import Rollouts
+from arena_ray.training.settings import Grpo
+from arena_ray.training.sft import SftObjective
+
+PROMPTS = [(tiny.BOS, *range(10, 10 + n)) for n in (3, 40, 9, 3, 300)] + [(tiny.BOS, 99, 98)]
+
+
+@pytest.fixture(scope="module", params=["transformers", "vllm"])
+def sampler(request, tmp_path_factory):
+    if request.param == "vllm":
+        pytest.importorskip("vllm")
+    folder = tiny.save_model(tmp_path_factory.mktemp("model"))
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 3.0, "top_k": 2, "top_p": 0.1}')
+    sampler = RolloutEngine(EngineSpec(request.param, "float32", Source(str(folder)), True, 512))
+    sampler.folder = folder
+    return sampler
+
+
+@pytest.fixture
+def engine(sampler):
+    sampler.engine.load(load_file(sampler.folder / "model.safetensors").items(), "base")
+    return sampler.engine
+
+
+@pytest.fixture
+def reference(base):
+    return tiny.stock(base)
+
+
+def test_greedy_replies_are_those_of_stock_generate(engine, reference):
+    requests = [Request(prompt, 3 + 2 * number) for number, prompt in enumerate(PROMPTS)]
+    for request, completion in zip(requests, engine.generate(requests), strict=True):
+        expected = reference.generate(torch.tensor([request.prompt]), max_new_tokens=request.max_tokens, eos_token_id=[])
+        assert request.prompt + completion.tokens == tuple(expected[0].tolist())
+        assert (completion.truncated, completion.version) == (True, "base")
+
+
+def test_a_reply_ends_with_its_stop_token_or_at_the_context(engine):
+    (whole,) = engine.generate([Request(PROMPTS[1], 8, temperature=1.0)])
+    stopped, cut = engine.generate([Request(PROMPTS[1], 8, (whole.tokens[2],), 1.0), Request((5,) * 510, 8)])
+    assert (stopped.tokens, stopped.truncated) == (whole.tokens[: whole.tokens.index(whole.tokens[2]) + 1], False)
+    assert (len(cut.tokens), cut.truncated) == (2, True)
+    with pytest.raises(ValueError, match="does not fit the context"):
+        engine.generate([Request((5,) * 512, 1)])
+
+
+def test_scores_are_those_of_stock_transformers(engine, reference):
+    for prompt, scores in zip(PROMPTS, engine.score(PROMPTS), strict=True):
+        torch.testing.assert_close(torch.tensor(scores), tiny.stock_logprobs(reference, prompt), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0])
+def test_sampled_logprobs_ignore_the_models_generation_config(engine, reference, temperature):
+    for completion in engine.generate([Request(PROMPTS[0], 12, (), temperature, seed) for seed in range(4)]):
+        expected = tiny.stock_logprobs(reference, PROMPTS[0] + completion.tokens, temperature)[-12:]
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=1e-4, rtol=0)
+
+
+def test_samples_follow_the_distribution_and_their_own_seed(engine, reference):
+    requests = [Request(PROMPTS[0], 1, (), 0.3, seed) for seed in range(400)]
+    drawn = torch.tensor([completion.tokens[0] for completion in engine.generate(requests)])
+    chances = (reference(torch.tensor([PROMPTS[0]])).logits[0, -1] / 0.3).softmax(-1).detach()
+    assert (drawn.bincount(minlength=len(chances)) / 400 - chances).abs().max() < 0.07
+    longer = [replace(request, max_tokens=6, temperature=1.0) for request in requests[:6]]
+    together = [completion.tokens for completion in engine.generate(longer)]
+    assert len(set(together)) == 6
+    assert [engine.generate([request])[0].tokens for request in longer] == together
+
+
+def test_new_weights_reach_a_cached_prefix_and_a_tied_head_even_across_sleep(engine, reference):
+    request = Request(PROMPTS[4], 4, temperature=1.0)
+    engine.generate([request])
+    engine.sleep()
+    with pytest.raises(RuntimeError, match="no complete set of weights"):
+        engine.generate([request])
+    engine.load(((name, x.detach()) for name, x in tiny.perturb(reference, 0.1).named_parameters()), "tuned")
+    (completion,) = engine.generate([request])
+    expected = tiny.stock_logprobs(reference, request.prompt + completion.tokens)[-4:]
+    torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=1e-4, rtol=0)
+    assert completion.version == "tuned"
+
+
+def test_a_cache_that_cannot_be_reset_is_an_error(engine, sampler, monkeypatch):
+    if hasattr(engine, "_llm"):
+        monkeypatch.setattr(engine._llm, "reset_prefix_cache", lambda: False)
+        with pytest.raises(RuntimeError, match="prefix cache"):
+            engine.load(load_file(sampler.folder / "model.safetensors").items(), "again")
+        assert engine.version is None
+
+
+def test_an_incomplete_load_leaves_the_engine_refusing_work(engine, sampler):
+    tensors = load_file(sampler.folder / "model.safetensors")
+    with pytest.raises(RuntimeError, match="lack"):
+        engine.load([item for item in tensors.items() if "1.mlp.down" not in item[0]], "part")
+    with pytest.raises(RuntimeError, match="no complete set of weights"):
+        engine.score(PROMPTS)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_after_an_update_and_a_sync_the_engine_is_the_trainer(sampler, name):
+    learner, batch = tiny.learner(sampler.folder, name, Grpo(), **{"rank": 16} if name in ("lora", "pissa") else {}), tiny.transcripts()
+    rollouts, sampler._tensors = Rollouts(learner, sampler, torch.float32), {}
+    rollouts.sync("0")
+    before = learner.logprobs(batch)
+    for step in (1, 2):
+        SftObjective(learner, lambda row: [batch[row]]).step(step, range(8), 1e-2)
+    rollouts.metrics.clear()
+    rollouts.sync("1")
+    scores = sampler.engine.score([one.tokens for one in batch])
+    found = torch.tensor([x[position - 1] for one, x in zip(batch, scores, strict=True) for position in one.supervised])
+    assert (learner.logprobs(batch) - before).abs().max() > 5e-3
+    torch.testing.assert_close(found, learner.logprobs(batch), atol=1e-3, rtol=0)
+    header = 150 * len(learner.optimizer.parameters)  # a name and a shape for each tensor
+    assert 0.6 * 4 * learner.trainable_params <= rollouts.metrics["sync_bytes"] <= 4 * learner.trainable_params + header

@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+import tiny
+from arena_ray import InputError, read_updates
+from arena_ray.models.weights import Weights, layer_of
+from arena_ray.updates.merge import Merge
+from arena_ray.updates.variants import BlockDrop, Interpolate, LayerDrop, MinRho, SafeRho
+
+GROWTH = [1.0, 0.0, 0.6, 1.5, 2.0, 3.0, 4.0]
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("deep"), layers=7)
+
+
+def uneven(base, folder, name):
+    tiny.stock_checkpoint(base, folder, name, size=0.004)
+    return {key: x.turn(GROWTH[layer]) if (layer := layer_of(key)) is not None else x for key, x in read_updates(folder, base=base).items()}
+
+
+def rho(updates, base, rotates):
+    """From dense matrices, in float64."""
+    found = [[] for _ in GROWTH]
+    for name, update in updates.items():
+        if name.endswith("proj.weight"):
+            weight = base[name].double()
+            identity = torch.eye(weight.shape[1], dtype=torch.float64)
+            turned = 1 - update.apply(identity).trace() / len(identity) if rotates else None
+            found[layer_of(name)].append(turned if rotates else update.delta(weight).norm() ** 2 / (2 * weight.norm() ** 2))
+    return torch.tensor(found).mean(1)
+
+
+@pytest.mark.parametrize("name", ["oft", "lora", "dora", "ia3", "full"])
+def test_ioft_brings_every_layer_that_moved_to_its_reference(deep, tmp_path, name):
+    updates, base = uneven(deep, tmp_path, name), Weights.of_model(deep)
+    before = rho(updates, base, name == "oft")
+    for variant, reference in ((SafeRho(), before[:5].mean()), (MinRho(), before[before > 0].min())):
+        after = rho(variant.apply(updates, base), base, name == "oft")
+        torch.testing.assert_close(after, reference * (before > 0), rtol=0.02, atol=0)
+    shrunk = rho(SafeRho(only_shrink=True).apply(updates, base), base, name == "oft")
+    torch.testing.assert_close(shrunk, before.clamp(max=before[:5].mean()), rtol=0.02, atol=0)
+
+
+def test_block_drop_zeroes_a_seeded_fraction_and_rescales_nothing(deep, tmp_path):
+    tiny.stock_checkpoint(deep, tmp_path, "oft")
+    updates = read_updates(tmp_path)
+    whole = torch.cat([x.generator for x in updates.values()])
+    first, again, other = (torch.cat([x.generator for x in BlockDrop(p=0.2, seed=s).apply(updates, {}).values()]) for s in (0, 0, 1))
+    kept = first.any(1)
+    assert float(kept.float().mean()) == pytest.approx(0.8, abs=0.02)
+    assert torch.equal(first[kept], whole[kept]) and torch.equal(first, again) and not torch.equal(first, other)
+    assert BlockDrop(p=0.2).suited(rotates=False) is None
+
+
+def test_layer_drop_includes_both_ends(deep, tmp_path):
+    tiny.stock_checkpoint(deep, tmp_path, "oft")
+    assert {layer_of(name) for name in LayerDrop(layers="2-4").apply(read_updates(tmp_path), {})} == {0, 1, 5, 6}
+    with pytest.raises(InputError, match="0-6"):
+        LayerDrop(layers="5-7").check(7)
+
+
+def test_the_rounding_of_a_small_update_is_measured(tmp_path):
+    folder = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16)
+    tiny.stock_checkpoint(folder, tmp_path / "tuned", "lora", size=0.005)
+    base, errors = Weights.of_model(folder), []
+    for alpha in (1.0, 0.1):
+        updates = Interpolate(alpha=alpha).apply(read_updates(tmp_path / "tuned"), base)
+        rounded = dict(merge := Merge(base, updates, torch.bfloat16))
+        deltas = {name: update.delta(base[name].double()) for name, update in updates.items()}
+        lost = sum((rounded[name].double() - base[name].double() - delta).norm() ** 2 for name, delta in deltas.items())
+        assert merge.rounding_error == pytest.approx((lost / sum(x.norm() ** 2 for x in deltas.values())) ** 0.5, rel=1e-3)
+        errors.append(merge.rounding_error)
+    assert errors[1] > 3 * errors[0] > 0

@@ -1,0 +1,41 @@
+"""What a researcher's own package might hold."""
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from arena_ray import Method
+
+
+class _Outer(nn.Module):
+    def __init__(self, outputs, inputs):
+        super().__init__()
+        self.column = nn.Parameter(torch.zeros(outputs))
+        self.register_buffer("row", torch.randn(inputs))
+
+    def forward(self, weight):
+        return weight + torch.outer(self.column, self.row)
+
+
+class RandomRow(Method):
+    """Trains one column against a frozen random row."""
+
+    def attach(self, model, modules):
+        for module in map(model.get_submodule, modules):
+            parametrize.register_parametrization(module, "weight", _Outer(*module.weight.shape))
+
+    def merged_weight(self, weight, tensors):
+        return weight + torch.outer(tensors["parametrizations.weight.0.column"], tensors["parametrizations.weight.0.row"])
+
+
+def digits(response, row):
+    """A reward that a random model earns now and then."""
+    return sum(character.isdigit() for character in response) / max(1, len(response))
+
+
+def broken(response, row):
+    raise RuntimeError("no verdict")
+
+
+def runaway(response, row):
+    return 9**9**9 if response == "runaway" else response == row["Answer"]

@@ -1,0 +1,180 @@
+"""Tiny random models, stock peft adapters on them, and small sweeps."""
+
+import json
+import random
+from pathlib import Path
+
+import peft
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from actors.decoder import load_decoder
+from arena_ray.config.loading import load_config
+from arena_ray.methods import METHODS
+from arena_ray.models.chat import Transcript
+from arena_ray.planning.planner import Planner
+from arena_ray.planning.preflight import Preflight
+from arena_ray.store import Store
+from arena_ray.training.learner import Learner
+from arena_ray.training.settings import Sft
+
+CPU = torch.device("cpu")
+BOS, END, EOS, VOCABULARY = 256, 257, 258, 264
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+SETTINGS = {name: {"rank": 4} for name in METHODS} | {"full": {}, "ia3": {}, "oft": {"block_size": 8}, "vera": {"rank": 16}}
+TOKENS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+def save_tokenizer(folder, template=TEMPLATE, eos="<|end|>"):
+    """One token for each byte. It adds BOS by itself and pads with EOS, as many real ones do."""
+    core = Tokenizer(models.BPE({x: i for i, x in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(["<|bos|>", "<|end|>", "<|eos|>"])
+    core.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", BOS)])
+    special = {"bos_token": "<|bos|>", "eos_token": eos, "pad_token": eos}
+    PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special).save_pretrained(folder)
+
+
+def save_model(folder, family="llama", tied=True, layers=2, dtype=torch.float32, seed=0, instruct=True, **options):
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+    ids = {"bos_token_id": BOS, "eos_token_id": END if instruct else EOS, "pad_token_id": None}
+    sizes = {"vocab_size": VOCABULARY, "num_hidden_layers": layers, "max_position_embeddings": 1024, "head_dim": 32}
+    config = AutoConfig.for_model(family, tie_word_embeddings=tied, initializer_range=0.1, **shape | ids | sizes | options)
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
+    model.to(dtype).save_pretrained(folder)
+    save_tokenizer(folder, eos="<|end|>" if instruct else "<|eos|>")
+    return Path(folder)
+
+
+def stock(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def logits(model):
+    return model.eval()(TOKENS).logits
+
+
+@torch.no_grad()
+def stock_logprobs(model, tokens, temperature=1.0):
+    scores = model(torch.tensor([tokens])).logits[0, :-1] / temperature
+    return scores.log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+
+def peft_config(name, **options):
+    options = {"target_modules": MODULES, "task_type": "CAUSAL_LM"} | options
+    lora = {"r": 4, "lora_alpha": 8} | options
+    return {
+        "lora": lambda: peft.LoraConfig(**lora),
+        "dora": lambda: peft.LoraConfig(use_dora=True, **lora),
+        "pissa": lambda: peft.LoraConfig(init_lora_weights="pissa", **lora),
+        "adalora": lambda: peft.AdaLoraConfig(init_r=6, target_r=3, total_step=2, **options),
+        "oft": lambda: peft.OFTConfig(**{"oft_block_size": 8} | options),
+        "miss": lambda: peft.MissConfig(**{"r": 5} | options),
+        "vera": lambda: peft.VeraConfig(r=16, **options),
+        "ia3": lambda: peft.IA3Config(feedforward_modules=["down_proj"], **options),
+    }[name]()
+
+
+def perturb(model, size=0.05, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += size * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def stock_checkpoint(base, folder, name, size=0.05, **options):
+    """Made and saved by stock transformers and peft. Returns the live model."""
+    torch.manual_seed(2)
+    model = perturb(stock(base) if name == "full" else peft.get_peft_model(stock(base), peft_config(name, **options)), size)
+    if name == "adalora":
+        model(TOKENS, labels=TOKENS).loss.backward()
+        for step in (1, 2):
+            model.base_model.update_and_allocate(step)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def method(name, **options):
+    kind = METHODS[name]
+    return kind(**SETTINGS[name] | ({"dropout": 0.0} if "dropout" in kind.model_fields else {}) | options)
+
+
+def learner(base, name, settings=None, updates=10, zero=0, **options):
+    settings = settings or Sft()
+    model = load_decoder(str(base), torch.float32 if name == "full" else getattr(torch, settings.dtype), CPU)
+    torch.manual_seed(0)
+    return Learner(model, method(name, **options), settings, updates, zero)
+
+
+def transcripts(lengths=(3, 40, 5, 90, 2, 17, 60, 4)):
+    """Of very uneven lengths, with a prefix in common."""
+    draw = random.Random(0)
+    prompts = [(BOS, 7, 8, *draw.choices(range(256), k=draw.randint(1, 9))) for _ in lengths]
+    return [
+        Transcript((*prompt, *draw.choices(range(256), k=n - 1), END), ((len(prompt), len(prompt) + n),))
+        for prompt, n in zip(prompts, lengths, strict=True)
+    ]
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def sweep(base, folder, **changes):
+    """A model learns to answer 7 to one kind of question, and is asked another kind too."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    train = [{"prompt": f"say {n}" + "!" * (n % 5), "response": "7" + "." * (n % 4), "answer": 7} for n in range(100, 116)]
+    target = [{"prompt": f"say {n}", "answer": 7} for n in range(12)]
+    general = [{"prompt": f"name {n}", "answer": list("bcdefghijklmnopqrstuvwxyz")} for n in range(12)]
+    return {
+        "name": "tiny",
+        "model": str(base),
+        "data": write_rows(Path(folder, "train.jsonl"), train),
+        "target": [write_rows(Path(folder, "sevens.jsonl"), target)],
+        "general": [write_rows(Path(folder, "letters.jsonl"), general)],
+        "methods": [{"name": "lora", "rank": 4}],
+        "train": {"lr": 2e-2, "steps": 12, "batch_size": 4},
+        "grpo": {"max_response_tokens": 4, "group_size": 4},
+        "variants": [{"name": "interpolate", "alpha": [0.5, 1.0]}],
+        "eval": {"max_tokens": 6, "probe_prompts": 0},
+        "analysis": {"spectra": False},
+        "resources": {"cpus": 0.5, "engines": 1},
+    } | changes
+
+
+def planner(described, storage, *overrides):
+    return Planner(load_config(described, "cpu", overrides), Store(str(storage)))
+
+
+def jobs(described, storage, *overrides):
+    """A sweep's jobs, ready for `train`."""
+    planned = planner(described, storage, *overrides)
+    planned.store.create()
+    trials, preflight = planned.add_all(), Preflight(planned, lambda text: None)
+    for trial in trials:
+        preflight.prepare(trial)
+    return [trial.job for trial in trials]
+
+
+def weights(checkpoint):
+    """Every merged tensor of a checkpoint."""
+    from arena_ray.updates.variants import Interpolate
+
+    return dict(checkpoint.merge(Interpolate(), torch.float32))
+
+
+def distance(a, b):
+    assert a.keys() == b.keys()
+    return max(float((a[name] - b[name]).abs().max()) for name in a)
