@@ -30,6 +30,7 @@ def use_packing(model: Any) -> Any:
     from transformers import AttentionInterface
 
     other, sequence = [1, 4, 4, 9, 2, 8], [1, 5, 3, 7, 6]
+    model.set_attn_implementation("eager")
     expected = model.eval()(torch.tensor([sequence], device=model.device)).logits[0].float()
     AttentionInterface.register("arena_packed", attention)
     model.set_attn_implementation("arena_packed")

@@ -1,10 +1,10 @@
-# LoRA against OFT, each at four amounts of its update.
+# LoRA against OFT, each at three amounts of its update.
 domain: math
 methods:
   - {name: lora, rank: 8}
   - {name: oft, block_size: 32}
 variants:
-  - {name: interpolate, alpha: [0.25, 0.5, 0.75, 1.0]}
+  - {name: interpolate, alpha: [0.25, 0.5, 1.0]}
 profiles:
   cpu:
     methods:

@@ -49,7 +49,8 @@ class Method(Settings):
     def count(self, architecture: Architecture) -> int:
         """The number of trainable parameters."""
         model = empty_model(architecture.config)
-        self.prepare(model, updates=1)
+        with torch.device("meta"):
+            self.prepare(model, updates=1)
         return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
     def prepare(self, model: Any, updates: int) -> None:
@@ -59,9 +60,9 @@ class Method(Settings):
             tensor.from_base = True
         model.planned_updates = updates
         self.attach(model, modules)
-        for parameter in model.parameters():
+        for parameter in model.to(model.device).parameters():
             if parameter.requires_grad:
-                parameter.data = parameter.data.to(model.device, torch.float32)
+                parameter.data = parameter.data.float()
 
     def for_rl(self) -> "Method":
         """Dropout would make the trainer's policy differ from the sampler's."""

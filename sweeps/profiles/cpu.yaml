@@ -4,9 +4,8 @@ domains:
   math: {data: word_problems, target: [word_problems]}
   medical: {data: clinical, target: [clinical]}
 general: [facts, instructions, puzzles]
-sft: {batch_size: 8, steps: 24, max_length: 1024, checkpoint_every: 25}
+sft: {batch_size: 8, steps: 16, max_length: 1024, checkpoint_every: 25}
 grpo:
-  lr: 5e-4
   batch_size: 4
   mini_batch_size: 4
   steps: 16

@@ -16,7 +16,7 @@ from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.training.sft import SftObjective
 
-PROMPTS = [(tiny.BOS, *range(10, 10 + n)) for n in (3, 40, 9, 3, 300)] + [(tiny.BOS, 99, 98)]
+PROMPTS = [(tiny.BOS, *(x % 256 for x in range(10, 10 + n))) for n in (3, 40, 9, 3, 300)] + [(tiny.BOS, 99, 98)]
 
 
 @pytest.fixture(scope="module", params=["transformers", "vllm"])
@@ -44,7 +44,7 @@ def reference(base):
 def test_greedy_replies_are_those_of_stock_generate(engine, reference):
     requests = [Request(prompt, 3 + 2 * number) for number, prompt in enumerate(PROMPTS)]
     for request, completion in zip(requests, engine.generate(requests), strict=True):
-        expected = reference.generate(torch.tensor([request.prompt]), max_new_tokens=request.max_tokens, eos_token_id=[])
+        expected = reference.generate(torch.tensor([request.prompt]), max_new_tokens=request.max_tokens, eos_token_id=263)
         assert request.prompt + completion.tokens == tuple(expected[0].tolist())
         assert (completion.truncated, completion.version) == (True, "base")
 

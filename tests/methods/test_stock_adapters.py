@@ -68,7 +68,7 @@ def test_a_large_rotation_merges_as_it_ran_and_reports_its_error(base, tmp_path)
     rotation = live.base_model.model.model.layers[0].mlp.up_proj.get_delta_weight("default").detach().double()
     error = torch.linalg.matrix_norm(rotation.T @ rotation - torch.eye(64), 2)
     assert error > 0.05
-    assert read_updates(tmp_path)["model.layers.0.mlp.up_proj.weight"].orthogonality_error() == pytest.approx(error, rel=1e-4)
+    assert read_updates(tmp_path)["model.layers.0.mlp.up_proj.weight"].orthogonality_error() == pytest.approx(float(error), rel=1e-4)
 
 
 @pytest.mark.parametrize(

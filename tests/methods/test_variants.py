@@ -70,6 +70,6 @@ def test_the_rounding_of_a_small_update_is_measured(tmp_path):
         rounded = dict(merge := Merge(base, updates, torch.bfloat16))
         deltas = {name: update.delta(base[name].double()) for name, update in updates.items()}
         lost = sum((rounded[name].double() - base[name].double() - delta).norm() ** 2 for name, delta in deltas.items())
-        assert merge.rounding_error == pytest.approx((lost / sum(x.norm() ** 2 for x in deltas.values())) ** 0.5, rel=1e-3)
+        assert merge.rounding_error == pytest.approx(float(lost / sum(x.norm() ** 2 for x in deltas.values())) ** 0.5, rel=1e-3)
         errors.append(merge.rounding_error)
     assert errors[1] > 3 * errors[0] > 0

@@ -94,10 +94,10 @@ def test_each_method_starts_at_the_base_trains_its_own_tensors_in_fp32_and_learn
         assert {key.split(".")[5] for key in parameters} == TRAINED[name] and len(parameters) == 14 * len(TRAINED[name])
     expected = tiny.stock_logprobs(tiny.stock(families[family]), BATCH[1].tokens)[-40:]
     torch.testing.assert_close(learner.logprobs([BATCH[1]]), expected, atol=1e-4 if dtype == "float32" else 0.1, rtol=0)
-    losses = [step(learner, 2e-4 if dtype == "bfloat16" and name == "ia3" else 5e-3)["loss"] for _ in range(8)]
-    assert losses[-1] < losses[0]
+    losses = [step(learner, 2e-4)["loss"] for _ in range(2)]  # too small a step for a scale of 1 in bf16
     assert all(x.dtype == torch.float32 and not torch.equal(x, first[key]) for key, x in parameters.items() if "lora_E" not in key)
     assert all(x.dtype == torch.float32 for _, x in learner.optimizer.moments())
+    assert [step(learner, 5e-3)["loss"] for _ in range(6)][-1] < losses[0]
 
 
 @pytest.mark.parametrize(("name", "part"), [("pissa", slice(0, 4)), ("milora", slice(-4, None))])
@@ -109,7 +109,7 @@ def test_pissa_and_milora_start_from_their_end_of_the_spectrum(base, name, part)
 
 def test_adaloras_penalty_is_pefts_and_reaches_the_gradients(base):
     learners = [tiny.learner(base, "adalora", orthogonality=weight) for weight in (0.0, 0.5)]
-    reference = peft.get_peft_model(tiny.stock(base), peft.AdaLoraConfig(init_r=6, target_r=4, total_step=9, target_modules=tiny.MODULES))
+    reference = peft.get_peft_model(tiny.stock(base), peft.AdaLoraConfig(init_r=6, target_r=4, total_step=9, target_modules=tiny.MODULES, task_type="CAUSAL_LM"))
     reference.base_model.model.load_state_dict(learners[1].model.state_dict())
     penalty = reference(tiny.TOKENS, labels=tiny.TOKENS).loss - tiny.stock(base)(tiny.TOKENS, labels=tiny.TOKENS).loss
     without, with_it = map(step, learners)
@@ -156,12 +156,13 @@ def test_a_resumed_run_is_an_unbroken_one_and_its_checkpoint_is_the_live_model(b
 
 def test_a_base_model_learns_to_stop_with_its_own_eos(tmp_path):
     base = tiny.save_model(tmp_path / "base", instruct=False, tied=False)
-    (job,) = tiny.jobs(tiny.sweep(base, tmp_path), tmp_path / "store", "train.steps=40")
+    data = tiny.write_rows(tmp_path / "one.jsonl", [{"prompt": "say 100", "response": "yes"}] * 4)
+    (job,) = tiny.jobs(tiny.sweep(base, tmp_path, data=data), tmp_path / "store", "train.steps=30")
     loop.train(job, quietly)
     engine, renderer = TransformersEngine(EngineSetup(str(base))), Renderer(job.chat)
     engine.load(job.checkpoint().merge(Interpolate()), "tuned")
     (reply,) = engine.generate([Request(renderer.prompt([Message("user", "say 100")]), 12, renderer.stop)])
-    assert reply.tokens[-1] == tiny.EOS and not reply.truncated
+    assert reply.tokens[3:] == (tiny.EOS,) and not reply.truncated
 
 
 def test_rows_past_the_limit_are_dropped_and_an_empty_set_is_refused(base, tmp_path):
