@@ -121,13 +121,3 @@ class Engine(ABC):
 
     @abstractmethod
     def _score(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]: ...
-
-
-def start_engine(kind: str, setup: EngineSetup) -> Engine:
-    if kind == "vllm":
-        from actors.vllm_engine import VllmEngine
-
-        return VllmEngine(setup)
-    from actors.transformers_engine import TransformersEngine
-
-    return TransformersEngine(setup)

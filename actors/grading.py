@@ -88,6 +88,7 @@ def _serve() -> None:
             seconds, function, arguments = pickle.load(sys.stdin.buffer)
             # This watchdog is a C thread: it needs no signal and no GIL, and it also ends an orphan.
             faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+            reply: tuple[Any, str | None]
             try:
                 reply = function(*arguments), None
             except Exception as error:

@@ -53,7 +53,7 @@ def load_results(name: str, *, storage: StrPath | None = None, table: str = "res
 
 
 def read_updates(checkpoint: StrPath, *, base: StrPath | None = None) -> dict[str, Update]:
-    """What training did, by tensor name. `update.delta(weight)` is the change, and `update.apply(weight)` the result."""
+    """What training did, by tensor name. `update.delta(weight)` is the change; `update.apply(weight)` the result."""
     from arena_ray.checkpoints.checkpoint import Checkpoint
 
     opened = Checkpoint.open(fspath(checkpoint), _text(base))

@@ -8,6 +8,6 @@ variants:
 profiles:
   cpu:
     methods:
-      - {name: lora, rank: 8, train: {lr: 1e-3}}
-      - {name: oft, block_size: 32, train: {lr: 2e-4}}
+      - {name: lora, rank: 8, train: {lr: 2e-3}}
+      - {name: oft, block_size: 32, train: {lr: 4e-4}}
     analysis: {layers: [0, 10, 20, 29]}

@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -7,6 +8,7 @@ import tiny
 from arena_ray.cluster.connection import connect
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 for name in ("ARENA_PROFILE", "ARENA_STORAGE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
     os.environ.pop(name, None)
@@ -65,3 +67,22 @@ def cli(capsys, monkeypatch, tmp_path):
         return exit.value.code, captured.out + captured.err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_server):
+    """The URI of an empty store in a bucket of a local S3 server."""
+    from pyarrow import fs
+
+    uri = f"s3://{uuid4().hex}/store?scheme=http&endpoint_override={s3_server}&region=us-east-1"
+    files, root = fs.FileSystem.from_uri(uri + "&allow_bucket_creation=true")
+    files.create_dir(root)
+    return uri

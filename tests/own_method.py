@@ -25,7 +25,9 @@ class RandomRow(Method):
             parametrize.register_parametrization(module, "weight", _Outer(*module.weight.shape))
 
     def merged_weight(self, weight, tensors):
-        return weight + torch.outer(tensors["parametrizations.weight.0.column"], tensors["parametrizations.weight.0.row"])
+        return weight + torch.outer(
+            tensors["parametrizations.weight.0.column"], tensors["parametrizations.weight.0.row"]
+        )
 
 
 def digits(response, row):
@@ -37,5 +39,5 @@ def broken(response, row):
     raise RuntimeError("no verdict")
 
 
-def runaway(response, row):
-    return 9**9**9 if response == "runaway" else response == row["Answer"]
+def equal(response, row):
+    return response == row["Answer"]

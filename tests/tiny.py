@@ -2,6 +2,7 @@
 
 import json
 import random
+import socket
 from pathlib import Path
 
 import peft
@@ -15,7 +16,7 @@ from arena_ray.methods import METHODS
 from arena_ray.models.chat import Transcript
 from arena_ray.planning.planner import Planner
 from arena_ray.planning.preflight import Preflight
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
 
@@ -26,7 +27,12 @@ TEMPLATE = (
     "{% if add_generation_prompt %}a:{% endif %}"
 )
 MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-SETTINGS = {name: {"rank": 4} for name in METHODS} | {"full": {}, "ia3": {}, "oft": {"block_size": 8}, "vera": {"rank": 16}}
+SETTINGS = {name: {"rank": 4} for name in METHODS} | {
+    "full": {},
+    "ia3": {},
+    "oft": {"block_size": 8},
+    "vera": {"rank": 16},
+}
 TOKENS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
@@ -44,7 +50,9 @@ def save_model(folder, family="llama", tied=True, layers=2, dtype=torch.float32,
     shape = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
     ids = {"bos_token_id": BOS, "eos_token_id": END if instruct else EOS, "pad_token_id": None}
     sizes = {"vocab_size": VOCABULARY, "num_hidden_layers": layers, "max_position_embeddings": 1024, "head_dim": 32}
-    config = AutoConfig.for_model(family, tie_word_embeddings=tied, initializer_range=0.1, **shape | ids | sizes | options)
+    config = AutoConfig.for_model(
+        family, tie_word_embeddings=tied, initializer_range=0.1, **shape | ids | sizes | options
+    )
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
@@ -96,7 +104,9 @@ def perturb(model, size=0.05, seed=1):
 def stock_checkpoint(base, folder, name, size=0.05, **options):
     """Made and saved by stock transformers and peft. Returns the live model."""
     torch.manual_seed(2)
-    model = perturb(stock(base) if name == "full" else peft.get_peft_model(stock(base), peft_config(name, **options)), size)
+    model = perturb(
+        stock(base) if name == "full" else peft.get_peft_model(stock(base), peft_config(name, **options)), size
+    )
     if name == "adalora":
         model(TOKENS, labels=TOKENS).loss.backward()
         for step in (1, 2):
@@ -135,7 +145,9 @@ def write_rows(path, rows):
 def sweep(base, folder, **changes):
     """A model learns to answer 7 to one kind of question, and is asked another kind too."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    train = [{"prompt": f"say {n}" + "!" * (n % 5), "response": "7" + "." * (n % 4), "answer": 7} for n in range(100, 116)]
+    train = [
+        {"prompt": f"say {n}" + "!" * (n % 5), "response": "7" + "." * (n % 4), "answer": 7} for n in range(100, 116)
+    ]
     target = [{"prompt": f"say {n}", "answer": 7} for n in range(12)]
     general = [{"prompt": f"name {n}", "answer": list("bcdefghijklmnopqrstuvwxyz")} for n in range(12)]
     return {
@@ -178,3 +190,9 @@ def weights(checkpoint):
 def distance(a, b):
     assert a.keys() == b.keys()
     return max(float((a[name] - b[name]).abs().max()) for name in a)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -5,7 +5,7 @@ from math import comb
 
 import numpy as np
 
-from arena_ray.store import seed_of
+from arena_ray.store.keys import seed_of
 
 RESAMPLES = 2000
 

@@ -12,7 +12,7 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.errors import InputError, unknown
 from arena_ray.models.architecture import Architecture
 from arena_ray.models.weights import layer_of, save_tensors
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 from arena_ray.updates.basis import Basis
 
 RECIPE = 1

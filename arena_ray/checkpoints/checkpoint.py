@@ -13,8 +13,8 @@ from arena_ray.methods.adapter import PREFIX, Adapter
 from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source, matching, read_json
 from arena_ray.models.weights import HEAD, Weights
-from arena_ray.store import Store, key_of
-from arena_ray.store.files import check_format
+from arena_ray.store.files import Store, check_format
+from arena_ray.store.keys import key_of
 from arena_ray.updates import Dense, Updates
 from arena_ray.updates.merge import Merge
 from arena_ray.updates.variants import Variant

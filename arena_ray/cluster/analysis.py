@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 
 from arena_ray.cluster.capacity import Slot
 from arena_ray.cluster.failures import root_cause
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 
 Call = tuple[Callable[..., None], *tuple[Any, ...]]
 """A function that takes the store first, and its other arguments."""

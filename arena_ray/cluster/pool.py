@@ -17,7 +17,7 @@ from arena_ray.errors import ArenaError
 from arena_ray.evaluation.generation import Generator
 from arena_ray.evaluation.units import EngineSpec, Point, Shard, generations_name, verdicts_name
 from arena_ray.evaluation.verdicts import grade_shard
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT
 
 ATTEMPTS = 4

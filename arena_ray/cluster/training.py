@@ -1,7 +1,7 @@
 """One job on Ray Train."""
 
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 from uuid import uuid4
 
@@ -32,9 +32,8 @@ def _work(config: dict[str, Any]) -> str | None:
             if job.is_done():
                 return None
             job.store.require_visible()
-            sampler = RolloutActor(config["engine"]) if job.algorithm == "grpo" else None
-            stack.callback(lambda: sampler and sampler.close())
             torch.set_num_threads(config["threads"])
+            sampler = stack.enter_context(closing(RolloutActor(config["engine"]))) if job.algorithm == "grpo" else None
             train(job, config["on_step"], config["zero"], sampler)
     except Exception as error:
         traceback.print_exc()

@@ -21,7 +21,7 @@ from arena_ray.evaluation.scores import Scores, quick_mean, read_scores
 from arena_ray.evaluation.units import Point
 from arena_ray.events import Failed, Scored, Stepped
 from arena_ray.planning.trial import Trial
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 from arena_ray.training.job import Job
 
 OBJECTIVES = [f"{role}_select" for role in ROLES]

@@ -15,7 +15,8 @@ from arena_ray.errors import ArenaError, InputError
 from arena_ray.models.architecture import Architecture
 from arena_ray.report import spectra, style
 from arena_ray.report.terminal import Terminal
-from arena_ray.store import Store, key_of
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
 
 Work = dict[tuple[str, str], dict[str, Checkpoint]]
 """By base digest and module: the checkpoints, by key."""

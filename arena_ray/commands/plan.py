@@ -8,7 +8,7 @@ from arena_ray.planning.estimate import Estimate
 from arena_ray.planning.planner import Planner
 from arena_ray.report.formats import Table
 from arena_ray.report.terminal import Terminal
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 
 MAX_ROWS = 100
 

@@ -13,7 +13,7 @@ from arena_ray.report.answer import answer
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
 from arena_ray.report.writing import write_report
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 
 
 def run(name: str, store: Store) -> None:

@@ -26,7 +26,8 @@ from arena_ray.report import tables
 from arena_ray.report.answer import answer
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.writing import write_report
-from arena_ray.store import Store, key_of
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
 
 GENERAL = ("ifeval", "nq_open", "bbh")
 QUESTIONS = 256

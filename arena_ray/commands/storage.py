@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 
 
 def open_store(storage: str | None) -> Store:

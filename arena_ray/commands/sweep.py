@@ -15,7 +15,7 @@ from arena_ray.planning.search import Search
 from arena_ray.planning.trial import Trial
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 
 
 def run(config: Config, store: Store) -> bool:

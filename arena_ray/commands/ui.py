@@ -6,7 +6,7 @@ import sys
 
 from arena_ray.errors import InputError
 from arena_ray.report.tracking import database
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 
 
 def run(store: Store, port: int) -> None:

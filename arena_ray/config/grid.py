@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 from itertools import product
 from typing import Any, get_args, get_origin
 
@@ -61,7 +60,6 @@ def describe(name: str, params: Mapping[str, Any]) -> str:
     return " ".join([name, *words])
 
 
-@cache
 def _holds_many(annotation: Any) -> bool:
     return (get_origin(annotation) or annotation) in (tuple, list, dict) or any(map(_holds_many, get_args(annotation)))
 
@@ -143,14 +141,12 @@ def candidates(sweep: Sweep, choose: Choose = every_value) -> list[Candidate]:
     for number in choose("methods", list(range(len(sweep.methods)))):
         for algorithm in dict.fromkeys(subject.algorithm for subject in chosen):
             group = [subject for subject in chosen if subject.algorithm == algorithm]
-            found += _of_method(
-                sweep, number, group, choose, lambda more: require_small((len(found) + more) * per_trial)
-            )
+            found += _of_method(sweep, number, group, choose, len(found), per_trial)
     return found
 
 
 def _of_method(
-    sweep: Sweep, number: int, group: list[Subject], choose: Choose, check_size: Callable[[int], None]
+    sweep: Sweep, number: int, group: list[Subject], choose: Choose, before: int, points_each: int
 ) -> Iterator[Candidate]:
     where, algorithm = f"methods[{number}]", group[0].algorithm
     name, values = _named(sweep.methods[number], where)
@@ -172,7 +168,7 @@ def _of_method(
     ]
     shown = tuple(key for key in dict.fromkeys(varying) if key not in Train.MECHANICS)
     methods, settings = _expand(kind, values, where, choose), trains(algorithm)
-    check_size(len(group) * len(methods) * len(settings))
+    require_small((before + len(group) * len(methods) * len(settings)) * points_each)
     for train in settings:
         starts: list[Any] = trains("sft") if isinstance(train, Grpo) and train.start == "sft" else [None]
         if len(starts) > 1:

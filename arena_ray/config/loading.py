@@ -152,7 +152,7 @@ def _override(text: str, merged: Layer) -> Layer:
     for depth, key in enumerate(keys, 1):
         if not (isinstance(holder, dict) or (isinstance(holder, list) and key.isdigit() and int(key) < len(holder))):
             raise InputError(f"--set {path}: {'.'.join(keys[: depth - 1])} has no entry {key}")
-        place = int(key) if isinstance(holder, list) else key
+        place: Any = int(key) if isinstance(holder, list) else key
         if depth == len(keys):
             holder[place] = parse(value, f"--set {path}")
         else:

@@ -5,11 +5,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from actors.engine import Engine, EngineSetup, Request, start_engine
+from actors.engine import Engine, EngineSetup, Request
+from actors.transformers_engine import TransformersEngine
+from actors.vllm_engine import VllmEngine
 from arena_ray.evaluation.units import EngineSpec, Point, Shard, generations_name
 from arena_ray.models.chat import Renderer
-from arena_ray.store import Store, seed_of
+from arena_ray.store.files import Store
+from arena_ray.store.keys import seed_of
 
+ENGINES = {"transformers": TransformersEngine, "vllm": VllmEngine}
 SCHEMA = pa.schema(
     [
         ("question", pa.int32()),
@@ -26,9 +30,8 @@ SCHEMA = pa.schema(
 
 def engine_for(spec: EngineSpec, shares_gpu: bool = False) -> Engine:
     config = {"tie_word_embeddings": spec.tied}
-    return start_engine(
-        spec.kind, EngineSetup(str(spec.base.folder()), spec.dtype, spec.max_length, config, shares_gpu)
-    )
+    setup = EngineSetup(str(spec.base.folder()), spec.dtype, spec.max_length, config, shares_gpu)
+    return ENGINES[spec.kind](setup)
 
 
 class Generator:

@@ -11,7 +11,8 @@ from arena_ray.analysis.probe import Probe
 from arena_ray.evaluation.units import Point
 from arena_ray.models.chat import Message, Renderer, Transcript
 from arena_ray.models.weights import Weights
-from arena_ray.store import Store, key_of
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
 from arena_ray.tasks.task import Benchmark
 from arena_ray.updates.merge import Merge
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 
 Role = Literal["target", "general"]
 ROLES: tuple[Role, ...] = ("target", "general")

@@ -16,11 +16,11 @@ from arena_ray.evaluation.comparison import Comparison, Row
 from arena_ray.evaluation.probing import probe_name
 from arena_ray.evaluation.record import ROLES, ArenaRecord, PointRecord, SweepRecord, TrialRecord
 from arena_ray.evaluation.scores import Scores, read_scores
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 
 _RATES = ("truncated", "no_answer", "grader_errors")
 _PROBES = ("kl", "drift", "relative_drift", "directional_drift", "procrustes", "gram_distortion", "cka")
-_PER_ROLE = ("", "_delta", "_delta_lo", "_delta_hi", "_select", "_select_delta")
+_PER_ROLE: tuple[str, ...] = ("", "_delta", "_delta_lo", "_delta_hi", "_select", "_select_delta")
 _PER_ROLE += ("_rest", "_rest_delta", "_rest_delta_lo", "_rest_delta_hi", *(f"_{rate}" for rate in _RATES))
 PROBE_COLUMNS = [f"{measure}_{role}" for role in ("general", "target") for measure in _PROBES]
 SCORE_COLUMNS = [role + suffix for role in ROLES for suffix in _PER_ROLE]

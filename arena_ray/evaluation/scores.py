@@ -9,7 +9,7 @@ import pyarrow as pa
 from arena_ray.analysis.intervals import pass_at
 from arena_ray.evaluation.record import ArenaRecord, BenchmarkRecord, Role
 from arena_ray.evaluation.units import verdicts_name
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 from arena_ray.tasks.graders.batch import mean_extras
 from arena_ray.tasks.loading import LIKELIHOOD
 

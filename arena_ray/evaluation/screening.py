@@ -22,7 +22,7 @@ def finalists(rows: Sequence[Row], max_drop: float) -> list[Row]:
         changes[:, 0] = [row["alpha"] or 0 for row in rows]
     changes[curve] = powers @ np.linalg.lstsq(powers, changes[curve])[0]
     left = [place for place, row in enumerate(rows) if row["alpha"] not in (0, 1)]
-    chosen = []
+    chosen: list[Row] = []
     while left and len(chosen) < FINALISTS:
         chosen.append(rows[left.pop(choose([(changes[x, 0], changes[x, 1]) for x in left], max_drop))])
     return chosen

@@ -10,7 +10,7 @@ from arena_ray.config.schema import Evaluation
 from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
-from arena_ray.store import key_of
+from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.task import Benchmark, Example
 from arena_ray.updates.merge import Merge

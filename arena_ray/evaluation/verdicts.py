@@ -8,7 +8,7 @@ import pyarrow as pa
 from actors.grading import GradingPool
 from arena_ray.errors import ArenaError
 from arena_ray.evaluation.units import Point, Shard, generations_name, verdicts_name
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 from arena_ray.tasks.graders import Verdict
 from arena_ray.tasks.graders.batch import grade_all
 

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 
 from arena_ray.errors import InputError, cause
 from arena_ray.models.source import Source, read_json
-from arena_ray.store import key_of
+from arena_ray.store.keys import key_of
 
 PLAIN = "plain"
 TEMPLATE_DATE = date(2024, 7, 26)  # what Llama 3's template says when it has no clock

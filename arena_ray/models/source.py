@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from arena_ray.errors import InputError, cause
-from arena_ray.store import key_of, local_cache
+from arena_ray.store.cache import local_cache
+from arena_ray.store.keys import key_of
 
 TOKENIZER_FILES = (
     "tokenizer*",

@@ -15,7 +15,8 @@ from arena_ray.evaluation.units import EngineSpec, Point, Shard, shards_of, verd
 from arena_ray.models.architecture import Architecture
 from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source
-from arena_ray.store import Store, key_of
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
 from arena_ray.tasks.loading import LIKELIHOOD
 from arena_ray.tasks.task import Benchmark
 from arena_ray.updates.variants import Interpolate, Variant

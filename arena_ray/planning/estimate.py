@@ -37,7 +37,7 @@ class Estimate:
         trials = [self._of_candidate(candidate) for candidate in planner.candidates]
         if planner.searches:
             self._warn(
-                f"a search runs {sweep.trials} trials; those listed are the corners of its space, and the totals their mean times the budget"
+                f"a search runs {sweep.trials} trials; the totals are so many times the mean of the corners listed"
             )
         scale = (sweep.trials or 0) / len(trials) if planner.searches else 1
         if sweep.checkpoints:

@@ -15,7 +15,8 @@ from arena_ray.methods import Method
 from arena_ray.planning.arena import Arena
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.trial import Trial, suited, trained_elsewhere, trained_here
-from arena_ray.store import Store, key_of
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
 from arena_ray.training import job
 from arena_ray.training.examples import length_limit
 from arena_ray.training.job import Job

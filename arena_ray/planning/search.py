@@ -6,7 +6,7 @@ from arena_ray.config import grid
 from arena_ray.config.grid import Candidate, Range
 from arena_ray.planning.planner import Planner
 from arena_ray.planning.trial import Trial
-from arena_ray.store import key_of
+from arena_ray.store.keys import key_of
 
 Choices = dict[str, Any]
 """By axis: a number from a range, or the place of a value in a list."""

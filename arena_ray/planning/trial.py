@@ -10,7 +10,7 @@ from arena_ray.evaluation.record import CheckpointRecord, PointRecord, TrialReco
 from arena_ray.evaluation.units import Point
 from arena_ray.methods import Method
 from arena_ray.planning.arena import Arena
-from arena_ray.store import key_of
+from arena_ray.store.keys import key_of
 from arena_ray.training.job import Job
 from arena_ray.updates.variants import Interpolate, Variant
 

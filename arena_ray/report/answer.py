@@ -32,14 +32,12 @@ def answer(sweep: SweepRecord, arena: ArenaResults) -> Answer:
         advice = "so its scores say little and no point is recommended. Raise max_tokens."
         return Answer([f"{cut:.0f}% of the base's replies were cut off, {advice}"])
     best = best_of(candidates, sweep.max_drop)
+    found = f"{trial_name(best)} at {point_name(best)}, which changes {_changes(best, '')}"
     if sweep.max_drop is not None and best["general_select_delta"] < -sweep.max_drop - 1e-9:
-        nearest = f"{trial_name(best)} at {point_name(best)}, which changes {_changes(best, '')}"
         return Answer(
-            [f"No point stays within {sweep.max_drop:g} of the base's general score. The nearest is {nearest}."]
+            [f"No point stays within {sweep.max_drop:g} of the base's general score. The nearest is {found}."]
         )
-    sentences = [
-        f"Best: {trial_name(best)} at {point_name(best)}, which changes {_changes(best, '')} (points, with 95% intervals)."
-    ]
+    sentences = [f"Best: {found} (points, with 95% intervals)."]
     if held_out := _changes(best, "_rest"):
         sentences.append(f"On the half of the questions that had no part in choosing it: {held_out}.")
     if best["alpha"] == 1 and len({row["trial"] for row in candidates}) == 1 and len(candidates) > 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from arena_ray.evaluation.results import ArenaResults
 from arena_ray.evaluation.scores import read_verdicts
 from arena_ray.report.naming import point_name, trial_name
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 
 EACH_BENCHMARK = 2
 MAX_CHARACTERS = 700

@@ -111,7 +111,7 @@ def fronts(arena: ArenaResults) -> Table:
         rows.append(
             [method, algorithm.upper(), str(len(own)), str(sum(row["pareto"] for row in own)), number(volume, ".2f")]
         )
-    note = "Hypervolume is the percentage of the square from (0, 0) to (100, 100) that a method's points and the base dominate."
+    note = "Hypervolume is the percentage of the 100 x 100 square that a method's points and the base dominate."
     return Table(
         "fronts",
         "Each method's front",

@@ -47,7 +47,7 @@ class Terminal:
             return
         self._diverted, self._log = True, log
         file = self._stack.enter_context(log.open("a", buffering=1, errors="replace"))
-        if sys.stdout is sys.__stdout__:
+        if sys.stdout is sys.__stdout__ and sys.stdout:
             sys.stdout.flush()
             self._console = _console(self._stack.enter_context(os.fdopen(os.dup(1), "w", errors="replace")))
             self._stack.callback(setattr, self, "_console", _console(sys.stdout))

@@ -20,7 +20,8 @@ from arena_ray.evaluation.results import PROBE_COLUMNS, SCORE_COLUMNS, ArenaResu
 from arena_ray.events import Event, Stepped
 from arena_ray.planning.planner import Planner
 from arena_ray.report.naming import point_name, trial_name
-from arena_ray.store import Store, key_of
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
 
 SWEEP = "sweep"
 _METRICS = (*SCORE_COLUMNS, *PROBE_COLUMNS, "front_share", "rounding_error", "alpha", "trainable_params")

@@ -19,7 +19,7 @@ from arena_ray.report.examples import lost_examples
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import tasks
 from arena_ray.report.style import Picture
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 
 
 @dataclass(frozen=True)

@@ -17,17 +17,11 @@ from filelock import FileLock
 from pyarrow import fs
 
 from arena_ray.errors import ArenaError, InputError, cause
+from arena_ray.store.cache import local_cache
 from arena_ray.store.keys import key_of
 
 FORMAT = 1
 CONTENTS = "contents.json"
-
-
-def local_cache(*parts: str) -> Path:
-    """A folder on this node for what can be made again."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "arena-ray", *parts)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def check_format(version: int, what: object) -> None:
@@ -45,10 +39,10 @@ class Store:
         self.is_local = "://" not in uri.removeprefix("file://")
         self.uri = str(Path(uri.removeprefix("file://")).expanduser().resolve()) if self.is_local else uri
         try:
-            self.fs, self.root = (fs.LocalFileSystem(), self.uri) if self.is_local else fs.FileSystem.from_uri(uri)
+            self.fs, root = (fs.LocalFileSystem(), self.uri) if self.is_local else fs.FileSystem.from_uri(uri)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"cannot open the storage {uri}: {cause(error)}") from error
-        self.root = self.root.rstrip("/")
+        self.root: str = root.rstrip("/")
 
     def __reduce__(self) -> tuple[type[Store], tuple[str]]:
         return Store, (self.uri,)

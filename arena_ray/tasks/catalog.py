@@ -14,6 +14,7 @@ from arena_ray.tasks.row import Row
 
 REASON = "{prompt}\nPlease reason step by step, and put your final answer within \\boxed{}."
 PICK = "{prompt}\nGive the letter of the right answer."
+BRIEFLY = "{prompt} Answer in one short sentence."
 SHORT_ANSWER = 'Answer this question as briefly as you can, and start with "The answer is".\nQuestion: {prompt}'
 
 
@@ -83,9 +84,9 @@ TRAINING_SETS: dict[str, Entry] = {
 BENCHMARKS: dict[str, Entry] = {
     "word_problems": _built_in(partial(synthetic.word_problems, True), "math", None, 160),
     "clinical": _built_in(partial(synthetic.clinical, True), "choice", PICK, 96),
-    "facts": _built_in(general_suite.facts, "nq", None, 32),
+    "facts": _built_in(general_suite.facts, "nq", BRIEFLY, 32),
     "instructions": _built_in(general_suite.instructions, "ifeval", None, 64),
-    "puzzles": _built_in(general_suite.puzzles, "nq", None, 32),
+    "puzzles": _built_in(general_suite.puzzles, "nq", BRIEFLY, 32),
     "math500": _competition(Hub("HuggingFaceH4/MATH-500", "test"), "math500"),
     "amc23": _competition(Hub("math-ai/amc23", "test"), "amc23"),
     "aime24": _competition(Hub("Maxwell-Jia/AIME_2024"), "aime24"),

@@ -38,7 +38,20 @@ _RULES: tuple[tuple[str, str, Cells], ...] = (
 )
 
 _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-_MONTHS = ("January", "February", "March", "April", "May", "June", "July", "August", "September", "October", "November", "December")
+_MONTHS = (
+    "January",
+    "February",
+    "March",
+    "April",
+    "May",
+    "June",
+    "July",
+    "August",
+    "September",
+    "October",
+    "November",
+    "December",
+)
 _KINDS = {
     "animal": "Tigers, rabbits and horses",
     "fruit": "Bananas, cherries and peaches",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arena_ray.errors import InputError, unknown
-from arena_ray.store import key_of
+from arena_ray.store.keys import key_of
 from arena_ray.tasks import schemas
 from arena_ray.tasks.catalog import BENCHMARKS, TRAINING_SETS, Entry
 from arena_ray.tasks.files import SUFFIXES, read_rows, suffix_of

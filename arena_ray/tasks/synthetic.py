@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from arena_ray.store import seed_of
+from arena_ray.store.keys import seed_of
 
 Cells = dict[str, Any]
 

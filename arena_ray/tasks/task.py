@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from arena_ray.models.chat import Message
 from arena_ray.settings import Settings
-from arena_ray.store import key_of
+from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
 
 

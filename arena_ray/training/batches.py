@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from actors.packing import shared_prefix
-from arena_ray.store import seed_of
+from arena_ray.store.keys import seed_of
 
 
 def rows_of_step(step: int, rows: int, batch_size: int, seed: int) -> list[int]:
@@ -23,7 +24,7 @@ def deal(sequences: Sequence[tuple[int, ...]], budget: int, ranks: int) -> list[
     A sequence that is longer than the budget has a micro-batch of its own.
     """
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    shared = {b: shared_prefix(sequences[a], sequences[b]) for a, b in zip(order, order[1:], strict=False)}
+    shared = {b: shared_prefix(sequences[a], sequences[b]) for a, b in pairwise(order)}
     total = sum(len(sequences[index]) - shared.get(index, 0) for index in order)
     share = total / (ranks * max(1, math.ceil(total / (ranks * budget))))
     batches: list[list[int]] = []

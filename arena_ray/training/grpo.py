@@ -15,7 +15,7 @@ from torch import Tensor
 from actors.engine import Completion, Request
 from actors.grading import GradingError
 from arena_ray.models.chat import Transcript
-from arena_ray.store import seed_of
+from arena_ray.store.keys import seed_of
 from arena_ray.training import policy_loss
 from arena_ray.training.learner import Learner, StoppedError
 from arena_ray.training.rollout import Rollouts

@@ -6,7 +6,7 @@ from arena_ray.checkpoints.checkpoint import Checkpoint, Stored
 from arena_ray.methods import Method
 from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source
-from arena_ray.store import Store
+from arena_ray.store.files import Store
 from arena_ray.tasks.graders import Grader
 from arena_ray.training.settings import Train
 

@@ -16,7 +16,7 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.weights import Weights
-from arena_ray.store import seed_of
+from arena_ray.store.keys import seed_of
 from arena_ray.tasks.graders import TIME_LIMIT
 from arena_ray.training.batches import rows_of_step
 from arena_ray.training.examples import GradedPrompts, transcripts_of

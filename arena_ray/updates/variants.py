@@ -14,7 +14,7 @@ from torch import Tensor
 from arena_ray.errors import InputError
 from arena_ray.models.weights import layer_of
 from arena_ray.settings import Settings
-from arena_ray.store import seed_of
+from arena_ray.store.keys import seed_of
 from arena_ray.updates.rotation import Rotation
 from arena_ray.updates.update import Updates
 
@@ -51,7 +51,7 @@ class Interpolate(Variant):
     """
 
     name = "interpolate"
-    alpha: float = Field(1.0, ge=0, le=2)
+    alpha: float = Field(default=1.0, ge=0, le=2)
     path: Literal["generator", "strength", "dense"] = "generator"
 
     def apply(self, updates: Updates, base: Mapping[str, Tensor]) -> Updates:

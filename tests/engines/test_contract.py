@@ -44,7 +44,9 @@ def reference(base):
 def test_greedy_replies_are_those_of_stock_generate(engine, reference):
     requests = [Request(prompt, 3 + 2 * number) for number, prompt in enumerate(PROMPTS)]
     for request, completion in zip(requests, engine.generate(requests), strict=True):
-        expected = reference.generate(torch.tensor([request.prompt]), max_new_tokens=request.max_tokens, eos_token_id=263)
+        expected = reference.generate(
+            torch.tensor([request.prompt]), max_new_tokens=request.max_tokens, eos_token_id=263
+        )
         assert request.prompt + completion.tokens == tuple(expected[0].tolist())
         assert (completion.truncated, completion.version) == (True, "base")
 
@@ -112,7 +114,10 @@ def test_an_incomplete_load_leaves_the_engine_refusing_work(engine, sampler):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_after_an_update_and_a_sync_the_engine_is_the_trainer(sampler, name):
-    learner, batch = tiny.learner(sampler.folder, name, Grpo(), **{"rank": 16} if name in ("lora", "pissa") else {}), tiny.transcripts()
+    learner, batch = (
+        tiny.learner(sampler.folder, name, Grpo(), **{"rank": 16} if name in ("lora", "pissa") else {}),
+        tiny.transcripts(),
+    )
     rollouts, sampler._tensors = Rollouts(learner, sampler, torch.float32), {}
     rollouts.sync("0")
     before = learner.logprobs(batch)

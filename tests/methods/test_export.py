@@ -22,7 +22,9 @@ def expected_logits(base, checkpoint, **options):
 def test_a_model_has_the_bases_names_shapes_and_dtype(tmp_path, name):
     base = tiny.save_model(tmp_path / "base", "qwen2", dtype=torch.bfloat16)
     live = tiny.stock_checkpoint(base, tmp_path / "tuned", name)
-    found, start = (Weights.of_model(x) for x in (export(tmp_path / "tuned", tmp_path / "out", base=base, alpha=0.5), base))
+    found, start = (
+        Weights.of_model(x) for x in (export(tmp_path / "tuned", tmp_path / "out", base=base, alpha=0.5), base)
+    )
     assert {k: (x.shape, x.dtype) for k, x in found.items()} == {k: (x.shape, x.dtype) for k, x in start.items()}
     exact = export(tmp_path / "tuned", tmp_path / "exact", base=base, dtype="float32")
     torch.testing.assert_close(tiny.logits(tiny.stock(exact)), tiny.logits(live), atol=1e-4, rtol=0)
@@ -30,13 +32,19 @@ def test_a_model_has_the_bases_names_shapes_and_dtype(tmp_path, name):
     assert all(words in card for words in (str(base), f'"name": "{name}"', '"alpha": 0.5'))
 
 
-@pytest.mark.parametrize("variant", [{"alpha": 0.4}, {"variant": "min_rho"}, {"variant": "layer_drop", "layers": 0}], ids=str)
+@pytest.mark.parametrize(
+    "variant", [{"alpha": 0.4}, {"variant": "min_rho"}, {"variant": "layer_drop", "layers": 0}], ids=str
+)
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_an_adapter_loads_in_stock_peft_on_the_original_base(families, tmp_path, name, variant):
     base = families["qwen2"]
     tiny.stock_checkpoint(base, tmp_path / "tuned", name, modules_to_save=["lm_head"] if name == "lora" else None)
-    loaded = peft.PeftModel.from_pretrained(tiny.stock(base), export(tmp_path / "tuned", tmp_path / "out", adapter=True, **variant))
-    torch.testing.assert_close(tiny.logits(loaded), expected_logits(base, tmp_path / "tuned", **variant), atol=1e-4, rtol=0)
+    loaded = peft.PeftModel.from_pretrained(
+        tiny.stock(base), export(tmp_path / "tuned", tmp_path / "out", adapter=True, **variant)
+    )
+    torch.testing.assert_close(
+        tiny.logits(loaded), expected_logits(base, tmp_path / "tuned", **variant), atol=1e-4, rtol=0
+    )
 
 
 def test_the_checkpoints_own_template_stop_tokens_and_untied_head_are_kept(base, tmp_path):

@@ -68,7 +68,9 @@ def test_a_large_rotation_merges_as_it_ran_and_reports_its_error(base, tmp_path)
     rotation = live.base_model.model.model.layers[0].mlp.up_proj.get_delta_weight("default").detach().double()
     error = torch.linalg.matrix_norm(rotation.T @ rotation - torch.eye(64), 2)
     assert error > 0.05
-    assert read_updates(tmp_path)["model.layers.0.mlp.up_proj.weight"].orthogonality_error() == pytest.approx(float(error), rel=1e-4)
+    assert read_updates(tmp_path)["model.layers.0.mlp.up_proj.weight"].orthogonality_error() == pytest.approx(
+        float(error), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,9 @@ def test_ofts_paths_follow_the_map_that_it_was_trained_with(base, tmp_path, conf
     module = "model.layers.1.mlp.down_proj"
     upper = torch.zeros(12, 8, 8, dtype=torch.float64)
     rows, columns = torch.triu_indices(8, 8, 1)
-    upper[:, rows, columns] = load_file(tmp_path / "adapter_model.safetensors")[f"base_model.model.{module}.oft_R.weight"].double()
+    upper[:, rows, columns] = load_file(tmp_path / "adapter_model.safetensors")[
+        f"base_model.model.{module}.oft_R.weight"
+    ].double()
     rotation = formula(factor * torch.block_diag(*(upper - upper.mT)), torch.eye(96, dtype=torch.float64))
     expected = tiny.stock(base).get_submodule(module).weight.double() @ rotation.T
     found = at(base, tmp_path, alpha=0.36, path=path).get_submodule(module).weight

@@ -17,7 +17,10 @@ def deep(tmp_path_factory):
 
 def uneven(base, folder, name):
     tiny.stock_checkpoint(base, folder, name, size=0.004)
-    return {key: x.turn(GROWTH[layer]) if (layer := layer_of(key)) is not None else x for key, x in read_updates(folder, base=base).items()}
+    return {
+        key: x.turn(GROWTH[layer]) if (layer := layer_of(key)) is not None else x
+        for key, x in read_updates(folder, base=base).items()
+    }
 
 
 def rho(updates, base, rotates):
@@ -28,7 +31,9 @@ def rho(updates, base, rotates):
             weight = base[name].double()
             identity = torch.eye(weight.shape[1], dtype=torch.float64)
             turned = 1 - update.apply(identity).trace() / len(identity) if rotates else None
-            found[layer_of(name)].append(turned if rotates else update.delta(weight).norm() ** 2 / (2 * weight.norm() ** 2))
+            found[layer_of(name)].append(
+                turned if rotates else update.delta(weight).norm() ** 2 / (2 * weight.norm() ** 2)
+            )
     return torch.tensor(found).mean(1)
 
 
@@ -47,7 +52,9 @@ def test_block_drop_zeroes_a_seeded_fraction_and_rescales_nothing(deep, tmp_path
     tiny.stock_checkpoint(deep, tmp_path, "oft")
     updates = read_updates(tmp_path)
     whole = torch.cat([x.generator for x in updates.values()])
-    first, again, other = (torch.cat([x.generator for x in BlockDrop(p=0.2, seed=s).apply(updates, {}).values()]) for s in (0, 0, 1))
+    first, again, other = (
+        torch.cat([x.generator for x in BlockDrop(p=0.2, seed=s).apply(updates, {}).values()]) for s in (0, 0, 1)
+    )
     kept = first.any(1)
     assert float(kept.float().mean()) == pytest.approx(0.8, abs=0.02)
     assert torch.equal(first[kept], whole[kept]) and torch.equal(first, again) and not torch.equal(first, other)
@@ -70,6 +77,8 @@ def test_the_rounding_of_a_small_update_is_measured(tmp_path):
         rounded = dict(merge := Merge(base, updates, torch.bfloat16))
         deltas = {name: update.delta(base[name].double()) for name, update in updates.items()}
         lost = sum((rounded[name].double() - base[name].double() - delta).norm() ** 2 for name, delta in deltas.items())
-        assert merge.rounding_error == pytest.approx(float(lost / sum(x.norm() ** 2 for x in deltas.values())) ** 0.5, rel=1e-3)
+        assert merge.rounding_error == pytest.approx(
+            float(lost / sum(x.norm() ** 2 for x in deltas.values())) ** 0.5, rel=1e-3
+        )
         errors.append(merge.rounding_error)
     assert errors[1] > 3 * errors[0] > 0

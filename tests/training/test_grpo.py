@@ -45,7 +45,9 @@ def test_loss_and_gradient_match_the_formula_in_float64(base, monkeypatch, kl, c
     old = [x.detach() for x in response_logprobs(model, 0.6)]
     noise = torch.Generator().manual_seed(0)
     sampled, anchor = ([x + torch.randn(len(x), generator=noise) for x in old] for _ in range(2))
-    samples = [Sample(one, x.float().numpy(), False, reward) for one, x, reward in zip(BATCH, sampled, REWARDS, strict=True)]
+    samples = [
+        Sample(one, x.float().numpy(), False, reward) for one, x, reward in zip(BATCH, sampled, REWARDS, strict=True)
+    ]
     seen, update = [], learner.update
 
     def watched(passes, tokens, rate):
@@ -69,7 +71,15 @@ def test_loss_and_gradient_match_the_formula_in_float64(base, monkeypatch, kl, c
                 ratio = (now - before).exp()
                 gain = min(a * ratio, a * ratio.clamp(0.8, 1.2))
                 gain = max(gain, 3 * a) if a < 0 else gain
-                kinds.add("high" if a > 0 and ratio > 1.2 else "low" if a < 0 and ratio < 0.8 else "dual" if a < 0 and ratio > 3 else "plain")
+                kinds.add(
+                    "high"
+                    if a > 0 and ratio > 1.2
+                    else "low"
+                    if a < 0 and ratio < 0.8
+                    else "dual"
+                    if a < 0 and ratio > 3
+                    else "plain"
+                )
                 weight = min((before - drawn).exp(), 2) if corrects else 1
                 total = total - weight * gain + kl * ((fixed - now).exp() - (fixed - now) - 1)
     (loss := total / sum(len(new[i]) for i in (3, 4, 5, 9, 10, 11))).backward()
@@ -122,7 +132,13 @@ def test_a_start_under_another_scale_or_method_is_refused(base, tmp_path):
 
 
 def test_a_resumed_run_is_an_unbroken_one(base, tmp_path):
-    settings = "train.steps=4", "train.checkpoint_every=2", "grpo.mini_batch_size=2", "grpo.kl=0.1", "grpo.max_response_tokens=12"
+    settings = (
+        "train.steps=4",
+        "train.checkpoint_every=2",
+        "grpo.mini_batch_size=2",
+        "grpo.kl=0.1",
+        "grpo.max_response_tokens=12",
+    )
     whole, broken = (grpo_job(base, tmp_path / name, *settings) for name in "ab")
     history(whole, engine(base))
     with pytest.raises(ZeroDivisionError):
@@ -134,7 +150,9 @@ def test_a_resumed_run_is_an_unbroken_one(base, tmp_path):
 def test_an_engine_with_stale_weights_stops_the_run(base, tmp_path, monkeypatch):
     sampler, parcels = engine(base), []
     load = sampler.load_adapter
-    monkeypatch.setattr(sampler, "load_adapter", lambda parcel, version: parcels.append(parcel) or load(parcels[0], version))
+    monkeypatch.setattr(
+        sampler, "load_adapter", lambda parcel, version: parcels.append(parcel) or load(parcels[0], version)
+    )
     with pytest.raises(StoppedError, match="max_logprob_gap"):
         history(grpo_job(base, tmp_path, "train.lr=0.1", "grpo.max_response_tokens=12"), sampler)
 
@@ -146,7 +164,10 @@ def test_a_reward_that_always_fails_stops_the_run(base, tmp_path):
 
 def test_a_thousand_syncs_in_bf16_leave_both_bases_bit_identical(tmp_path):
     base = tiny.save_model(tmp_path, dtype=torch.bfloat16, layers=1)
-    learner, sampler = tiny.learner(base, "lora", Grpo(dtype="bfloat16"), target_modules=("up_proj",)), engine(base, "bfloat16")
+    learner, sampler = (
+        tiny.learner(base, "lora", Grpo(dtype="bfloat16"), target_modules=("up_proj",)),
+        engine(base, "bfloat16"),
+    )
     rollouts, start = Rollouts(learner, sampler, torch.bfloat16), dict(Weights.of_model(base))
     SftObjective(learner, lambda row: [BATCH[row]]).step(1, range(8), 5e-2)
     rollouts.sync("first")
@@ -166,7 +187,11 @@ def test_a_whole_model_travels_in_bounded_buckets(base, monkeypatch):
     monkeypatch.setattr(rollout, "BUCKET_BYTES", 70_000)
     sampler, sizes = engine(base), []
     receive = sampler.receive
-    monkeypatch.setattr(sampler, "receive", lambda bucket: sizes.append(sum(x.nbytes for x in bucket.values())) or receive(bucket))
+    monkeypatch.setattr(
+        sampler, "receive", lambda bucket: sizes.append(sum(x.nbytes for x in bucket.values())) or receive(bucket)
+    )
     request = Request((1, 2), 2, temperature=1.0)
-    found = Rollouts(tiny.learner(base, "full"), sampler, torch.float32).collect([request, replace(request, seed=1)], "7", lambda *_: Future())
+    found = Rollouts(tiny.learner(base, "full"), sampler, torch.float32).collect(
+        [request, replace(request, seed=1)], "7", lambda *_: Future()
+    )
     assert len(sizes) > 3 and max(sizes) <= 70_000 and [completion.version for completion, _ in found] == ["7", "7"]

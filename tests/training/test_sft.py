@@ -43,7 +43,9 @@ def test_loss_and_gradient_are_stock_transformers_whatever_the_micro_batches(bas
         labels[row, one.supervised] = tokens[row, one.supervised]
     reference = tiny.stock(base)
     (loss := reference(tokens, labels=labels).loss).backward()
-    learner = tiny.learner(base, "full", Sft(micro_batch_tokens=budget, max_grad_norm=1e9, gradient_checkpointing=recompute))
+    learner = tiny.learner(
+        base, "full", Sft(micro_batch_tokens=budget, max_grad_norm=1e9, gradient_checkpointing=recompute)
+    )
     monkeypatch.setattr(learner.optimizer, "zero_grad", quietly)
     assert step(learner)["loss"] == pytest.approx(loss.item(), rel=1e-6)
     assert all(layer.gradient_checkpointing == recompute for layer in learner.model.model.layers)
@@ -63,7 +65,9 @@ def test_dealing_covers_every_sequence_once_within_the_budget(seed):
 
 
 def test_an_epoch_takes_each_row_once_and_drops_the_partial_batch():
-    first, second = ([row for step in steps for row in rows_of_step(step, 14, 4, 0)] for steps in ((1, 2, 3), (4, 5, 6)))
+    first, second = (
+        [row for step in steps for row in rows_of_step(step, 14, 4, 0)] for steps in ((1, 2, 3), (4, 5, 6))
+    )
     assert len(set(first)) == len(set(second)) == 12 and first != second
     assert Sft().total_steps(50_000) == 780 and Sft().total_steps(23_493) == 364
 
@@ -89,13 +93,19 @@ def test_each_method_starts_at_the_base_trains_its_own_tensors_in_fp32_and_learn
     learner = tiny.learner(families[family], name, Sft(dtype=dtype), updates=8)
     parameters = learner.optimizer.parameters
     first = {key: x.detach().clone() for key, x in parameters.items()}
-    assert learner.trainable_params == learner.method.count(Architecture.of_config(Source(str(families[family])).config()))
+    assert learner.trainable_params == learner.method.count(
+        Architecture.of_config(Source(str(families[family])).config())
+    )
     if name != "full":
         assert {key.split(".")[5] for key in parameters} == TRAINED[name] and len(parameters) == 14 * len(TRAINED[name])
     expected = tiny.stock_logprobs(tiny.stock(families[family]), BATCH[1].tokens)[-40:]
     torch.testing.assert_close(learner.logprobs([BATCH[1]]), expected, atol=1e-4 if dtype == "float32" else 0.1, rtol=0)
     losses = [step(learner, 2e-4)["loss"] for _ in range(2)]  # too small a step for a scale of 1 in bf16
-    assert all(x.dtype == torch.float32 and not torch.equal(x, first[key]) for key, x in parameters.items() if "lora_E" not in key)
+    assert all(
+        x.dtype == torch.float32 and not torch.equal(x, first[key])
+        for key, x in parameters.items()
+        if "lora_E" not in key
+    )
     assert all(x.dtype == torch.float32 for _, x in learner.optimizer.moments())
     assert [step(learner, 5e-3)["loss"] for _ in range(6)][-1] < losses[0]
 
@@ -103,17 +113,27 @@ def test_each_method_starts_at_the_base_trains_its_own_tensors_in_fp32_and_learn
 @pytest.mark.parametrize(("name", "part"), [("pissa", slice(0, 4)), ("milora", slice(-4, None))])
 def test_pissa_and_milora_start_from_their_end_of_the_spectrum(base, name, part):
     layer = tiny.learner(base, name).model.model.layers[0].mlp.up_proj
-    u, s, vt = torch.linalg.svd(Weights.of_model(base)["model.layers.0.mlp.up_proj.weight"].double(), full_matrices=False)
-    torch.testing.assert_close(layer.get_delta_weight("default").double(), (u * s)[:, part] @ vt[part], atol=1e-5, rtol=0)
+    u, s, vt = torch.linalg.svd(
+        Weights.of_model(base)["model.layers.0.mlp.up_proj.weight"].double(), full_matrices=False
+    )
+    torch.testing.assert_close(
+        layer.get_delta_weight("default").double(), (u * s)[:, part] @ vt[part], atol=1e-5, rtol=0
+    )
 
 
 def test_adaloras_penalty_is_pefts_and_reaches_the_gradients(base):
     learners = [tiny.learner(base, "adalora", orthogonality=weight) for weight in (0.0, 0.5)]
-    reference = peft.get_peft_model(tiny.stock(base), peft.AdaLoraConfig(init_r=6, target_r=4, total_step=9, target_modules=tiny.MODULES, task_type="CAUSAL_LM"))
+    reference = peft.get_peft_model(
+        tiny.stock(base),
+        peft.AdaLoraConfig(init_r=6, target_r=4, total_step=9, target_modules=tiny.MODULES, task_type="CAUSAL_LM"),
+    )
     reference.base_model.model.load_state_dict(learners[1].model.state_dict())
     penalty = reference(tiny.TOKENS, labels=tiny.TOKENS).loss - tiny.stock(base)(tiny.TOKENS, labels=tiny.TOKENS).loss
     without, with_it = map(step, learners)
-    assert with_it["penalty"] == pytest.approx(penalty.item(), rel=1e-4) and with_it["grad_norm"] > 1.5 * without["grad_norm"]
+    assert (
+        with_it["penalty"] == pytest.approx(penalty.item(), rel=1e-4)
+        and with_it["grad_norm"] > 1.5 * without["grad_norm"]
+    )
 
 
 def interrupted(job, at):
@@ -129,7 +149,9 @@ def interrupted(job, at):
 def test_a_resumed_run_is_an_unbroken_one_and_its_checkpoint_is_the_live_model(base, tmp_path, name, monkeypatch):
     """Dropout is on. An epoch has four steps, so the states lie within an epoch and at the end of one."""
     described = tiny.sweep(base, tmp_path, methods=[{"name": name, **tiny.SETTINGS.get(name, {})}])
-    (whole,), (broken,) = (tiny.jobs(described, tmp_path / x, "train.checkpoint_every=2", "train.steps=10") for x in "ab")
+    (whole,), (broken,) = (
+        tiny.jobs(described, tmp_path / x, "train.checkpoint_every=2", "train.steps=10") for x in "ab"
+    )
     learners, make = [], loop.new_learner
     monkeypatch.setattr(loop, "new_learner", lambda *arguments: learners.append(make(*arguments)) or learners[-1])
     loop.train(whole, quietly)

@@ -13,7 +13,13 @@ from arena_ray.methods import METHODS
 from arena_ray.training import loop
 
 SFT = "train.steps=6", "train.lr=2e-3", "train.micro_batch_tokens=24", "train.checkpoint_every=2"
-GRPO = "algorithm=grpo", "grpo.reward=own_method:digits", "train.steps=3", "grpo.max_response_tokens=12", "grpo.mini_batch_size=2"
+GRPO = (
+    "algorithm=grpo",
+    "grpo.reward=own_method:digits",
+    "train.steps=3",
+    "grpo.max_response_tokens=12",
+    "grpo.mini_batch_size=2",
+)
 CASES = {name: (name, 0, ()) for name in METHODS} | {
     "zero 2": ("full", 2, ()),
     "zero 3": ("full", 3, ("train.gradient_checkpointing=true",)),
@@ -56,7 +62,9 @@ def trained(cluster, base, tmp_path_factory):
             with pytest.raises(ZeroDivisionError):
                 loop.train(job, lambda step, *_: 1 / (step - 2))
     scaling = ray.train.ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5})
-    TorchTrainer(work, scaling_config=scaling, run_config=ray.train.RunConfig(storage_path=str(tmp_path_factory.mktemp("ray")))).fit()
+    TorchTrainer(
+        work, scaling_config=scaling, run_config=ray.train.RunConfig(storage_path=str(tmp_path_factory.mktemp("ray")))
+    ).fit()
     for job in alone.values():
         run(job)
     return alone, together
@@ -67,7 +75,9 @@ def test_two_workers_reach_the_weights_of_one(trained, base, case):
     alone, together = (jobs[case] for jobs in trained)
     expected, found = tiny.weights(alone.checkpoint()), tiny.weights(together.checkpoint())
     start = dict(tiny.stock(base).named_parameters())
-    moved, apart = (sum(float((expected[name] - x[name]).detach().norm()) ** 2 for name in start) ** 0.5 for x in (start, found))
+    moved, apart = (
+        sum(float((expected[name] - x[name]).detach().norm()) ** 2 for name in start) ** 0.5 for x in (start, found)
+    )
     assert apart < (0.1 if "bf16" in case else 2e-3) * moved
     histories = [job.store.read_json_in(job.checkpoint_name(), MANIFEST)["history"] for job in (alone, together)]
     for one, two in zip(*histories, strict=True):

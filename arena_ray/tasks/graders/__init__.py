@@ -12,7 +12,7 @@ import numpy as np
 
 from arena_ray import plugins
 from arena_ray.errors import InputError, unknown
-from arena_ray.store import key_of
+from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.row import Row
 

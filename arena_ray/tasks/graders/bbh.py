@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from arena_ray.tasks.graders.verdict import ANSWERS, Verdict, own_turn
+from arena_ray.tasks.graders.verdict import ANSWERS, Verdict, names_another_option, own_turn
 from arena_ray.tasks.row import Row, as_text
 
 
@@ -20,6 +20,8 @@ def grade(response: str, gold: dict[str, Any]) -> Verdict:
         return Verdict(0.0, answered=False)
     answer, target = _plain(stated[1]), _plain(gold["target"])
     if re.fullmatch(r"\([a-z]\)", target):
-        letter = re.match(r"(?:option )?(?:\(([a-z])\)|([a-z])(?:$|[.):]))", answer)
-        return Verdict(float(letter is not None and target[1] in letter.groups()), answered=letter is not None)
+        found = re.match(r"(?:option )?(?:\(([a-z])\)|([a-z])(?:$|[.):]))", answer)
+        if found is None or names_another_option(answer[found.end() :]):
+            return Verdict(0.0, answered=False)
+        return Verdict(float(target[1] in found.groups()))
     return Verdict(float(target in (answer, answer.partition(". ")[0])))

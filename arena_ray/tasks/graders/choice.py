@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from string import ascii_uppercase
 from typing import Any
 
-from arena_ray.tasks.graders.verdict import ANSWERS, Verdict, last_box, own_turn
+from arena_ray.tasks.graders.verdict import ANSWERS, Verdict, last_box, names_another_option, own_turn
 from arena_ray.tasks.row import Row, RowError, as_structure, as_text, is_blank
 
 _STATED = re.compile(r"(?i:\b(?:answer|correct (?:option|choice))\b\W{0,4}(?:is\b|would be\b|should be\b|:))")
@@ -45,7 +45,7 @@ def _letter(text: str, options: dict[str, str]) -> str | None:
             if option and _plain(option).rstrip(".").casefold() == line.rstrip(".").casefold():
                 return letter
     found = None if _OPENS_A_SENTENCE.match(line) else _LETTER.match(line)
-    letter = found[found.lastindex or 0].upper() if found else ""
+    letter = found[found.lastindex or 0].upper() if found and not names_another_option(line[found.end() :]) else ""
     return letter if letter in options else None
 
 

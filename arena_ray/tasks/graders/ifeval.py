@@ -1,6 +1,7 @@
 """IFEval, by lm-eval's checkers, made deterministic and independent of the network."""
 
 import random
+from contextlib import redirect_stdout
 from functools import cache
 from typing import Any
 from unittest.mock import patch
@@ -14,7 +15,8 @@ def _checkers() -> Any:
     import langdetect
     import nltk
 
-    with patch.object(nltk, "download"):  # the module downloads a sentence model when it is imported
+    # When it is imported, the module downloads a sentence model and says that it has.
+    with patch.object(nltk, "download"), redirect_stdout(None):
         from lm_eval.tasks.ifeval import instructions, instructions_registry, instructions_util, utils
 
     class LiteralLetter(instructions.LetterFrequencyChecker):

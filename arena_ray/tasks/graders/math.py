@@ -4,6 +4,7 @@ import logging
 import re
 from functools import cache, lru_cache
 from typing import Any
+from unittest.mock import patch
 
 from arena_ray.tasks.graders.verdict import ANSWERS, Verdict, last_box, own_turn
 from arena_ray.tasks.row import Row, as_text
@@ -23,10 +24,18 @@ def _library() -> Any:
     import math_verify
     from math_verify import parser
 
-    # Plain arithmetic would go to sympy's parser, which evaluates Python; the LaTeX parser only builds a tree.
-    parser.parse_expr_cached = lambda text: parser.parse_latex_cached(text.replace("**", "^"))
+    parser.parse_expr_cached = lambda text: parser.parse_latex_cached(text.replace("**", "^"))  # builds a tree only
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     return math_verify
+
+
+def _literal(text: str, **_: object) -> Any:
+    """Stands in for sympy's own parser of strings, which evaluates them as Python."""
+    import sympy
+
+    if re.fullmatch(r"[-+]?\d+(/\d+)?", text):
+        return sympy.Rational(text)
+    return sympy.Symbol(text) if text.isidentifier() else sympy.Float(text)
 
 
 @lru_cache(1024)
@@ -36,8 +45,9 @@ def _parse(text: str) -> list[Any]:
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     """The last box if there is one, else the answer that math-verify finds in the text."""
-    response = own_turn(response)
+    library, response = _library(), own_turn(response)
     box = last_box(response)
-    found = _parse(response if box is None else f"\\boxed{{{box}}}")
-    expected = _parse(f"\\boxed{{{gold['answer'].strip('$')}}}")
-    return Verdict(float(_library().verify(expected, found, timeout_seconds=None)), answered=bool(found))
+    with patch("sympy.parsing.sympy_parser.parse_expr", _literal):
+        found = _parse(response if box is None else f"\\boxed{{{box}}}")
+        expected = _parse(f"\\boxed{{{gold['answer'].strip('$')}}}")
+        return Verdict(float(library.verify(expected, found, timeout_seconds=None)), answered=bool(found))

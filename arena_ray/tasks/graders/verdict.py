@@ -1,5 +1,6 @@
 """What a grader says of one reply."""
 
+import re
 from dataclasses import dataclass, field
 
 ANSWERS = ("answer", "reward_model.ground_truth.target", "reward_model.ground_truth", "ground_truth", "target", "label")
@@ -37,3 +38,8 @@ def own_turn(text: str) -> str:
     text = text.lstrip()
     ends = [place for mark in ("\nQuestion:", "\nQ:", "\n**Question:") if (place := text.find(mark)) > 0]
     return text[: min(ends, default=len(text))]
+
+
+def names_another_option(rest: str) -> bool:
+    """Whether what follows an option's letter hedges with a second one, as in "(A) or (B)"."""
+    return bool(re.match(r"\s*(?:,|/|&|,? ?or\b|,? ?and\b)\s*(?:\([A-Za-z]\)|[A-Z](?=\s*(?:[.,]|or\b|and\b|$)))", rest))

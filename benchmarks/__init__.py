@@ -1,0 +1,1 @@
+"""Comparisons with what people would use otherwise. `make bench` runs them; docs/performance.md has the figures."""

@@ -1,0 +1,103 @@
+"""A GRPO step of 4 GSM8K prompts x 8 samples of at most 64 tokens, against TRL's GRPOTrainer.
+
+The reward is the share of digits in a reply, so that no group has equal rewards and neither side skips any.
+"""
+
+from concurrent.futures import Future
+
+import torch
+
+from actors.decoder import default_device, load_decoder
+from arena_ray.cluster.connection import connect
+from arena_ray.evaluation.units import EngineSpec
+from arena_ray.methods import METHODS
+from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
+from arena_ray.training.learner import Learner
+from arena_ray.training.rollout import Rollouts
+from arena_ray.training.settings import Grpo
+from benchmarks import inputs
+from benchmarks.sft import RATE, common_settings, timing_callback
+from benchmarks.summary import entry, spread
+from benchmarks.turns import alternate
+
+PROMPTS, GROUP, TOKENS = 4, 8, 64
+TRL = {
+    "micro-batches of 8": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4},
+    "micro-batches of 2": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 16},
+}
+
+
+def digits(text):
+    return sum(map(str.isdigit, text)) / max(1, len(text))
+
+
+class Prompts:
+    def __init__(self, steps):
+        self.renderer, self.rows = inputs.renderer(), inputs.gsm8k(steps * PROMPTS, rewarded=True).rows
+        self.stop = self.renderer.stop
+
+    def tokens(self, row):
+        return self.renderer.prompt(self.rows[row].messages)
+
+    def reward(self, row, completion):
+        (future := Future()).set_result(digits(self.renderer.decode(completion.tokens)))
+        return future
+
+
+def ours(clock, steps):
+    settings = Grpo(batch_size=PROMPTS, group_size=GROUP, max_response_tokens=TOKENS)
+    learner = Learner(
+        load_decoder(inputs.folder(), torch.float32, default_device()), METHODS["lora"]().for_rl(), settings, steps
+    )
+    with connect():
+        from arena_ray.cluster.rollout import RolloutActor
+
+        rollouts = Rollouts(
+            learner, RolloutActor(EngineSpec("transformers", "float32", inputs.source(), True, 1024)), torch.float32
+        )
+        objective = GrpoObjective(
+            learner, settings, Prompts(steps), rollouts, PolicyUpdate(learner, settings, False), 0
+        )
+        rollouts.sync("started")
+        for step in range(steps):
+            clock.start()
+            metrics = objective.step(step + 1, range(step * PROMPTS, (step + 1) * PROMPTS), RATE)
+            clock.lap(
+                length=metrics["response_length"],
+                **{k: v for k, v in metrics.items() if k.endswith(("_seconds", "groups"))},
+            )
+
+
+def trl(clock, settings, steps):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    data = Dataset.from_list(
+        [{"prompt": [message._asdict() for message in row.messages]} for row in Prompts(steps).rows]
+    )
+    options = {
+        "num_generations": GROUP,
+        "max_completion_length": TOKENS,
+        "shuffle_dataset": False,
+        "gradient_checkpointing": False,
+    }
+    trainer = GRPOTrainer(
+        inputs.folder(),
+        lambda completions, **_: [digits(reply[0]["content"]) for reply in completions],
+        GRPOConfig(**options, **common_settings(steps), **TRL[settings]),
+        train_dataset=data,
+        peft_config=inputs.peft_config("lora"),
+        callbacks=[timing_callback(clock, lambda step, logs: {"length": logs["completions/mean_length"]})],
+    )
+    trainer.train()
+
+
+def run(rounds):
+    sides = {"ours": ["ours"]} | {name: ["trl", name] for name in TRL}
+    laps, _ = alternate(__name__, sides, rounds, warm_up=0)
+    best = min(TRL, key=lambda name: sum(lap["seconds"] for lap in laps[name]))
+    lengths = {name: spread([lap["length"] for lap in laps[name]]) for name in ("ours", best)}
+    assert abs(lengths["ours"]["median"] / lengths[best]["median"] - 1) < 0.1, lengths
+    assert not any(lap["equal_reward_groups"] for lap in laps["ours"])
+    parts = {x: spread([lap[f"{x}_seconds"] for lap in laps["ours"]])["median"] for x in ("sync", "rollout", "train")}
+    return {"grpo_vs_trl": entry(laps["ours"], laps[best], peer_settings=best, reply_tokens=lengths, our_seconds=parts)}

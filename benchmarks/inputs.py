@@ -1,0 +1,57 @@
+"""What both sides of every comparison are given."""
+
+import os
+from pathlib import Path
+
+from arena_ray.models.chat import Chat, Renderer
+from arena_ray.models.source import Source
+from arena_ray.tasks.loading import Locations, Task
+from arena_ray.tasks.task import BenchmarkSettings, DataSettings
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+LOCATIONS = Locations(data_dir=Path(os.environ["DATA_DIR"]) if os.environ.get("DATA_DIR") else None)
+
+
+def source():
+    return Source.find(MODEL)
+
+
+def folder():
+    return str(source().folder())
+
+
+def renderer():
+    return Renderer(Chat(source(), source()))
+
+
+def gsm8k(rows, rewarded=False):
+    return Task(DataSettings(name="gsm8k", limit=rows), LOCATIONS).training_set(rewarded)
+
+
+def benchmark(name, **settings):
+    return Task(BenchmarkSettings(name=name, **settings), LOCATIONS).benchmark()
+
+
+def peft_config(method, dropout=0.0):
+    import peft
+
+    if method == "oft":
+        return peft.OFTConfig(oft_block_size=32, target_modules=MODULES, task_type="CAUSAL_LM")
+    return peft.LoraConfig(r=8, lora_alpha=16, lora_dropout=dropout, target_modules=MODULES, task_type="CAUSAL_LM")
+
+
+def perturbed(method, seed=0):
+    """A stock peft model, moved about as far as a short fine-tune moves it."""
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(
+        AutoModelForCausalLM.from_pretrained(folder(), dtype=torch.float32), peft_config(method)
+    )
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 2e-3 * torch.randn_like(parameter)
+    return model

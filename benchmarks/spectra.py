@@ -1,0 +1,77 @@
+"""The spectra of 20 checkpoints, half LoRA and half OFT, against merging and decomposing each.
+
+Both sides take the seven weights of one layer. Ours starts from an empty store, so the base's SVD is counted.
+"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from arena_ray.analysis.stored_spectra import analyse_weight, read_spectra, select_modules
+from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.models.architecture import Architecture
+from arena_ray.store.files import Store
+from benchmarks import inputs
+from benchmarks.summary import entry
+from benchmarks.turns import alternate
+
+EACH = 10
+
+
+def opened(folder, layers=(15,)):
+    checkpoints = {path.name: Checkpoint.open(str(path)) for path in sorted(Path(folder).iterdir())}
+    return checkpoints, select_modules(Architecture.of_config(inputs.source().config()), layers, None)
+
+
+def ours(clock, folder, layers, rounds):
+    checkpoints, modules = opened(folder, layers)
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as scratch:
+            clock.start()
+            for module in modules:
+                analyse_weight(store := Store(scratch), "base", module, checkpoints)
+            clock.lap(
+                ranks=[
+                    rank for key in checkpoints for rank in read_spectra(store, key, modules)["stable_rank"].to_pylist()
+                ]
+            )
+
+
+def dense(clock, folder, rounds):
+    """As the paper's release does: the base's SVD for each checkpoint, the update's, and for OFT the tuned weight's."""
+    checkpoints, modules = opened(folder)
+    for _ in range(rounds):
+        clock.start()
+        ranks, profiles = [], []
+        for checkpoint in checkpoints.values():
+            base, updates = checkpoint.base_weights(), checkpoint.updates(modules)
+            for name in (f"{module}.weight" for module in modules):
+                weight = base[name].float()
+                tuned, (u, _, vt) = updates[name].apply(weight), torch.linalg.svd(weight, full_matrices=False)
+                images, values = (tuned - weight) @ vt.T, torch.linalg.svdvals(tuned - weight)
+                profiles += [(u * images).sum(0).abs(), images.norm(dim=0)]
+                if checkpoint.method.rotates:
+                    profiles.append((torch.linalg.svd(tuned, full_matrices=False).Vh * vt).sum(1).abs())
+                ranks.append(float(values.square().sum() / values[0] ** 2))
+        clock.lap(ranks=ranks)
+
+
+def run(rounds):
+    with tempfile.TemporaryDirectory() as folder:
+        for method in ("lora", "oft"):
+            model = inputs.perturbed(method)
+            for number in range(EACH):
+                for parameter in (x for x in model.parameters() if x.requires_grad):
+                    parameter.data += 1e-3 * torch.randn_like(parameter)
+                model.save_pretrained(f"{folder}/{method}-{number}")
+        laps, first = alternate(
+            __name__, {"ours": ["ours", folder, [15]], "dense": ["dense", folder]}, rounds, warm_up=0
+        )
+        deeper, _ = alternate(__name__, {"four layers": ["ours", folder, [0, 10, 20, 29]]}, 1, warm_up=0)
+    torch.testing.assert_close(first["ours"]["ranks"], first["dense"]["ranks"], rtol=1e-3, atol=0)
+    return {
+        "spectra_vs_dense": entry(
+            laps["ours"], laps["dense"], peak_gib_at_four_layers=deeper["four layers"][0]["peak_gib"]
+        )
+    }

@@ -1,0 +1,90 @@
+"""Kills of every kind, against unbroken runs. An epoch has four steps and a state is saved every second step."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+import nodes
+import tiny
+from arena_ray import load_results
+from arena_ray.evaluation.generation import Generator
+from arena_ray.evaluation.sampling import RolloutEngine
+from arena_ray.training import loop
+
+pytestmark = pytest.mark.cluster
+
+
+def described(base, folder, **changes):
+    sweep = tiny.sweep(
+        base, folder, methods=[{"name": "nodes:Tripwire", "rank": 4}], resources={"cpus": 1, "engines": 1}
+    )
+    return sweep | {"train": sweep["train"] | {"lr": 5e-3, "steps": 16, "checkpoint_every": 2}} | changes
+
+
+def assert_as_unbroken(sweep, folder):
+    """Weights, every stored reply, the points, and MLflow's runs."""
+    (job,), (killed,) = (tiny.jobs(sweep, folder / name) for name in ("unbroken", "store"))
+    (trial,) = (planner := tiny.planner(sweep, folder / "unbroken")).add_all()
+    (arena,) = planner.arenas.values()
+    loop.train(job, lambda *_: None, sampler=RolloutEngine(arena.base.engine) if job.algorithm == "grpo" else None)
+    assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(killed.checkpoint())) < 1e-5
+    (generator := Generator(job.store, arena.base.engine)).start()
+    for point in (arena.base, *trial.points):
+        for shard in arena.shards:
+            generator.serve(point, shard)
+            name = f"generations/{point.key}/{shard.prompts_key}.parquet"
+            assert job.store.read_table(name)["response"] == killed.store.read_table(name)["response"]
+    rows = load_results("tiny", storage=folder / "store").to_pylist()
+    assert [(row["alpha"], row["status"]) for row in rows] == [(0, "ok"), (0.5, "ok"), (1, "ok")]
+    client = MlflowClient(f"sqlite:///{folder}/store/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("tiny").experiment_id], run_view_type=3)
+    assert sorted(run.data.tags["arena.kind"] for run in runs) == ["point"] * 3 + ["sweep", "trial"]
+    (run,) = [run for run in runs if run.data.tags["arena.kind"] == "trial"]
+    steps = sorted(x.step for x in client.get_metric_history(run.info.run_id, "train/loss"))
+    assert steps == list(range(1, job.settings.steps + 1))
+
+
+def test_trainers_nodes_drivers_and_an_engine_are_killed_within_an_epoch_and_at_its_end(base, tmp_path):
+    sweep = described(base, tmp_path)
+    with nodes.cluster(tmp_path) as (cluster, wires):
+        cluster.add()
+        wires.set(*(f"hold-{update}" for update in (3, 5, 7, 9, 11, 13)), "engine-16")
+        driver = nodes.Driver(sweep, tmp_path)
+        for update in (3, 5):
+            os.kill(wires.reached(update, driver)["pid"], signal.SIGKILL)
+        for update in (7, 9):
+            cluster.remove(wires.reached(update, driver)["node"])
+            cluster.add()
+        for update in (11, 13):
+            worker = psutil.Process(wires.reached(update, driver)["pid"])
+            driver.process.kill()
+            worker.wait(60)
+            driver = nodes.Driver(sweep, tmp_path)
+        driver.finish()
+    redone = (3, 5, 7, 9, 11, 13)  # each kill costs only what came after the last state
+    assert [entry["update"] for entry in wires.log()] == sorted([*range(1, 17), *redone])
+    assert len(list(wires.folder.glob("engine-died-*"))) == 1
+    assert_as_unbroken(sweep, tmp_path)
+
+
+def test_rollout_engines_are_replaced_and_sigterm_leaves_no_process(base, tmp_path):
+    """On a Ray that the driver starts itself. Then two drivers at once finish the sweep."""
+    grpo = {"reward": "own_method:digits", "steps": 8, "group_size": 4, "max_response_tokens": 24}
+    sweep = described(base, tmp_path, algorithm="grpo", grpo=grpo)
+    with nodes.private(tmp_path) as wires:
+        wires.set("engine-2", "engine-4", "hold-7")
+        driver = nodes.Driver(sweep, tmp_path)
+        wires.reached(7, driver)
+        family = psutil.Process(driver.process.pid).children(recursive=True)
+        driver.process.terminate()
+        driver.finish(130)
+        assert "interrupted" in driver.said() and "Traceback" not in driver.said()
+        nodes.wait_for(lambda: not any(x.is_running() and x.status() != psutil.STATUS_ZOMBIE for x in family), 30)
+        assert [entry["update"] for entry in wires.log()] == list(range(1, 8))
+        assert len(list(wires.folder.glob("engine-died-*"))) == 2
+        for driver in [nodes.Driver(sweep, tmp_path) for _ in range(2)]:
+            driver.finish()
+    assert_as_unbroken(sweep, tmp_path)

@@ -1,0 +1,136 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import nodes
+import tiny
+from arena_ray import load_results
+from arena_ray.training import loop
+
+pytestmark = pytest.mark.cluster
+
+RAY = str(Path(sys.executable).with_name("ray"))
+
+
+def test_a_search_gives_work_to_a_node_that_joins_and_resumes_with_a_larger_budget(base, tmp_path):
+    methods = [{"name": "nodes:Tripwire", "rank": {"low": 1, "high": 8}}]
+    sweep = tiny.sweep(base, tmp_path, methods=methods, search="optuna", trials=2, resources={"cpus": 1, "engines": 1})
+    sweep["train"] |= {"lr": {"low": 1e-3, "high": 5e-2, "log": True}}
+    with nodes.cluster(tmp_path) as (cluster, wires):
+        first = cluster.add()
+        wires.set("hold-3")
+        driver = nodes.Driver(sweep, tmp_path)
+        assert wires.reached(3, driver)["node"] == first
+        joined = cluster.add()
+        nodes.wait_for(lambda: any(entry["node"] == joined for entry in wires.log()), driver=driver)
+        wires.release(3)
+        driver.finish()
+        before = load_results("tiny", storage=tmp_path / "store").to_pylist()
+        nodes.Driver(sweep | {"trials": 3}, tmp_path).finish()
+    after = load_results("tiny", storage=tmp_path / "store").to_pylist()
+    assert [(x["params"], x["target"]) for x in after[:5]] == [(x["params"], x["target"]) for x in before]
+    rates = {json.loads(row["params"])["lr"] for row in after[1:]}
+    assert len(after) == 7 and len(rates) == 3 and all(1e-3 <= rate <= 5e-2 for rate in rates)
+    assert len(wires.log()) == 3 * 12
+
+
+def test_an_elastic_job_grows_beside_a_busy_engine_and_keeps_its_batches(base, tmp_path):
+    method = {"name": "nodes:Tripwire", "rank": 4, "dropout": 0}
+    sweep = tiny.sweep(base, tmp_path, methods=[method], resources={"cpus": 1, "engines": 1, "workers": [1, 2]})
+    sweep["train"] |= {"lr": 5e-3, "checkpoint_every": 2}
+    (other,), (job,) = tiny.jobs(sweep, tmp_path / "other", "seed=1"), tiny.jobs(sweep, tmp_path / "unbroken")
+    for one in (other, job):
+        loop.train(one, lambda *_: None)
+    with nodes.cluster(tmp_path) as (cluster, wires):
+        cluster.add()
+        wires.set("hold-5", "hold-engine")
+        driver = nodes.Driver(sweep | {"checkpoints": [other.checkpoint().source.location]}, tmp_path)
+        wires.reached("engine", driver)
+        cluster.add(2)
+        nodes.wait_for(lambda: any(x["update"] == 5 for x in wires.log()), driver=driver)
+        held = wires.log()[-1]
+        if held["workers"] == 2:
+            wires.release(5)
+        nodes.wait_for(lambda: wires.log()[-1]["update"] == 12, driver=driver)
+        wires.release("engine")
+        driver.finish()
+    assert wires.log()[-1]["workers"] == 2
+    (grown,) = tiny.jobs(sweep, tmp_path / "store")
+    assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(grown.checkpoint())) < 1e-5
+
+
+def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tmp_path):
+    provider = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+    config = {
+        "cluster_name": "local",
+        "max_workers": 1,
+        "idle_timeout_minutes": 0.1,
+        "provider": {
+            "type": "external",
+            "module": provider,
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        },
+        "available_node_types": {
+            "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "worker": {
+                "resources": {"CPU": 1, "object_store_memory": 2**27},
+                "node_config": {},
+                "min_workers": 0,
+                "max_workers": 1,
+            },
+        },
+        "head_node_type": "head",
+        "auth": {},
+    }
+    (tmp_path / "cluster.yaml").write_text(json.dumps(config))
+    (tmp_path / "tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path, resources={"cpus": 1})))
+    port, dashboard = 6379, tiny.free_port()
+    with (
+        nodes.private(tmp_path, RAY_FAKE_CLUSTER="1", AUTOSCALER_UPDATE_INTERVAL_S="1"),
+        (tmp_path / "head.out").open("w") as output,
+    ):
+        options = (
+            f"--port={port}",
+            f"--dashboard-port={dashboard}",
+            f"--autoscaling-config={tmp_path}/cluster.yaml",
+            "--num-cpus=0",
+        )
+        head = psutil.Popen(
+            [RAY, "start", "--head", "--block", *options],
+            stdout=output,
+            stderr=output,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        )
+
+        def raylets():
+            return sum(
+                x.name() == "raylet" and x.status() != psutil.STATUS_ZOMBIE for x in head.children(recursive=True)
+            )
+
+        nodes.wait_for(lambda: "Ray runtime started" in (tmp_path / "head.out").read_text(), 120)
+        assert raylets() == 1
+        submit = [
+            RAY,
+            "job",
+            "submit",
+            f"--address=http://127.0.0.1:{dashboard}",
+            "--",
+            sys.executable,
+            "-m",
+            "arena_ray.sweep",
+        ]
+        job = subprocess.Popen(
+            [*submit, tmp_path / "tiny.yaml", "--storage", tmp_path / "store"], stdout=subprocess.PIPE, text=True
+        )
+        nodes.wait_for(lambda: raylets() == 2 or job.poll() is not None)
+        said, _ = job.communicate(timeout=400)
+        assert job.returncode == 0 and "waiting for the autoscaler" in said, said
+        nodes.wait_for(lambda: raylets() == 1, 180)
+    assert set(load_results("tiny", storage=tmp_path / "store")["status"].to_pylist()) == {"ok"}

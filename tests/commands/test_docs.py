@@ -1,0 +1,44 @@
+"""The docs' examples, as they are written, on a tiny model."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import tiny
+from arena_ray.config import grid
+from arena_ray.config.loading import load_config, parse
+from arena_ray.training import loop
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def examples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("text", examples("sweeps.md", "yaml") + examples("data.md", "yaml"))
+def test_sweep_files_are_valid(text):
+    assert grid.candidates(load_config(parse(text, "docs")).sweep, grid.extremes)
+
+
+def test_the_method_of_ones_own_and_the_python_api(cluster, base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("row_gain.py").write_text(examples("methods.md", "python")[0])
+    methods = parse(examples("methods.md", "yaml")[0], "docs")["methods"]
+    described = tiny.sweep(
+        base, tmp_path, methods=[methods[0] | {"scale": 10}], name="quickstart", variants="interpolate"
+    )
+    (job,) = tiny.jobs(described, "arena-results")
+    losses = []
+    loop.train(job, lambda step, steps, metrics: losses.append(metrics["loss"]))
+    assert losses[-1] < losses[0] / 2
+    Path("quickstart").write_text(json.dumps(described | {"methods": ["lora"]}))  # stands in for the shipped sweep
+    (job_of_lora,) = tiny.jobs("quickstart", "arena-results")
+    loop.train(job_of_lora, lambda *_: None)
+    exec(examples("checkpoints.md", "python")[0], names := {})
+    assert names["change"].any() and "model.safetensors" in os.listdir("rewound")
+    names["arena_ray"].export(job.checkpoint().source.location, "own", alpha=0.5)
+    assert not tiny.logits(tiny.stock("own")).equal(tiny.logits(tiny.stock(base)))

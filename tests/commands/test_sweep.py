@@ -1,0 +1,285 @@
+"""Whole sweeps on the shared Ray cluster."""
+
+import csv
+import json
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import ray
+from mlflow import MlflowClient
+
+import tiny
+from arena_ray import export, load_results, run_sweep
+from arena_ray.evaluation.record import SweepRecord
+from arena_ray.report.answer import export_command
+from arena_ray.store.files import Store
+
+HOSTILE = "=<script>window.hit=1</script> $x_1$ | \\input{a} & 50%"
+
+
+@pytest.fixture(scope="module")
+def swept(cluster, base, tmp_path_factory):
+    """More trials than slots: two seeds, a trial that diverges, and a checkpoint from elsewhere."""
+    folder = tmp_path_factory.mktemp("sweep")
+    tiny.stock_checkpoint(base, folder / "outside", "oft", size=0.2, modules_to_save=["lm_head"])
+    described = tiny.sweep(
+        base,
+        folder,
+        seed=[0, 1],
+        checkpoints=[{"path": str(folder / "outside"), "name": HOSTILE}],
+        variants=[{"name": "interpolate", "alpha": [0, 0.5, 1.0]}, "min_rho"],
+        eval={"max_tokens": 6, "probe_prompts": 2, "probe_tokens": 3, "shard_size": 8},
+        analysis={"modules": ["down_proj"]},
+        resources={"cpus": 1, "engines": 2, "trials": 3},
+    )
+    described["train"] |= {"eval_steps": [4]}
+    tiny.write_rows(
+        described["general"][0],
+        [{"prompt": f"{HOSTILE} {n}", "answer": list("bcdefghijklmnopqrstuvwxyz")} for n in range(12)],
+    )
+    (folder / "tiny.yaml").write_text(json.dumps(described))
+    return folder, run_sweep(folder / "tiny.yaml", storage=folder / "store").to_pylist()
+
+
+def runs(folder):
+    client = MlflowClient(f"sqlite:///{folder}/store/mlflow.db")
+    return client, client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
+
+
+def test_every_point_is_scored_once_against_one_base(swept):
+    _, (base, *rows) = swept
+    assert [(x["algorithm"], x["status"]) for x in (base, *rows)] == [("base", "ok")] + [("sft", "ok")] * (5 + 5 + 4)
+    assert [(x["step"], x["variant"], x["alpha"]) for x in rows[:5]] == [
+        *((12, "interpolate", alpha) for alpha in (0, 0.5, 1)),
+        (12, "min_rho", None),
+        (4, "interpolate", 1),
+    ]
+    assert (
+        rows[0]["point"] == base["point"] and rows[0]["kl_general"] == 0 < rows[1]["kl_general"] < rows[2]["kl_general"]
+    )
+    assert rows[2]["target_delta_lo"] > 50 and rows[2]["general_delta_hi"] < 0
+    for row in rows:
+        assert row["general_delta"] == pytest.approx(row["general"] - base["general"])
+        assert row["target"] == pytest.approx((row["target_select"] + row["target_rest"]) / 2)
+        beaten = any(
+            x["target"] >= row["target"]
+            and x["general"] >= row["general"]
+            and (x["target"], x["general"]) != (row["target"], row["general"])
+            for x in (base, *rows)
+        )
+        assert row["pareto"] != beaten
+    assert sum(row["chosen"] for row in rows) == 3
+    assert not [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+
+
+def test_a_stored_reply_is_what_stock_transformers_says_for_the_exported_point(swept, tmp_path):
+    folder, rows = swept
+    for number, row in enumerate(x for x in rows if x["alpha"] == 0.5):
+        model = tiny.stock(export(row["checkpoint"], tmp_path / str(number), alpha=0.5))
+        tokenizer = tiny.PreTrainedTokenizerFast.from_pretrained(tmp_path / str(number))
+        stored = pq.read_table(folder / "store/verdicts" / row["point"]).to_pylist()
+        assert len(stored) == 24 and np.mean([x["score"] for x in stored]) * 200 == pytest.approx(
+            row["target"] + row["general"]
+        )
+        prompt = tokenizer(stored[0]["prompt"], add_special_tokens=False, return_tensors="pt").input_ids
+        reply = model.generate(prompt, max_new_tokens=6)[0, prompt.shape[1] :]
+        assert tokenizer.decode(reply).removesuffix("<|end|>") == stored[0]["response"]
+
+
+def test_seeds_are_pooled_and_spectra_cover_every_checkpoint(swept):
+    folder, rows = swept
+    pooled = next(
+        x for x in load_results("tiny", storage=folder / "store", table="pooled").to_pylist() if x["alpha"] == 0.5
+    )
+    seeds = [x["general"] for x in rows if x["alpha"] == 0.5 and x["method"] == "lora"]
+    assert (pooled["seeds"], pooled["general"], pooled["general_sd"]) == pytest.approx(
+        (2, np.mean(seeds), np.std(seeds, ddof=1))
+    )
+    spectra = load_results("tiny", storage=folder / "store", table="spectra")
+    assert set(spectra["checkpoint"].to_pylist()) == {x["checkpoint"] for x in rows[1:]} and len(spectra) == 5 * 2
+
+
+def test_a_second_run_and_a_report_compute_nothing_and_add_no_mlflow_run(swept, cli, monkeypatch):
+    folder, rows = swept
+    before = {run.info.run_id for run in runs(folder)[1]}
+    monkeypatch.setattr("arena_ray.commands.sweep.connect", None)
+    status, said = cli("sweep", folder / "tiny.yaml", "--storage", folder / "store")
+    assert status == 0 and said.startswith("profile cpu") and "report.html" in said and "ui --storage" in said
+    assert cli("report", "tiny", "--storage", folder / "store")[0] == 0
+    assert load_results("tiny", storage=folder / "store").to_pylist() == rows
+    client, found = runs(folder)
+    assert {run.info.run_id for run in found} == before
+    by_kind = {kind: [x for x in found if x.data.tags["arena.kind"] == kind] for kind in ("sweep", "trial", "point")}
+    assert list(map(len, by_kind.values())) == [1, 3, len(rows)] and {x.info.status for x in found} == {"FINISHED"}
+    parent = by_kind["sweep"][0].info.run_id
+    assert {x.path for x in client.list_artifacts(parent)} >= {"tradeoff.png", "front.json", "report.html"}
+    for run in (x for x in by_kind["trial"] if x.data.params["method"] == "lora"):
+        assert run.data.tags["mlflow.parentRunId"] == parent
+        assert sorted(x.step for x in client.get_metric_history(run.info.run_id, "train/loss")) == list(range(1, 13))
+        assert sorted(x.step for x in client.get_metric_history(run.info.run_id, "by_alpha_percent/target")) == [
+            0,
+            50,
+            100,
+        ]
+    assert sorted(x.data.metrics["target"] for x in by_kind["point"] if x.data.tags["pareto"] == "true") == sorted(
+        x["target"] for x in rows if x["pareto"]
+    )
+    assert (
+        json.loads(cli("plan", folder / "tiny.yaml", "--json", "--storage", folder / "store")[1])["totals"][
+            "stored_points"
+        ]
+        == 10
+    )
+
+
+def test_the_page_renders_offline_and_text_stays_text(swept):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    out, troubles = swept[0] / "store/sweeps/tiny", []
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=chromium).new_page()
+        for event in ("pageerror", "console", "requestfailed"):
+            page.on(event, lambda trouble: troubles.append(trouble))
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or troubles.append(request.url))
+        page.goto((out / "report.html").as_uri())
+        assert not troubles and page.evaluate("window.hit") is None
+        assert (
+            HOSTILE in page.inner_text("table")
+            and HOSTILE in page.inner_text(".lost")
+            and "no point is recommended" in page.inner_text(".answer")
+        )
+        assert (
+            page.evaluate("[...document.images].filter(image => image.naturalWidth).length")
+            == len(list(out.glob("figures/*.pdf")))
+            == 9
+        )
+    assert list(
+        {row[0] for row in csv.reader((out / "tables/points.csv").read_text().splitlines()) if "script" in row[0]}
+    ) == ["'" + HOSTILE]
+    assert r"\$x\_1\$ \textbar{} \textbackslash{}input\{a\} \& 50\%" in (out / "tables/points.tex").read_text()
+    assert r"\<script\>" in (out / "tables/points.md").read_text()
+
+
+def test_a_changed_grader_regrades_and_a_failed_one_leaves_no_aggregate(swept, cli, tmp_path):
+    folder = shutil.copytree(swept[0] / "store", tmp_path / "store")
+    generated = {path: path.stat().st_mtime_ns for path in folder.glob("generations/*/*")}
+    arguments = "sweep", swept[0] / "tiny.yaml", "--storage", folder, "--set=checkpoints=[]", "--set=seed=0"
+    status, said = cli(*arguments, "--set=target.0.grader=own_method:broken")
+    assert status == 1 and "RuntimeError: no verdict" in said
+    assert {(x["status"], x["target"], x["general"]) for x in load_results("tiny", storage=folder).to_pylist()} == {
+        ("failed", None, None)
+    }
+    assert {path: path.stat().st_mtime_ns for path in folder.glob("generations/*/*")} == generated
+
+
+def test_an_impossible_request_fails_at_once(cluster, base, cli, tmp_path):
+    Path("tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path)))
+    status, said = cli("sweep", "tiny.yaml", "--set=resources.workers=4096")
+    assert status == 2 and "a trial needs 4096 x (0.5 CPU)" in said
+
+
+def test_a_diverged_trial_and_a_dead_mlflow_do_not_stop_the_rest_on_s3(cluster, base, cli, tmp_path, s3, monkeypatch):
+    """The one that finishes is a researcher's own method, and its target has no checkable answers."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{tiny.free_port()}")
+    chats = [
+        {"messages": [{"role": "user", "content": f"say {n}"}, {"role": "assistant", "content": "7."}] * 2}
+        for n in range(6)
+    ]
+    methods = [{"name": "oft", "block_size": 8, "train": {"lr": 1e12}}, "own_method:RandomRow"]
+    described = tiny.sweep(
+        base,
+        tmp_path,
+        methods=methods,
+        target=[tiny.write_rows("chats.jsonl", chats)],
+        variants=[{"name": "interpolate", "alpha": 0.3}],
+    )
+    Path("tiny.yaml").write_text(json.dumps(described))
+    status, said = cli("sweep", "tiny.yaml", "--storage", s3)
+    assert status == 1 and "MLflow was not written" in said, said
+    start, *failed, part, whole = load_results("tiny", storage=s3).to_pylist()
+    assert all(row["status"] == "failed" and "diverged at update" in row["error"] for row in failed)
+    assert start["target"] == 0 < part["target"] < whole["target"] == pytest.approx(100)
+    assert whole["checkpoint"].startswith("s3://") and cli("export", whole["checkpoint"], "--out", "out")[0] == 0
+
+
+def test_grpo_raises_the_reward_with_two_workers_and_their_rollout_actors(cluster, base, tmp_path):
+    grpo = {"reward": "own_method:digits", "steps": 25, "group_size": 8, "max_response_tokens": 8}
+    described = tiny.sweep(base, tmp_path, algorithm="grpo", grpo=grpo, variants="interpolate")
+    rows = run_sweep(described, overrides={"resources.workers": 2}, storage=tmp_path / "s").to_pylist()
+    assert rows[1]["status"] == "ok", rows[1]["error"]
+    history = json.loads(Path(rows[1]["checkpoint"], "arena.json").read_text())["history"]
+    assert np.mean([x["reward"] for x in history[-3:]]) > 0.3 + np.mean([x["reward"] for x in history[:3]])
+    assert max(x["logprob_gap"] for x in history) < 1e-4
+
+
+def test_full_grpo_under_zero_with_vllm_rollouts_and_evaluation(cluster, base, tmp_path):
+    pytest.importorskip("vllm")
+    grpo = {"reward": "own_method:digits", "steps": 3, "max_response_tokens": 12, "lr": 3e-3}
+    described = tiny.sweep(
+        base, tmp_path, algorithm="grpo", grpo=grpo, methods="full", variants="interpolate", engine="vllm"
+    )
+    rows = run_sweep(described, overrides={"resources.zero": 3}, storage=tmp_path / "s").to_pylist()
+    assert [row["status"] for row in rows] == ["ok", "ok"], rows[1]["error"]
+    history = json.loads(Path(rows[1]["checkpoint"], "arena.json").read_text())["history"]
+    assert history[0]["grad_norm"] > 0 and max(x["logprob_gap"] for x in history) < 1e-4
+
+
+def test_analyze_takes_checkpoints_from_anywhere(swept, base, cli):
+    ours, outside = swept[1][1]["checkpoint"], swept[0] / "outside"
+    status, said = cli("analyze", ours, outside, "--out", "out", "--layers", "1", "--modules", "down_proj,q_proj")
+    assert status == 0, said
+    found = {(x["checkpoint"], x["module"]): x["energy"] for x in pq.read_table("out/spectra.parquet").to_pylist()}
+    known = load_results("tiny", storage=swept[0] / "store", table="spectra").to_pylist()
+    expected = next(x["energy"] for x in known if (x["checkpoint"], x["layer"]) == (ours, 1))
+    assert len(found) == 4 and found[ours, "model.layers.1.mlp.down_proj"] == pytest.approx(expected)
+    assert {"sva.png", "layers.pdf"} <= set(os.listdir("out/figures"))
+
+
+def test_rewind_screens_confirms_and_exports(swept, base, cli, tmp_path):
+    """The general task is to go on writing what the base writes, which has no answers and so is never cut off."""
+    model, tokenizer = tiny.stock(base), tiny.PreTrainedTokenizerFast.from_pretrained(base)
+    chats = []
+    for n in range(32):
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": f"go {n}"}], add_generation_prompt=True, return_tensors="pt"
+        ).input_ids
+        letters = tokenizer.convert_tokens_to_ids(list("bcdefghijk"))
+        chats.append(
+            {"prompt": f"go {n}", "response": tokenizer.decode(letters[model(prompt).logits[0, -1, letters].argmax()])}
+        )
+    checkpoint = swept[1][1]["checkpoint"]
+    tiny.write_rows("chats.jsonl", chats)
+    status, said = cli(
+        "rewind",
+        checkpoint,
+        "--general",
+        "chats.jsonl",
+        "--max-drop",
+        "60",
+        "--out",
+        "out",
+        "--set=resources.engines=1",
+    )
+    assert status == 0 and "Best:" in said, said
+    store = Store("arena-results")
+    final, screening = (SweepRecord.load(store, name).arenas[0] for name in store.names("sweeps"))
+    assert (len(screening.trials[0].points), len(final.trials[0].points)) == (12, 3)
+    assert screening.benchmarks[0].shards == final.benchmarks[0].shards[:1]
+    (best,) = [row for row in load_results(store.names("sweeps")[0]).to_pylist() if row["chosen"]]
+    assert best["general_select_delta"] >= -60 and Path("out/report.html").exists()
+    expected = tiny.stock(export(checkpoint, "expected", alpha=best["alpha"]))
+    assert tiny.logits(tiny.stock("out")).equal(tiny.logits(expected))
+
+
+def test_the_command_in_the_answer_exports_its_point(swept, cli):
+    for number, row in enumerate(x for x in swept[1] if x["method"] == "oft" and x["alpha"] != 0):
+        program, *arguments = shlex.split(export_command(row, None))
+        assert program == "arena-ray" and cli(*arguments[:-1], number)[0] == 0
+        expected = export(row["checkpoint"], f"expected-{number}", row["variant"], **json.loads(row["variant_options"]))
+        assert tiny.logits(tiny.stock(str(number))).equal(tiny.logits(tiny.stock(expected)))
