@@ -13,7 +13,7 @@ from arena_ray.methods.adapter import PREFIX, Adapter
 from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source, matching, read_json
 from arena_ray.models.weights import HEAD, Weights
-from arena_ray.store.files import Store, check_format
+from arena_ray.store.files import check_format
 from arena_ray.store.keys import key_of
 from arena_ray.updates import Dense, Updates
 from arena_ray.updates.merge import Merge
@@ -28,23 +28,8 @@ _ARCHITECTURE = ("model_type", "hidden_act", "num_attention_heads", "num_key_val
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A folder in the store."""
-
-    store: Store
-    name: str
-
-    @property
-    def location(self) -> str:
-        return self.store.address(self.name)
-
-    def folder(self, weights: bool = True) -> Path:
-        return self.store.folder(self.name)
-
-
-@dataclass(frozen=True)
 class Checkpoint:
-    source: Source | Stored
+    source: Source
     base: Source
     method_name: str
     method: Method
@@ -59,7 +44,7 @@ class Checkpoint:
 
         Its base is `base`, else the one that it names, else `fallback`.
         """
-        source = Source(str(Store(name).folder(""))) if "://" in name else Source.find(name, data_dir)
+        source = Source.find(name, data_dir)
         folder = source.folder(weights=False)
         manifest = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
         if manifest:
@@ -90,7 +75,7 @@ class Checkpoint:
         self.updates()
 
     def digest(self) -> str:
-        return key_of(Source(str(self.source.folder())).digest(), self.method_name)
+        return key_of(self.source.digest(), self.method_name)
 
     def base_weights(self) -> Weights:
         return Weights.of_model(self.base.folder())
@@ -113,12 +98,11 @@ class Checkpoint:
         return {name: Dense.stored(tuned, name) for name in chosen if name in tuned}
 
     def _tuned_weights(self, base: Weights) -> Weights:
-        folder = self.source.folder()
-        ours, theirs = Source(str(folder)).config(), self.base.config()
+        ours, theirs = self.source.config(), self.base.config()
         for key in _ARCHITECTURE:
             if key in ours and key in theirs and ours[key] != theirs[key]:
                 raise InputError(f"the base does not fit: its {key} is {theirs[key]}, the checkpoint's {ours[key]}")
-        tuned = Weights.of_model(folder)
+        tuned = Weights.of_model(self.source.folder())
         for name in sorted({*base, *tuned}):
             expected, found = base.shapes.get(name), tuned.shapes.get(name)
             if expected != found and not name.endswith("inv_freq"):
@@ -160,6 +144,5 @@ class Checkpoint:
 
     def chat(self) -> Chat:
         """The checkpoint's own tokenizer, template and stop tokens, or the base's if it brings none."""
-        own = self.source if isinstance(self.source, Source) else Source(str(self.source.folder()))
-        has_tokenizer = matching(own.folder(weights=False), ("tokenizer.*", "vocab.*"))
-        return Chat(own if has_tokenizer else self.base, self.base, **self.manifest.get("chat", {}))
+        has_tokenizer = matching(self.source.folder(weights=False), ("tokenizer.*", "vocab.*"))
+        return Chat(self.source if has_tokenizer else self.base, self.base, **self.manifest.get("chat", {}))

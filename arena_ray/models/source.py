@@ -52,7 +52,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Source:
-    """A folder that any node can come by: a path that all of them see, or a Hub repository at one commit."""
+    """A folder that any node can come by: a shared path, one in an object store, or a Hub repository at one commit."""
 
     location: str
     commit: str | None = None
@@ -60,6 +60,8 @@ class Source:
     @classmethod
     def find(cls, name: str, data_dir: Path | None = None) -> "Source":
         """`name` is a folder or `owner/repository[@revision]`. Only its small files are fetched."""
+        if "://" in name:
+            return cls(name)
         if Path(name).expanduser().is_dir():
             return cls(str(Path(name).expanduser().resolve()))
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", name):
@@ -77,6 +79,10 @@ class Source:
     def folder(self, weights: bool = True) -> Path:
         if self.commit:
             return _download(self.location, self.commit, SMALL_FILES + (WEIGHT_FILES if weights else ()))
+        if "://" in self.location:
+            from arena_ray.store.files import Store
+
+            return Store(self.location).folder("")
         if not Path(self.location).is_dir():
             raise InputError(f"this node cannot see {self.location}: put it in a shared folder, or name a Hub id")
         return Path(self.location)

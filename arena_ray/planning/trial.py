@@ -91,9 +91,7 @@ def trained_elsewhere(
         params=params,
         seed=checkpoint.manifest.get("seed"),
         trainable_params=checkpoint.manifest.get("trainable_params") or _stored_count(checkpoint, arena),
-        checkpoints=[
-            CheckpointRecord(key=key, location=entry.path if "://" in entry.path else checkpoint.source.location)
-        ],
+        checkpoints=[CheckpointRecord(key=key, location=checkpoint.source.name)],
         points=list(map(_point_record, points)),
         base=arena.model.name,
     )

@@ -68,7 +68,7 @@ class Store:
         return f"{location.rstrip('/')}/{name}{mark}{query}"
 
     def _path(self, name: str) -> str:
-        return f"{self.root}/{name}".rstrip("/")
+        return f"{self.root}/{name.lstrip('/')}".rstrip("/")
 
     def names(self, folder: str) -> list[str]:
         found = self.fs.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))

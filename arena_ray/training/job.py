@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from arena_ray.checkpoints.checkpoint import Checkpoint, Stored
+from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import Method
 from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source
@@ -36,7 +36,8 @@ class Job:
         return f"checkpoints/{self.key}" + (f"-{step}" if step else "")
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
-        return Checkpoint(Stored(self.store, self.checkpoint_name(step)), self.base, self.method_name, self.method)
+        source = Source(self.store.address(self.checkpoint_name(step)))
+        return Checkpoint(source, self.base, self.method_name, self.method)
 
     def is_done(self) -> bool:
         return all(self.store.has_folder(self.checkpoint_name(step)) for step in (None, *self.settings.eval_steps))

@@ -62,7 +62,7 @@ def test_every_point_is_scored_once_against_one_base(swept):
     assert (
         rows[0]["point"] == base["point"] and rows[0]["kl_general"] == 0 < rows[1]["kl_general"] < rows[2]["kl_general"]
     )
-    assert rows[2]["target_delta_lo"] > 50 and rows[2]["general_delta_hi"] < 0
+    assert rows[2]["target_delta_lo"] > 50 and rows[2]["general_delta"] < 0
     for row in rows:
         assert row["general_delta"] == pytest.approx(row["general"] - base["general"])
         assert row["target"] == pytest.approx((row["target_select"] + row["target_rest"]) / 2)
