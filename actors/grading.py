@@ -19,6 +19,10 @@ class GradingError(Exception):
     """A call raised, overran its limit, or took its process down."""
 
 
+class _DiedError(GradingError):
+    pass
+
+
 class _Process:
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
@@ -39,8 +43,9 @@ class _Process:
             result, error = pickle.load(results)
         except (EOFError, BrokenPipeError):
             self.close()
-            overran = time.monotonic() - started >= seconds
-            raise GradingError(f"no verdict within {seconds:g} s" if overran else "the grader's process died") from None
+            if time.monotonic() - started >= seconds:
+                raise GradingError(f"no verdict within {seconds:g} s") from None
+            raise _DiedError("the grader's process died") from None
         if error:
             raise GradingError(error)
         return result
@@ -61,12 +66,14 @@ class GradingPool:
             self._idle.put(_Process())
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
-        """The future raises `GradingError` if the call fails. Importing the function is not timed."""
+        """The future raises `GradingError` if the call fails. A method's owner may `prepare()` first, untimed."""
         return self._threads.submit(self._call, function, arguments)
 
     def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         process = self._idle.get()
         try:
+            with suppress(_DiedError):  # something else may have killed it
+                return process.call(self._seconds, function, arguments)
             return process.call(self._seconds, function, arguments)
         finally:
             self._idle.put(process)
@@ -86,10 +93,11 @@ def _serve() -> None:
     with open(os.devnull, "w") as nowhere, suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         while True:
             seconds, function, arguments = pickle.load(sys.stdin.buffer)
-            # This watchdog is a C thread: it needs no signal and no GIL, and it also ends an orphan.
-            faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
             reply: tuple[Any, str | None]
             try:
+                getattr(getattr(function, "__self__", None), "prepare", lambda: None)()
+                # This watchdog is a C thread: it needs no signal and no GIL, and it also ends an orphan.
+                faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
                 reply = function(*arguments), None
             except Exception as error:
                 reply = None, f"{type(error).__name__}: {error}"

@@ -8,10 +8,14 @@ from typing import Any
 
 from arena_ray.errors import InputError, cause
 
+folders: list[str] = []
+"""Where users' modules are looked for. Ray's workers are told of them too."""
+
 
 def search_also(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    for known in (sys.path, folders):
+        if str(folder) not in known:
+            known.append(str(folder))
 
 
 def resolve(reference: str) -> Any:

@@ -23,8 +23,25 @@ MANIFEST = "arena.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_TENSORS = "adapter_model.safetensors"
 
-# A fine-tune that changed one of these computes another function from the same weights.
-_ARCHITECTURE = ("model_type", "hidden_act", "num_attention_heads", "num_key_value_heads", "rms_norm_eps")
+
+def _function(config: dict[str, Any]) -> dict[str, Any]:
+    """What decides the function that a set of weights computes, however a transformers release spells it."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    keys = ("model_type", "hidden_act", "num_attention_heads", "num_key_value_heads", "rms_norm_eps")
+    return {key: config[key] for key in keys if key in config} | {
+        "rope_theta": rope.get("rope_theta") or config.get("rope_theta") or 10000,
+        "rope scaling": (rope.get("rope_type") or rope.get("type") or "default", rope.get("factor") or 1),
+        "sliding_window": config.get("sliding_window") if config.get("use_sliding_window", True) else None,
+    }
+
+
+def named_base(folder: Path) -> str | None:
+    """The base that a checkpoint says it was tuned from."""
+    if (folder / MANIFEST).exists():
+        return read_json(folder / MANIFEST)["base"]
+    config = read_json(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).exists() else {}
+    name = config.get("base_model_name_or_path")
+    return f"{name}@{config['revision']}" if name and config.get("revision") else name
 
 
 @dataclass(frozen=True)
@@ -49,17 +66,15 @@ class Checkpoint:
         manifest = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
         if manifest:
             check_format(manifest["format"], name)
-            method_name, named = manifest["method"], manifest["base"]
+            method_name = manifest["method"]
             method = method_class(method_name).model_validate(manifest["params"])
         elif (folder / ADAPTER_CONFIG).exists():
-            config = read_json(folder / ADAPTER_CONFIG)
-            (method_name, method), named = identify(config), config.get("base_model_name_or_path")
-            named = f"{named}@{config['revision']}" if named and config.get("revision") else named
+            method_name, method = identify(read_json(folder / ADAPTER_CONFIG))
         elif (folder / "config.json").exists():
-            method_name, method, named = "full", Full(), None
+            method_name, method = "full", Full()
         else:
             raise InputError(f"{name} is no checkpoint: it has neither {ADAPTER_CONFIG} nor config.json")
-        if not (chosen := base or named or fallback):
+        if not (chosen := base or named_base(folder) or fallback):
             raise InputError(f"{name} does not say what it was tuned from: give --base")
         try:
             found = Source.find(chosen, data_dir)
@@ -98,9 +113,9 @@ class Checkpoint:
         return {name: Dense.stored(tuned, name) for name in chosen if name in tuned}
 
     def _tuned_weights(self, base: Weights) -> Weights:
-        ours, theirs = self.source.config(), self.base.config()
-        for key in _ARCHITECTURE:
-            if key in ours and key in theirs and ours[key] != theirs[key]:
+        ours, theirs = _function(self.source.config()), _function(self.base.config())
+        for key in sorted(ours.keys() & theirs.keys()):
+            if ours[key] != theirs[key]:
                 raise InputError(f"the base does not fit: its {key} is {theirs[key]}, the checkpoint's {ours[key]}")
         tuned = Weights.of_model(self.source.folder())
         for name in sorted({*base, *tuned}):

@@ -11,6 +11,7 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.saving import checked, save_adapter, save_chat, save_config
 from arena_ray.checkpoints.stock_adapter import stock_adapter
 from arena_ray.errors import InputError, unknown
+from arena_ray.models.chat import PLAIN
 from arena_ray.models.weights import SHARD_BYTES, save_model
 from arena_ray.updates.variants import Variant
 
@@ -61,6 +62,7 @@ def _card(checkpoint: Checkpoint, variant: Variant, lost: float) -> str:
         "base": base.name,
         "method": {"name": checkpoint.method_name, **checkpoint.method.content()},
         "variant": {"name": variant.name, **variant.content()},
+        "template": "Question: ...\nAnswer:" if chat.template == PLAIN else "the tokenizer's",
         "system_prompt": chat.system,
         "template_arguments": chat.arguments,
         "share_of_update_lost_to_rounding": round(lost, 4),

@@ -27,6 +27,9 @@ class Slot:
     def options(self) -> dict[str, Any]:
         return {"num_cpus": self.cpus, "num_gpus": self.gpus}
 
+    def resources(self) -> dict[str, float]:
+        return {"CPU": self.cpus} | ({"GPU": 1} if self.gpus else {})
+
     def count_in(self, nodes: list[tuple[dict[str, float], float]]) -> float:
         def fit(node: dict[str, float]) -> float:
             return min(node.get("CPU", 0) // self.cpus, node.get("GPU", 0) if self.gpus else math.inf)
@@ -35,6 +38,14 @@ class Slot:
 
     def __str__(self) -> str:
         return f"{self.cpus:g} CPU" + " and 1 GPU" * self.gpus
+
+
+def declare_in_use(owner: str, slot: Slot, count: int, seconds: float) -> None:
+    """Ray Train sizes an elastic job by every slot that its coordinator has not been told is taken."""
+    from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator as coordination
+
+    coordinator, first = coordination.get_or_create_autoscaling_coordinator(), coordination.ResourceRequestPriority.HIGH
+    coordinator.request_resources.remote(owner, [slot.resources()] * count, seconds, priority=first)
 
 
 def _live_nodes() -> list[tuple[dict[str, float], float]]:

@@ -9,6 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+from arena_ray import plugins
+
 EVERYWHERE = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -17,6 +19,7 @@ EVERYWHERE = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # what reserved no GPU sees none
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 
@@ -61,11 +64,12 @@ def connect() -> Iterator[None]:
                 private = private_environment(Path(stack.enter_context(TemporaryDirectory(prefix="arena-ray-"))))
                 workers["HOME"] = str(Path.home())  # caches and credentials stay where they are
             os.environ.update(private)
-            import ray
+            import ray.job_config
 
             stack.callback(ray.shutdown)
             own = {"address": "local", "num_cpus": _usable_cpus(), "include_dashboard": False} if private else {}
-            ray.init(runtime_env={"env_vars": workers}, **own)
+            job = ray.job_config.JobConfig(_py_driver_sys_path=list(plugins.folders))
+            ray.init(runtime_env={"env_vars": workers}, job_config=job, **own)
             if private:
                 os.environ["HOME"] = workers["HOME"]
         yield

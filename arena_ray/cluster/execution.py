@@ -68,6 +68,8 @@ def _context(planner: Planner, slot: Slot, notify: Callable[[Event], None]) -> I
     shards = {key: arena.shards for key, arena in arenas.items()}
     options = on_this_node() | {"max_restarts": 3, "max_task_retries": 3, "max_concurrency": 100_000}
     pool = ray.remote(EnginePool).options(**options).remote(planner.store, shards, slot, sweep.resources)
+    if isinstance(sweep.resources.workers, tuple):
+        pool.keep_declaring.remote()
 
     def relay() -> None:
         while event := events.get():

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from actors.grading import GradingPool
-from arena_ray.cluster.capacity import Slot
+from arena_ray.cluster.capacity import Slot, declare_in_use
 from arena_ray.cluster.failures import root_cause
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
@@ -22,6 +22,7 @@ from arena_ray.tasks.graders import TIME_LIMIT
 
 ATTEMPTS = 4
 LINGER_SECONDS = 1.0
+DECLARE_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -40,8 +41,16 @@ class EnginePool:
         self._graders = GradingPool(resources.graders, TIME_LIMIT)
         self._waiting: dict[EngineSpec, list[_Unit]] = defaultdict(list)
         self._engines: dict[asyncio.Task[None], EngineSpec] = {}
+        self._started: set[Any] = set()
         self._begun: set[str] = set()
         self._running: dict[str, asyncio.Task[None]] = {}
+
+    async def keep_declaring(self) -> None:
+        """Tell elastic jobs which slots the engines hold, for as long as the pool lives."""
+        owner = f"engines-{ray.get_runtime_context().get_actor_id()}"
+        while True:
+            await asyncio.to_thread(declare_in_use, owner, self._slot, len(self._started), 10 * DECLARE_SECONDS)
+            await asyncio.sleep(DECLARE_SECONDS)
 
     async def evaluate(self, arena: str, point: Point) -> str | None:
         """Store every verdict of a point. Returns the cause if that failed."""
@@ -86,12 +95,14 @@ class EnginePool:
                     started.cancel()
                     return
             started.result()
+            self._started.add(actor)
             while unit := await self._take(units, unit):
                 await actor.serve.remote(unit.point, unit.shard)
                 unit.done.set_result(None)
         except RayError as error:
             self._recover(units, unit, error)
         finally:
+            self._started.discard(actor)
             ray.kill(actor)
 
     async def _take(self, units: list[_Unit], last: _Unit | None) -> _Unit | None:

@@ -2,6 +2,7 @@
 
 import traceback
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
@@ -18,6 +19,7 @@ from arena_ray.methods import Method
 from arena_ray.training.job import Job
 from arena_ray.training.learner import StoppedError
 from arena_ray.training.loop import OnStep, train
+from arena_ray.training.settings import Grpo
 
 RESTARTS = 5
 COLLECTIVE_SECONDS = 6 * 3600  # a rank waits in a collective for as long as another's rollout takes
@@ -34,6 +36,8 @@ def _work(config: dict[str, Any]) -> str | None:
             job.store.require_visible()
             torch.set_num_threads(config["threads"])
             sampler = stack.enter_context(closing(RolloutActor(config["engine"]))) if job.algorithm == "grpo" else None
+            if sampler and torch.cuda.is_available():
+                sampler.sleep()  # vLLM sizes its cache by the GPU's free memory, which the trainer must not be changing
             train(job, config["on_step"], config["zero"], sampler)
     except Exception as error:
         traceback.print_exc()
@@ -51,6 +55,8 @@ def workers_for(method: Method, resources: Resources) -> int | tuple[int, int]:
 
 def fit(job: Job, engine: EngineSpec, slot: Slot, resources: Resources, on_step: OnStep) -> None:
     """A run's states are in the store under its key, so whoever starts the job next goes on from them."""
+    if isinstance(job.settings, Grpo):
+        engine = replace(engine, max_length=job.settings.max_prompt_tokens + job.settings.max_response_tokens)
     name = f"{job.key}-{uuid4().hex[:8]}"
     config = {
         "job": job,
@@ -66,7 +72,7 @@ def fit(job: Job, engine: EngineSpec, slot: Slot, resources: Resources, on_step:
         scaling_config=ray.train.ScalingConfig(
             num_workers=workers_for(job.method, resources),
             use_gpu=resources.gpu,
-            resources_per_worker={"CPU": slot.cpus} | ({"GPU": 1} if slot.gpus else {}),
+            resources_per_worker=slot.resources(),
             elastic_resize_monitor_interval_s=RESIZE_SECONDS,
         ),
         run_config=ray.train.RunConfig(

@@ -2,6 +2,7 @@
 
 import shutil
 
+from arena_ray.checkpoints.checkpoint import named_base
 from arena_ray.config import grid
 from arena_ray.config.loading import Config
 from arena_ray.models.source import SMALL_FILES, WEIGHT_FILES, matching
@@ -11,13 +12,11 @@ from arena_ray.planning.inputs import Inputs
 def run(config: Config) -> None:
     sweep, inputs, data_dir = config.sweep, Inputs(config), config.locations.data_dir
     assert data_dir is not None
-    subjects = grid.subjects(sweep)
+    subjects, trials = grid.subjects(sweep), grid.candidates(sweep, grid.extremes)
     tasks = [task for domain in dict.fromkeys(x.domain for x in subjects) for task in inputs.tasks(domain)]
-    names = [
-        *(x.model for x in subjects),
-        sweep.chat.tokenizer,
-        *(y for x in sweep.checkpoints for y in (x.path, x.base)),
-    ]
+    outside = [*(x.path for x in sweep.checkpoints), *({getattr(x.train, "start", None) for x in trials} - {"sft"})]
+    names = [*(x.model for x in subjects), sweep.chat.tokenizer, *outside, *(x.base for x in sweep.checkpoints)]
+    names += [named_base(inputs.source(x.path).folder(weights=False)) for x in sweep.checkpoints if not x.base]
     for name in dict.fromkeys(name for name in names if name and "://" not in name):
         if (source := inputs.source(name)).commit:
             folder = data_dir / "models" / name

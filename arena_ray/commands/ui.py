@@ -5,7 +5,7 @@ import socket
 import sys
 
 from arena_ray.errors import InputError
-from arena_ray.report.tracking import database
+from arena_ray.report.tracking import database, point_links
 from arena_ray.store.files import Store
 
 
@@ -16,12 +16,16 @@ def run(store: Store, port: int) -> None:
         hint = f"its runs are at {server}" if server else "run a sweep, or `arena-ray report`, first"
         raise InputError(f"{store.uri} has no MLflow database: {hint}")
     with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind(("127.0.0.1", port))
         except OSError as error:
             raise InputError(f"--port {port}: {error.strerror}") from error
         port = probe.getsockname()[1]
-    print(f"MLflow is starting at http://127.0.0.1:{port} (Ctrl-C stops it)", flush=True)
+    print(f"MLflow is starting at http://127.0.0.1:{port} (Ctrl-C stops it)")
+    for name, link in point_links(store, f"http://127.0.0.1:{port}").items():
+        print(f"the points of {name}: {link}")
+    sys.stdout.flush()
     options = ["--backend-store-uri", f"sqlite:///{database(store)}", "--host", "127.0.0.1", "--port", str(port)]
     command = [sys.executable, "-m", "mlflow", "server", *options, "--workers", "1", "--no-serve-artifacts"]
     command += ["--default-artifact-root", str(store.local_folder("mlflow"))]

@@ -47,7 +47,9 @@ class Candidate:
     @property
     def params(self) -> dict[str, Any]:
         own = {key: value for key, value in self.method.content().items() if value is not None}
-        return own | {key: getattr(self.train, key) for key in ("lr", *self.shown)}
+        runs = {"": self.train, "sft_": self.sft_start}
+        settings = {prefix + key: value for prefix, train in runs.items() for key, value in train or ()}
+        return own | {key: settings[key] for key in ("lr", *self.shown)}
 
     @property
     def label(self) -> str:
@@ -171,15 +173,19 @@ def _of_method(
     require_small((before + len(group) * len(methods) * len(settings)) * points_each)
     for train in settings:
         starts: list[Any] = trains("sft") if isinstance(train, Grpo) and train.start == "sft" else [None]
+        of_start = [f"sft_{key}" for key in merge({}, own)["sft"] if starts[0] and key not in Train.MECHANICS]
         if len(starts) > 1:
             raise InputError("grpo.start: sft needs one SFT run for each method, but the sft settings hold an axis")
-        yield from (Candidate(x, name, method, train, shown, starts[0]) for x, method in product(group, methods))
+        yield from (
+            Candidate(x, name, method, train, (*shown, *of_start), starts[0]) for x, method in product(group, methods)
+        )
 
 
 def extremes(name: str, axis: list[Any] | Range) -> list[Any]:
-    """Every choice and both ends of every range, to check a search before it starts."""
+    """Every choice and both ends of every range with a whole number between, to check a search beforehand."""
     if not isinstance(axis, Range):
         return axis
     if axis.low >= axis.high or (axis.log and axis.low <= 0):
         raise InputError(f"{name}: low must be below high, and above 0 on a log scale")
-    return [axis.low, axis.high]
+    whole = isinstance(axis.low, int) and isinstance(axis.high, int)
+    return [axis.low, axis.low + 1, axis.high] if whole else [axis.low, axis.high]

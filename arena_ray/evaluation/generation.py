@@ -66,12 +66,12 @@ class Generator:
         return [
             row
             | {
-                "response": renderer.decode(completion.tokens),
+                "response": renderer.reply(request.prompt, completion.tokens),
                 "tokens": len(completion.tokens),
                 "stop_reason": "length" if completion.truncated else "stop",
                 "mean_logprob": fmean(completion.logprobs),
             }
-            for row, completion in zip(rows, self._engine.generate(requests), strict=True)
+            for row, request, completion in zip(rows, requests, self._engine.generate(requests), strict=True)
         ]
 
     def _score(self, shard: Shard, renderer: Renderer) -> list[dict[str, Any]]:

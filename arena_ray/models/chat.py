@@ -104,6 +104,11 @@ class Renderer:
         text = tokens[:-1] if tokens and tokens[-1] in self.stop else tokens
         return self.tokenizer.decode(list(text), clean_up_tokenization_spaces=False)
 
+    def reply(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
+        """The text to grade. Where the template opened the think tag, the reply is shown as having opened it."""
+        thinks = self.tokenizer.decode(list(prompt[-16:])).rstrip().endswith("<think>")
+        return "<think>" * thinks + self.decode(tokens)
+
     def _turn(self, history: Sequence[Message], answer: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         text = self._text(history)
         prompt, joined = self._encode(text), self._encode(text + " " * self._plain + answer)

@@ -26,7 +26,8 @@ class Inputs:
             setattr(self, name, cache(getattr(self, name)))
 
     def _located(self, name: str) -> str:
-        return str(self._locations.find(name) or name) if "://" not in name else name
+        found = None if "://" in name else self._locations.find(name)
+        return str(found.resolve()) if found else name
 
     def source(self, name: str) -> Source:
         return Source.find(self._located(name), self._locations.data_dir)
@@ -36,11 +37,19 @@ class Inputs:
 
     def model(self, name: str) -> Model:
         """This fetches and digests its weights."""
-        source, chat = self.source(name), self.sweep.chat
-        tokenizer = self.source(chat.tokenizer) if chat.tokenizer else source
-        described = Chat(tokenizer, source, self._template(), chat.system, chat.arguments)
-        return Model(
-            name, source, self.architecture(name), source.digest(), Weights.of_model(source.folder()).tied, described
+        source = self.source(name)
+        digest, tied = source.digest(), Weights.of_model(source.folder()).tied
+        return Model(name, source, self.architecture(name), digest, tied, self.chat(Chat(source, source)))
+
+    def chat(self, own: Chat) -> Chat:
+        """A model's or a checkpoint's own, with what the sweep sets laid over it."""
+        given = self.sweep.chat
+        return Chat(
+            self.source(given.tokenizer) if given.tokenizer else own.tokenizer,
+            own.model,
+            self._template() or own.template,
+            own.system if given.system is None else given.system,
+            own.arguments | given.arguments,
         )
 
     def _template(self) -> str | None:
@@ -99,6 +108,6 @@ class Inputs:
         checkpoint.verify()
         base = checkpoint.base
         named = [
-            name for name in models if self._located(name) in (base.location, entry.base) and self.source(name) == base
+            x for x in models if base.location.endswith(self._located(x).partition("@")[0]) and self.source(x) == base
         ]
         return checkpoint, named[0] if named else base.name

@@ -106,7 +106,9 @@ class Planner:
             self._check_variants(model, checkpoint.method)
             for domain in dict.fromkeys(subject.domain for subject in self.subjects):
                 arena = self._arena(model, domain)
-                trial = trained_elsewhere(entry, checkpoint, arena, self._variants(arena))
+                trial = trained_elsewhere(
+                    entry, checkpoint, self.inputs.chat(checkpoint.chat()), arena, self._variants(arena)
+                )
                 self.trials.setdefault(trial.key, trial)
         return list(self.trials.values())
 

@@ -9,6 +9,7 @@ from arena_ray.config.schema import OutsideCheckpoint
 from arena_ray.evaluation.record import CheckpointRecord, PointRecord, TrialRecord
 from arena_ray.evaluation.units import Point
 from arena_ray.methods import Method
+from arena_ray.models.chat import Chat
 from arena_ray.planning.arena import Arena
 from arena_ray.store.keys import key_of
 from arena_ray.training.job import Job
@@ -78,9 +79,9 @@ def trained_here(candidate: Candidate, job: Job, arena: Arena, variants: Sequenc
 
 
 def trained_elsewhere(
-    entry: OutsideCheckpoint, checkpoint: Checkpoint, arena: Arena, variants: Sequence[Variant]
+    entry: OutsideCheckpoint, checkpoint: Checkpoint, chat: Chat, arena: Arena, variants: Sequence[Variant]
 ) -> Trial:
-    key, chat, tied, method = checkpoint.digest(), checkpoint.chat(), checkpoint.is_tied(), checkpoint.method
+    key, tied, method = key_of(arena.model.digest, checkpoint.digest()), checkpoint.is_tied(), checkpoint.method
     points = [arena.point(checkpoint, key, variant, chat=chat, tied=tied) for variant in suited(variants, method)]
     params = {name: getattr(method, name) for name in sorted(method.model_fields_set)}
     record = TrialRecord(

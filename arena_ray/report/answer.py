@@ -37,9 +37,9 @@ def answer(sweep: SweepRecord, arena: ArenaResults) -> Answer:
         return Answer(
             [f"No point stays within {sweep.max_drop:g} of the base's general score. The nearest is {found}."]
         )
-    sentences = [f"Best: {found} (points, with 95% intervals)."]
+    sentences = [f"Best on the selection half of the questions: {found} on all of them (points, with 95% intervals)."]
     if held_out := _changes(best, "_rest"):
-        sentences.append(f"On the half of the questions that had no part in choosing it: {held_out}.")
+        sentences.append(f"On the other half alone: {held_out}.")
     if best["alpha"] == 1 and len({row["trial"] for row in candidates}) == 1 and len(candidates) > 1:
         sentences.insert(0, "No point is better than the checkpoint as it is.")
     if number(best["target_rest_delta_lo"]) and best["target_rest_delta_lo"] <= 0:

@@ -84,6 +84,7 @@ class Curves:
             axes.errorbar(*_plane([best]), *spans, **bars, label="best, with 95% intervals")
         axes.set(xlabel="general score (%): more is kept", ylabel="target score (%): more is gained")
         caption = "Each line runs from the base to a tuned model as alpha grows. Up and to the right is better."
+        caption += " The best point is chosen on half of the questions, so it can lie off the front of all of them."
         return Picture("tradeoff", "The trade-off", caption, style.finish(figure, self._source, beside=True))
 
     def alpha_curves(self) -> Picture:

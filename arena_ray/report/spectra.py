@@ -116,5 +116,5 @@ def _alignment(table: pa.Table, trials: dict[str, list[Row]], pens: dict[str, An
         axes.set(xlabel="singular index", ylabel="|cos|")
         axes.set_title(style.text(module), fontsize=9)
         axes.ticklabel_format(axis="y", useOffset=False)
-    caption = "How far OFT turns each right singular vector, as the paper's Figure 3. 1 is not at all."
+    caption = "As the paper's Figure 3: a right singular vector that OFT did not turn is at 1."
     return Picture("sva", "Singular vector alignment", caption, style.finish(figure, source))

@@ -66,7 +66,7 @@ def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.7, 3.1))
     for one in axes:
         one.grid(alpha=0.25, linewidth=0.6)
         one.spines[["top", "right"]].set_visible(False)
-        one.tick_params(labelsize=8)
+        one.tick_params(which="both", labelsize=8)
     return figure, axes
 
 

@@ -28,7 +28,8 @@ def _with_change(row: Row, role: str) -> str:
 def points(arena: ArenaResults, full: bool = False) -> Table:
     header = ["trial", "point", "target", "change", "95%", "general", "change", "95%", "cut off %", "front"]
     seeded = any(row["seeds"] > 1 for row in arena.pooled)
-    header += ["seeds", "sd"] * seeded + ["no answer %", "on front %", "KL", "rounding %"] * full
+    rounded = any(row["rounding_error"] for row in arena.pooled)
+    header += ["seeds", "sd"] * seeded + ["no answer %", "on front %", "KL"] * full + ["rounding %"] * rounded
     rows = []
     for row in arena.pooled:
         cells = [trial_name(row), point_name(row)]
@@ -37,12 +38,12 @@ def points(arena: ArenaResults, full: bool = False) -> Table:
             cells += [number(row[role]), *(["", ""] if row["algorithm"] == "base" else change)]
         cells += [_pair(row, "{}_truncated"), "yes" if row["pareto"] else ""]
         cells += [str(row["seeds"]), _pair(row, "{}_sd", ".1f")] * seeded
-        more = [
+        cells += [
+            _pair(row, "{}_no_answer"),
             number(100 * row["front_share"], ".0f"),
             _pair(row, "kl_{}", ".3f"),
-            number(100 * row["rounding_error"]),
-        ]
-        rows.append(cells + [_pair(row, "{}_no_answer"), *more] * full)
+        ] * full
+        rows.append(cells + [number(100 * row["rounding_error"])] * rounded)
     note = "Pairs are target / general. Bold is each trial's best point on the selection half."
     note += " On front % is how often a point is on the front when questions are resampled." * full
     marked = {place for place, row in enumerate(arena.pooled) if row["chosen"]}
@@ -159,7 +160,7 @@ def predictors(arena: ArenaResults) -> Table | None:
             found += (
                 []
                 if np.isnan(rho)
-                else [(-abs(rho), name, f"{rho:+.2f}", f"[{low:+.2f}, {high:+.2f}]", str(len(pairs)))]
+                else [(-abs(rho), name, f"{rho:+z.2f}", f"[{low:+z.2f}, {high:+z.2f}]", str(len(pairs)))]
             )
     note = "Spearman's correlation with the loss of general score. Points of one trial are not independent, so the "
     note += f"intervals are optimistic. {tasks(arena.record)}"

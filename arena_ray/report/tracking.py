@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlencode
 
 from filelock import FileLock
 
@@ -40,6 +41,18 @@ _FRONT = (
 
 def database(store: Store) -> Path:
     return store.local_folder() / "mlflow.db"
+
+
+def point_links(store: Store, server: str) -> dict[str, str]:
+    """By sweep, the page that lists its points with their scores. MLflow's own first page shows neither."""
+    from mlflow import MlflowClient
+
+    columns = [f"metrics.`{name}`" for name in ("target", "general", "target_delta", "general_delta")]
+    query = {"searchFilter": "tags.arena.kind = 'point'", "orderByKey": columns[0], "orderByAsc": "false"}
+    query |= {"selectedColumns": ",".join([*columns, "tags.`pareto`"]), "workflowType": "machine_learning"}
+    experiments = MlflowClient(f"sqlite:///{database(store)}").search_experiments()
+    ours = [x for x in experiments if x.name in store.names("sweeps")]
+    return {x.name: f"{server}/#/experiments/{x.experiment_id}/runs?{urlencode(query)}" for x in ours}
 
 
 class View:

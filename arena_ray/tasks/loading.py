@@ -20,6 +20,15 @@ from arena_ray.tasks.task import Benchmark, BenchmarkSettings, DataSettings, Exa
 
 LIKELIHOOD = "likelihood"
 
+# Columns that would otherwise be read in place of one that the user has named.
+_RIVALS: dict[str, tuple[str, ...]] = {
+    "prompt": (*schemas.CHATS, "extra_info"),
+    "messages": ("extra_info",),
+    "response": ("completion",),
+    "answer": ("answer_idx", "target"),
+    "options": (),
+}
+
 
 @dataclass(frozen=True)
 class Locations:
@@ -85,7 +94,10 @@ class Task:
         for column in self.settings.columns.values():
             if column not in rows[0]:
                 raise unknown(f"{rows[0].origin}: column", column, rows[0])
-        return [Row({**row, **{k: row.get(v) for k, v in self.settings.columns.items()}}, row.origin) for row in rows]
+        rivals = {rival for role in self.settings.columns for rival in _RIVALS[role]}
+        named = self.settings.columns.items()
+        kept = ({k: v for k, v in row.items() if k not in rivals} | {k: row.get(v) for k, v in named} for row in rows)
+        return [Row(cells, row.origin) for cells, row in zip(kept, rows, strict=True)]
 
     def _examples(self, rows: Sequence[Row], grader: Grader | None) -> tuple[list[Example], int]:
         """With a grader the examples end before the reply; without one they hold it."""

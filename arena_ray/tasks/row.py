@@ -51,12 +51,13 @@ def as_structure(value: Any) -> Any:
 
 class Row(Mapping[str, Any]):
     def __init__(self, cells: Mapping[str, Any], origin: str = "") -> None:
-        self._cells = {fold(str(column)): value for column, value in cells.items()}
+        # Of `question` and `Question` in one row, the second keeps its spelling.
+        self._cells = {name if fold(name) in cells else fold(name): value for name, value in cells.items()}
         self.origin = origin
 
     def __getitem__(self, column: str) -> Any:
         """A dot reaches into a nested record, as in `extra_info.answer`."""
-        if (name := fold(column)) in self._cells:
+        if (name := column if column in self._cells else fold(column)) in self._cells:
             return self._cells[name]
         outer, _, inner = name.partition(".")
         if inner and isinstance(nested := as_structure(self._cells.get(outer)), Mapping):

@@ -62,4 +62,4 @@ class GradedPrompts:
 
     def reward(self, row: int, completion: Completion) -> Future[float]:
         gold = json.loads(self._table["gold"][row].as_py())
-        return self._pool.submit(self._grader.score, self._renderer.decode(completion.tokens), gold)
+        return self._pool.submit(self._grader.score, self._renderer.reply(self.tokens(row), completion.tokens), gold)

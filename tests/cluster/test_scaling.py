@@ -51,15 +51,14 @@ def test_an_elastic_job_grows_beside_a_busy_engine_and_keeps_its_batches(base, t
         wires.set("hold-5", "hold-engine")
         driver = nodes.Driver(sweep | {"checkpoints": [other.checkpoint().source.location]}, tmp_path)
         wires.reached("engine", driver)
-        cluster.add(2)
-        nodes.wait_for(lambda: any(x["update"] == 5 for x in wires.log()), driver=driver)
-        held = wires.log()[-1]
-        if held["workers"] == 2:
-            wires.release(5)
+        cluster.add()
+        assert wires.reached(5, driver)["workers"] == 1
+        cluster.add()
         nodes.wait_for(lambda: wires.log()[-1]["update"] == 12, driver=driver)
         wires.release("engine")
         driver.finish()
-    assert wires.log()[-1]["workers"] == 2
+    steps = [(entry["update"], entry["workers"]) for entry in wires.log() if entry["rank"] == 0]
+    assert steps == [(update, 1) for update in range(1, 6)] + [(update, 2) for update in range(5, 13)]
     (grown,) = tiny.jobs(sweep, tmp_path / "store")
     assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(grown.checkpoint())) < 1e-5
 
@@ -89,8 +88,12 @@ def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tm
         "head_node_type": "head",
         "auth": {},
     }
+    (tmp_path / "beside.py").write_text("def grade(response, row):\n    return '7' in response\n")
+    sweep = tiny.sweep(
+        base, tmp_path, resources={"cpus": 1}, target=[{"path": "sevens.jsonl", "grader": "beside:grade"}]
+    )
     (tmp_path / "cluster.yaml").write_text(json.dumps(config))
-    (tmp_path / "tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path, resources={"cpus": 1})))
+    (tmp_path / "tiny.yaml").write_text(json.dumps(sweep))
     port, dashboard = 6379, tiny.free_port()
     with (
         nodes.private(tmp_path, RAY_FAKE_CLUSTER="1", AUTOSCALER_UPDATE_INTERVAL_S="1"),

@@ -10,10 +10,13 @@ from pathlib import Path
 import pytest
 
 import tiny
+from arena_ray import InputError
 from arena_ray.config import grid
 from arena_ray.config.loading import SHIPPED, load_config
 from arena_ray.models.architecture import Architecture, empty_model
 from arena_ray.models.source import Source
+from arena_ray.planning.planner import Planner
+from arena_ray.store.files import Store
 
 QWEN = {
     "model_type": "qwen2",
@@ -126,6 +129,7 @@ def test_later_layers_win_and_an_exponent_is_a_number(tmp_path):
         ("train.steps=true", "train.steps"),
         ("train.lr=[]", "empty list"),
         ("train.lr={low: 1, high: 2}", "search: optuna"),
+        ("trials=3", "go together"),
         ("train.batch_size=999", "only 16 usable rows"),
         ("methods=[lorra]", "did you mean 'lora'"),
         ("methods=[{name: lora, rnak: 1}]", "methods[0].rnak: the key 'rnak' is unknown; did you mean 'rank'"),
@@ -240,3 +244,36 @@ def test_names_follow_the_content_of_weights_and_graders_and_never_a_path(base, 
         )
         found.append(keys(tiny.sweep(base, tmp_path), tmp_path / "s", "target.0.grader=edited:grade"))
     assert found[0][:2] == found[1][:2] and found[0][2] != found[1][2]
+
+
+def test_an_outside_checkpoint_is_named_with_its_base_and_takes_the_sweeps_chat(base, tmp_path):
+    tiny.stock_checkpoint(base, tmp_path / "lora", "lora")
+    found = []
+    for model in (base, tiny.save_model(tmp_path / "other", seed=1)):
+        described = tiny.sweep(
+            model, tmp_path, methods=[], checkpoints=[{"path": str(tmp_path / "lora"), "base": str(model)}]
+        )
+        (trial,) = tiny.planner(described, tmp_path / "s", "chat.system=Hello").add_all()
+        assert trial.points[0].chat.system == "Hello"
+        found += trial.checkpoints
+    assert len(set(found)) == 2
+
+
+def test_runs_from_different_sft_starts_are_told_apart_and_a_search_is_checked_within_its_ranges(base, tmp_path):
+    methods = [{"name": "lora", "sft": {"lr": rate}} for rate in (1e-4, 1e-3)]
+    found = tiny.planner(
+        tiny.sweep(base, tmp_path, algorithm="grpo", methods=methods), tmp_path, "grpo.start=sft"
+    ).candidates
+    assert [x.label for x in found] == ["lora sft_lr=0.0001", "lora sft_lr=0.001"]
+    methods = [{"name": "oft", "block_size": {"low": 8, "high": 32}}]
+    with pytest.raises(InputError, match="9 does not divide"):
+        tiny.planner(tiny.sweep(base, tmp_path, methods=methods, search="optuna", trials=2), tmp_path)
+
+
+def test_fetch_fills_a_folder_that_a_plan_then_reads_without_the_hub(cli, monkeypatch):
+    assert cli("fetch", "quickstart", "--data-dir", "offline")[0] == 0
+    monkeypatch.setattr("arena_ray.models.source._download", None)
+    planner = Planner(load_config("quickstart", data_dir=Path("offline")), Store("store"))
+    assert [trial.job.base.location for trial in planner.add_all()] == [
+        str(Path("offline/models", planner.sweep.model).resolve())
+    ] * 2

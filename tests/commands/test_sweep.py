@@ -266,7 +266,7 @@ def test_rewind_screens_confirms_and_exports(swept, base, cli, tmp_path):
         "out",
         "--set=resources.engines=1",
     )
-    assert status == 0 and "Best:" in said, said
+    assert status == 0 and "Best on the selection half" in said, said
     store = Store("arena-results")
     final, screening = (SweepRecord.load(store, name).arenas[0] for name in store.names("sweeps"))
     assert (len(screening.trials[0].points), len(final.trials[0].points)) == (12, 3)

@@ -126,6 +126,14 @@ def test_a_base_that_does_not_fit_is_refused(base, tmp_path, name, shape):
         read_updates(tmp_path / "tuned", base=tiny.save_model(tmp_path / "other", **shape))
 
 
+@pytest.mark.parametrize("rope", [{"rope_theta": 1e6}, {"rope_scaling": {"type": "linear", "factor": 2.0}}])
+def test_a_full_model_with_other_positions_is_refused(base, tmp_path, rope):
+    config = shutil.copytree(base, tmp_path / "long") / "config.json"
+    config.write_text(json.dumps({k: v for k, v in json.loads(config.read_text()).items() if "rope" not in k} | rope))
+    with pytest.raises(InputError, match="its rope"):
+        read_updates(config.parent, base=base)
+
+
 def test_quantised_bases_pickles_and_stray_tensors_are_refused(base, tmp_path):
     tiny.stock_checkpoint(base, adapter := tmp_path / "adapter", "lora")
     config = shutil.copytree(base, tmp_path / "four-bit") / "config.json"

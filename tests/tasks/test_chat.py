@@ -9,6 +9,7 @@ from arena_ray.evaluation.generation import Generator
 from arena_ray.evaluation.units import generations_name
 from arena_ray.models.chat import Chat, Message, Renderer
 from arena_ray.models.source import Source
+from arena_ray.tasks.graders import Grader
 from arena_ray.training.examples import transcripts_of
 
 ASK, REPLY = Message("user", "say 100"), Message("assistant", "sept é")
@@ -77,3 +78,11 @@ def test_a_base_model_ends_with_its_own_eos_and_can_be_asked_without_the_templat
     assert (bare.end, bare.stop, instruct.end) == (tiny.EOS, (tiny.END, tiny.EOS), tiny.END)
     assert bare.decode(bare.prompt([ASK], bare_for_base=True)) == "<|bos|>say 100"
     assert instruct.prompt([ASK], bare_for_base=True) == instruct.prompt([ASK])
+
+
+def test_thinking_that_the_template_opened_and_the_model_never_closed_is_not_graded(base):
+    chat, grader = renderer(base, template=tiny.TEMPLATE + "<think>\n"), Grader.named("bbh")
+    replies = [
+        chat.tokenizer.encode(x, add_special_tokens=False) for x in ("the answer is 7", "</think>the answer is 7")
+    ]
+    assert [grader.score(chat.reply(chat.prompt([ASK]), reply), {"target": "7"}) for reply in replies] == [0, 1]

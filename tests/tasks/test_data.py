@@ -96,6 +96,8 @@ TURNS = [{"role": "user", "content": "Add.\n\n1 2"}, {"role": "assistant", "cont
             {},
         ),
         ({"In": "Add.\n\n1 2", "meta": {"out": "3"}}, {"columns": {"prompt": "in", "response": "meta.out"}}),
+        ({"messages": TURNS[::-1], "q": "Add.\n\n1 2", "a": "3"}, {"columns": {"prompt": "q", "response": "a"}}),
+        ({"question": "no", "Question": "Add.\n\n1 2", "output": "3"}, {"columns": {"prompt": "Question"}}),
         ({"A": 1, "B": 2.0, "response": "3"}, {"prompt": "Add.\n\n{a} {B}"}),
     ],
 )

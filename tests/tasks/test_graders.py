@@ -173,3 +173,10 @@ def test_a_right_answer_scores_inside_a_thread_of_a_ray_worker(cluster):
             ).result()
 
     assert ray.get(in_thread.remote()) == 1
+
+
+def test_a_slow_import_does_not_count_against_the_limit(tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(1)\ndef grade(response, row):\n    return True\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with GradingPool(1, seconds=0.5) as pool:
+        assert pool.submit(Grader("slow:grade", "").score, "", {}).result() == 1

@@ -58,6 +58,13 @@ class Grader:
             return json.loads(json.dumps(dict(row), default=str))
         return self._module().gold(row)
 
+    def prepare(self) -> None:
+        """Import all that grading needs, which on a cold disk can take longer than the time limit."""
+        if ":" in self.name:
+            plugins.resolve(self.name)
+        elif library := getattr(self._module(), "library", None):
+            library()
+
     def grade(self, response: str, gold: dict[str, Any]) -> Verdict:
         response = after_thinking(response)
         if ":" not in self.name:

@@ -11,7 +11,7 @@ from arena_ray.tasks.row import Row, RowError, as_structure
 
 
 @cache
-def _checkers() -> Any:
+def library() -> Any:
     import langdetect
     import nltk
 
@@ -46,7 +46,7 @@ def gold(row: Row) -> dict[str, Any]:
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     """The score is the share of instructions that were strictly followed."""
-    checkers = _checkers()
+    checkers = library()
     example = checkers.InputExample(key=0, **gold)
     results = []
     for check in (checkers.test_instruction_following_strict, checkers.test_instruction_following_loose):

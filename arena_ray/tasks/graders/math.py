@@ -20,7 +20,7 @@ def gold(row: Row) -> dict[str, Any]:
 
 
 @cache
-def _library() -> Any:
+def library() -> Any:
     import math_verify
     from math_verify import parser
 
@@ -40,14 +40,14 @@ def _literal(text: str, **_: object) -> Any:
 
 @lru_cache(1024)
 def _parse(text: str) -> list[Any]:
-    return _library().parse(text, parsing_timeout=None)  # the grading process keeps the time
+    return library().parse(text, parsing_timeout=None)  # the grading process keeps the time
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     """The last box if there is one, else the answer that math-verify finds in the text."""
-    library, response = _library(), own_turn(response)
+    verify, response = library().verify, own_turn(response)
     box = last_box(response)
     with patch("sympy.parsing.sympy_parser.parse_expr", _literal):
         found = _parse(response if box is None else f"\\boxed{{{box}}}")
         expected = _parse(f"\\boxed{{{gold['answer'].strip('$')}}}")
-        return Verdict(float(library.verify(expected, found, timeout_seconds=None)), answered=bool(found))
+        return Verdict(float(verify(expected, found, timeout_seconds=None)), answered=bool(found))
