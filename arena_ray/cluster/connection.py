@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -40,6 +42,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         "RAY_worker_niceness": "0",
         "VLLM_HOST_IP": "127.0.0.1",
     }
@@ -69,7 +72,10 @@ def connect() -> Iterator[None]:
             stack.callback(ray.shutdown)
             own = {"address": "local", "num_cpus": _usable_cpus(), "include_dashboard": False} if private else {}
             job = ray.job_config.JobConfig(_py_driver_sys_path=list(plugins.folders))
+            on_terminate = signal.getsignal(signal.SIGTERM)
             ray.init(runtime_env={"env_vars": workers}, job_config=job, **own)
+            if threading.current_thread() is threading.main_thread() and on_terminate is not None:
+                signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place
             if private:
                 os.environ["HOME"] = workers["HOME"]
         yield

@@ -32,6 +32,7 @@ SAVED = {
     "french.csv": '\nsep=;\nquestion;answer;\n"Cafe\u0301, ou thé?\nDis-le";3,5;\nDeux?;2;\n',
     "tabs.tsv": 'answer\tquestion\n3.5\t"Café, ou thé?\nDis-le"\n2\tDeux?',
     "windows.jsonl": '\ufeff{"Question": "Café, ou thé?\\nDis-le", "Answer": 3.5}\r\n\r\n{"question": "Deux?", "answer": 2.0}',
+    "science.csv": 'question,answer\n"Café, ou thé?\nDis-le",3.50E+00\nDeux?,\uff12\n',
     "wrapped.json": json.dumps({"data": CLEAN[::-1]}, indent=1),
 }
 

@@ -2,18 +2,24 @@
 
 import logging
 import re
+from decimal import Decimal
 from functools import cache, lru_cache
 from typing import Any
 from unittest.mock import patch
 
 from arena_ray.tasks.graders.verdict import ANSWERS, Verdict, last_box, own_turn
-from arena_ray.tasks.row import Row, as_text
+from arena_ray.tasks.row import Row, RowError, as_text
 
 
 def gold(row: Row) -> dict[str, Any]:
     """A worked solution gives what follows GSM8K's `####`, or its last box."""
     answer = as_text(row.first(*ANSWERS, "solution"), "answer")
     answer = answer.rpartition("####")[2].strip() if "####" in answer else last_box(answer) or answer
+    answer = "".join(str(int(x)) if x.isdecimal() else x for x in answer)  # digits of any script
+    if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d{1,2}", answer):  # a spreadsheet's spelling, not Euler's number
+        answer = format(Decimal(answer).normalize(), "f")
+    if re.fullmatch(r"-?\d{1,3}(\.\d{3})+,\d+", answer):
+        raise RowError(f"its answer {answer} has a decimal comma; write it with a point and no other mark")
     if re.fullmatch(r"-?\$?\d{1,3}([, \u00a0\u202f]\d{3})+(\.\d+)?", answer):
         answer = re.sub(r"[^-\d.]", "", answer)
     return {"answer": answer}
