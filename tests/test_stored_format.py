@@ -1,10 +1,15 @@
 """A store that the first release wrote. Every later one must open it whole; never write it again."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
+from mlflow import MlflowClient
 
 import tiny
 from arena_ray import export, load_results
@@ -27,7 +32,9 @@ def test_its_tables_open_and_are_rebuilt_the_same_from_its_record(old, cli):
         assert len(after) == len(rows) > 0
         for was, now in zip(rows, after, strict=True):
             # Where the store lies has changed, and resamples follow NumPy's generator.
-            steady = [key for key in was if key not in ("checkpoint", "front_share") and not key.endswith(("_lo", "_hi"))]
+            steady = [
+                key for key in was if key not in ("checkpoint", "front_share") and not key.endswith(("_lo", "_hi"))
+            ]
             assert all(now[key] == pytest.approx(was[key]) for key in steady)
 
 
@@ -37,3 +44,21 @@ def test_its_checkpoints_export_as_they_did(old):
     for name, logits in expected.items():
         out = export(old / "store/checkpoints" / name, old / name, base=old / "base", alpha=0.5)
         assert tiny.logits(tiny.stock(out))[0, -1, :8].tolist() == pytest.approx(logits, abs=1e-4)
+
+
+def test_ui_serves_it_and_a_report_can_be_written_to_that_server(old, cli, monkeypatch):
+    assert cli("report", "tiny", "--storage", old / "store")[0] == 0
+    command = [sys.executable, "-c", "from arena_ray.cli import main; main()", "ui", "--storage", old / "store"]
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = re.search(r"http://127.0.0.1:\d+", server.stdout.readline())[0]
+            assert f"the points of tiny: {address}/#/experiments/1/runs" in server.stdout.readline()
+            monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "7")  # it is still starting
+            (client := MlflowClient(address)).rename_experiment("1", "embedded")
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+            status, said = cli("report", "tiny", "--storage", old / "store")
+            assert status == 0 and f"MLflow: {address}" in said and "warning" not in said
+            assert len(client.search_runs(["1"])) == len(client.search_runs(["2"])) == 1 + 3 + 10
+        finally:
+            for process in [*server.children(recursive=True), server]:
+                process.kill()

@@ -55,6 +55,13 @@ def _usable_cpus() -> int | None:
     return min(len(os.sched_getaffinity(0)), get_num_cpus()) if hasattr(os, "sched_getaffinity") else None
 
 
+def _name_own_cluster() -> None:
+    """Without this, Ray Train's helpers search the machine for a cluster, and can pick someone else's."""
+    import ray
+
+    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+
+
 @contextmanager
 def connect() -> Iterator[None]:
     """Leaving the block ends every actor and task that was started in it, and a private Ray with them."""
@@ -73,7 +80,9 @@ def connect() -> Iterator[None]:
             own = {"address": "local", "num_cpus": _usable_cpus(), "include_dashboard": False} if private else {}
             job = ray.job_config.JobConfig(_py_driver_sys_path=list(plugins.folders))
             on_terminate = signal.getsignal(signal.SIGTERM)
-            ray.init(runtime_env={"env_vars": workers}, job_config=job, **own)
+            ray.init(
+                runtime_env={"env_vars": workers, "worker_process_setup_hook": _name_own_cluster}, job_config=job, **own
+            )
             if threading.current_thread() is threading.main_thread() and on_terminate is not None:
                 signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place
             if private:

@@ -41,7 +41,10 @@ class _Suggestions(OptunaSearch):
         super().on_trial_complete(trial_id, result if scored else None, error or not scored)
 
     def save(self, checkpoint_path: str) -> None:
-        """The store holds the suggestions."""
+        """The store holds the suggestions, so Tune need keep no copy of this searcher."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
 
 
 def run_grid(context: Context, trials: Sequence[Trial]) -> None:

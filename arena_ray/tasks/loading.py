@@ -185,5 +185,7 @@ def _grader_for(rows: Sequence[Row]) -> str:
     answers = [str(row.get(column)).strip() for row in rows if not is_blank(row.get(column))]
     if all(re.fullmatch(r"[A-J]", answer) for answer in answers):
         return "choice"
-    mathematical = sum(bool(re.search(r"^[-+$\d.,/%\s]+([eE][-+]?\d+)?$|####|\\[a-z]{2,}", answer)) for answer in answers)
+    mathematical = sum(
+        bool(re.search(r"^[-+$\d.,/%\s]+([eE][-+]?\d+)?$|####|\\[a-z]{2,}", answer)) for answer in answers
+    )
     return "math" if 2 * mathematical > len(answers) else "nq"

@@ -96,16 +96,13 @@ def test_new_weights_reach_a_cached_prefix_and_a_tied_head_even_across_sleep(eng
     assert completion.version == "tuned"
 
 
-def test_a_cache_that_cannot_be_reset_is_an_error(engine, sampler, monkeypatch):
+def test_a_load_that_fails_leaves_the_engine_refusing_work(engine, sampler, monkeypatch):
+    tensors = load_file(sampler.folder / "model.safetensors")
     if hasattr(engine, "_llm"):
         monkeypatch.setattr(engine._llm, "reset_prefix_cache", lambda: False)
         with pytest.raises(RuntimeError, match="prefix cache"):
-            engine.load(load_file(sampler.folder / "model.safetensors").items(), "again")
+            engine.load(tensors.items(), "stale cache")
         assert engine.version is None
-
-
-def test_an_incomplete_load_leaves_the_engine_refusing_work(engine, sampler):
-    tensors = load_file(sampler.folder / "model.safetensors")
     with pytest.raises(RuntimeError, match="lack"):
         engine.load([item for item in tensors.items() if "1.mlp.down" not in item[0]], "part")
     with pytest.raises(RuntimeError, match="no complete set of weights"):
@@ -130,4 +127,5 @@ def test_after_an_update_and_a_sync_the_engine_is_the_trainer(sampler, name):
     assert (learner.logprobs(batch) - before).abs().max() > 5e-3
     torch.testing.assert_close(found, learner.logprobs(batch), atol=1e-3, rtol=0)
     header = 150 * len(learner.optimizer.parameters)  # a name and a shape for each tensor
-    assert 0.6 * 4 * learner.trainable_params <= rollouts.metrics["sync_bytes"] <= 4 * learner.trainable_params + header
+    size = 4 * learner.trainable_params + header
+    assert (0.6 if name == "adalora" else 0.9) * (size - header) <= rollouts.metrics["sync_bytes"] <= size

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 import weakref
 
 import peft
@@ -82,3 +85,19 @@ def test_a_refused_export_writes_and_loses_nothing(base, tmp_path, cli):
     status, said = cli("export", "tuned", "--out", "tuned")
     assert status == 2 and "not an empty folder" in said and (tmp_path / "tuned/adapter_config.json").exists()
     assert cli("export", "tuned", "--variant", "block_drop", "--set", "p=5e-1", "--out", "out")[0] == 0
+
+
+def test_stock_vllm_loads_an_export(base, tmp_path):
+    pytest.importorskip("vllm")
+    live = tiny.stock_checkpoint(base, tmp_path / "tuned", "oft", modules_to_save=["lm_head"])
+    code = """
+import sys, vllm
+llm = vllm.LLM(sys.argv[1], dtype="float32", enforce_eager=True, kv_cache_memory_bytes=2**26, distributed_executor_backend="uni")
+(output,) = llm.generate({"prompt_token_ids": [5, 6, 7]}, vllm.SamplingParams(temperature=0, max_tokens=6))
+print("tokens", *output.outputs[0].token_ids)
+"""
+    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    command = [sys.executable, "-c", code, export(tmp_path / "tuned", tmp_path / "out")]
+    said = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    expected = live.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6)[0, 3:].tolist()
+    assert " ".join(map(str, ["tokens", *expected])) in said
