@@ -13,6 +13,8 @@ from mlflow import MlflowClient
 
 import tiny
 from arena_ray import export, load_results
+from arena_ray.evaluation.record import SweepRecord
+from arena_ray.store.files import Store
 
 TABLES = ("results", "pooled", "benchmarks", "spectra")
 
@@ -62,3 +64,17 @@ def test_ui_serves_it_and_a_report_can_be_written_to_that_server(old, cli, monke
         finally:
             for process in [*server.children(recursive=True), server]:
                 process.kill()
+
+
+def test_the_papers_figures_stand_beside_ours_and_are_labelled(old, cli):
+    record = SweepRecord.load(store := Store(str(old / "store")), "tiny")
+    record.model_copy(update={"published": True}).save(store)
+    assert cli("report", "tiny", "--storage", old / "store")[0] == 0
+    page = (old / "store/sweeps/tiny/report.html").read_text()
+    assert (
+        page.index("The tuned models")
+        < page.index("own Table 2")
+        < page.index("46.93 (+11.63)")
+        < page.index("own Table 3")
+    )
+    assert "Not measured here" in page and "48.37" not in page  # a GRPO row, which this sweep has none of
