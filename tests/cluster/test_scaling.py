@@ -14,6 +14,7 @@ from arena_ray.training import loop
 
 pytestmark = pytest.mark.cluster
 
+COMMANDS = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 RAY = str(Path(sys.executable).with_name("ray"))
 
 
@@ -87,6 +88,11 @@ def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tm
         },
         "head_node_type": "head",
         "auth": {},
+        "upscaling_speed": 1.0,
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        "file_mounts_sync_continuously": False,
+        **{f"{name}_commands": [] for name in COMMANDS},
     }
     (tmp_path / "beside.py").write_text("def grade(response, row):\n    return '7' in response\n")
     sweep = tiny.sweep(
@@ -104,6 +110,7 @@ def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tm
             f"--dashboard-port={dashboard}",
             f"--autoscaling-config={tmp_path}/cluster.yaml",
             "--num-cpus=0",
+            f"--dashboard-agent-listen-port={tiny.free_port()}",
         )
         head = psutil.Popen(
             [RAY, "start", "--head", "--block", *options],
