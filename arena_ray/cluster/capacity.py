@@ -1,10 +1,12 @@
 """What each worker asks of the cluster, and whether the cluster can ever give it."""
 
+import json
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.experimental import internal_kv
 
 from arena_ray.config.schema import Resources
 from arena_ray.errors import InputError
@@ -59,6 +61,12 @@ def _possible_nodes() -> list[tuple[dict[str, float], float]]:
     return [(dict(group.resources), math.inf if group.max_count < 0 else group.max_count) for group in groups]
 
 
+def _first_autoscaler_runs() -> bool:
+    """Ray's first autoscaler does not say what it may start. On a fixed cluster it only mirrors each node's id."""
+    status = json.loads(internal_kv._internal_kv_get(ray._private.ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    return any(not name.startswith("node_") for name in status.get("autoscaler_report", {}).get("active_nodes", {}))
+
+
 def find_slot(resources: Resources, workers: int) -> tuple[Slot, str | None]:
     """The slot, and a remark on what the sweep waits for or leaves idle. A request that cannot be met is refused."""
     live, possible = _live_nodes(), _possible_nodes()
@@ -68,7 +76,7 @@ def find_slot(resources: Resources, workers: int) -> tuple[Slot, str | None]:
     if slot.count_in(live) >= workers:
         idle = not resources.gpu and any(node.get("GPU") for node, _ in live)
         return slot, "this cluster's GPUs are idle: --profile gpu or --profile paper would use them" if idle else None
-    if slot.count_in(possible) >= workers:
+    if slot.count_in(possible) >= workers or (not possible and _first_autoscaler_runs()):
         return slot, f"waiting for the autoscaler to add nodes with room for {wanted}"
     has = {name: sum(node.get(name, 0) for node, _ in live) for name in ("CPU", "GPU")}
     raise InputError(
