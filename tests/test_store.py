@@ -44,6 +44,9 @@ def test_a_torn_table_is_no_result_and_can_be_written_again(store, damage):
     assert not store.has_table("t.parquet")
     store.write_table("t.parquet", TWO)
     assert store.read_table("t.parquet").equals(TWO)
+    for _ in range(2):
+        store.remove_file("t.parquet")
+    assert store.read("t.parquet") is None
 
 
 def test_a_torn_or_abandoned_folder_is_no_result(store):

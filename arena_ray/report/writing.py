@@ -53,7 +53,8 @@ def write_report(
     files |= {"report.html": page.render(sweep=sweep, sections=sections, overview=overview, config=config).encode()}
     files |= {"config.json": config.encode()}
     for part in ("figures", "tables"):  # an earlier grid's files must not pass for this one's
-        store.remove(f"{folder}/{part}")
+        for name in {f"{part}/{name}" for name in store.names(f"{folder}/{part}")} - set(files):
+            store.remove_file(f"{folder}/{name}")
     for name, content in files.items():
         store.write(f"{folder}/{name}", content)
     return files
@@ -67,6 +68,8 @@ def _write_parquet(store: Store, folder: str, arenas: Sequence[ArenaResults]) ->
     }
     if analysed := [arena.spectra for arena in arenas if arena.spectra is not None]:
         found["spectra"] = pa.concat_tables(analysed)
+    else:
+        store.remove_file(f"{folder}/spectra.parquet")
     for name, table in found.items():
         store.write_table(f"{folder}/{name}.parquet", table, replace=True)
 

@@ -203,6 +203,10 @@ class Store:
             with suppress(FileNotFoundError):
                 self.fs.delete_dir(self._path(name))
 
+    def remove_file(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.delete_file(self._path(name))
+
     def local_folder(self, name: str = "") -> Path:
         """A home for logs and MLflow's database, which an object store cannot hold."""
         folder = (Path(self.root) if self.is_local else local_cache("stores", key_of(self.uri))) / name
