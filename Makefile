@@ -44,7 +44,7 @@ lint: .venv/tools
 
 # DATA_DIR may name a folder that holds GSM8K, SVAMP, IFEval and NQ-open; otherwise they come from the Hub.
 bench: .venv-bench/installed
-	PYTHONPATH=.venv-bench $(BIN)/python -m benchmarks.run $(ONLY)
+	PYTHONPATH=.venv-bench:tests $(BIN)/python -m benchmarks.run $(ONLY)
 
 # The peers lie in a folder of their own, so that both sides share one torch, transformers and peft.
 .venv-bench/installed: .venv/tools requirements/peers.txt

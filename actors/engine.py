@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -102,8 +102,7 @@ class Engine(ABC):
         return self.max_length - len(tokens)
 
     def _fit(self, request: Request) -> Request:
-        max_tokens = min(request.max_tokens, self._room_after(request.prompt))
-        return Request(request.prompt, max_tokens, request.stop, request.temperature, request.seed)
+        return replace(request, max_tokens=min(request.max_tokens, self._room_after(request.prompt)))
 
     @abstractmethod
     def _begin_load(self) -> set[str]:

@@ -75,9 +75,9 @@ def report(
     from arena_ray.commands.report import run
 
     store = _store(storage)
-    run(
-        name if name in store.names("sweeps") and not sets else _config(name, profile, sets, data_dir).sweep.name, store
-    )
+    if sets or name not in store.names("sweeps"):  # a file, which says what its sweep is called
+        name = _config(name, profile, sets, data_dir).sweep.name
+    run(name, store)
 
 
 @app.command()
@@ -143,16 +143,8 @@ def export(
     """Write one point of a checkpoint as a plain Hugging Face model."""
     from arena_ray.commands.export import run
 
-    run(
-        checkpoint,
-        base,
-        data_dir,
-        variant,
-        [*(sets or []), *([] if alpha is None else [f"alpha={alpha}"])],
-        out,
-        dtype,
-        adapter,
-    )
+    options = (sets or []) + ([] if alpha is None else [f"alpha={alpha}"])
+    run(checkpoint, base, data_dir, variant, options, out, dtype, adapter)
 
 
 @app.command()

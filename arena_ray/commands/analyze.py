@@ -40,10 +40,8 @@ def run(
     for name in names:
         checkpoint = Checkpoint.open(name, base, data_dir)
         checkpoint.verify()
-        digest, modules = (
-            checkpoint.base.digest(),
-            select_modules(Architecture.of_config(checkpoint.base.config()), *selection),
-        )
+        digest = checkpoint.base.digest()
+        modules = select_modules(Architecture.of_config(checkpoint.base.config()), *selection)
         key = key_of(digest, checkpoint.digest())
         opened[name] = checkpoint, key, modules
         for module in (module for module in modules if not store.has_table(spectrum_name(key, module))):

@@ -36,8 +36,7 @@ def publish(store: Store, record: SweepRecord, terminal: Terminal) -> list[Arena
             terminal.table(tables.points(arena))
         for line in answer(record, arena).lines():
             terminal.say(line)
-        failures = {(row["trial_label"], row["error"] or "not run yet") for row in arena.rows if row["status"] != "ok"}
-        for label, error in sorted(failures):
+        for label, error in arena.failures():
             terminal.say(f"no result for {label}: {error}")
     program = "arena-ray" if which("arena-ray") else shlex.quote(str(Path(sys.executable).with_name("arena-ray")))
     terminal.say(f"\nreport: {store.address(f'{folder}/report.html')}")

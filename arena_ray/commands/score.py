@@ -12,7 +12,7 @@ from actors.grading import GradingPool
 from arena_ray.errors import ArenaError, InputError
 from arena_ray.tasks.files import read_rows
 from arena_ray.tasks.graders import TIME_LIMIT, Grader, Verdict
-from arena_ray.tasks.graders.batch import grade_all, mean_extras
+from arena_ray.tasks.graders.batch import grade_all, mean_extras, weight_of
 from arena_ray.tasks.row import RowError, as_text, is_blank
 
 MAX_PROCESSES = 8
@@ -40,7 +40,7 @@ def run(name: str, file: Path, out: Path | None) -> dict[str, Any]:
         raise ArenaError(f"the grader failed on every row: {errors[0]}")
     if out:
         out.write_text("".join(json.dumps(_line(*pair)) + "\n" for pair in zip(verdicts, errors, strict=True)))
-    weights = [len(gold.get("instruction_id_list", "1")) for _, gold in replies]
+    weights = [weight_of(gold) for _, gold in replies]
     summary: dict[str, Any] = {
         "n": len(rows),
         "accuracy": 100 * np.average([x.score for x in verdicts], weights=weights),

@@ -1,13 +1,14 @@
 """KL from the base, and the activation measures, for points that share a base."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 
-from actors.engine import EngineSetup, Request
+from actors.engine import Request
 from actors.transformers_engine import TransformersEngine
 from arena_ray.analysis.probe import Probe
+from arena_ray.evaluation.generation import engine_for
 from arena_ray.evaluation.units import Point
 from arena_ray.models.chat import Message, Renderer, Transcript
 from arena_ray.models.weights import Weights
@@ -49,8 +50,8 @@ def probe_prompts(benchmarks: Sequence[Benchmark], count: int) -> list[Prompt]:
 def probe_points(store: Store, probes: ProbeSet, points: Sequence[Point]) -> None:
     """The text is each prompt with the start of the base's greedy reply."""
     spec, renderer = points[0].engine, Renderer(points[0].chat)
-    config = {"tie_word_embeddings": spec.tied}
-    engine = TransformersEngine(EngineSetup(str(spec.base.folder()), spec.dtype, spec.max_length, config))
+    engine = engine_for(replace(spec, kind="transformers"))
+    assert isinstance(engine, TransformersEngine)
     base = Weights.of_model(spec.base.folder())
     engine.load(Merge(base, {}, engine.dtype, engine.device, untie=not spec.tied), "base")
     ready = {}

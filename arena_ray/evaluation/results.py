@@ -18,6 +18,7 @@ from arena_ray.evaluation.record import ROLES, ArenaRecord, PointRecord, SweepRe
 from arena_ray.evaluation.scores import Scores, read_scores
 from arena_ray.store.files import Store
 
+_TRIAL_LABELS = ("model", "domain", "algorithm", "trial", "trial_label", "seed")
 _RATES = ("truncated", "no_answer", "grader_errors")
 _PROBES = ("kl", "drift", "relative_drift", "directional_drift", "procrustes", "gram_distortion", "cka")
 _PER_ROLE: tuple[str, ...] = ("", "_delta", "_delta_lo", "_delta_hi", "_select", "_select_delta")
@@ -46,6 +47,10 @@ class ArenaResults:
     benchmarks: list[Row] = field(default_factory=list)
     histories: dict[str, list[dict[str, float]]] = field(default_factory=dict)
     spectra: pa.Table | None = None
+
+    def failures(self) -> list[tuple[str, str]]:
+        """The trials that lack a point, each with the cause."""
+        return sorted({(x["trial_label"], x["error"] or "not run yet") for x in self.rows if x["status"] != "ok"})
 
 
 def collect(store: Store, sweep: SweepRecord) -> list[ArenaResults]:
@@ -113,10 +118,7 @@ def _compare(
         if arena.probe and (probed := store.read_json(probe_name(row["point"], arena.probe))):
             row |= probed["measures"]
         percent = comparison.in_percent(scores.values)
-        labels = {
-            name: row[name]
-            for name in ("model", "domain", "algorithm", "trial", "trial_label", "seed", "point", "point_label")
-        }
+        labels = {name: row[name] for name in (*_TRIAL_LABELS, "point", "point_label")}
         for x in arena.benchmarks:
             about = {"benchmark": x.name, "role": x.role, "grader": x.grader, "questions": len(x.weights)}
             score = float(np.average(percent[x.name], weights=x.weights))
@@ -155,21 +157,8 @@ def _spectra(store: Store, arena: ArenaRecord, rows: list[Row]) -> pa.Table | No
     for trial in arena.trials:
         for checkpoint in trial.checkpoints:
             table, row = read_spectra(store, checkpoint.key, arena.modules), first[trial.key, checkpoint.step]
-            for name in (
-                "checkpoint",
-                "model",
-                "domain",
-                "algorithm",
-                "method",
-                "trial",
-                "trial_label",
-                "seed",
-                "step",
-                "final",
-            ):
-                table = table.append_column(
-                    SCHEMA.field(name), pa.repeat(pa.scalar(row[name], SCHEMA.field(name).type), len(table))
-                )
+            for column in map(SCHEMA.field, ("checkpoint", *_TRIAL_LABELS, "method", "step", "final")):
+                table = table.append_column(column, pa.repeat(pa.scalar(row[column.name], column.type), len(table)))
             tables.append(table)
     return pa.concat_tables(tables) if any(map(len, tables)) else None
 

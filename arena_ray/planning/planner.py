@@ -96,10 +96,11 @@ class Planner:
 
     def add_all(self) -> list[Trial]:
         """All that is known before a search: the grid, and the checkpoints from elsewhere."""
-        for candidate in self.candidates[: 1 if self.searches else 0]:
-            self._arena(candidate.subject.model, candidate.subject.domain)
-        for candidate in [] if self.searches else self.candidates:
-            self.add(candidate)
+        if self.searches:
+            self._arena(self.subjects[0].model, self.subjects[0].domain)
+        else:
+            for candidate in self.candidates:
+                self.add(candidate)
         models = tuple(dict.fromkeys(subject.model for subject in self.subjects))
         for entry in self.sweep.checkpoints:
             checkpoint, model = self.inputs.checkpoint(entry, models)

@@ -37,11 +37,16 @@ class Curves:
 
     def pictures(self) -> Iterator[Picture]:
         both, traced = len(self._roles) == 2, any(len(rows) > 2 for rows in self._lines.values())
-        yield from [self.trade_off()] if both else []
-        yield from [self.alpha_curves()] if traced else []
-        yield from [self.dual_axes()] if traced and both else []
-        yield from [self.trajectories()] if both and not all(row["final"] for row in self._tuned) else []
-        yield from [self.training()] if any(self._arena.histories.values()) else []
+        if both:
+            yield self.trade_off()
+        if traced:
+            yield self.alpha_curves()
+        if both and traced:
+            yield self.dual_axes()
+        if both and not all(row["final"] for row in self._tuned):
+            yield self.trajectories()
+        if any(self._arena.histories.values()):
+            yield self.training()
 
     def trade_off(self) -> Picture:
         figure, (axes,) = style.panels(1, size=(9, 4.4))

@@ -49,18 +49,5 @@ class Table:
         header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in [self.header, *self.rows])
         begin = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"
         caption = rf"\caption{{{plain(self.title)}. {plain(self.note)}}}"
-        return "\n".join(
-            [
-                r"\begin{table}",
-                begin,
-                r"\hline",
-                header,
-                r"\hline",
-                *rows,
-                r"\hline",
-                r"\end{tabular}",
-                caption,
-                r"\end{table}",
-                "",
-            ]
-        )
+        tabular = [begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+        return "\n".join([r"\begin{table}", *tabular, caption, r"\end{table}", ""])

@@ -15,10 +15,8 @@ from arena_ray.report.formats import Table
 from arena_ray.report.naming import count, interval, number, point_name, tasks, trial_name
 
 FEWEST_TO_CORRELATE = 5
-_WEIGHT_MEASURES = [f"{x}{y}_fluctuation" for y in ("", "_relative") for x in ("retention", "energy")] + [
-    "stable_rank",
-    "rho",
-]
+_FLUCTUATIONS = [f"{x}{y}_fluctuation" for y in ("", "_relative") for x in ("retention", "energy")]
+_WEIGHT_MEASURES = [*_FLUCTUATIONS, "stable_rank", "rho"]
 
 
 def _with_change(row: Row, role: str) -> str:
@@ -157,16 +155,11 @@ def predictors(arena: ArenaResults) -> Table | None:
         if len(pairs) >= FEWEST_TO_CORRELATE:
             values, changes = np.array(sorted(pairs)).T
             rho, low, high = rank_correlation(values, -changes)
-            found += (
-                []
-                if np.isnan(rho)
-                else [(-abs(rho), name, f"{rho:+z.2f}", f"[{low:+z.2f}, {high:+z.2f}]", str(len(pairs)))]
-            )
+            if not np.isnan(rho):
+                found.append((-abs(rho), name, f"{rho:+z.2f}", f"[{low:+z.2f}, {high:+z.2f}]", str(len(pairs))))
+    if not found:
+        return None
     note = "Spearman's correlation with the loss of general score. Points of one trial are not independent, so the "
     note += f"intervals are optimistic. {tasks(arena.record)}"
     rows = [list(row[1:]) for row in sorted(found)]
-    return (
-        Table("predictors", "What predicts forgetting", ["measure", "correlation", "95%", "points"], rows, note)
-        if rows
-        else None
-    )
+    return Table("predictors", "What predicts forgetting", ["measure", "correlation", "95%", "points"], rows, note)

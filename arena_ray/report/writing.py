@@ -44,8 +44,7 @@ def write_report(
         )
         verdict = answer(sweep, arena)
         blocks = _place(_blocks(arena, verdict.point, screening), prefix, files) if len(arena.pooled) > 1 else []
-        failed = sorted({(x["trial_label"], x["error"] or "not run yet") for x in arena.rows if x["status"] != "ok"})
-        about = {"record": record, "tasks": tasks(record), "answer": verdict, "failed": failed}
+        about = {"record": record, "tasks": tasks(record), "answer": verdict, "failed": arena.failures()}
         sections.append(about | {"blocks": blocks, "lost": lost_examples(store, arena)})
     overview = _place(_overview(sweep, arenas), "", files)
     page = Environment(loader=PackageLoader("arena_ray.report", ""), autoescape=True).get_template("report.html")

@@ -1,6 +1,7 @@
 """The shipped training sets and benchmarks."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -68,6 +69,14 @@ def _pubmedqa(data_dir: Path) -> Iterator[Row] | None:
     )
 
 
+def _worked_sums(rows: Iterable[Row]) -> Iterator[Row]:
+    """ASDiv's problems whose formula is plain arithmetic, such as `2*9+3=21`. That formula is the reply."""
+    for row in rows:
+        if found := re.fullmatch(r"[-+*/()\d. ]+= *([\d.]+)", row.first("formula").strip()):
+            question = f"{row.first('body')} {row.first('question')}"
+            yield Row({"question": question, "response": found[0], "answer": found[1]}, row.origin)
+
+
 def _arena_data(name: str, grader: str) -> Entry:
     file = f"data/{name}/train.parquet"
     return Entry(Hub("SphereLab/PEFTArena-data", file=file).rows, grader, local=_file(file))
@@ -79,6 +88,7 @@ TRAINING_SETS: dict[str, Entry] = {
     "openr1": _arena_data("openr1-50k", "math"),
     "medthink": _arena_data("medthink-23k", "choice"),
     "gsm8k": Entry(Hub("openai/gsm8k", "train", "main").rows, "math", REASON, _file("math/gsm8k/train*.jsonl")),
+    "asdiv": Entry(Hub("EleutherAI/asdiv", "validation").rows, "math", None, _file("math/asdiv/*.jsonl"), _worked_sums),
 }
 
 BENCHMARKS: dict[str, Entry] = {

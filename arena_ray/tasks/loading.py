@@ -13,6 +13,7 @@ from arena_ray.tasks import schemas
 from arena_ray.tasks.catalog import BENCHMARKS, TRAINING_SETS, Entry
 from arena_ray.tasks.files import SUFFIXES, read_rows, suffix_of
 from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.graders.batch import weight_of
 from arena_ray.tasks.graders.verdict import ANSWERS
 from arena_ray.tasks.hub import Hub
 from arena_ray.tasks.row import BlankError, Row, RowError, is_blank
@@ -159,9 +160,9 @@ class Task:
 
 
 def weights_of(questions: Sequence[Example]) -> tuple[float, ...]:
-    """Every group counts the same, and within IFEval every instruction."""
+    """Every group counts the same."""
     sizes = Counter(question.group for question in questions)
-    return tuple(len(x.gold.get("instruction_id_list", "1")) / sizes[x.group] for x in questions)
+    return tuple(weight_of(x.gold) / sizes[x.group] for x in questions)
 
 
 def _sample(examples: Sequence[Example], limit: int | None) -> list[Example]:

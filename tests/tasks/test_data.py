@@ -205,6 +205,12 @@ SPLITS = {
     },
     ("google-research-datasets/nq_open", None, "validation"): {"question": "Q", "answer": ["2"]},
     **{("openai/gsm8k", "main", split): {"question": "Q?", "answer": "so\n#### 2"} for split in ("train", "test")},
+    ("EleutherAI/asdiv", None, "validation"): {
+        "body": "B.",
+        "question": "Q?",
+        "answer": "2 (cats)",
+        "formula": "5-3=2 ",
+    },
     **{(bbh.REPOSITORY, path.stem, "test"): {"input": "Q?", "target": "(B)"} for path in bbh._definitions()},
 }
 

@@ -20,6 +20,11 @@ def grade_all(
             yield Verdict(0.0), str(error)
 
 
+def weight_of(gold: dict[str, Any]) -> int:
+    """IFEval's score counts instructions, and every other counts questions."""
+    return len(gold["instruction_id_list"]) if "instruction_id_list" in gold else 1
+
+
 def mean_extras(extras: Sequence[dict[str, float]], weights: Sequence[float]) -> dict[str, float]:
     """In percent. IFEval's prompt-level figures count every prompt once; the rest follow the weights."""
     return {
