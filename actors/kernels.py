@@ -1,4 +1,4 @@
-"""Matrix products in fp32 through oneDNN, which on AMD processors is up to twice as fast as torch's default."""
+"""Matrix products in fp32 through oneDNN, which on AMD processors with AVX-512 is twice as fast as torch's default."""
 
 import platform
 from functools import partial
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
 _MIN_WEIGHT_SIZE = 2**16  # below this the call costs more than it saves
+_FEW_ROWS = 64
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -36,9 +37,14 @@ class _OneDnnLinear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, by the faster kernel."""
     plain_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if _AVAILABLE and plain_fp32 and weight.numel() >= _MIN_WEIGHT_SIZE:
+    rows = x.shape[:-1].numel()
+    if not (_AVAILABLE and plain_fp32 and rows > 1 and weight.numel() >= _MIN_WEIGHT_SIZE):
+        return nn.functional.linear(x, weight, bias)
+    if torch.is_grad_enabled() or rows > _FEW_ROWS:
         return _OneDnnLinear.apply(x, weight, bias)
-    return nn.functional.linear(x, weight, bias)
+    # The kernel repacks its second operand, which in decoding had better be the few rows than the weight.
+    output = _product(weight, x.reshape(rows, -1)).T.contiguous().view(*x.shape[:-1], -1)
+    return output if bias is None else output + bias
 
 
 def _forward(module: nn.Linear, x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
+import torch
 
 import tiny
 from arena_ray.cluster.connection import connect
@@ -12,6 +13,7 @@ os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 for name in ("ARENA_PROFILE", "ARENA_STORAGE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
     os.environ.pop(name, None)
+torch.set_num_threads(1)  # tiny models gain nothing from more, and on a busy machine threads wait for each other
 
 
 @pytest.hookimpl(wrapper=True)

@@ -57,3 +57,11 @@ def test_the_fast_linear_has_the_value_and_gradients_of_torchs():
     found, expected = (f(*inputs) for f in (kernels.linear, torch.nn.functional.linear))
     grads = [torch.autograd.grad(output.square().mean(), inputs) for output in (found, expected)]
     torch.testing.assert_close([found, grads[0]], [expected, grads[1]], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 100])
+@torch.no_grad()
+def test_the_kernel_for_decoding_gives_torchs_product(rows):
+    x, weight, bias = torch.randn(rows, 1, 256), torch.randn(300, 256), torch.randn(300)
+    expected = torch.nn.functional.linear(x, weight, bias)
+    torch.testing.assert_close(kernels.linear(x, weight, bias), expected, atol=1e-4, rtol=1e-4)
