@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+import threading
 from pathlib import Path
 from uuid import uuid4
 
@@ -73,10 +76,15 @@ def cli(capsys, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def s3_server():
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield "{}:{}".format(*server.get_host_and_port())
-    server.stop()
+    """In a process of its own, since vLLM cannot start in one that has imported Flask."""
+    port = tiny.free_port()
+    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
+        next(line for line in server.stderr if "Running on" in line)
+        threading.Thread(target=server.stderr.read, daemon=True).start()
+        yield f"127.0.0.1:{port}"
+        server.kill()
+        server.wait()
 
 
 @pytest.fixture
