@@ -17,9 +17,9 @@ class Pissa(Lora):
     def triplets(self, rank: int) -> slice:
         return slice(0, rank)
 
-    def first_factors(self, weight: Tensor, rank: int, gain: float) -> tuple[Tensor, Tensor]:
+    def first_factors(self, basis: Basis, rank: int, gain: float) -> tuple[Tensor, Tensor]:
         """B0 and A0, such that gain B0 A0 is the chosen part of W."""
-        basis, chosen = Basis.of(weight), self.triplets(rank)
+        chosen = self.triplets(rank)
         root = (basis.s[chosen] / gain).sqrt()
         return basis.u[:, chosen] * root, (basis.v[:, chosen] * root).T.contiguous()
 
@@ -35,7 +35,7 @@ class Pissa(Lora):
         gain = self.numerator / self.rank
         for layer in map(model.get_submodule, modules):
             weight = layer.base_layer.weight
-            b, a = self.first_factors(weight, self.rank, gain)
+            b, a = self.first_factors(Basis.of(weight), self.rank, gain)
             layer.lora_B["default"].weight.data, layer.lora_A["default"].weight.data = b.clone(), a.clone()
             layer.first_factors = {"first_B": b, "first_A": a}
             weight.data = (weight.float() - gain * b @ a).to(weight.dtype)
@@ -71,7 +71,9 @@ class Pissa(Lora):
         if "first_A" in site.parts:
             b, a = site.take("first_B"), site.take("first_A")
         elif site.config.get("init_lora_weights") == "pissa" and tuned.fits(site.shape):
-            b, a = self.first_factors(site.base[site.weight], len(tuned.a), tuned.gain)
+            # peft trained on what its fp32 SVD left of W, rounding included.
+            u, s, vt = torch.linalg.svd(site.base[site.weight].float(), full_matrices=False)
+            b, a = self.first_factors(Basis(u, s, vt.T), len(tuned.a), tuned.gain)
         else:
             return {site.weight: tuned}
         # BA - B0 A0 = (B - B0) A + B0 (A - A0): the large, nearly equal products are never formed.

@@ -107,7 +107,7 @@ def test_each_method_starts_at_the_base_trains_its_own_tensors_in_fp32_and_learn
         if "lora_E" not in key
     )
     assert all(x.dtype == torch.float32 for _, x in learner.optimizer.moments())
-    assert [step(learner, 5e-3)["loss"] for _ in range(6)][-1] < losses[0]
+    assert [step(learner, 2e-2)["loss"] for _ in range(6)][-1] < losses[0] - 0.01  # well above the noise of bf16
 
 
 @pytest.mark.parametrize(("name", "part"), [("pissa", slice(0, 4)), ("milora", slice(-4, None))])
