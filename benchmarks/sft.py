@@ -16,6 +16,7 @@ from benchmarks.summary import entry
 from benchmarks.turns import alternate
 
 BATCH, RATE = 8, 2e-4
+SMALL_PASSES = {"micro_batch_tokens": 256}  # about one row, as TRL holds at its best
 TRL = {
     "default": {"per_device_train_batch_size": BATCH},
     "single": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "gradient_checkpointing": False},
@@ -31,10 +32,9 @@ def tokens_of(rows, step):
     return sum(len(row.tokens) for row in rows[step * BATCH : (step + 1) * BATCH])
 
 
-def ours(clock, method, onednn, steps):
-    kernels._AVAILABLE &= onednn
+def ours(clock, method, settings, steps):
     rows, model = transcripts(steps), load_decoder(inputs.folder(), torch.float32, default_device())
-    learner = Learner(model, METHODS[method]().for_rl(), Sft(), steps)
+    learner = Learner(model, METHODS[method]().for_rl(), Sft(**settings), steps)
     objective = SftObjective(learner, lambda row: [rows[row]])
     for step in range(steps):
         clock.start()
@@ -114,15 +114,19 @@ def product_rate():
 def run(rounds):
     results = {}
     for method in ("lora", "oft"):
-        sides = {"ours": ["ours", method, True], "single": ["trl", method, "single", False]}
+        sides = {"ours": ["ours", method, {}], "single": ["trl", method, "single", False]}
         sides["single with our kernel"] = ["trl", method, "single", True]
         if method == "lora":
+            sides["ours in small passes"] = ["ours", method, SMALL_PASSES]
             sides["default"] = ["trl", method, "default", False]
         laps, first = alternate(__name__, sides, rounds)
         assert all(abs(lap["loss"] - first["ours"]["loss"]) < 1e-3 for lap in first.values()), first
-        same_kernel = entry(laps["ours"], laps["single with our kernel"])["ratio"]
+        tuned = laps.get("ours in small passes", laps["ours"])
         results[f"{'sft' if method == 'lora' else 'oft'}_vs_trl_tuned"] = entry(
-            laps["ours"], laps["single"], ratio_with_one_kernel=same_kernel
+            tuned,
+            laps["single"],
+            ratio_at_our_defaults=entry(laps["ours"], laps["single"])["ratio"],
+            ratio_with_one_kernel=entry(tuned, laps["single with our kernel"])["ratio"],
         )
         if method == "lora":
             results["sft_vs_trl_default"] = entry(laps["ours"], laps["default"])
