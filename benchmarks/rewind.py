@@ -1,0 +1,81 @@
+"""`arena-ray rewind` on adapters that stock peft over-trained, against scoring every candidate in full."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import peft
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+from arena_ray import load_results
+from arena_ray.commands import rewind, sweep
+from arena_ray.store.files import Store
+from arena_ray.tasks.loading import Task
+from arena_ray.tasks.task import DataSettings
+from benchmarks import inputs
+from benchmarks.orchestration import PROGRAM
+
+RATES, STEPS = {"lora": 3e-3, "oft": 6e-4}, 24
+TARGET, GENERAL, SCREENED = "word_problems", "facts,instructions,puzzles", 16
+
+
+def overtrain(method, folder):
+    torch.manual_seed(0)
+    tokenizer, examples = AutoTokenizer.from_pretrained(inputs.MODEL), []
+    for row in Task(DataSettings(name=TARGET), inputs.LOCATIONS).training_set(False).rows:
+        chat = [message._asdict() for message in row.messages]
+        tokens = tokenizer.apply_chat_template(chat).input_ids
+        prompt = len(tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True).input_ids)
+        examples.append({"input_ids": tokens, "labels": [-100] * prompt + tokens[prompt:]})
+    base = AutoModelForCausalLM.from_pretrained(inputs.MODEL, dtype=torch.float32)
+    model = peft.get_peft_model(base, inputs.peft_config(method))
+    settings = TrainingArguments(
+        folder, max_steps=STEPS, learning_rate=RATES[method], use_cpu=True, report_to="none", save_strategy="no"
+    )
+    Trainer(model, settings, DataCollatorForSeq2Seq(tokenizer), examples).train()
+    model.save_pretrained(folder)
+
+
+def generations(name, storage):
+    """The questions put to each candidate of a stored sweep."""
+    counts = {}
+    for row in load_results(name, storage=storage, table="benchmarks").to_pylist():
+        if row["algorithm"] != "base":
+            counts[row["point"]] = counts.get(row["point"], 0) + row["questions"]
+    return counts
+
+
+def compare(adapter, folder):
+    out, storage = folder / "rewound", str(folder / "store")
+    options = ["--target", TARGET, "--general", GENERAL, "--out", out, "--storage", storage]
+    subprocess.run([PROGRAM, "rewind", adapter, *options], check=True, stdout=sys.stderr)
+    _, loading = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(loading.values()), loading
+    final, screening = Store(storage).names("sweeps")
+    grid = rewind.describe(
+        adapter, None, [TARGET], [GENERAL], 1, None, ["name=grid", f"eval.shard_size={SCREENED}"], None
+    )
+    sweep.run(grid, Store(storage))
+    picked, full = (load_results(name, storage=storage).to_pylist() for name in (final, "grid"))
+    points = {
+        "checkpoint": next(row for row in full if row["alpha"] == 1),
+        "rewound": next(row for row in picked if row["chosen"]),
+        "best_of_grid": next(row for row in full if row["chosen"]),
+    }
+    spent = generations(screening, storage) | generations(final, storage)
+    columns = ("point_label", "target_delta", "general_delta", "target_select_delta", "general_select_delta")
+    return {name: {column: row[column] for column in columns} for name, row in points.items()} | {
+        "share_of_generations": sum(spent.values()) / sum(generations("grid", storage).values())
+    }
+
+
+def run(rounds):
+    """Nothing is timed, so each is run once."""
+    results = {}
+    for method in RATES:
+        with tempfile.TemporaryDirectory() as folder:
+            overtrain(method, adapter := f"{folder}/adapter")
+            results[method] = compare(adapter, Path(folder))
+    return {"rewind_vs_grid": results}
