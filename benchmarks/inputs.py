@@ -41,15 +41,15 @@ def peft_config(method, dropout=0.0):
     return peft.LoraConfig(r=8, lora_alpha=16, lora_dropout=dropout, target_modules=MODULES, task_type="CAUSAL_LM")
 
 
-def perturbed(method, seed=0):
+def perturbed(method, base=None):
     """A stock peft model, moved about as far as a short fine-tune moves it."""
     import peft
     import torch
     from transformers import AutoModelForCausalLM
 
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     model = peft.get_peft_model(
-        AutoModelForCausalLM.from_pretrained(folder(), dtype=torch.float32), peft_config(method)
+        AutoModelForCausalLM.from_pretrained(base or folder(), dtype=torch.float32), peft_config(method)
     )
     for parameter in model.parameters():
         if parameter.requires_grad:

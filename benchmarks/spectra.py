@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from arena_ray.analysis.stored_spectra import analyse_weight, read_spectra, select_modules
 from arena_ray.checkpoints.checkpoint import Checkpoint
@@ -17,11 +18,13 @@ from benchmarks.summary import entry
 from benchmarks.turns import alternate
 
 EACH = 10
+WIDE = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
+WIDE |= {"num_hidden_layers": 1, "vocab_size": 64}  # one random layer of Qwen2.5-0.5B's shape
 
 
-def opened(folder, layers=(15,)):
+def opened(folder, layers):
     checkpoints = {path.name: Checkpoint.open(str(path)) for path in sorted(Path(folder).iterdir())}
-    return checkpoints, select_modules(Architecture.of_config(inputs.source().config()), layers, None)
+    return checkpoints, select_modules(Architecture.of_config(checkpoints["oft-0"].base.config()), layers, None)
 
 
 def ours(clock, folder, layers, rounds):
@@ -31,16 +34,13 @@ def ours(clock, folder, layers, rounds):
             clock.start()
             for module in modules:
                 analyse_weight(store := Store(scratch), "base", module, checkpoints)
-            clock.lap(
-                ranks=[
-                    rank for key in checkpoints for rank in read_spectra(store, key, modules)["stable_rank"].to_pylist()
-                ]
-            )
+            seconds, tables = clock.elapsed(), [read_spectra(store, key, modules) for key in checkpoints]
+            clock.lap(seconds=seconds, ranks=[rank for table in tables for rank in table["stable_rank"].to_pylist()])
 
 
-def dense(clock, folder, rounds):
+def dense(clock, folder, layers, rounds):
     """As the paper's release does: the base's SVD for each checkpoint, the update's, and for OFT the tuned weight's."""
-    checkpoints, modules = opened(folder)
+    checkpoints, modules = opened(folder, layers)
     for _ in range(rounds):
         clock.start()
         ranks, profiles = [], []
@@ -57,21 +57,29 @@ def dense(clock, folder, rounds):
         clock.lap(ranks=ranks)
 
 
+def save_checkpoints(folder, base=None):
+    for method in ("lora", "oft"):
+        model = inputs.perturbed(method, base)
+        for number in range(EACH):
+            for parameter in (x for x in model.parameters() if x.requires_grad):
+                parameter.data += 1e-3 * torch.randn_like(parameter)
+            model.save_pretrained(f"{folder}/{method}-{number}")
+
+
+def compare(folder, layer, rounds):
+    laps, first = alternate(__name__, {name: [name, folder, [layer]] for name in ("ours", "dense")}, rounds, warm_up=0)
+    torch.testing.assert_close(first["ours"]["ranks"], first["dense"]["ranks"], rtol=1e-3, atol=0)
+    return entry(laps["ours"], laps["dense"])
+
+
 def run(rounds):
     with tempfile.TemporaryDirectory() as folder:
-        for method in ("lora", "oft"):
-            model = inputs.perturbed(method)
-            for number in range(EACH):
-                for parameter in (x for x in model.parameters() if x.requires_grad):
-                    parameter.data += 1e-3 * torch.randn_like(parameter)
-                model.save_pretrained(f"{folder}/{method}-{number}")
-        laps, first = alternate(
-            __name__, {"ours": ["ours", folder, [15]], "dense": ["dense", folder]}, rounds, warm_up=0
-        )
-        deeper, _ = alternate(__name__, {"four layers": ["ours", folder, [0, 10, 20, 29]]}, 1, warm_up=0)
-    torch.testing.assert_close(first["ours"]["ranks"], first["dense"]["ranks"], rtol=1e-3, atol=0)
+        save_checkpoints(f"{folder}/small")
+        result = compare(f"{folder}/small", 15, rounds)
+        deeper, _ = alternate(__name__, {"four layers": ["ours", f"{folder}/small", [0, 10, 20, 29]]}, 1, warm_up=0)
+        Qwen2ForCausalLM(Qwen2Config(**WIDE)).save_pretrained(f"{folder}/base")
+        save_checkpoints(f"{folder}/wide", f"{folder}/base")
+        wide = compare(f"{folder}/wide", 0, rounds)
     return {
-        "spectra_vs_dense": entry(
-            laps["ours"], laps["dense"], peak_gib_at_four_layers=deeper["four layers"][0]["peak_gib"]
-        )
+        "spectra_vs_dense": result | {"peak_gib_at_four_layers": deeper["four layers"][0]["peak_gib"], "wide": wide}
     }

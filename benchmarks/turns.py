@@ -3,11 +3,11 @@
 import importlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 MARK = "lap: "
 
@@ -26,7 +26,8 @@ class Clock:
 
     def lap(self, **figures):
         seconds = self.elapsed()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        # Not `ru_maxrss`, which starts at the parent's peak.
+        peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**20
         print("\n" + MARK + json.dumps({"seconds": seconds, "peak_gib": peak} | figures), flush=True)
 
 

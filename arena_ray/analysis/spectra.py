@@ -9,6 +9,7 @@ from arena_ray.updates import Rotation, Update
 from arena_ray.updates.basis import Basis
 
 WINDOW = 5
+LANCZOS_FROM = 32
 JAGGED_RETENTION = 0.5
 """Independent noise from one index to the next gives about 0.55 to 0.65."""
 SPIKY_ENERGY = 0.1
@@ -41,12 +42,34 @@ def mode(retention: float, energy: float) -> str:
     return "CBAD"[2 * (retention > JAGGED_RETENTION) + (energy > SPIKY_ENERGY)]
 
 
+def stable_rank(matrix: Tensor, size: float) -> float:
+    """size / ||M||_2^2, where size = ||M||_F^2. Lanczos steps find the one singular value without the others."""
+    short = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
+    if len(short) <= LANCZOS_FROM:
+        return size / float(torch.linalg.eigvalsh(short @ short.T)[-1])
+    vector = torch.randn(len(short), generator=torch.Generator().manual_seed(0)).to(short)
+    vector, previous, largest = vector / vector.norm(), torch.zeros_like(vector), 0.0
+    diagonal, beside = [], [0.0]
+    while True:
+        image = short @ (vector @ short / size)
+        diagonal.append(float(image @ vector))
+        image = image - diagonal[-1] * vector - beside[-1] * previous
+        length = float(image.norm())
+        if (exhausted := length <= 1e-6 * max(diagonal)) or len(diagonal) % 8 == 0:
+            tridiagonal = torch.tensor(diagonal).double().diag() + torch.tensor(beside[1:]).double().diag(-1)
+            earlier, largest = largest, float(torch.linalg.eigvalsh(tridiagonal)[-1])
+            if exhausted or not largest > earlier * (1 + 1e-5):
+                return 1 / largest
+        beside.append(length)
+        vector, previous = image / length, vector
+
+
 def spectrum(update: Update, weight: Tensor, basis: Basis) -> Spectrum:
     projection = update.project(weight, basis)
     profiles = projection.retention, projection.energy
     absolute = [fluctuation(profile) for profile in profiles]
     relative = [value / (float(profile.mean()) or 1) for value, profile in zip(absolute, profiles, strict=True)]
-    size = float(projection.gram.trace())  # ||dW||_F^2
+    size = float(projection.core.norm(dim=1).square().sum())  # ||dW||_F^2
     rotation = update if isinstance(update, Rotation) else None
     return Spectrum(
         retention=projection.retention.tolist(),
@@ -57,7 +80,7 @@ def spectrum(update: Update, weight: Tensor, basis: Basis) -> Spectrum:
         retention_relative_fluctuation=relative[0],
         energy_relative_fluctuation=relative[1],
         mode=mode(*relative) if size else None,
-        stable_rank=size / float(torch.linalg.eigvalsh(projection.gram)[-1]) if size else 0.0,
+        stable_rank=stable_rank(projection.core, size) if size else 0.0,
         rho=rotation.strength(weight) if rotation else size / (2 * float(basis.s.square().sum())),
         orthogonality_error=rotation.orthogonality_error() if rotation else None,
     )

@@ -41,17 +41,17 @@ def select_modules(architecture: Architecture, layers: Sequence[int] | None, kin
 def analyse_weight(store: Store, base_digest: str, module: str, checkpoints: Mapping[str, Checkpoint]) -> None:
     """Store a spectrum for each checkpoint, by its key. One that left the weight alone gets an empty table."""
     name, device = f"{module}.weight", default_device()
-    weight = next(iter(checkpoints.values())).base_weights()[name].to(device).float()
+    base = next(iter(checkpoints.values())).base_weights()
+    weight = base[name].to(device).float()
     stored = f"bases/{base_digest}-{RECIPE}/{module}"
     if not store.has_folder(stored):
         with store.new_folder(stored) as folder:
             save_tensors(vars(Basis.of(weight)), folder / "basis.safetensors")
     basis = Basis(**load_file(store.folder(stored) / "basis.safetensors", str(device)))
+    place = {"module": module, "layer": layer_of(module)}
     for key, checkpoint in checkpoints.items():
-        update = checkpoint.updates([module]).get(name)
-        rows = (
-            [{"module": module, "layer": layer_of(module), **vars(spectrum(update, weight, basis))}] if update else []
-        )
+        update = checkpoint.updates([module], base).get(name)
+        rows = [place | vars(spectrum(update, weight, basis))] if update else []
         store.write_table(spectrum_name(key, module), pa.Table.from_pylist(rows, SCHEMA))
 
 

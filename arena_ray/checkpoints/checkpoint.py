@@ -102,9 +102,9 @@ class Checkpoint:
         config = read_json(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).exists() else {}
         return Adapter(config, Weights([folder / ADAPTER_TENSORS]))
 
-    def updates(self, modules: Collection[str] | None = None) -> Updates:
-        """The update of every weight that training changed, or of the named modules only."""
-        base = self.base_weights()
+    def updates(self, modules: Collection[str] | None = None, base: Weights | None = None) -> Updates:
+        """The update of every weight that training changed, or of the named modules. `base` may be open already."""
+        base = base or self.base_weights()
         if not self.method.whole_model:
             return self.method.read(self.adapter(), base, modules)
         tuned = self._tuned_weights(base)
@@ -134,7 +134,7 @@ class Checkpoint:
 
     def merge(self, variant: Variant, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Merge:
         base = self.base_weights()
-        return Merge(base, variant.apply(self.updates(), base), dtype, device, untie=not self.is_tied())
+        return Merge(base, variant.apply(self.updates(base=base), base), dtype, device, untie=not self.is_tied())
 
     def accept(self, variant: Variant) -> Variant:
         """The variant as it applies to this checkpoint, once both are known to be good."""

@@ -30,10 +30,11 @@ class Adapter:
     def sites(self, base: Weights, modules: Collection[str] | None, shared: Collection[str]) -> Iterator["Site"]:
         """The tensors of each module, read only when its turn comes."""
         keys: dict[str, dict[str, str]] = defaultdict(dict)
+        wanted = "" if modules is None else tuple(modules)
         for key in self.tensors:
-            if key in shared:
-                continue
             module = name = key.removeprefix(PREFIX)
+            if key in shared or not name.startswith(wanted):
+                continue
             while f"{module}.weight" not in base:
                 if not (module := module.rpartition(".")[0]):
                     raise InputError(f"the adapter's tensor {name} belongs to no module of the base")

@@ -131,7 +131,7 @@ class Store:
     def write_table(self, name: str, table: pa.Table, replace: bool = False) -> None:
         sink = pa.BufferOutputStream()
         table = table.replace_schema_metadata({"arena_format": str(FORMAT)})
-        pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+        pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_page_checksum=True)
         torn = not replace and self.read(name) is not None and not self.has_table(name)
         self.write(name, sink.getvalue().to_pybytes(), replace or torn)
 

@@ -39,7 +39,7 @@ class Projection:
     """|u_i^T dW v_i|: the change of the paper's equation 1."""
     energy: Tensor
     """||dW v_i||: equation 2."""
-    gram: Tensor
-    """A symmetric matrix whose eigenvalues are the squared singular values of dW."""
+    core: Tensor
+    """A matrix with the singular values of dW, and no larger."""
     alignment: Tensor | None = None
     """|cos| between v_i before and after, for a rotation."""

@@ -41,8 +41,7 @@ class LowRank(Update):
         coordinates = a @ basis.v  # [r, k]
         triangle = torch.linalg.qr(b, mode="r").R  # ||B x|| = ||R x||
         retention = ((b.T @ basis.u) * coordinates).sum(0).abs()
-        core = triangle @ a
-        return Projection(retention, (triangle @ coordinates).norm(dim=0), core @ core.T)
+        return Projection(retention, (triangle @ coordinates).norm(dim=0), triangle @ a)
 
     def strength(self, weight: Tensor) -> float:
         b, a = self.factors(weight)

@@ -63,9 +63,9 @@ class Rotation(Update):
         """dW = U S C with C = V^T (R^T - I), so everything follows from the k rows of C."""
         moved = self.delta(basis.v.T)
         mixing = linear(moved, basis.v.T)  # v_i^T (R^T - I) v_j
-        gram = basis.s[:, None] * linear(moved, moved) * basis.s
         diagonal = mixing.diagonal()
-        return Projection(basis.s * diagonal.abs(), (basis.s[:, None] * mixing).norm(dim=0), gram, (1 + diagonal).abs())
+        energy = (basis.s.square() @ mixing.square()).sqrt()
+        return Projection(basis.s * diagonal.abs(), energy, moved.mul_(basis.s[:, None]), (1 + diagonal).abs())
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == 2 and shape[1] == len(self.generator) * self.block_size

@@ -37,8 +37,7 @@ class Update(ABC):
     def project(self, weight: Tensor, basis: Basis) -> Projection:
         delta = self.delta(weight)
         images = linear(delta, basis.v.T)
-        short = delta if delta.shape[0] <= delta.shape[1] else delta.T
-        return Projection((basis.u * images).sum(0).abs(), images.norm(dim=0), linear(short, short))
+        return Projection((basis.u * images).sum(0).abs(), images.norm(dim=0), delta)
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         """Whether it was made for a weight of this shape."""

@@ -6,7 +6,7 @@ from scipy.ndimage import uniform_filter1d
 
 import tiny
 from arena_ray.analysis import drift
-from arena_ray.analysis.spectra import spectrum
+from arena_ray.analysis.spectra import spectrum, stable_rank
 from arena_ray.analysis.stored_spectra import analyse_weight, read_spectra
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.evaluation.probing import probe_name, probe_points
@@ -62,6 +62,18 @@ def test_a_base_is_decomposed_once_and_a_low_rank_update_never_becomes_dense(bas
     monkeypatch.setattr(Basis, "of", None)
     analyse_weight(store, "base", MODULES[0], {"second": checkpoint})
     assert read_spectra(store, "first", MODULES).equals(read_spectra(store, "second", MODULES))
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e3])
+@pytest.mark.parametrize("shape", [(40, 90), (700, 300), (1000, 1000)])
+def test_stable_rank_is_right_for_any_spectrum(shape, scale):
+    noise = torch.randn(shape, generator=torch.manual_seed(0))
+    u, _, vt = torch.linalg.svd(noise, full_matrices=False)
+    index = torch.arange(min(shape))
+    spectra = (index == 0, index < 3, index >= 0, 1 - 1e-3 * index, 0.9**index, 1 + 0.01 * (index == 0))
+    for matrix in (noise, *(u * values @ vt for values in spectra), torch.eye(*shape)):
+        squares = np.linalg.svd(scale * matrix.double().numpy(), compute_uv=False) ** 2
+        assert stable_rank(scale * matrix, squares.sum()) == pytest.approx(squares.sum() / squares[0], rel=1e-4)
 
 
 def test_a_singular_weight_still_has_an_orthonormal_basis():
