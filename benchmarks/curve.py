@@ -79,7 +79,7 @@ def generate(folder, prompts, stop):
     options = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31, "distributed_executor_backend": "uni"}
     llm = LLM(folder, dtype="float32", max_model_len=1024, skip_tokenizer_init=True, **options)
     sampling = SamplingParams(temperature=0, max_tokens=TOKENS, stop_token_ids=stop, detokenize=False)
-    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling)
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
     with open(f"{folder}/replies.json", "w") as file:
         json.dump([list(output.outputs[0].token_ids) for output in outputs], file)
 
@@ -96,7 +96,9 @@ def run(rounds):
         a == b for pair in zip(*(x["replies"] for x in first.values()), strict=True) for a, b in zip(*pair, strict=True)
     ]
     assert sum(same) >= 0.98 * len(same), "the two sides generated different replies"
-    return {"curve_vs_restart": entry(laps["ours"], laps["restart"], same_replies=f"{sum(same)} of {len(same)}")}
+    result = entry(laps["ours"], laps["restart"], same_replies=f"{sum(same)} of {len(same)}")
+    del result["ours"]["peak_gib"], result["peer"]["peak_gib"]  # the engines are other processes
+    return {"curve_vs_restart": result}
 
 
 if __name__ == "__main__":
