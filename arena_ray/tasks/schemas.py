@@ -31,8 +31,9 @@ def conversation(row: Row, template: str | None, with_reply: bool) -> tuple[tupl
         raise RowError("its conversation does not start with a user's turn")
     question = messages[asked[-1]].content
     if template is not None:
-        messages[asked[-1]] = Message("user", _fill(template, row, question))
-    return tuple(messages), question or messages[asked[-1]].content
+        content, question = _fill(template, row, question)
+        messages[asked[-1]] = Message("user", content)
+    return tuple(messages), question
 
 
 def _messages(row: Row, template: str | None, with_reply: bool) -> list[Message]:
@@ -78,8 +79,12 @@ def _turns(turns: Any) -> list[Message]:
     return messages
 
 
-def _fill(template: str, row: Row, question: str) -> str:
-    """`{column}` takes a cell, and `{prompt}` the row's own question. LaTeX's braces stay."""
+def _fill(template: str, row: Row, question: str) -> tuple[str, str]:
+    """The turn, and its bare question: `{prompt}`, or else all from the first cell to the last.
+
+    `{column}` takes a cell, and `{prompt}` the row's own question. LaTeX's braces stay.
+    """
+    filled: list[re.Match[str]] = []
 
     def value(found: re.Match[str]) -> str:
         command, column = found[1] or "", found[2]
@@ -87,7 +92,10 @@ def _fill(template: str, row: Row, question: str) -> str:
             return command + question
         if command and column not in row:
             return found[0]
+        filled.append(found)
         cell = row.first(column)
         return command + ("" if is_blank(cell) else as_text(cell, column))
 
-    return as_text(re.sub(r"(\\[a-zA-Z]+)?\{(\w[\w .-]*)\}", value, template), "prompt")
+    text = re.sub(r"(\\[a-zA-Z]+)?\{(\w[\w .-]*)\}", value, template)
+    part = text[filled[0].start() : len(text) - len(template) + filled[-1].end()] if filled else text
+    return as_text(text, "prompt"), question if question and "{prompt}" in template else part

@@ -130,6 +130,15 @@ def test_overlap_is_found_through_case_and_added_words(tmp_path):
     assert [origin[-6:] for origin in found["b"]] == ["line 1", "line 2"]
 
 
+def test_a_question_of_several_columns_overlaps_only_as_a_whole(tmp_path):
+    row = {"body": "Ann has 3 pears and eats 1.", "question": "How many pears does she have left now?", "answer": 2}
+    template = "Solve this. {body} {question} Answer in \\boxed{}."
+    test = benchmark(name="b", path=tiny.write_rows(tmp_path / "b.jsonl", [row]), prompt=template)
+    rows = [{"prompt": f"{x} {row['question']}", "response": "y"} for x in ("Eve has 9 and eats 4.", row["body"])]
+    found = overlap(training(path=tiny.write_rows(tmp_path / "t.jsonl", rows)), [test])
+    assert [origin[-6:] for origin in found["b"]] == ["line 2"]
+
+
 @pytest.mark.parametrize("name", ["word_problems", "clinical"])
 def test_built_in_targets_are_right_and_apart_from_their_training(name):
     assert not overlap(training(name=name), [benchmark(name=name)])
