@@ -1,0 +1,68 @@
+"""`python -m benchmarks.study` runs or resumes the sweep `study`, and writes its figures and scores to `docs/study`."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from arena_ray import run_sweep
+from arena_ray.analysis.intervals import Bootstrap
+from arena_ray.commands.storage import open_store
+from arena_ray.evaluation.record import ROLES, SweepRecord
+from arena_ray.evaluation.scores import read_scores
+from arena_ray.report.formats import Table
+
+OUT = Path(__file__).parents[1] / "docs" / "study"
+FROM_THE_REPORT = {
+    "tables": ("points.csv", "benchmarks.csv", "fronts.csv", "predictors.csv", "spectra.csv"),
+    "figures": ("tradeoff.png", "alpha_curves.png", "spectra.png"),
+}
+
+
+def contrasts(rows):
+    """Two groups of points for each question that the study asks."""
+    base, *tuned = rows
+    others = {row["method"] for row in tuned} - {"oft"}
+
+    def at(*alphas, methods=others | {"oft"}):
+        """An alpha of None is MinRho."""
+        return [row for row in tuned if row["alpha"] in alphas and row["method"] in methods]
+
+    return {
+        "all methods: alpha 1 - base": (at(1), [base]),
+        "all methods: alpha 0.6 - alpha 1": (at(0.6), at(1)),
+        "all methods: alpha 0.3 - alpha 1": (at(0.3), at(1)),
+        "all methods: MinRho - alpha 1": (at(None), at(1)),
+        "alpha 1: OFT - the other methods": (at(1, methods={"oft"}), at(1, methods=others)),
+        "OFT: MinRho - alpha 1": (at(None, methods={"oft"}), at(1, methods={"oft"})),
+    }
+
+
+def difference(store, arena, groups, role):
+    """Between the groups' means, with its paired interval over questions."""
+    weights = {x.name: np.array(x.weights) for x in arena.benchmarks if x.role == role}
+    scores = [[read_scores(store, arena, row["point"]).values for row in group] for group in groups]
+    means = [{name: np.mean([point[name] for point in group], axis=0) for name in weights} for group in scores]
+    return "{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*Bootstrap(weights, seed=ROLES.index(role)).change(*means))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--storage")
+    parser.add_argument("--data-dir")
+    arguments = parser.parse_args()
+    rows = run_sweep("study", storage=arguments.storage, data_dir=arguments.data_dir).to_pylist()
+    if any(row["status"] != "ok" for row in rows):
+        raise SystemExit("the sweep is not whole; run this again")
+    store = open_store(arguments.storage)
+    (arena,) = SweepRecord.load(store, "study").arenas
+    found = [[name, *(difference(store, arena, groups, x) for x in ROLES)] for name, groups in contrasts(rows).items()]
+    OUT.mkdir(exist_ok=True)
+    (OUT / "contrasts.csv").write_bytes(Table("contrasts", "", ["contrast", *ROLES], found).files()["csv"])
+    for folder, names in FROM_THE_REPORT.items():
+        for name in names:
+            (OUT / name).write_bytes(store.read(f"sweeps/study/{folder}/{name}"))
+
+
+if __name__ == "__main__":
+    main()
