@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import tiny
+from actors import kernels
 from actors.engine import EngineSetup, Request
 from actors.transformers_engine import TransformersEngine
 from arena_ray import InputError, apply_variant, export
@@ -51,6 +52,20 @@ def test_loss_and_gradient_are_stock_transformers_whatever_the_micro_batches(bas
     assert all(layer.gradient_checkpointing == recompute for layer in learner.model.model.layers)
     for name, parameter in reference.named_parameters():
         torch.testing.assert_close(learner.model.get_parameter(name).grad, parameter.grad, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("name", METHODS)
+def test_each_method_trains_alike_on_the_kernel_that_real_models_are_large_enough_for(
+    families, name, recompute, monkeypatch
+):
+    def steps(smallest):
+        monkeypatch.setattr(kernels, "_MIN_WEIGHT_SIZE", smallest)
+        torch.manual_seed(0)
+        learner = tiny.learner(families["qwen2"], name, Sft(gradient_checkpointing=recompute), updates=8)
+        return [found[key] for found in (step(learner, 1e-3) for _ in range(3)) for key in ("loss", "grad_norm")]
+
+    assert steps(smallest=0) == pytest.approx(steps(smallest=2**30), rel=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(20))
