@@ -43,7 +43,8 @@ def difference(store, arena, groups, role):
     weights = {x.name: np.array(x.weights) for x in arena.benchmarks if x.role == role}
     scores = [[read_scores(store, arena, row["point"]).values for row in group] for group in groups]
     means = [{name: np.mean([point[name] for point in group], axis=0) for name in weights} for group in scores]
-    return "{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*Bootstrap(weights, seed=ROLES.index(role)).change(*means))
+    change, low, high = Bootstrap(weights, seed=ROLES.index(role)).change(*means)
+    return [f"{change:+z.1f}", f"[{low:+z.1f}, {high:+z.1f}]"]
 
 
 def main():
@@ -56,9 +57,13 @@ def main():
         raise SystemExit("the sweep is not whole; run this again")
     store = open_store(arguments.storage)
     (arena,) = SweepRecord.load(store, "study").arenas
-    found = [[name, *(difference(store, arena, groups, x) for x in ROLES)] for name, groups in contrasts(rows).items()]
+    found = [
+        [name, *difference(store, arena, groups, "target"), *difference(store, arena, groups, "general")]
+        for name, groups in contrasts(rows).items()
+    ]
+    table = Table("contrasts", "", ["contrast", "target", "95%", "general", "95%"], found)
     OUT.mkdir(exist_ok=True)
-    (OUT / "contrasts.csv").write_bytes(Table("contrasts", "", ["contrast", *ROLES], found).files()["csv"])
+    (OUT / "contrasts.csv").write_bytes(table.files()["csv"])
     for folder, names in FROM_THE_REPORT.items():
         for name in names:
             (OUT / name).write_bytes(store.read(f"sweeps/study/{folder}/{name}"))
