@@ -62,7 +62,20 @@ def load_config(
         plugins.search_also(folder)
     merged.setdefault("domain", "custom" if merged.get("target") else "math")
     checked = validate(Sweep, _spelt_out(merged), also=("train", "extends", "profiles"))
+    for override in overrides:
+        _require_effect(override.partition("=")[0].strip(), checked)
     return Config(checked, profile_path.stem, Locations(folders, data_dir))
+
+
+def _require_effect(path: str, sweep: Sweep) -> None:
+    """A method's own training settings win, so a `--set` that every method overrides would change nothing."""
+    section, _, key = path.partition(".")
+    used = sweep.algorithm if isinstance(sweep.algorithm, list) else [sweep.algorithm]
+    algorithms = [name for name in ALGORITHMS if name == section or (section == "train" and name in used)]
+    overridden = [key in merge({}, method)[name] for method in sweep.methods for name in algorithms]
+    if overridden and all(overridden):
+        own = f"methods.0.{algorithms[0]}.{key}"
+        raise InputError(f"--set {path} would change nothing, as each method has its own {key}: set those, as {own}")
 
 
 def _locate(name: str, shipped: Path, what: str, folder: Path) -> Path:

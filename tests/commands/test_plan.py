@@ -159,6 +159,21 @@ def test_a_mistake_gets_one_line_before_ray_starts(cli, base, tmp_path, setting,
 
 
 @pytest.mark.parametrize(
+    ("name", "path"), [("quickstart", "train.lr"), ("sft_vs_grpo", "train.lr"), ("sft_vs_grpo", "grpo.lr")]
+)
+def test_a_setting_that_every_method_overrides_is_refused_with_the_way_to_set_it(name, path):
+    with pytest.raises(InputError, match="would change nothing") as refusal:
+        load_config(name, overrides=[f"{path}=0.5"])
+    advised = load_config(name, overrides=[f"{str(refusal.value).split()[-1]}=0.5"])
+    assert 0.5 in [x.train.lr for x in grid.candidates(advised.sweep)]
+
+
+def test_a_setting_that_some_method_takes_is_applied():
+    sweep = load_config("quickstart", overrides=["methods.1={name: oft}", "train.lr=0.5"]).sweep
+    assert [x.train.lr for x in grid.candidates(sweep)] == [2e-3, 0.5]
+
+
+@pytest.mark.parametrize(
     "text",
     ["a: [1", "seed: 1\nseed: 2", "- a", "a: &x [*x]", "extends: bad.yaml", "name: ../up", "profiles: {cpuu: {}}"],
 )
