@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq
 
 from arena_ray import load_results
 from arena_ray.commands import rewind, sweep
+from arena_ray.evaluation.record import SweepRecord
+from arena_ray.evaluation.results import collect
 from arena_ray.store.files import Store
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.task import DataSettings
@@ -40,8 +42,9 @@ def overtrain(method, folder):
 
 def generations(name, storage):
     """The questions put to each candidate of a stored sweep."""
-    counts = {}
-    for row in load_results(name, storage=storage, table="benchmarks").to_pylist():
+    store, counts = Store(storage), {}
+    (results,) = collect(store, SweepRecord.load(store, name))
+    for row in results.benchmarks:
         if row["algorithm"] != "base":
             counts[row["point"]] = counts.get(row["point"], 0) + row["questions"]
     return counts
