@@ -188,7 +188,7 @@ def test_a_large_grid_is_planned_quickly_and_one_past_the_limit_is_refused_at_on
     settings += (f"variants=[{{name: interpolate, alpha: {[x / 10 for x in range(1, 11)]}}}]",)
     started = time.process_time()
     assert plan(cli, "quickstart", *settings, f"seed={list(range(100))}")["totals"]["points"] == 10_000
-    axes = [f"--set=train.{key}={list(range(1, 1000))}" for key in ("lr", "steps", "batch_size")]
+    axes = [f"--set=train.{key}={list(range(1, 1000))}" for key in ("max_length", "steps", "batch_size")]
     status, said = cli("plan", "quickstart", "--set=model=a", *axes)
     assert status == 2 and "the limit is 50,000" in said and time.process_time() - started < 5
 
