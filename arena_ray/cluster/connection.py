@@ -76,6 +76,8 @@ def connect() -> Iterator[None]:
             os.environ.update(private)
             import ray.job_config
 
+            if private:  # Ray reads its loopback switch when it is imported, which a notebook may have done already
+                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
             stack.callback(ray.shutdown)
             own = {"address": "local", "num_cpus": _usable_cpus(), "include_dashboard": False} if private else {}
             job = ray.job_config.JobConfig(_py_driver_sys_path=list(plugins.folders))
