@@ -11,7 +11,18 @@ with connect():
 """
 
 
-def test_a_private_ray_is_on_loopback_even_if_ray_was_imported_first():
+def start(**settings):
     clean = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    done = subprocess.run([sys.executable, "-c", PROGRAM], env=clean, capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["127.0.0.1", "127.0.0.1"]
+    return subprocess.run([sys.executable, "-c", PROGRAM], env=clean | settings, capture_output=True, text=True)
+
+
+def test_a_private_ray_is_on_loopback_even_if_ray_was_imported_first():
+    done = start()
+    assert done.stdout.split() == ["127.0.0.1", "127.0.0.1"], done.stderr
+
+
+def test_a_node_whose_agent_is_too_slow_is_an_error_for_the_user(tmp_path):
+    slow = "import os, sys, time\nif any('dashboard/agent.py' in x for x in sys.orig_argv): time.sleep(20); os._exit(1)"
+    (tmp_path / "sitecustomize.py").write_text(slow)
+    line = start(PYTHONPATH=str(tmp_path)).stderr.splitlines()[-1]
+    assert line.startswith("arena_ray.errors.ArenaError: Ray did not start in time") and "bytecode" in line

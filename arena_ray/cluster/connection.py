@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from arena_ray import plugins
+from arena_ray.errors import ArenaError, cause
 
 EVERYWHERE = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -24,6 +25,10 @@ EVERYWHERE = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # what reserved no GPU sees none
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
+_TOO_SLOW = (
+    "Ray did not start in time: the machine is too busy, or the libraries were installed without bytecode, "
+    "which uv's --compile-bytecode mends"
+)
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -82,9 +87,12 @@ def connect() -> Iterator[None]:
             own = {"address": "local", "num_cpus": _usable_cpus(), "include_dashboard": False} if private else {}
             job = ray.job_config.JobConfig(_py_driver_sys_path=list(plugins.folders))
             on_terminate = signal.getsignal(signal.SIGTERM)
-            ray.init(
-                runtime_env={"env_vars": workers, "worker_process_setup_hook": _name_own_cluster}, job_config=job, **own
-            )
+            environment = {"env_vars": workers, "worker_process_setup_hook": _name_own_cluster}
+            try:
+                ray.init(runtime_env=environment, job_config=job, **own)
+            except Exception as error:  # some of Ray's have no class of their own
+                slow = "timed out during startup" in str(error)
+                raise ArenaError(_TOO_SLOW if slow else f"Ray did not start: {cause(error)}") from error
             if threading.current_thread() is threading.main_thread() and on_terminate is not None:
                 signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place
             if private:
