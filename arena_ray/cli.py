@@ -27,6 +27,7 @@ Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Ov
 Storage = Annotated[str | None, Option(help="A folder or s3:// URI. [default: ARENA_STORAGE, else ./arena-results]")]
 DataDir = Annotated[Path | None, Option(help="A folder of data and models to read before the Hub.")]
 Base = Annotated[str | None, Option(help="The model that it was tuned from, if it does not say or has moved.")]
+Dtype = Annotated[str | None, Option(help="To write: float32, bfloat16 or float16. [default: the base's]")]
 Out = Annotated[Path, Option(help="A folder to write.")]
 
 
@@ -113,6 +114,7 @@ def rewind(
         list[str] | None, Option(help="One that it should not forget. [default: ifeval,nq_open,bbh]")
     ] = None,
     max_drop: Annotated[float, Option(min=0, help="Points of general score that may be lost to the base.")] = 1.0,
+    dtype: Dtype = None,
     base: Base = None,
     profile: Annotated[
         str | None, Option(help="For its engine and resources. [default: a GPU if there is one]")
@@ -125,7 +127,7 @@ def rewind(
     from arena_ray.commands.rewind import describe, run
 
     config = describe(checkpoint, base, target or [], general or [], max_drop, profile, sets or [], data_dir)
-    run(config, _store(storage), out)
+    run(config, _store(storage), out, dtype)
 
 
 @app.command()
@@ -136,7 +138,7 @@ def export(
     variant: Annotated[str, Option(help="interpolate, safe_rho, min_rho, block_drop or layer_drop.")] = "interpolate",
     sets: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the variant.")] = None,
     adapter: Annotated[bool, Option("--adapter", help="Write a stock peft adapter.")] = False,
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. [default: the base's]")] = None,
+    dtype: Dtype = None,
     base: Base = None,
     data_dir: DataDir = None,
 ) -> None:

@@ -18,9 +18,11 @@ from arena_ray.updates.variants import Variant
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-def require_free(out: Path) -> None:
+def require_exportable(out: Path, dtype: str | None) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder; nothing was written")
+    if dtype not in (None, *DTYPES):
+        raise unknown("dtype", dtype, DTYPES)
 
 
 def export(
@@ -32,9 +34,7 @@ def export(
     shard_bytes: int = SHARD_BYTES,
 ) -> float:
     """Write `out` whole or not at all. Returns the share of the update that rounding to the dtype lost."""
-    require_free(out)
-    if dtype not in (None, *DTYPES):
-        raise unknown("dtype", dtype, DTYPES)
+    require_exportable(out, dtype)
     suited = checkpoint.accept(variant)
     base, lost = checkpoint.base_weights(), 0.0
     draft = out.resolve().with_name(f".{uuid4().hex}")

@@ -12,7 +12,7 @@ NOTABLE_LOSS = 0.05
 
 
 def rounding_remark(lost: float) -> str:
-    remark = f"; rounding to its dtype moved it by {lost:.0%} of the update, which `export --dtype float32` avoids"
+    remark = f"; rounding to its dtype moved it by {lost:.0%} of the update, which `--dtype float32` avoids"
     return remark if lost > NOTABLE_LOSS else ""
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.checkpoints.export import export, require_free
+from arena_ray.checkpoints.export import export, require_exportable
 from arena_ray.commands.export import rounding_remark
 from arena_ray.commands.sweep import compute
 from arena_ray.config.grid import one_variant
@@ -80,8 +80,8 @@ def _names(given: Sequence[str]) -> list[str]:
     return [name.strip() for text in given for name in ([text] if Path(text).exists() else text.split(","))]
 
 
-def run(config: Config, store: Store, out: Path) -> None:
-    require_free(out)
+def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
+    require_exportable(out, dtype)
     sweep, planner = config.sweep, Planner(config, store)
     (trial,) = planner.add_all()
     sizes = [len(benchmark.questions) for benchmark in planner.arenas[trial.arena].benchmarks]
@@ -112,7 +112,7 @@ def run(config: Config, store: Store, out: Path) -> None:
         terminal.say(" ".join(verdict.sentences))
         if point := verdict.point:
             variant = one_variant(point["variant"], json.loads(point["variant_options"]))
-            lost = export(next(iter(trial.checkpoints.values())), variant, out)
+            lost = export(next(iter(trial.checkpoints.values())), variant, out, dtype)
             terminal.say(f"wrote {variant.label} to {out}{rounding_remark(lost)}")
         Store(str(out)).write("report.html", files["report.html"])
         terminal.say(f"report: {out / 'report.html'}")

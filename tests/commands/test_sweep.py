@@ -35,7 +35,7 @@ def swept(cluster, base, tmp_path_factory):
         variants=[{"name": "interpolate", "alpha": [0, 0.5, 1.0]}, "min_rho"],
         eval={"max_tokens": 6, "probe_prompts": 2, "probe_tokens": 3, "shard_size": 8},
         analysis={"modules": ["down_proj"]},
-        resources={"cpus": 1, "engines": 2, "trials": 3},
+        resources={"cpus": 1, "engines": 2, "trials": 3, "gpu": tiny.GPU},
     )
     described["train"] |= {"eval_steps": [4]}
     tiny.write_rows(
@@ -218,13 +218,15 @@ def test_grpo_raises_the_reward_with_two_workers_and_their_rollout_actors(cluste
     assert max(x["logprob_gap"] for x in history) < 1e-4
 
 
-def test_full_grpo_under_zero_with_vllm_rollouts_and_evaluation(cluster, base, tmp_path):
-    pytest.importorskip("vllm")
+@pytest.mark.parametrize(("engine", "zero"), [("transformers", 2), ("vllm", 3)])
+def test_full_grpo_under_zero_with_each_engine_for_rollouts_and_evaluation(cluster, base, tmp_path, engine, zero):
+    pytest.importorskip(engine)
     grpo = {"reward": "own_method:digits", "steps": 3, "max_response_tokens": 12, "lr": 3e-3}
     described = tiny.sweep(
-        base, tmp_path, algorithm="grpo", grpo=grpo, methods="full", variants="interpolate", engine="vllm"
+        base, tmp_path, algorithm="grpo", grpo=grpo, methods="full", variants="interpolate", engine=engine
     )
-    rows = run_sweep(described, overrides={"resources.zero": 3}, storage=tmp_path / "s").to_pylist()
+    resources = {"resources.zero": zero, "resources.gpu": tiny.GPU}
+    rows = run_sweep(described, overrides=resources, storage=tmp_path / "s").to_pylist()
     assert [row["status"] for row in rows] == ["ok", "ok"], rows[1]["error"]
     history = json.loads(Path(rows[1]["checkpoint"], "arena.json").read_text())["history"]
     assert history[0]["grad_norm"] > 0 and max(x["logprob_gap"] for x in history) < 1e-4
@@ -255,17 +257,10 @@ def test_rewind_screens_confirms_and_exports(swept, base, cli, tmp_path):
         )
     checkpoint = swept[1][1]["checkpoint"]
     tiny.write_rows("chats.jsonl", chats)
-    status, said = cli(
-        "rewind",
-        checkpoint,
-        "--general",
-        "chats.jsonl",
-        "--max-drop",
-        "60",
-        "--out",
-        "out",
-        "--set=resources.engines=1",
-    )
+    arguments = "rewind", checkpoint, "--general=chats.jsonl", "--max-drop=60", "--out=out", "--set=resources.engines=1"
+    status, said = cli(*arguments, "--dtype=flaot16")
+    assert status == 2 and "did you mean 'float16'" in said and not Store("arena-results").names("sweeps")
+    status, said = cli(*arguments, "--dtype=float16")
     assert status == 0 and "Best on the selection half" in said, said
     store = Store("arena-results")
     final, screening = (SweepRecord.load(store, name).arenas[0] for name in store.names("sweeps"))
@@ -273,7 +268,7 @@ def test_rewind_screens_confirms_and_exports(swept, base, cli, tmp_path):
     assert screening.benchmarks[0].shards == final.benchmarks[0].shards[:1]
     (best,) = [row for row in load_results(store.names("sweeps")[0]).to_pylist() if row["chosen"]]
     assert best["general_select_delta"] >= -60 and Path("out/report.html").exists()
-    expected = tiny.stock(export(checkpoint, "expected", alpha=best["alpha"]))
+    expected = tiny.stock(export(checkpoint, "expected", alpha=best["alpha"], dtype="float16"))
     assert tiny.logits(tiny.stock("out")).equal(tiny.logits(expected))
 
 
