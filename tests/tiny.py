@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from actors.decoder import load_decoder
+from actors.decoder import default_device, load_decoder
 from arena_ray.config.loading import load_config
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Transcript
@@ -20,7 +20,8 @@ from arena_ray.store.files import Store
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
 
-CPU = torch.device("cpu")
+DEVICE = default_device()  # of what is tested; the stock models that it is held against stay on the CPU
+GPU = DEVICE.type == "cuda"
 BOS, END, EOS, VOCABULARY = 256, 257, 258, 264
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"
@@ -122,7 +123,7 @@ def method(name, **options):
 
 def learner(base, name, settings=None, updates=10, zero=0, **options):
     settings = settings or Sft()
-    model = load_decoder(str(base), torch.float32 if name == "full" else getattr(torch, settings.dtype), CPU)
+    model = load_decoder(str(base), torch.float32 if name == "full" else getattr(torch, settings.dtype), DEVICE)
     torch.manual_seed(0)
     return Learner(model, method(name, **options), settings, updates, zero)
 
@@ -189,7 +190,7 @@ def weights(checkpoint):
 
 def distance(a, b):
     assert a.keys() == b.keys()
-    return max(float((a[name] - b[name]).abs().max()) for name in a)
+    return max(float((a[name].cpu() - b[name].cpu()).abs().max()) for name in a)
 
 
 def free_port():

@@ -125,7 +125,7 @@ def test_after_an_update_and_a_sync_the_engine_is_the_trainer(sampler, name):
     scores = sampler.engine.score([one.tokens for one in batch])
     found = torch.tensor([x[position - 1] for one, x in zip(batch, scores, strict=True) for position in one.supervised])
     assert (learner.logprobs(batch) - before).abs().max() > 5e-3
-    torch.testing.assert_close(found, learner.logprobs(batch), atol=1e-3, rtol=0)
+    torch.testing.assert_close(found, learner.logprobs(batch).cpu(), atol=1e-3, rtol=0)
     header = 150 * len(learner.optimizer.parameters)  # a name and a shape for each tensor
     size = 4 * learner.trainable_params + header
     assert (0.6 if name == "adalora" else 0.9) * (size - header) <= rollouts.metrics["sync_bytes"] <= size

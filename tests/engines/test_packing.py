@@ -38,8 +38,8 @@ def test_packed_and_cached_passes_equal_separate_eager_ones(tmp_path, family):
 
 
 def test_editing_one_sequence_leaves_the_other_and_a_prefix_is_laid_once(base):
-    model = load_decoder(str(base), torch.float32, tiny.CPU)
-    packs = [Pack([first, (1, 2, 9, 9)], tiny.CPU) for first in ((1, 2, 3, 4, 5), (1, 2, 6, 7, 8))]
+    model = load_decoder(str(base), torch.float32, tiny.DEVICE)
+    packs = [Pack([first, (1, 2, 9, 9)], tiny.DEVICE) for first in ((1, 2, 3, 4, 5), (1, 2, 6, 7, 8))]
     assert packs[0].tokens.tolist() == [[1, 2, 3, 4, 5, 9, 9]]
     assert torch.equal(*(hidden_states(model, pack)[pack.paths[1]] for pack in packs))
 

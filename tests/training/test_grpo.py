@@ -58,7 +58,8 @@ def test_loss_and_gradient_match_the_formula_in_float64(base, monkeypatch, kl, c
 
     monkeypatch.setattr(learner, "update", watched)
     monkeypatch.setattr(learner.optimizer, "zero_grad", lambda: None)
-    reference = (lambda batch: torch.cat([anchor[BATCH.index(one)].float() for one in batch])) if kl else None
+    anchors = {one: x.float().to(tiny.DEVICE) for one, x in zip(BATCH, anchor, strict=True)}
+    reference = (lambda batch: torch.cat([anchors[one] for one in batch])) if kl else None
     order = [samples[0:3], samples[6:9], samples[3:6], samples[9:12]]
     metrics = PolicyUpdate(learner, settings, corrects, reference)(order, 2e-2)
 
@@ -87,7 +88,7 @@ def test_loss_and_gradient_match_the_formula_in_float64(base, monkeypatch, kl, c
     assert [count for count, _ in seen] == ([6, 6] if kl else [5, 3])
     assert seen[1][1]["loss"] == pytest.approx(loss.item(), rel=1e-4)
     for name, parameter in model.named_parameters():
-        assert (learner.model.get_parameter(name).grad - parameter.grad).norm() < 1e-4 * parameter.grad.norm()
+        assert (learner.model.get_parameter(name).grad.cpu() - parameter.grad).norm() < 1e-4 * parameter.grad.norm()
 
 
 @pytest.mark.parametrize("reward", [0, 1, 0.2, 0.35])
@@ -179,7 +180,7 @@ def test_a_thousand_syncs_in_bf16_leave_both_bases_bit_identical(tmp_path):
     assert all(torch.equal(x, first[name]) for name, x in sampler.engine.model.named_parameters())
     frozen = {name.replace(".base_layer", ""): x for name, x in learner.model.named_parameters() if not x.requires_grad}
     assert tiny.distance(frozen, start) == 0 < tiny.distance(first, start)
-    gap = torch.tensor(sampler.engine.score([BATCH[1].tokens])[0][-20:]) - learner.logprobs([BATCH[1]])
+    gap = torch.tensor(sampler.engine.score([BATCH[1].tokens])[0][-20:]) - learner.logprobs([BATCH[1]]).cpu()
     assert gap.abs().mean() < 0.02
 
 
