@@ -36,7 +36,7 @@ def quietly(*_):
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("budget", [1, 100, 10_000])
 def test_loss_and_gradient_are_stock_transformers_whatever_the_micro_batches(base, budget, recompute, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * tiny.VOCABULARY)
+    monkeypatch.setitem(head.CHUNK_LOGITS, tiny.DEVICE.type, 7 * tiny.VOCABULARY)
     width = max(len(one.tokens) for one in BATCH)
     tokens, labels = torch.full((8, width), tiny.END), torch.full((8, width), -100)
     for row, one in enumerate(BATCH):
@@ -51,7 +51,7 @@ def test_loss_and_gradient_are_stock_transformers_whatever_the_micro_batches(bas
     assert step(learner)["loss"] == pytest.approx(loss.item(), rel=1e-6)
     assert all(layer.gradient_checkpointing == recompute for layer in learner.model.model.layers)
     for name, parameter in reference.named_parameters():
-        torch.testing.assert_close(learner.model.get_parameter(name).grad, parameter.grad, atol=1e-6, rtol=1e-4)
+        torch.testing.assert_close(learner.model.get_parameter(name).grad.cpu(), parameter.grad, atol=1e-6, rtol=1e-4)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -66,6 +66,28 @@ def test_each_method_trains_alike_on_the_kernel_that_real_models_are_large_enoug
         return [found[key] for found in (step(learner, 1e-3) for _ in range(3)) for key in ("loss", "grad_norm")]
 
     assert steps(smallest=0) == pytest.approx(steps(smallest=2**30), rel=1e-3)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("name", "options"), [("lora", {}), ("oft", {}), ("oft", {"exact": True}), ("dora", {})])
+def test_in_bf16_an_adapters_gradient_is_stock_pefts_in_fp32(families, name, options, recompute, monkeypatch):
+    settings = Sft(dtype="bfloat16", max_grad_norm=1e9, gradient_checkpointing=recompute)
+    learner, reference = tiny.learner(families["qwen2"], name, settings, **options), tiny.stock(families["qwen2"])
+    learner.method.prepare(reference, 1)
+    learner.model.load_state_dict(tiny.perturb(reference).state_dict())
+    loss = sum(
+        -reference(torch.tensor([one.tokens]))
+        .logits[0]
+        .log_softmax(-1)[[x - 1 for x in one.supervised], one.tokens[one.spans[0][0] :]]
+        .sum()
+        for one in BATCH
+    ) / sum(len(one.supervised) for one in BATCH)
+    loss.backward()
+    monkeypatch.setattr(learner.optimizer, "zero_grad", quietly)
+    assert step(learner)["loss"] == pytest.approx(loss.item(), rel=2e-3)
+    for key, parameter in learner.optimizer.parameters.items():
+        expected = reference.get_parameter(key).grad
+        assert (parameter.grad.cpu() - expected).norm() < 0.06 * expected.norm(), key
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -114,7 +136,9 @@ def test_each_method_starts_at_the_base_trains_its_own_tensors_in_fp32_and_learn
     if name != "full":
         assert {key.split(".")[5] for key in parameters} == TRAINED[name] and len(parameters) == 14 * len(TRAINED[name])
     expected = tiny.stock_logprobs(tiny.stock(families[family]), BATCH[1].tokens)[-40:]
-    torch.testing.assert_close(learner.logprobs([BATCH[1]]), expected, atol=1e-4 if dtype == "float32" else 0.1, rtol=0)
+    torch.testing.assert_close(
+        learner.logprobs([BATCH[1]]).cpu(), expected, atol=1e-4 if dtype == "float32" else 0.1, rtol=0
+    )
     losses = [step(learner, 2e-4)["loss"] for _ in range(2)]  # too small a step for a scale of 1 in bf16
     assert all(
         x.dtype == torch.float32 and not torch.equal(x, first[key])
@@ -132,7 +156,7 @@ def test_pissa_and_milora_start_from_their_end_of_the_spectrum(base, name, part)
         Weights.of_model(base)["model.layers.0.mlp.up_proj.weight"].double(), full_matrices=False
     )
     torch.testing.assert_close(
-        layer.get_delta_weight("default").double(), (u * s)[:, part] @ vt[part], atol=1e-5, rtol=0
+        layer.get_delta_weight("default").double().cpu(), (u * s)[:, part] @ vt[part], atol=1e-5, rtol=0
     )
 
 
@@ -180,7 +204,7 @@ def test_a_resumed_run_is_an_unbroken_one_and_its_checkpoint_is_the_live_model(b
     torch.manual_seed(99)
     apply_variant(model := tiny.stock(base), location := whole.checkpoint().source.location)
     learners[0].model.eval()
-    expected = learners[0].logprobs([BATCH[1]])
+    expected = learners[0].logprobs([BATCH[1]]).cpu()
     torch.testing.assert_close(tiny.stock_logprobs(model, BATCH[1].tokens)[-40:], expected, atol=1e-4, rtol=0)
     if name in METHODS:
         loaded = tiny.stock(location) if name == "full" else peft.PeftModel.from_pretrained(tiny.stock(base), location)
