@@ -78,7 +78,7 @@ class Terminal:
     def begin(self, planner: Planner, trials: Sequence[Trial], bases: int) -> None:
         self._planner = planner
         points = None if planner.searches else bases + sum(len(trial.points) for trial in trials)
-        self.say(f"{planner.sweep.trials or len(trials)} trials to run; the log is {self._log}")
+        self.say(f"trials to run: {planner.sweep.trials or len(trials)}; the log is {self._log}")
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         quiet = {"transient": True, "redirect_stdout": False, "redirect_stderr": False, "refresh_per_second": 2}
         self._progress = Progress(*columns, console=self._console, disable=not self._console.is_terminal, **quiet)  # type: ignore[arg-type]
