@@ -6,8 +6,10 @@ PROGRAM = """
 import ray
 from arena_ray.cluster.connection import connect
 
-with connect():
-    print(*{node["NodeManagerAddress"] for node in ray.nodes()}, ray.get_runtime_context().gcs_address.split(":")[0])
+for _ in range(2):
+    with connect():
+        head = ray.get(ray.remote(lambda: ray.get_runtime_context().gcs_address).remote())
+        print(*{node["NodeManagerAddress"] for node in ray.nodes()}, head.split(":")[0])
 """
 
 
@@ -16,9 +18,9 @@ def start(**settings):
     return subprocess.run([sys.executable, "-c", PROGRAM], env=clean | settings, capture_output=True, text=True)
 
 
-def test_a_private_ray_is_on_loopback_even_if_ray_was_imported_first():
+def test_a_notebook_that_imported_ray_starts_one_private_ray_after_another_on_loopback():
     done = start()
-    assert done.stdout.split() == ["127.0.0.1", "127.0.0.1"], done.stderr
+    assert done.stdout.split() == ["127.0.0.1"] * 4, done.stderr
 
 
 def test_a_node_whose_agent_is_too_slow_is_an_error_for_the_user(tmp_path):

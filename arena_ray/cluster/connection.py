@@ -67,6 +67,16 @@ def _name_own_cluster() -> None:
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
 
 
+def _forget_token() -> None:
+    """Ray keeps the first token that a process reads, and a notebook's next cluster has another.
+
+    Only before a start: after a shutdown, a thread that is still draining would abort on finding no token.
+    """
+    from ray._raylet import AuthenticationTokenLoader
+
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
 @contextmanager
 def connect() -> Iterator[None]:
     """Leaving the block ends every actor and task that was started in it, and a private Ray with them."""
@@ -83,6 +93,7 @@ def connect() -> Iterator[None]:
 
             if private:  # Ray reads its loopback switch when it is imported, which a notebook may have done already
                 stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            _forget_token()
             stack.callback(ray.shutdown)
             own = {"address": "local", "num_cpus": _usable_cpus(), "include_dashboard": False} if private else {}
             job = ray.job_config.JobConfig(_py_driver_sys_path=list(plugins.folders))
