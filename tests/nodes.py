@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -127,10 +128,11 @@ class Driver:
 def private(folder, **more):
     """The environment of a private Ray. Every process that starts within it is ended with it."""
     (home := folder / "home").mkdir()
+    (token := home / "token").write_text(secrets.token_hex(32))
     quick = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "25", "TRIPWIRES": str(folder / "wires"), "OMP_NUM_THREADS": "1"}
     before = set(psutil.Process().children(recursive=True))
     try:
-        with patch.dict(os.environ, private_environment(home) | quick | more):
+        with patch.dict(os.environ, private_environment(home) | quick | more, RAY_AUTH_TOKEN_PATH=str(token)):
             yield Wires(folder / "wires")
     finally:
         for process in set(psutil.Process().children(recursive=True)) - before:

@@ -1,7 +1,6 @@
 """Joining the Ray cluster that `RAY_ADDRESS` names, or starting a private one."""
 
 import os
-import secrets
 import signal
 import sys
 import threading
@@ -32,17 +31,14 @@ _TOO_SLOW = (
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """For a Ray of one's own: on loopback, with its own token, and contacting nothing.
+    """For a Ray of one's own: on loopback, and contacting nothing.
 
     A head asks cloud metadata addresses where it runs unless its home holds a launcher file, hence this home.
     """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    (token := home / "token").touch(0o600)
-    token.write_text(secrets.token_hex(32))
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if os.uname().sysname == "Linux" else {}
     return loopback | {
         "HOME": str(home),
-        "RAY_AUTH_TOKEN_PATH": str(token),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -67,14 +63,13 @@ def _name_own_cluster() -> None:
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
 
 
-def _forget_token() -> None:
-    """Ray keeps the first token that a process reads, and a notebook's next cluster has another.
+def _keep_users_token(home: str) -> None:
+    """The token that a bare `ray.init()` would use or make, for Ray allows a process only one in all its life."""
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
-    Only before a start: after a shutdown, a thread that is still draining would abort on finding no token.
-    """
-    from ray._raylet import AuthenticationTokenLoader
-
-    AuthenticationTokenLoader.instance().reset_cache()
+    with patch.dict(os.environ, HOME=home):
+        ensure_token_if_auth_enabled()
+    os.environ.setdefault("RAY_AUTH_TOKEN_PATH", f"{home}/.ray/auth_token")
 
 
 @contextmanager
@@ -93,13 +88,14 @@ def connect() -> Iterator[None]:
 
             if private:  # Ray reads its loopback switch when it is imported, which a notebook may have done already
                 stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-            _forget_token()
             stack.callback(ray.shutdown)
             own = {"address": "local", "num_cpus": _usable_cpus(), "include_dashboard": False} if private else {}
             job = ray.job_config.JobConfig(_py_driver_sys_path=list(plugins.folders))
             on_terminate = signal.getsignal(signal.SIGTERM)
             environment = {"env_vars": workers, "worker_process_setup_hook": _name_own_cluster}
             try:
+                if private:
+                    _keep_users_token(workers["HOME"])
                 ray.init(runtime_env=environment, job_config=job, **own)
             except Exception as error:  # some of Ray's have no class of their own
                 slow = "timed out during startup" in str(error)
