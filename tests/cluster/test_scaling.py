@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -66,6 +67,7 @@ def test_an_elastic_job_grows_beside_a_busy_engine_and_keeps_its_batches(base, t
 
 def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tmp_path):
     provider = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+    head_type = "ray.head.default"  # the provider's name for it; under another, the autoscaler adds a second head
     config = {
         "cluster_name": "local",
         "max_workers": 1,
@@ -78,7 +80,7 @@ def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tm
             "disable_launch_config_check": True,
         },
         "available_node_types": {
-            "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            head_type: {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
             "worker": {
                 "resources": {"CPU": 1, "object_store_memory": 2**27},
                 "node_config": {},
@@ -86,7 +88,7 @@ def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tm
                 "max_workers": 1,
             },
         },
-        "head_node_type": "head",
+        "head_node_type": head_type,
         "auth": {},
         "upscaling_speed": 1.0,
         "file_mounts": {},
@@ -125,6 +127,7 @@ def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tm
             )
 
         nodes.wait_for(lambda: "Ray runtime started" in (tmp_path / "head.out").read_text(), 120)
+        time.sleep(5)  # several rounds of the autoscaler, with no demand
         assert raylets() == 1
         submit = [
             RAY,
