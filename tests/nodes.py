@@ -77,6 +77,22 @@ def wait_for(condition, seconds=300, driver=None):
     return found
 
 
+def running(processes):
+    """The names of those that still run. Any of them may end between two looks at it."""
+    names = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                names.append(process.name())
+    return names
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 class Wires:
     def __init__(self, folder):
         self.folder = folder
@@ -135,9 +151,7 @@ def private(folder, **more):
         with patch.dict(os.environ, private_environment(home) | quick | more, RAY_AUTH_TOKEN_PATH=str(token)):
             yield Wires(folder / "wires")
     finally:
-        for process in set(psutil.Process().children(recursive=True)) - before:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        kill(set(psutil.Process().children(recursive=True)) - before)
 
 
 @contextmanager

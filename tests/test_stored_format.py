@@ -11,6 +11,7 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+import nodes
 import tiny
 from arena_ray import export, load_results
 from arena_ray.evaluation.record import SweepRecord
@@ -62,8 +63,7 @@ def test_ui_serves_it_and_a_report_can_be_written_to_that_server(old, cli, monke
             assert status == 0 and f"MLflow: {address}" in said and "warning" not in said
             assert len(client.search_runs(["1"])) == len(client.search_runs(["2"])) == 1 + 3 + 10
         finally:
-            for process in [*server.children(recursive=True), server]:
-                process.kill()
+            nodes.kill([*server.children(recursive=True), server])
 
 
 def test_the_papers_figures_stand_beside_ours_and_are_labelled(old, cli):

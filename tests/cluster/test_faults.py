@@ -82,7 +82,7 @@ def test_rollout_engines_are_replaced_and_sigterm_leaves_no_process(base, tmp_pa
         driver.process.terminate()
         driver.finish(130)
         assert "interrupted" in driver.said() and "Traceback" not in driver.said()
-        nodes.wait_for(lambda: not any(x.is_running() and x.status() != psutil.STATUS_ZOMBIE for x in family), 30)
+        nodes.wait_for(lambda: not nodes.running(family), 30)
         assert [entry["update"] for entry in wires.log()] == list(range(1, 8))
         assert len(list(wires.folder.glob("engine-died-*"))) == 2
         for driver in [nodes.Driver(sweep, tmp_path) for _ in range(2)]:

@@ -122,9 +122,7 @@ def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tm
         )
 
         def raylets():
-            return sum(
-                x.name() == "raylet" and x.status() != psutil.STATUS_ZOMBIE for x in head.children(recursive=True)
-            )
+            return nodes.running(head.children(recursive=True)).count("raylet")
 
         nodes.wait_for(lambda: "Ray runtime started" in (tmp_path / "head.out").read_text(), 120)
         time.sleep(5)  # several rounds of the autoscaler, with no demand
