@@ -34,17 +34,26 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    plain_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _AVAILABLE and plain_fp32 and x.shape[:-1].numel() > 1 and weight.numel() >= _MIN_WEIGHT_SIZE
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, by the faster kernel."""
-    plain_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    rows = x.shape[:-1].numel()
-    if not (_AVAILABLE and plain_fp32 and rows > 1 and weight.numel() >= _MIN_WEIGHT_SIZE):
+    if not _suits(x, weight):
         return nn.functional.linear(x, weight, bias)
+    rows = x.shape[:-1].numel()
     if torch.is_grad_enabled() or rows > _FEW_ROWS:
         return _OneDnnLinear.apply(x, weight, bias)
     # The kernel repacks its second operand, which in decoding had better be the few rows than the weight.
     output = _product(weight, x.reshape(rows, -1)).T.contiguous().view(*x.shape[:-1], -1)
     return output if bias is None else output + bias
+
+
+def add_linear_(output: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """output += x W^T, with the sum rounded once. All are matrices."""
+    return output.add_(linear(x, weight)) if _suits(x, weight) else output.addmm_(x, weight.T)
 
 
 def _forward(module: nn.Linear, x: Tensor) -> Tensor:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 
@@ -44,6 +45,12 @@ class Layout(Protocol):
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor: ...
 
 
+def has_varlen_kernel(value: Tensor) -> bool:
+    """Flash attention takes 16 bits, heads of up to 256, and a GPU from Ampere on."""
+    fits = value.dtype in (torch.bfloat16, torch.float16) and value.shape[-1] <= 256 and value.shape[-1] % 8 == 0
+    return value.is_cuda and fits and torch.cuda.get_device_capability(value.device) >= (8, 0)
+
+
 class Pack:
     """A trie of sequences, laid out flat. `paths[i]` holds the slots of sequence i's tokens."""
 
@@ -53,7 +60,8 @@ class Pack:
         paths: dict[int, list[int]] = {}
         walk: list[int] = []  # the paths that add a slot, end to end
         firsts: list[int] = []  # where in the walk each slot first occurs
-        self._lengths: list[int] = []
+        self._lengths: list[int] = []  # of each path in the walk
+        self._added: list[int] = []  # the slots that it adds, which are its last
         previous: Sequence[int] = ()
         path: list[int] = []
         for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
@@ -67,18 +75,45 @@ class Pack:
                 firsts += range(len(walk) + shared, len(walk) + len(sequence))
                 walk += path
                 self._lengths.append(len(sequence))
+                self._added.append(len(sequence) - shared)
         self.tokens = torch.tensor([tokens], device=device)
         self.positions = torch.tensor([positions], device=device)
         self.paths = [torch.tensor(paths[index], device=device) for index in range(len(sequences))]
         self._walk, self._firsts = torch.tensor(walk, device=device), torch.tensor(firsts, device=device)
+        self._query_starts, self._key_starts = (
+            torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
+            for counts in (self._added, self._lengths)
+        )
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        shares = len(self._walk) > len(self._firsts)
-        rows = [x.transpose(1, 2) for x in (query, key, value)]
-        pieces = [(x.index_select(1, self._walk) if shares else x).split(self._lengths, 1) for x in rows]
-        outputs = [scoring.attend(*(x.transpose(1, 2) for x in piece)) for piece in zip(*pieces, strict=True)]
-        output = torch.cat([x.transpose(1, 2) for x in outputs], 1)
-        return output.index_select(1, self._firsts) if shares else output
+        at_once = has_varlen_kernel(value) and not (scoring.softcap or scoring.dropout)
+        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # [slots, heads, width]
+        return (self._attend_at_once if at_once else self._attend_in_turn)(query, key, value, scoring)[None]
+
+    def _along_walk(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self._walk) if len(self._walk) > len(x) else x
+
+    def _attend_at_once(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """One call. A path's queries are the slots that it adds, and the kernel lines them up with its last keys."""
+        return varlen_attn(  # type: ignore[return-value]
+            query.to(value.dtype),  # under autocast, the rotary embedding leaves queries and keys in fp32
+            self._along_walk(key.to(value.dtype)),
+            self._along_walk(value),
+            self._query_starts,
+            self._key_starts,
+            max(self._added),
+            max(self._lengths),
+            scale=scoring.scale,
+            window_size=(scoring.window - 1 if scoring.window else -1, 0),
+            enable_gqa=True,
+        )
+
+    def _attend_in_turn(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """A call for each path, which on a CPU costs nothing more."""
+        paths = zip(*(self._along_walk(x).split(self._lengths) for x in (query, key, value)), strict=True)
+        outputs = [scoring.attend(*(x.transpose(0, 1)[None] for x in path)) for path in paths]
+        output = torch.cat([x[0].transpose(0, 1) for x in outputs])
+        return output.index_select(0, self._firsts) if len(output) > len(query) else output
 
 
 def attention(

@@ -27,7 +27,6 @@ Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Ov
 Storage = Annotated[str | None, Option(help="A folder or s3:// URI. [default: ARENA_STORAGE, else ./arena-results]")]
 DataDir = Annotated[Path | None, Option(help="A folder of data and models to read before the Hub.")]
 Base = Annotated[str | None, Option(help="The model that it was tuned from, if it does not say or has moved.")]
-Dtype = Annotated[str | None, Option(help="To write: float32, bfloat16 or float16. [default: the base's]")]
 Out = Annotated[Path, Option(help="A folder to write.")]
 
 
@@ -114,7 +113,9 @@ def rewind(
         list[str] | None, Option(help="One that it should not forget. [default: ifeval,nq_open,bbh]")
     ] = None,
     max_drop: Annotated[float, Option(min=0, help="Points of general score that may be lost to the base.")] = 1.0,
-    dtype: Dtype = None,
+    dtype: Annotated[
+        str | None, Option(help="To score and write: float32, bfloat16 or float16. [default: engine_dtype]")
+    ] = None,
     base: Base = None,
     profile: Annotated[
         str | None, Option(help="For its engine and resources. [default: a GPU if there is one]")
@@ -138,7 +139,7 @@ def export(
     variant: Annotated[str, Option(help="interpolate, safe_rho, min_rho, block_drop or layer_drop.")] = "interpolate",
     sets: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the variant.")] = None,
     adapter: Annotated[bool, Option("--adapter", help="Write a stock peft adapter.")] = False,
-    dtype: Dtype = None,
+    dtype: Annotated[str | None, Option(help="To write: float32, bfloat16 or float16. [default: the base's]")] = None,
     base: Base = None,
     data_dir: DataDir = None,
 ) -> None:

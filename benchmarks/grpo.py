@@ -11,6 +11,7 @@ from actors.decoder import default_device, load_decoder
 from arena_ray.cluster.connection import connect
 from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods import METHODS
+from arena_ray.models.weights import Weights
 from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
 from arena_ray.training.learner import Learner
 from arena_ray.training.rollout import Rollouts
@@ -52,9 +53,8 @@ def ours(clock, steps):
     with connect():
         from arena_ray.cluster.rollout import RolloutActor
 
-        rollouts = Rollouts(
-            learner, RolloutActor(EngineSpec("transformers", "float32", inputs.source(), True, 1024)), torch.float32
-        )
+        actor = RolloutActor(EngineSpec("transformers", "float32", inputs.source(), True, 1024))
+        rollouts = Rollouts(learner, actor, Weights.of_model(inputs.source().folder()), torch.float32)
         objective = GrpoObjective(
             learner, settings, Prompts(steps), rollouts, PolicyUpdate(learner, settings, False), 0
         )

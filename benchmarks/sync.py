@@ -39,7 +39,7 @@ def side(clock, dense, rounds):
 
         actor = RolloutActor(EngineSpec("transformers", "float32", inputs.source(), True, 1024))
         for _ in range(rounds):
-            rollouts = Rollouts(learner, actor, torch.float32)
+            rollouts = Rollouts(learner, actor, Weights.of_model(inputs.source().folder()), torch.float32)
             clock.start()
             sent = send_dense(learner, actor) if dense else rollouts.sync("adapter") or rollouts.metrics["sync_bytes"]
             seconds = clock.elapsed()

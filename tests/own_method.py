@@ -14,7 +14,7 @@ class _Outer(nn.Module):
         self.register_buffer("row", torch.randn(inputs))
 
     def forward(self, weight):
-        return weight + torch.outer(self.column, self.row)
+        return (weight + torch.outer(self.column, self.row)).to(weight.dtype)
 
 
 class RandomRow(Method):

@@ -176,3 +176,8 @@ def test_a_search(plan):
     planner = plan("search=optuna", "trials=2", "train.lr={low: 1e-4, high: 1e-2}")
     planner.add_all()
     assert Search(planner).key == "a7d9735053924a0ef42a40d8"
+
+
+def test_what_was_computed_from_an_update_rounded_to_nearest_is_not_taken_for_a_result(plan):
+    assert "9ad619c3bd7a54c6d83b78d1" not in str(names_of(plan("engine_dtype=bfloat16")))
+    assert checkpoint_of(plan("engine_dtype=bfloat16", "algorithm=grpo")) != "checkpoints/7d11b7181662f3bf9935da0d"

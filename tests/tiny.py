@@ -34,6 +34,8 @@ SETTINGS = {name: {"rank": 4} for name in METHODS} | {
     "oft": {"block_size": 8},
     "vera": {"rank": 16},
 }
+QWEN_7B = {"model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
+QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064, "tie_word_embeddings": False}
 TOKENS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
@@ -52,7 +54,7 @@ def save_model(folder, family="llama", tied=True, layers=2, dtype=torch.float32,
     ids = {"bos_token_id": BOS, "eos_token_id": END if instruct else EOS, "pad_token_id": None}
     sizes = {"vocab_size": VOCABULARY, "num_hidden_layers": layers, "max_position_embeddings": 1024, "head_dim": 32}
     config = AutoConfig.for_model(
-        family, tie_word_embeddings=tied, initializer_range=0.1, **shape | ids | sizes | options
+        family, tie_word_embeddings=tied, **{"initializer_range": 0.1} | shape | ids | sizes | options
     )
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config)
@@ -94,11 +96,14 @@ def peft_config(name, **options):
     }[name]()
 
 
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 def perturb(model, size=0.05, seed=1):
     generator = torch.Generator().manual_seed(seed)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += size * torch.randn(parameter.shape, generator=generator)
+    for parameter in trainable(model):
+        parameter.data += size * torch.randn(parameter.shape, generator=generator).to(parameter.device)
     return model
 
 

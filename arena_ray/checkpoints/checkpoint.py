@@ -153,7 +153,7 @@ class Checkpoint:
             head, model.config.tie_word_embeddings = model.get_output_embeddings(), False
             head.weight = torch.nn.Parameter(head.weight.detach().clone())
             tensors = model.state_dict()
-        for name, tensor in self.merge(variant, torch.float32):
+        for name, tensor in self.merge(variant, model.dtype):
             if name in tensors:
                 tensors[name].copy_(tensor)
 

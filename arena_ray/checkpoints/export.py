@@ -33,10 +33,10 @@ def export(
     adapter: bool = False,
     shard_bytes: int = SHARD_BYTES,
 ) -> float:
-    """Write `out` whole or not at all. Returns the share of the update that rounding to the dtype lost."""
+    """Write `out` whole or not at all. Returns the noise of rounding to the dtype, as a share of the update."""
     require_exportable(out, dtype)
     suited = checkpoint.accept(variant)
-    base, lost = checkpoint.base_weights(), 0.0
+    base, noise = checkpoint.base_weights(), 0.0
     draft = out.resolve().with_name(f".{uuid4().hex}")
     draft.mkdir(parents=True)
     try:
@@ -47,16 +47,16 @@ def export(
             save_model(checked(merge, base.shapes), draft, shard_bytes)
             dtype = dtype or str(base[max(base, key=lambda name: len(base.shapes[name]))].dtype).removeprefix("torch.")
             save_config(checkpoint.base, dtype, checkpoint.is_tied(), draft)
-            lost = merge.rounding_error
+            noise = merge.rounding_error
         save_chat(checkpoint.chat(), draft)
-        (draft / "README.md").write_text(_card(checkpoint, suited, lost), encoding="utf-8")
+        (draft / "README.md").write_text(_card(checkpoint, suited, noise), encoding="utf-8")
         draft.rename(out)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    return lost
+    return noise
 
 
-def _card(checkpoint: Checkpoint, variant: Variant, lost: float) -> str:
+def _card(checkpoint: Checkpoint, variant: Variant, noise: float) -> str:
     base, chat = checkpoint.base, checkpoint.chat()
     facts = {
         "base": base.name,
@@ -65,7 +65,7 @@ def _card(checkpoint: Checkpoint, variant: Variant, lost: float) -> str:
         "template": "Question: ...\nAnswer:" if chat.template == PLAIN else "the tokenizer's",
         "system_prompt": chat.system,
         "template_arguments": chat.arguments,
-        "share_of_update_lost_to_rounding": round(lost, 4),
+        "rounding_noise_over_update": round(noise, 4),
     }
     origin = f"base_model: {json.dumps(base.location)}\n" if base.commit else ""
     return (

@@ -51,12 +51,12 @@ class RolloutActor:
         if self._actor is not None:
             ray.kill(self._actor)
 
-    def _call(self, method: str, *arguments: Any) -> None:
+    def _call(self, method: str, *arguments: Any) -> Any:
         with _noticing_loss():
-            ray.get(getattr(self._actor, method).remote(*arguments))
+            return ray.get(getattr(self._actor, method).remote(*arguments))
 
-    def load_adapter(self, parcel: AdapterParcel, version: str) -> None:
-        self._call("load_adapter", parcel, version)
+    def load_adapter(self, parcel: AdapterParcel, version: str) -> float:
+        return self._call("load_adapter", parcel, version)
 
     def begin_load(self) -> None:
         self._call("begin_load")

@@ -8,12 +8,7 @@ from arena_ray.checkpoints.export import export
 from arena_ray.config.grid import one_variant
 from arena_ray.config.loading import parse
 
-NOTABLE_LOSS = 0.05
-
-
-def rounding_remark(lost: float) -> str:
-    remark = f"; rounding to its dtype moved it by {lost:.0%} of the update, which `--dtype float32` avoids"
-    return remark if lost > NOTABLE_LOSS else ""
+NOTABLE_NOISE = 0.05
 
 
 def run(
@@ -28,5 +23,10 @@ def run(
 ) -> None:
     pairs = (option.partition("=") for option in options)
     chosen = one_variant(variant, {key: parse(value, f"--set {key}") for key, _, value in pairs})
-    lost = export(Checkpoint.open(checkpoint, base, data_dir), chosen, out, dtype, adapter)
-    print(f"wrote {chosen.label} to {out}{rounding_remark(lost)}")
+    noise = export(Checkpoint.open(checkpoint, base, data_dir), chosen, out, dtype, adapter)
+    print(f"wrote {chosen.label} to {out}")
+    if dtype is None and noise > NOTABLE_NOISE:
+        print(
+            f"Rounding to the base's dtype added noise of {noise:.0%} of the update. "
+            "For the very weights that a sweep scored, give its engine_dtype as --dtype."
+        )

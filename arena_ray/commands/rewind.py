@@ -13,7 +13,6 @@ import torch
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.export import export, require_exportable
-from arena_ray.commands.export import rounding_remark
 from arena_ray.commands.sweep import compute
 from arena_ray.config.grid import one_variant
 from arena_ray.config.loading import Config, load_config
@@ -82,6 +81,8 @@ def _names(given: Sequence[str]) -> list[str]:
 
 def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
     require_exportable(out, dtype)
+    if dtype:  # what is written is what was scored
+        config = replace(config, sweep=config.sweep.model_copy(update={"engine_dtype": dtype}))
     sweep, planner = config.sweep, Planner(config, store)
     (trial,) = planner.add_all()
     sizes = [len(benchmark.questions) for benchmark in planner.arenas[trial.arena].benchmarks]
@@ -112,7 +113,7 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
         terminal.say(" ".join(verdict.sentences))
         if point := verdict.point:
             variant = one_variant(point["variant"], json.loads(point["variant_options"]))
-            lost = export(next(iter(trial.checkpoints.values())), variant, out, dtype)
-            terminal.say(f"wrote {variant.label} to {out}{rounding_remark(lost)}")
+            export(next(iter(trial.checkpoints.values())), variant, out, sweep.engine_dtype)
+            terminal.say(f"wrote {variant.label} to {out}, in {sweep.engine_dtype} as it was scored")
         Store(str(out)).write("report.html", files["report.html"])
         terminal.say(f"report: {out / 'report.html'}")

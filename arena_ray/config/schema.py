@@ -91,7 +91,7 @@ class Sweep(Settings):
     general: Benchmarks
     chat: ChatSettings = ChatSettings()
     engine: Literal["transformers", "vllm"] = "transformers"
-    engine_dtype: Literal["float32", "bfloat16"] = "float32"
+    engine_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     eval: Evaluation = Evaluation()
     analysis: Analysis = Analysis()
     resources: Resources = Resources()

@@ -83,10 +83,16 @@ class SweepRecord(BaseModel):
     config: dict[str, Any]
     versions: dict[str, str]
     arenas: list[ArenaRecord]
+    rounding: list[str] = []
+    """As in its points' names."""
     max_drop: float | None = None
     published: bool = False
     errors: dict[str, str] = {}
     """By the key of a trial or an arena."""
+
+    @property
+    def engine_dtype(self) -> str:
+        return self.config["engine_dtype"]
 
     def save(self, store: Store) -> None:
         store.write_json(f"sweeps/{self.name}/sweep.json", self.model_dump(mode="json"))

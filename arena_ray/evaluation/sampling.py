@@ -21,10 +21,12 @@ class RolloutEngine:
         self._base = Weights.of_model(spec.base.folder())
         self._tensors: dict[str, Tensor] = {}
 
-    def load_adapter(self, parcel: AdapterParcel, version: str) -> None:
+    def load_adapter(self, parcel: AdapterParcel, version: str) -> float:
         self._tensors |= load(parcel.tensors)
         updates = parcel.method.read(Adapter(parcel.config, self._tensors), self._base)
-        self.engine.load(Merge(self._base, updates, self.engine.dtype, self.engine.device), version)
+        merge = Merge(self._base, updates, self.engine.dtype, self.engine.device)
+        self.engine.load(merge, version)
+        return merge.kept
 
     def begin_load(self) -> None:
         self.engine.begin_load()

@@ -60,6 +60,10 @@ class AdaLora(Lora):
     def count_in(self, linear: Linear, architecture: Architecture) -> int:
         return self.first_rank * (linear.inputs + linear.outputs + 1)
 
+    def factors(self, layer: Any) -> tuple[Tensor, Tensor]:
+        gain = layer.scaling["default"] / (self.first_rank + 1e-5)
+        return gain * layer.lora_B["default"], layer.lora_E["default"] * layer.lora_A["default"]
+
     def penalty(self, model: nn.Module) -> Tensor:
         """The mean of ||A A^T - I||_F and ||B^T B - I||_F, weighted."""
         factors = [p if "lora_A" in n else p.T for n, p in model.named_parameters() if "lora_A" in n or "lora_B" in n]

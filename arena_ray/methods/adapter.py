@@ -79,5 +79,5 @@ class Site:
                     f"the base does not fit: its {name} is {expected}, the adapter's {tuple(tensor.shape)}"
                 )
             if not tensor.float().equal(self.base[name].float()):
-                updates[name] = Dense.stored({name: tensor}, name)
+                updates[name] = Dense.ending_at(tensor)
         return updates

@@ -2,13 +2,23 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from actors import kernels
 from arena_ray.errors import InputError
+from arena_ray.methods import fused
 from arena_ray.methods.adapter import Adapter, Site, stored_name
 from arena_ray.methods.lora import Lora, read_factors
 from arena_ray.models.architecture import Architecture, Linear
 from arena_ray.updates import Rescaled, Updates
+
+
+@torch.no_grad()
+def row_norms(weight: Tensor, base_norms: Tensor, b: Tensor, a: Tensor) -> Tensor:
+    """||W + BA|| of each row, from ||W||^2 + 2 <B, W A^T> + <B, B A A^T>, so that W + BA is never formed."""
+    cross = (weight @ a.T.to(weight.dtype)).float()
+    return (base_norms.square() + (b * (2 * cross + b @ (a @ a.T))).sum(1)).sqrt()
 
 
 class Dora(Lora):
@@ -21,10 +31,24 @@ class Dora(Lora):
         super().attach(model, modules)
         for layer in map(model.get_submodule, modules):
             # peft takes the first norms in the base's dtype; in bf16 the run would not start at the base.
-            layer.lora_magnitude_vector["default"].weight.data = layer.base_layer.weight.float().norm(dim=1)
+            layer.base_norms = layer.base_layer.weight.float().norm(dim=1)
+            layer.lora_magnitude_vector["default"].weight.data = layer.base_norms.clone()
 
     def count_in(self, linear: Linear, architecture: Architecture) -> int:
         return super().count_in(linear, architecture) + linear.outputs
+
+    def forward(self, layer: Any, x: Tensor) -> Tensor:
+        """As in the DoRA paper's section 4.3 the norm gets no gradient. As in peft, dropout spares only W itself."""
+        base, (b, a) = layer.base_layer, self.factors(layer)
+        ratio = layer.lora_magnitude_vector["default"].weight / row_norms(base.weight, layer.base_norms, b, a)
+        dropped = fused.dropout(x, self.dropout if layer.training else 0)
+        output = fused.grow(fused.low_rank(x if dropped is None else dropped, base.weight, b, a), ratio - 1)
+        if dropped is not None:
+            output = output + kernels.linear(x - dropped, base.weight)
+        return fused.biased(output, base.bias)
+
+    def saved_bytes(self, linear: Linear, tokens: int, width: int) -> int:
+        return super().saved_bytes(linear, tokens, width) + tokens * linear.outputs * width
 
     @classmethod
     def matches(cls, start: object, dora: bool) -> bool:

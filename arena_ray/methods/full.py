@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import nn
 
 from arena_ray.methods.method import Method
-from arena_ray.models.architecture import Architecture
+from arena_ray.models.architecture import Architecture, Linear
 
 
 class Full(Method):
@@ -19,3 +19,6 @@ class Full(Method):
 
     def count(self, architecture: Architecture) -> int:
         return architecture.parameters
+
+    def saved_bytes(self, linear: Linear, tokens: int, width: int) -> int:
+        return tokens * linear.inputs * width

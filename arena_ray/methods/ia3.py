@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from torch import Tensor
+
+from arena_ray.methods import fused
 from arena_ray.methods.adapter import Site
 from arena_ray.methods.peft_method import PeftMethod
 from arena_ray.models.architecture import Architecture, Linear
@@ -25,6 +28,16 @@ class Ia3(PeftMethod):
 
     def count_in(self, linear: Linear, architecture: Architecture) -> int:
         return linear.inputs if _scales_inputs(linear.name, architecture) else linear.outputs
+
+    def forward(self, layer: Any, x: Tensor) -> Tensor:
+        growth = layer.ia3_l["default"].flatten() - 1
+        if layer.is_feedforward:
+            return layer.base_layer(fused.grow(x, growth))
+        return fused.grow(layer.base_layer(x), growth)
+
+    def saved_bytes(self, linear: Linear, tokens: int, width: int) -> int:
+        """What is scaled: a layer's last module's input, which is its wider side, or another's output."""
+        return tokens * max(linear.inputs, linear.outputs) * width
 
     @classmethod
     def settings_in(cls, config: dict[str, Any]) -> dict[str, Any]:

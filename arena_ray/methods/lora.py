@@ -4,10 +4,11 @@ import re
 from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Site
-from arena_ray.methods.peft_method import PeftMethod
+from arena_ray.methods.low_rank_method import LowRankMethod
 from arena_ray.models.architecture import Architecture, Linear
 from arena_ray.updates import LowRank, Updates
 
@@ -32,7 +33,7 @@ def read_factors(site: Site) -> LowRank:
     return LowRank(b, a, _for_module(site, "alpha_pattern", "lora_alpha") / divisor)
 
 
-class Lora(PeftMethod):
+class Lora(LowRankMethod):
     rank: PositiveInt = 8
     lora_alpha: PositiveFloat | None = None
     """Twice the rank by default."""
@@ -58,6 +59,9 @@ class Lora(PeftMethod):
 
     def count_in(self, linear: Linear, architecture: Architecture) -> int:
         return self.rank * (linear.inputs + linear.outputs)
+
+    def factors(self, layer: Any) -> tuple[Tensor, Tensor]:
+        return layer.scaling["default"] * layer.lora_B["default"].weight, layer.lora_A["default"].weight
 
     @classmethod
     def matches(cls, start: object, dora: bool) -> bool:

@@ -64,6 +64,16 @@ class Method(Settings):
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
 
+    def fuse(self, model: nn.Module) -> None:
+        """Give a prepared model's modules a faster forward pass with the same result."""
+
+    def saved_bytes(self, linear: Linear, tokens: int, width: int) -> int:
+        """What an adapted module keeps for the backward pass and a frozen one does not, at `width` bytes a value.
+
+        Of a method that does not say, the worst is assumed: it builds the tuned weight in fp32, and casts its input.
+        """
+        return linear.inputs * (tokens + 2 * linear.outputs) * (4 + width)
+
     def for_rl(self) -> "Method":
         """Dropout would make the trainer's policy differ from the sampler's."""
         return self.model_copy(update={"dropout": 0.0}) if "dropout" in type(self).model_fields else self
@@ -101,8 +111,9 @@ class Method(Settings):
         return {site.weight: Dense(partial(self._merge, parts))}
 
     def _merge(self, parts: dict[str, Tensor], weight: Tensor) -> Tensor:
+        weight = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
         with torch.no_grad():
-            return self.merged_weight(weight.clone(), {name: x.to(weight) for name, x in parts.items()})
+            return self.merged_weight(weight, {name: x.to(weight) for name, x in parts.items()})
 
     def read(self, adapter: Adapter, base: Weights, modules: Collection[str] | None = None) -> Updates:
         """Every tensor of the adapter is accounted for, or the adapter is refused."""

@@ -4,15 +4,22 @@ from typing import Any
 
 import torch
 from pydantic import Field, PositiveInt
+from torch import Tensor
 
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Site
-from arena_ray.methods.peft_method import PeftMethod
+from arena_ray.methods.low_rank_method import LowRankMethod
 from arena_ray.models.architecture import Architecture, Linear
 from arena_ray.updates import LowRank, Updates
 
 
-class Miss(PeftMethod):
+def _repeats(block: Tensor, inputs: int) -> Tensor:
+    """A [r, in]: input j goes to row j mod r of the block."""
+    rank = len(block)
+    return torch.arange(inputs, device=block.device) % rank == torch.arange(rank, device=block.device)[:, None]
+
+
+class Miss(LowRankMethod):
     rank: PositiveInt = 8
     dropout: float = Field(0.05, ge=0, lt=1)
 
@@ -33,6 +40,14 @@ class Miss(PeftMethod):
     def count_in(self, linear: Linear, architecture: Architecture) -> int:
         return self.rank * linear.outputs
 
+    def factors(self, layer: Any) -> tuple[Tensor, Tensor]:
+        block = layer.miss_block["default"]
+        return block.T, _repeats(block, layer.in_features)
+
+    def saved_bytes(self, linear: Linear, tokens: int, width: int) -> int:
+        """A is fixed, so its input is not needed again."""
+        return super().saved_bytes(linear, tokens, width) - tokens * linear.inputs * width
+
     @classmethod
     def settings_in(cls, config: dict[str, Any]) -> dict[str, Any]:
         if config.get("init_weights") == "bat":
@@ -43,5 +58,4 @@ class Miss(PeftMethod):
         block, (outputs, inputs) = site.take("miss_block"), site.shape
         if site.config.get("init_weights") == "mini":
             block = block.repeat(1, outputs // block.shape[1])
-        repeats = torch.arange(inputs) % len(block) == torch.arange(len(block))[:, None]
-        return {site.weight: LowRank(block.T, repeats)}
+        return {site.weight: LowRank(block.T, _repeats(block, inputs))}

@@ -4,8 +4,10 @@ import re
 from typing import Any
 
 from pydantic import Field
+from torch import Tensor
 
 from arena_ray.errors import InputError
+from arena_ray.methods import fused
 from arena_ray.methods.adapter import Site
 from arena_ray.methods.peft_method import PeftMethod
 from arena_ray.models.architecture import Architecture, Linear
@@ -54,6 +56,15 @@ class Oft(PeftMethod):
 
     def count_in(self, linear: Linear, architecture: Architecture) -> int:
         return linear.inputs * (self.block_size - 1) // 2
+
+    def forward(self, layer: Any, x: Tensor) -> Tensor:
+        module = layer.oft_R["default"]
+        rotation = Rotation(module.weight, None if self.exact else neumann_series(module.num_cayley_neumann_terms))
+        return layer.base_layer(fused.rotate(x, rotation.offset(module.weight)))
+
+    def saved_bytes(self, linear: Linear, tokens: int, width: int) -> int:
+        """The input, and in fp32 the terms of the series."""
+        return linear.inputs * (tokens * width + 6 * 4 * self.block_size)
 
     @classmethod
     def settings_in(cls, config: dict[str, Any]) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import json
 from abc import abstractmethod
+from functools import partial
 from typing import Any, ClassVar, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Adapter
@@ -34,6 +36,10 @@ class PeftMethod(Method):
     @abstractmethod
     def count_in(self, linear: Linear, architecture: Architecture) -> int:
         """The trainable parameters of one module."""
+
+    @abstractmethod
+    def forward(self, layer: Any, x: Tensor) -> Tensor:
+        """What peft's `layer` computes, by the operations of `fused`. `x` is [tokens, in]."""
 
     @classmethod
     @abstractmethod
@@ -65,6 +71,16 @@ class PeftMethod(Method):
         config.task_type = "CAUSAL_LM"
         # peft changes the model in place. Its wrapper is kept aside: as a submodule it would contain itself.
         model.__dict__["peft_model"] = get_peft_model(model, config)
+
+    def fuse(self, model: nn.Module) -> None:
+        for layer in model.modules():
+            if hasattr(layer, "base_layer"):
+                layer.forward = partial(self._fused_forward, layer)  # type: ignore[method-assign]
+
+    def _fused_forward(self, layer: Any, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            output = self.forward(layer, x.to(layer.base_layer.weight.dtype).flatten(0, -2))
+        return output.unflatten(0, x.shape[:-1])
 
     def snapshot(self, model: nn.Module) -> Adapter:
         from peft import get_peft_model_state_dict

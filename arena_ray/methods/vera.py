@@ -3,15 +3,16 @@
 from typing import Any
 
 from pydantic import Field, PositiveInt
+from torch import Tensor
 
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Site
-from arena_ray.methods.peft_method import PeftMethod
+from arena_ray.methods.low_rank_method import LowRankMethod
 from arena_ray.models.architecture import Architecture, Linear
 from arena_ray.updates import LowRank, Updates
 
 
-class Vera(PeftMethod):
+class Vera(LowRankMethod):
     rank: PositiveInt = 256
     d_initial: float = 0.1
     dropout: float = Field(0.05, ge=0, lt=1)
@@ -27,6 +28,10 @@ class Vera(PeftMethod):
 
     def count_in(self, linear: Linear, architecture: Architecture) -> int:
         return linear.outputs + self.rank
+
+    def factors(self, layer: Any) -> tuple[Tensor, Tensor]:
+        b, a = layer.vera_B["default"][: layer.out_features], layer.vera_A["default"][:, : layer.in_features]
+        return layer.vera_lambda_b["default"][:, None] * b, layer.vera_lambda_d["default"][:, None] * a
 
     @classmethod
     def settings_in(cls, config: dict[str, Any]) -> dict[str, Any]:

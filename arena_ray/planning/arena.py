@@ -19,6 +19,7 @@ from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.loading import LIKELIHOOD
 from arena_ray.tasks.task import Benchmark
+from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import Interpolate, Variant
 
 PROBED_LAYERS = 4
@@ -82,7 +83,7 @@ class Arena:
             sweep.engine, sweep.engine_dtype, model.source, model.tied if tied is None else tied, sweep.eval.max_length
         )
         moved = variant is not None and not (isinstance(variant, Interpolate) and variant.alpha == 0)
-        update = (checkpoint_key, variant.identity) if variant and moved else None
+        update = (checkpoint_key, variant.identity, *rounding_in(spec.dtype)) if variant and moved else None
         key = key_of(units.RECIPE, model.digest, update, chat.key, spec.kind, spec.dtype, spec.max_length)
         return Point(key, spec, chat, checkpoint, variant, step)
 

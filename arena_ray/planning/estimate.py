@@ -79,11 +79,11 @@ class Estimate:
         architecture = self._planner.inputs.architecture(candidate.subject.model)
         workers = resources.workers if isinstance(resources.workers, int) else resources.workers[1]
         tokens = max(train.micro_batch_tokens, length_limit(train) + getattr(train, "max_response_tokens", 0))
-        held = memory.state_bytes(
-            architecture, train, count, resources.zero if candidate.method.whole_model else 0, workers
-        )
-        working = 2 * memory.layer_bytes(architecture, train, tokens) + memory.WORKSPACE_BYTES * resources.gpu
-        needed = held + (max(working, GPU_BYTES // 2) if isinstance(train, Grpo) and resources.gpu else working)
+        zero = resources.zero if candidate.method.whole_model else 0
+        needs = memory.footprint(architecture, candidate.method, train, count, tokens, zero, workers)
+        needed = needs.least + memory.SLACK_BYTES if resources.gpu else needs.least - memory.LOGITS_BYTES
+        if isinstance(train, Grpo) and resources.gpu:  # while it samples, the engine takes half of the GPU
+            needed = max(needed, needs.state + GPU_BYTES // 2)
         if resources.gpu and needed > GPU_BYTES:
             self._warn(
                 f"{candidate.label} will not fit: it needs {needed >> 30} GiB on each GPU; use more workers and zero: 3"

@@ -21,6 +21,7 @@ from arena_ray.training import job
 from arena_ray.training.examples import length_limit
 from arena_ray.training.job import Job
 from arena_ray.training.settings import Grpo, Train
+from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import Interpolate, Variant
 
 LIBRARIES = (
@@ -130,7 +131,9 @@ class Planner:
             method.content(),
             content | ({"epochs": None} if settings.steps else {}),
             seed,
-            (sweep.engine, sweep.engine_dtype, data.grader.key) if data.grader else None,
+            (sweep.engine, sweep.engine_dtype, data.grader.key, *rounding_in(sweep.engine_dtype))
+            if data.grader
+            else None,
             start.key if isinstance(start, Job) else start and start.digest(),
         )
         return Job(
@@ -175,6 +178,7 @@ class Planner:
                 arena.record.model_copy(update={"trials": [trial.record for trial in trials if trial.arena == key]})
                 for key, arena in self.arenas.items()
             ],
+            rounding=list(rounding_in(self.sweep.engine_dtype)),
             max_drop=self.sweep.eval.max_drop,
             published=self.sweep.published,
             errors=errors or {},

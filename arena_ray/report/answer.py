@@ -8,6 +8,7 @@ from arena_ray.evaluation.comparison import Row, best_of
 from arena_ray.evaluation.record import SweepRecord
 from arena_ray.evaluation.results import ArenaResults
 from arena_ray.report.naming import interval, number, point_name, trial_name
+from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import VARIANTS
 
 MOST = 50
@@ -48,8 +49,13 @@ def answer(sweep: SweepRecord, arena: ArenaResults) -> Answer:
         sentences.append(f"There it loses more than the {sweep.max_drop:g} allowed.")
     if wordy := [row["benchmark"] for row in of_base if row["truncated"] > MOST]:
         sentences.append(f"Most of the base's replies on {', '.join(wordy)} were cut off, which can pass for a gain.")
+    if tuple(sweep.rounding) != rounding_in(sweep.engine_dtype):
+        sentences.append(
+            "These points were rounded to nearest, which erases small updates, and an export no longer is. "
+            "Run the sweep again to score what is exported."
+        )
     base = next(trial.base for trial in arena.record.trials if trial.key == best["trial"])
-    return Answer(sentences, best, export_command(best, base))
+    return Answer(sentences, best, export_command(best, base, sweep.engine_dtype))
 
 
 def _changes(row: Row, part: str) -> str:
@@ -57,7 +63,8 @@ def _changes(row: Row, part: str) -> str:
     return " and ".join(f"{role} by {number(row[x], '+.1f')} {interval(row, x)}" for role, x in names.items())
 
 
-def export_command(row: Row, base: str | None) -> str:
+def export_command(row: Row, base: str | None, dtype: str) -> str:
+    """It writes the very weights that an engine of this dtype scored."""
     options = (
         VARIANTS[row["variant"]].model_validate(json.loads(row["variant_options"])).model_dump(exclude_defaults=True)
     )
@@ -65,6 +72,6 @@ def export_command(row: Row, base: str | None) -> str:
         key: value for key, value in options.items() if key != "alpha" and (key != "path" or row["method"] == "oft")
     }
     words = ["arena-ray", "export", row["checkpoint"]]
-    words += ["--alpha", f"{row['alpha']:g}"] if row["variant"] == "interpolate" else ["--variant", row["variant"]]
+    words += ["--alpha", repr(row["alpha"])] if row["variant"] == "interpolate" else ["--variant", row["variant"]]
     words += [word for key, value in options.items() for word in ("--set", f"{key}={json.dumps(value).strip(chr(34))}")]
-    return shlex.join([*words, *(["--base", base] if base else []), "--out", "best-model"])
+    return shlex.join([*words, *(["--base", base] if base else []), "--dtype", dtype, "--out", "best-model"])

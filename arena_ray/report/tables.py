@@ -27,7 +27,7 @@ def points(arena: ArenaResults, full: bool = False) -> Table:
     header = ["trial", "point", "target", "change", "95%", "general", "change", "95%", "cut off %", "front"]
     seeded = any(row["seeds"] > 1 for row in arena.pooled)
     rounded = any(row["rounding_error"] for row in arena.pooled)
-    header += ["seeds", "sd"] * seeded + ["no answer %", "on front %", "KL"] * full + ["rounding %"] * rounded
+    header += ["seeds", "sd"] * seeded + ["no answer %", "on front %", "KL"] * full + ["rounding noise %"] * rounded
     rows = []
     for row in arena.pooled:
         cells = [trial_name(row), point_name(row)]

@@ -54,6 +54,7 @@ class Learner:
         self.temperature = getattr(settings, "temperature", 1.0)
         self.updates = 0
         method.prepare(model, updates)
+        method.fuse(model)
         use_chunked_head(model)
         for name, parameter in model.named_parameters():
             if start and parameter.requires_grad:
@@ -116,11 +117,11 @@ class Learner:
         choice = self.settings.gradient_checkpointing
         count = len(self._layers) if choice is True else 0
         if choice == "auto" and self.model.device.type == "cuda":
-            held = memory.state_bytes(
-                self.architecture, self.settings, self.trainable_params, self._zero, self.ranks.size
-            )
-            free = torch.cuda.get_device_properties(self.model.device).total_memory - held
-            count = memory.layers_to_recompute(self.architecture, self.settings, tokens, free)
+            parts = self.architecture, self.method, self.settings, self.trainable_params
+            needs = memory.footprint(*parts, tokens, self._zero, self.ranks.size)
+            # What a sleeping engine keeps is not free. ZeRO's ranks must all recompute the same layers.
+            available = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+            count = needs.layers_to_recompute(min(self.ranks.gather(available)))
         for number, layer in enumerate(self._layers):
             layer.gradient_checkpointing = number < count
 

@@ -101,7 +101,7 @@ def _objective(job: Job, learner: Learner, examples: pa.Table, sampler: Sampler 
         return
     assert sampler is not None and job.grader is not None
     update = PolicyUpdate(learner, settings, job.engine_dtype != "float32", _reference(job, learner, settings))
-    rollouts = Rollouts(learner, sampler, getattr(torch, job.engine_dtype))
+    rollouts = Rollouts(learner, sampler, Weights.of_model(job.base.folder()), getattr(torch, job.engine_dtype))
     with GradingPool(torch.get_num_threads(), TIME_LIMIT) as pool:
         prompts = GradedPrompts(examples, Renderer(job.chat), job.grader, pool)
         yield GrpoObjective(learner, settings, prompts, rollouts, update, job.seed)

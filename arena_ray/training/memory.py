@@ -1,30 +1,64 @@
-"""Estimates of what training holds on a GPU, for the plan and for choosing how many layers to recompute."""
+"""What training holds on a GPU, for the plan and for choosing how many layers to recompute."""
 
-import math
+from dataclasses import dataclass
 
+from arena_ray.methods import Method
 from arena_ray.models.architecture import Architecture
-from arena_ray.training.settings import Train
+from arena_ray.training.settings import Grpo, Train
 
-WORKSPACE_BYTES = 6 * 2**30  # a chunk of logits with its gradient, and the allocator's slack
-
-
-def _width(settings: Train) -> int:
-    return 2 if settings.dtype == "bfloat16" else 4
+LOGITS_BYTES = 4 * 2**30  # a chunk of logits, its log-softmax and their gradients
+SLACK_BYTES = 2 * 2**30  # what the allocator cannot hand out, and the libraries' own workspaces
 
 
-def state_bytes(architecture: Architecture, settings: Train, trainable: int, zero: int = 0, workers: int = 1) -> int:
-    """Weights, gradients and both moments."""
-    weights = architecture.parameters * _width(settings)
-    return 16 * trainable // (workers if zero else 1) + weights // (workers if zero == 3 else 1)
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that one worker holds in one pass."""
+
+    state: int
+    """Weights, gradients and both moments, with what the head's gradient is summed in."""
+    layer: int
+    """What a decoder layer keeps for the backward pass."""
+    layer_input: int
+    """All that a recomputed layer keeps."""
+    layers: int
+
+    def peak(self, recomputed: int) -> int:
+        """With so many layers recomputed, one of which is alive again at a time."""
+        alive = min(self.layers, self.layers - recomputed + 1)
+        return self.state + alive * self.layer + recomputed * self.layer_input + LOGITS_BYTES
+
+    @property
+    def least(self) -> int:
+        return self.peak(self.layers)
+
+    def layers_to_recompute(self, available: int) -> int:
+        """The fewest with which the pass fits, or all of them if it never does."""
+        fitting = (count for count in range(self.layers) if self.peak(count) + SLACK_BYTES <= available)
+        return next(fitting, self.layers)
 
 
-def layer_bytes(architecture: Architecture, settings: Train, tokens: int) -> int:
-    """What one decoder layer saves for the backward pass: each module's output, and two copies of its input."""
-    values = sum(2 * linear.inputs + 2 * linear.outputs for linear in architecture.linears) // architecture.layers
-    return tokens * values * _width(settings)
+def footprint(
+    architecture: Architecture,
+    method: Method,
+    settings: Train,
+    trainable: int,
+    tokens: int,
+    zero: int = 0,
+    workers: int = 1,
+) -> Footprint:
+    width = 2 if settings.dtype == "bfloat16" else 4
+    last = architecture.linears[-1]  # it leads from the MLP's width back to the model's
+    hidden, inner, layers = last.outputs, last.inputs, architecture.layers
 
+    # A frozen layer keeps each module's output or one as wide, the MLP's activation, and both norms' inputs in fp32.
+    outputs = sum(linear.outputs for linear in architecture.linears) // layers
+    frozen = tokens * ((outputs + inner) * width + 2 * hidden * 4)
+    adapted = sum(method.saved_bytes(linear, tokens, width) for linear in method.targets(architecture)) // layers
 
-def layers_to_recompute(architecture: Architecture, settings: Train, tokens: int, free_bytes: int) -> int:
-    """The fewest that let the others' activations fit, with room to recompute one."""
-    kept = math.floor((free_bytes - WORKSPACE_BYTES) / layer_bytes(architecture, settings, tokens))
-    return 0 if kept >= architecture.layers else architecture.layers - max(0, kept - 1)
+    weights = architecture.parameters * width
+    state = 16 * trainable // (workers if zero else 1) + weights // (workers if zero == 3 else 1)
+    if method.whole_model:
+        state += 12 * hidden * architecture.config.get("vocab_size", 0)
+        if isinstance(settings, Grpo) and settings.kl:
+            state += weights  # the reference is a second model
+    return Footprint(state, frozen + adapted, tokens * hidden * 4, layers)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors.torch import save
@@ -14,8 +14,10 @@ from torch import Tensor
 from actors.engine import Completion, Request
 from arena_ray.errors import ArenaError
 from arena_ray.methods import Method
-from arena_ray.models.weights import buckets
+from arena_ray.models.weights import Weights, buckets
 from arena_ray.training.learner import Learner
+from arena_ray.updates import Dense
+from arena_ray.updates.merge import Merge
 
 BUCKET_BYTES = 2**29
 ATTEMPTS = 4
@@ -37,7 +39,9 @@ class Sampler(Protocol):
     """An engine in another process. Any call can raise `SamplerLostError`."""
 
     def restart(self) -> None: ...
-    def load_adapter(self, parcel: AdapterParcel, version: str) -> None: ...
+    def load_adapter(self, parcel: AdapterParcel, version: str) -> float:
+        """Returns the share of the update that the engine's dtype kept."""
+
     def begin_load(self) -> None: ...
     def receive(self, bucket: dict[str, Tensor]) -> None: ...
     def end_load(self, version: str) -> None: ...
@@ -46,8 +50,8 @@ class Sampler(Protocol):
 
 
 class Rollouts:
-    def __init__(self, learner: Learner, sampler: Sampler, dtype: torch.dtype) -> None:
-        self._learner, self._sampler, self._dtype = learner, sampler, dtype
+    def __init__(self, learner: Learner, sampler: Sampler, base: Weights, dtype: torch.dtype) -> None:
+        self._learner, self._sampler, self._base, self._dtype = learner, sampler, base, dtype
         self._has_frozen = self._lost = False
         self.metrics: dict[str, float] = {}
 
@@ -78,26 +82,37 @@ class Rollouts:
 
     def sync(self, version: str) -> None:
         """The trainer's own weights are only read."""
-        learner = self._learner
-        if learner.method.whole_model:
-            self._send(self._sampler.begin_load)
-            tensors = ((name, tensor.to(self._dtype)) for name, tensor in learner.optimizer.weights())
-            for bucket in buckets(tensors, BUCKET_BYTES):
-                self._send(self._sampler.receive, bucket, size=sum(tensor.nbytes for tensor in bucket.values()))
-            self._send(self._sampler.end_load, version)
-            return
-        adapter = learner.method.snapshot(learner.model)
+        send = self._send_weights if self._learner.method.whole_model else self._send_adapter
+        self.metrics["update_kept"] = send(version)
+
+    def _send_weights(self, version: str) -> float:
+        merge = Merge(self._base, {}, self._dtype, self._learner.model.device)
+        tensors = self._learner.optimizer.weights()
+        if self._dtype != torch.float32:
+            tensors = ((name, merge.tensor(name, Dense.ending_at(tuned))) for name, tuned in tensors)
+        self._send(self._sampler.begin_load)
+        for bucket in buckets(tensors, BUCKET_BYTES):
+            self._send(self._sampler.receive, bucket, size=sum(tensor.nbytes for tensor in bucket.values()))
+        self._send(self._sampler.end_load, version)
+        return merge.kept
+
+    def _send_adapter(self, version: str) -> float:
+        method = self._learner.method
+        adapter = method.snapshot(self._learner.model)
         names = [name for name in adapter.tensors if not (self._has_frozen and name in adapter.frozen)]
         content = save({name: adapter.tensors[name].detach().to("cpu", copy=True).contiguous() for name in names})
-        parcel = AdapterParcel(learner.method, adapter.config, content)
-        self._send(self._sampler.load_adapter, parcel, version, size=len(content))
+        parcel = AdapterParcel(method, adapter.config, content)
+        kept = self._send(self._sampler.load_adapter, parcel, version, size=len(content))
         self._has_frozen = True
+        return kept
 
-    def _send(self, call: Callable[..., None], *arguments: object, size: int = 0) -> None:
+    def _send(self, call: Callable[..., Any], *arguments: object, size: int = 0) -> Any:
+        """Nothing more is sent to an engine that was lost, and the answer is then None."""
         if not self._lost:
             with self._surviving():
-                call(*arguments)
                 self.metrics["sync_bytes"] = self.metrics.get("sync_bytes", 0) + size
+                return call(*arguments)
+        return None
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:

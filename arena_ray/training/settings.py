@@ -1,7 +1,7 @@
 """The settings of a training run. The defaults are the paper's."""
 
 import math
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -42,6 +42,11 @@ class Train(Settings):
 
     def content(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude=set(self.MECHANICS))
+
+    def with_smaller_passes(self) -> Self:
+        """The same run in less memory: passes of half as many tokens, and every layer recomputed."""
+        tokens = max(1, self.micro_batch_tokens // 2)
+        return self.model_copy(update={"micro_batch_tokens": tokens, "gradient_checkpointing": True})
 
     def total_steps(self, rows: int) -> int:
         return self.steps or (self.epochs or 1) * (rows // self.batch_size)

@@ -1,5 +1,6 @@
 """The update of LoRA, AdaLoRA, MiSS, VeRA, PiSSA and MiLoRA."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,6 +33,11 @@ class LowRank(Update):
 
     def apply(self, weight: Tensor) -> Tensor:
         return torch.addmm(weight, *self.factors(weight))
+
+    def split(self, weight: Tensor, rows: int) -> Iterator["LowRank"]:
+        for start in range(0, len(weight), rows):
+            piece = slice(start, start + rows)
+            yield replace(self, b=self.b[piece], rows=None if self.rows is None else self.rows[piece])
 
     def scale(self, alpha: float) -> "LowRank":
         return replace(self, gain=self.gain * alpha)

@@ -1,5 +1,6 @@
 """The update of DoRA."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -25,6 +26,10 @@ class Rescaled(Update):
     def delta(self, weight: Tensor) -> Tensor:
         growth, b, a = self.parts(weight)
         return (growth * weight).addmm_(b, a)
+
+    def split(self, weight: Tensor, rows: int) -> Iterator["Rescaled"]:
+        pieces = zip(self.direction.split(weight, rows), self.magnitude.split(rows), strict=True)
+        return (Rescaled(direction, magnitude, self.alpha) for direction, magnitude in pieces)
 
     def scale(self, alpha: float) -> "Rescaled":
         return Rescaled(self.direction, self.magnitude, self.alpha * alpha)

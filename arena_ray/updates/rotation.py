@@ -1,5 +1,6 @@
 """The update of OFT. The block-diagonal rotation is only ever held as its blocks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import isqrt
 
@@ -42,6 +43,10 @@ class Rotation(Update):
     def delta(self, weight: Tensor) -> Tensor:
         blocks = weight.unflatten(1, (-1, self.block_size)).transpose(0, 1)
         return (blocks @ self.offset(weight).mT).transpose(0, 1).flatten(1)
+
+    def split(self, weight: Tensor, rows: int) -> Iterator["Rotation"]:
+        """Every row is rotated alike."""
+        return (self for _ in weight.split(rows))
 
     def turn(self, factor: float) -> "Rotation":
         """Equation 8: R(factor Q)."""

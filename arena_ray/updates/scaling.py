@@ -1,5 +1,6 @@
 """The update of IA3."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -16,6 +17,9 @@ class Scaling(Update):
 
     def delta(self, weight: Tensor) -> Tensor:
         return self.growth.to(weight) * weight
+
+    def split(self, weight: Tensor, rows: int) -> Iterator["Scaling"]:
+        return map(Scaling, self.growth.expand(len(weight), *self.growth.shape[1:]).split(rows))
 
     def scale(self, alpha: float) -> "Scaling":
         return Scaling(alpha * self.growth)

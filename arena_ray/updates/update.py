@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -17,6 +18,10 @@ class Update(ABC):
     @abstractmethod
     def delta(self, weight: Tensor) -> Tensor:
         """dW = W' - W."""
+
+    @abstractmethod
+    def split(self, weight: Tensor, rows: int) -> Iterator[Update]:
+        """The update of each piece of `weight.split(rows)`."""
 
     def apply(self, weight: Tensor) -> Tensor:
         """W', as a new tensor."""
@@ -57,6 +62,9 @@ class Partial(Update):
 
     def delta(self, weight: Tensor) -> Tensor:
         return self.alpha * self.whole.delta(weight)
+
+    def split(self, weight: Tensor, rows: int) -> Iterator[Update]:
+        return (Partial(part, self.alpha) for part in self.whole.split(weight, rows))
 
     def scale(self, alpha: float) -> Update:
         return Partial(self.whole, self.alpha * alpha)

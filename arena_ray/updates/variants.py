@@ -78,11 +78,11 @@ class Interpolate(Variant):
 
 
 def layer_strengths(updates: Updates, base: Mapping[str, Tensor]) -> dict[int, float]:
-    """rho of each decoder layer: the mean over its updated matrices."""
+    """rho of each decoder layer: the mean over its updated matrices. In float64, so that every machine agrees."""
     found = defaultdict(list)
     for name, update in updates.items():
         if (layer := layer_of(name)) is not None and (weight := base[name]).ndim == 2:
-            found[layer].append(update.strength(weight.float()))
+            found[layer].append(update.strength(weight.double()))
     return {layer: fmean(found[layer]) for layer in sorted(found)}
 
 

@@ -18,14 +18,7 @@ from arena_ray.models.source import Source
 from arena_ray.planning.planner import Planner
 from arena_ray.store.files import Store
 
-QWEN = {
-    "model_type": "qwen2",
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-}
-QWEN |= {"num_hidden_layers": 28, "vocab_size": 152064, "tie_word_embeddings": False}
+QWEN = tiny.QWEN_7B
 LLAMA = {
     "model_type": "llama",
     "hidden_size": 3072,

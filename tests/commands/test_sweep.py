@@ -274,7 +274,7 @@ def test_rewind_screens_confirms_and_exports(swept, base, cli, tmp_path):
 
 def test_the_command_in_the_answer_exports_its_point(swept, cli):
     for number, row in enumerate(x for x in swept[1] if x["method"] == "oft" and x["alpha"] != 0):
-        program, *arguments = shlex.split(export_command(row, None))
+        program, *arguments = shlex.split(export_command(row, None, "float32"))
         assert program == "arena-ray" and cli(*arguments[:-1], number)[0] == 0
         expected = export(row["checkpoint"], f"expected-{number}", row["variant"], **json.loads(row["variant_options"]))
         assert tiny.logits(tiny.stock(str(number))).equal(tiny.logits(tiny.stock(expected)))

@@ -12,6 +12,7 @@ from arena_ray.evaluation.sampling import RolloutEngine
 from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
+from arena_ray.models.weights import Weights
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.training.sft import SftObjective
@@ -115,7 +116,7 @@ def test_after_an_update_and_a_sync_the_engine_is_the_trainer(sampler, name):
         tiny.learner(sampler.folder, name, Grpo(), **{"rank": 16} if name in ("lora", "pissa") else {}),
         tiny.transcripts(),
     )
-    rollouts, sampler._tensors = Rollouts(learner, sampler, torch.float32), {}
+    rollouts, sampler._tensors = Rollouts(learner, sampler, Weights.of_model(sampler.folder), torch.float32), {}
     rollouts.sync("0")
     before = learner.logprobs(batch)
     for step in (1, 2):

@@ -4,12 +4,14 @@ import pytest
 import torch
 
 import tiny
-from actors import kernels
+from actors import kernels, packing
 from actors.decoder import UnsupportedModelError, hidden_states, load_decoder, use_packing
 from actors.engine import EngineSetup, Request
 from actors.packing import Pack
 from actors.transformers_engine import TransformersEngine
+from arena_ray.models.source import Source
 
+CPU = torch.device("cpu")
 FAMILIES = {
     "llama": {},
     "qwen3": {},
@@ -44,11 +46,93 @@ def test_editing_one_sequence_leaves_the_other_and_a_prefix_is_laid_once(base):
     assert torch.equal(*(hidden_states(model, pack)[pack.paths[1]] for pack in packs))
 
 
-def test_a_model_that_packing_would_change_is_refused(base):
-    model = tiny.stock(base)
-    model.lm_head.register_forward_hook(lambda module, inputs, output: 2 * output)
+def with_qwens_biases(folder, dtype):
+    """In the first layer of Qwen2.5 they reach 69 on queries and 175 on keys."""
+    model = tiny.stock(tiny.save_model(folder, "qwen2", head_dim=128))
+    for module, largest in (
+        (model.model.layers[0].self_attn.q_proj, 69),
+        (model.model.layers[0].self_attn.k_proj, 175),
+    ):
+        module.bias.data *= largest / module.bias.abs().max()
+    return model.to(tiny.DEVICE, dtype)
+
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_model_that_only_rounds_badly_is_accepted_and_left_as_it_was(tmp_path, dtype):
+    model = with_qwens_biases(tmp_path, dtype)
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    assert tiny.distance(use_packing(model).state_dict(), before) == 0 and model.dtype == dtype
+
+
+def test_a_real_model_is_accepted_in_bf16():
+    folder = Source.find("HuggingFaceTB/SmolLM2-135M-Instruct").folder()
+    assert load_decoder(str(folder), torch.bfloat16, tiny.DEVICE).config._attn_implementation == "arena_packed"
+
+
+FAULTS = {
+    "a head that is scaled by a hundredth": ("lm_head", lambda output: 1.01 * output),
+    "a layer that mixes in the token before": ("model.layers.1.mlp", lambda output: output + 0.1 * output.roll(1, 1)),
+    "positions that are counted along the row": (
+        "model.embed_tokens",
+        lambda output: output + 0.002 * torch.arange(output.shape[1]).to(output)[:, None],
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_model_that_packing_would_change_is_refused(tmp_path, fault, dtype):
+    model, (module, change) = with_qwens_biases(tmp_path, dtype), FAULTS[fault]
+    model.get_submodule(module).register_forward_hook(lambda module, inputs, output: change(output))
     with pytest.raises(UnsupportedModelError):
         use_packing(model)
+
+
+def flash_attention(
+    query, key, value, query_starts, key_starts, most_queries, most_keys, scale, window_size, enable_gqa
+):
+    """What `varlen_attn` is documented to compute: each query sees the keys up to its own place from the end."""
+    assert query_starts.dtype == key_starts.dtype == torch.int32 and window_size[1] == 0 and enable_gqa
+    assert (query_starts.diff().max(), key_starts.diff().max()) == (most_queries, most_keys)
+    outputs, (queries, keys) = [], (x.diff().tolist() for x in (query_starts, key_starts))
+    for q, k, v in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
+        distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        visible = (distance >= 0) & ((distance <= window_size[0]) | (window_size[0] < 0))
+        heads = [x.transpose(0, 1) for x in (q, k, v)]
+        output = torch.nn.functional.scaled_dot_product_attention(*heads, visible, scale=scale, enable_gqa=True)
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+SEQUENCES = [(1, 2, *range(n, 3 * n)) for n in (3, 9, 20, 4)] + [(1, 2), (1, 2, 3, 4, 7), (5,)]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "granite"])
+def test_what_is_asked_of_the_variable_length_kernel_gives_stock_transformers_states(tmp_path, family, monkeypatch):
+    folder = tiny.save_model(tmp_path, family, **FAMILIES[family])
+    model, reference = load_decoder(str(folder), torch.float32, CPU), tiny.stock(folder)
+    monkeypatch.setattr(packing, "has_varlen_kernel", lambda value: True)
+    monkeypatch.setattr(packing, "varlen_attn", flash_attention)
+    hidden = hidden_states(model, pack := Pack(SEQUENCES, CPU))
+    for sequence, path in zip(SEQUENCES, pack.paths, strict=True):
+        expected = reference.model(torch.tensor([sequence])).last_hidden_state[0]
+        torch.testing.assert_close(hidden[path], expected, atol=1e-4, rtol=0)
+
+
+def test_uneven_sequences_take_one_call_of_torchs_kernel_a_layer_each_way(base, monkeypatch):
+    """Without a GPU, on the meta device, where the kernel checks its arguments and computes nothing."""
+    device = tiny.DEVICE if tiny.GPU else torch.device("meta")
+    model = load_decoder(str(base), torch.bfloat16, CPU).to(device)
+    if not tiny.GPU:
+        monkeypatch.setattr(packing, "has_varlen_kernel", lambda value: True)
+    with torch.profiler.profile() as profile:
+        hidden_states(model, Pack(SEQUENCES, device)).sum().backward()
+    calls = {event.key: event.count for event in profile.key_averages()}
+    assert calls["torch_attn::_varlen_attn"] == calls["torch_attn::_varlen_attn_backward"] == 2
+    assert "aten::scaled_dot_product_attention" not in calls and not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_the_fast_linear_has_the_value_and_gradients_of_torchs():

@@ -4,8 +4,7 @@ import torch
 import tiny
 from arena_ray import InputError, read_updates
 from arena_ray.models.weights import Weights, layer_of
-from arena_ray.updates.merge import Merge
-from arena_ray.updates.variants import BlockDrop, Interpolate, LayerDrop, MinRho, SafeRho
+from arena_ray.updates.variants import BlockDrop, LayerDrop, MinRho, SafeRho
 
 GROWTH = [1.0, 0.0, 0.6, 1.5, 2.0, 3.0, 4.0]
 
@@ -66,19 +65,3 @@ def test_layer_drop_includes_both_ends(deep, tmp_path):
     assert {layer_of(name) for name in LayerDrop(layers="2-4").apply(read_updates(tmp_path), {})} == {0, 1, 5, 6}
     with pytest.raises(InputError, match="0-6"):
         LayerDrop(layers="5-7").check(7)
-
-
-def test_the_rounding_of_a_small_update_is_measured(tmp_path):
-    folder = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16)
-    tiny.stock_checkpoint(folder, tmp_path / "tuned", "lora", size=0.005)
-    base, errors = Weights.of_model(folder), []
-    for alpha in (1.0, 0.1):
-        updates = Interpolate(alpha=alpha).apply(read_updates(tmp_path / "tuned"), base)
-        rounded = dict(merge := Merge(base, updates, torch.bfloat16))
-        deltas = {name: update.delta(base[name].double()) for name, update in updates.items()}
-        lost = sum((rounded[name].double() - base[name].double() - delta).norm() ** 2 for name, delta in deltas.items())
-        assert merge.rounding_error == pytest.approx(
-            float(lost / sum(x.norm() ** 2 for x in deltas.values())) ** 0.5, rel=1e-3
-        )
-        errors.append(merge.rounding_error)
-    assert errors[1] > 3 * errors[0] > 0

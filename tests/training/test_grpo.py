@@ -169,7 +169,7 @@ def test_a_thousand_syncs_in_bf16_leave_both_bases_bit_identical(tmp_path):
         tiny.learner(base, "lora", Grpo(dtype="bfloat16"), target_modules=("up_proj",)),
         engine(base, "bfloat16"),
     )
-    rollouts, start = Rollouts(learner, sampler, torch.bfloat16), dict(Weights.of_model(base))
+    rollouts, start = Rollouts(learner, sampler, Weights.of_model(base), torch.bfloat16), dict(Weights.of_model(base))
     SftObjective(learner, lambda row: [BATCH[row]]).step(1, range(8), 5e-2)
     rollouts.sync("first")
     first = {name: x.clone() for name, x in sampler.engine.model.named_parameters()}
@@ -192,7 +192,7 @@ def test_a_whole_model_travels_in_bounded_buckets(base, monkeypatch):
         sampler, "receive", lambda bucket: sizes.append(sum(x.nbytes for x in bucket.values())) or receive(bucket)
     )
     request = Request((1, 2), 2, temperature=1.0)
-    found = Rollouts(tiny.learner(base, "full"), sampler, torch.float32).collect(
+    found = Rollouts(tiny.learner(base, "full"), sampler, Weights.of_model(base), torch.float32).collect(
         [request, replace(request, seed=1)], "7", lambda *_: Future()
     )
     assert len(sizes) > 3 and max(sizes) <= 70_000 and [completion.version for completion, _ in found] == ["7", "7"]

@@ -1,0 +1,85 @@
+"""An adapted module's output for training, in the base's dtype. `x` is [tokens, in].
+
+peft casts each activation to fp32 and back, and scales and adds in passes of their own. Here the small tensors are
+scaled and cast instead, and what the adapter adds is accumulated inside a matrix product.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actors.kernels import add_linear_, linear
+
+
+class _LowRank(torch.autograd.Function):
+    """x W^T + (d A^T) B^T, where d is `dropped`, or x if that is None."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dropped: Tensor | None, weight: Tensor, b: Tensor, a: Tensor) -> Tensor:
+        source = x if dropped is None else dropped
+        inner = source @ a.T
+        ctx.save_for_backward(source if ctx.needs_input_grad[4] else None, inner, weight, b, a)
+        # The small term comes first. Added to a product that is already rounded to bf16, it would be rounded away.
+        return add_linear_(inner @ b.T, x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        source, inner, weight, b, a = ctx.saved_tensors
+        needs_x, needs_dropped, _, _, needs_a = ctx.needs_input_grad
+        inner_grad = grad @ b
+        x_grad = dropped_grad = None
+        if needs_dropped:
+            x_grad, dropped_grad = linear(grad, weight.T), inner_grad @ a
+        elif needs_x:
+            x_grad = add_linear_(inner_grad @ a, grad, weight.T)
+        return x_grad, dropped_grad, None, grad.T @ inner, inner_grad.T @ source if needs_a else None
+
+
+def low_rank(x: Tensor, weight: Tensor, b: Tensor, a: Tensor, dropped: Tensor | None = None) -> Tensor:
+    """x (W + BA)^T, with B [out, r] and A [r, in]. Where there is dropout, BA sees `dropped` in place of x."""
+    return _LowRank.apply(x, dropped, weight, b.to(x.dtype), a.to(x.dtype))
+
+
+def dropout(x: Tensor, share: float) -> Tensor | None:
+    """None when nothing is dropped. The mask that is kept for the backward pass takes one byte a value."""
+    return torch.native_dropout(x, share, True)[0] if share else None
+
+
+def _blocks(x: Tensor, size: int) -> Tensor:
+    """A view of [tokens, in] as [blocks, tokens, size], which a batched product reads and writes where it lies."""
+    return x.unflatten(1, (-1, size)).transpose(0, 1)
+
+
+def _rotated(x: Tensor, offset: Tensor) -> Tensor:
+    output, size = x.clone(), offset.shape[1]
+    _blocks(output, size).baddbmm_(_blocks(x, size), offset)
+    return output
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, offset: Tensor) -> Tensor:
+        ctx.save_for_backward(x, offset)
+        return _rotated(x, offset)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, offset = ctx.saved_tensors
+        size = offset.shape[1]
+        x_grad = _rotated(grad, offset.mT) if ctx.needs_input_grad[0] else None
+        return x_grad, _blocks(x, size).mT @ _blocks(grad, size)
+
+
+def rotate(x: Tensor, offset: Tensor) -> Tensor:
+    """x R for a block-diagonal R, from R - I as [blocks, size, size]."""
+    return _Rotate.apply(x, offset.to(x.dtype))
+
+
+def grow(x: Tensor, growth: Tensor) -> Tensor:
+    """x (1 + growth), column by column. bf16 could not hold a scale that is close to 1."""
+    return torch.addcmul(x, x, growth.to(x.dtype))
+
+
+def biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias
