@@ -1,10 +1,10 @@
 # A CPU head, and 8 x H100 workers that scale from zero. docs/clusters.md goes through it.
-# Change the region and the bucket; run `ray up` from the project's root.
+# Change the region, and each name that starts with YOUR; run `ray up` from the project's root.
 cluster_name: arena-ray
 max_workers: 4
 idle_timeout_minutes: 5
 
-# The launcher's own security group opens SSH and nothing else. Every server below is reached through a tunnel.
+# The security group need open only SSH to the world. Every server below is reached through a tunnel.
 provider:
   type: aws
   region: us-east-1
@@ -18,6 +18,9 @@ available_node_types:
     resources: {CPU: 0}  # drivers, grading and MLflow run here; training and engines never do
     node_config:
       InstanceType: m7i.4xlarge
+      ImageId: &image YOUR-IMAGE
+      SubnetIds: [YOUR-PUBLIC-SUBNET]
+      SecurityGroupIds: &groups [YOUR-SECURITY-GROUP]
       IamInstanceProfile: &role {Name: ray-autoscaler-v1}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3}}]
   h100:
@@ -26,8 +29,44 @@ available_node_types:
     resources: {CPU: 192, GPU: 8}
     node_config:
       InstanceType: p5.48xlarge
+      ImageId: *image
       IamInstanceProfile: *role
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 2000, VolumeType: gp3}}]
+      # For jobs of more than eight workers: nodes close together, and EFA on each of the 32 network cards.
+      Placement: {GroupName: YOUR-PLACEMENT-GROUP}
+      NetworkInterfaces:
+        - &first {NetworkCardIndex: 0, DeviceIndex: 0, InterfaceType: efa, SubnetId: YOUR-PRIVATE-SUBNET, Groups: *groups}
+        - &efa {<<: *first, NetworkCardIndex: 1, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *efa, NetworkCardIndex: 2}
+        - {<<: *efa, NetworkCardIndex: 3}
+        - {<<: *efa, NetworkCardIndex: 4}
+        - {<<: *efa, NetworkCardIndex: 5}
+        - {<<: *efa, NetworkCardIndex: 6}
+        - {<<: *efa, NetworkCardIndex: 7}
+        - {<<: *efa, NetworkCardIndex: 8}
+        - {<<: *efa, NetworkCardIndex: 9}
+        - {<<: *efa, NetworkCardIndex: 10}
+        - {<<: *efa, NetworkCardIndex: 11}
+        - {<<: *efa, NetworkCardIndex: 12}
+        - {<<: *efa, NetworkCardIndex: 13}
+        - {<<: *efa, NetworkCardIndex: 14}
+        - {<<: *efa, NetworkCardIndex: 15}
+        - {<<: *efa, NetworkCardIndex: 16}
+        - {<<: *efa, NetworkCardIndex: 17}
+        - {<<: *efa, NetworkCardIndex: 18}
+        - {<<: *efa, NetworkCardIndex: 19}
+        - {<<: *efa, NetworkCardIndex: 20}
+        - {<<: *efa, NetworkCardIndex: 21}
+        - {<<: *efa, NetworkCardIndex: 22}
+        - {<<: *efa, NetworkCardIndex: 23}
+        - {<<: *efa, NetworkCardIndex: 24}
+        - {<<: *efa, NetworkCardIndex: 25}
+        - {<<: *efa, NetworkCardIndex: 26}
+        - {<<: *efa, NetworkCardIndex: 27}
+        - {<<: *efa, NetworkCardIndex: 28}
+        - {<<: *efa, NetworkCardIndex: 29}
+        - {<<: *efa, NetworkCardIndex: 30}
+        - {<<: *efa, NetworkCardIndex: 31}
 
 file_mounts:
   ~/arena-ray: .

@@ -18,6 +18,12 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def require_gpu() -> None:
+    """For a process that was given one. Only torch's CPU build, which can use none, may go on without it."""
+    if torch.version.cuda:
+        torch.zeros(1, device="cuda")  # torch's own error names the cause, such as a driver that is too old
+
+
 def load_decoder(folder: str, dtype: torch.dtype, device: torch.device, **config: Any) -> Any:
     from transformers import AutoModelForCausalLM
 

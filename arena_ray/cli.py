@@ -68,6 +68,14 @@ def plan(
 
 
 @app.command()
+def doctor(profile: Profile = None, sets: Sets = None, storage: Storage = None, data_dir: DataDir = None) -> None:
+    """Check every node, and run a small random model through each path that the profile uses."""
+    from arena_ray.commands.doctor import run
+
+    raise typer.Exit(0 if run(profile, sets or (), data_dir, _store(storage)) else 1)
+
+
+@app.command()
 def report(
     name: Sweep, profile: Profile = None, sets: Sets = None, storage: Storage = None, data_dir: DataDir = None
 ) -> None:

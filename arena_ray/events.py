@@ -28,6 +28,8 @@ class Failed:
 @dataclass(frozen=True)
 class Note:
     text: str
+    trial: str = ""
+    """The text goes on from this trial's name."""
 
 
 Event = Stepped | Scored | Failed | Note

@@ -59,6 +59,15 @@ def reply_logprobs(model, weights, rows):
     return logits(model.config, hidden_states(model, pack)[slots], model.lm_head.weight, None).double().log_softmax(-1)
 
 
+def load(dtype):
+    """A 16-bit product sums in fp32 and rounds once. Spelt out, that is far faster on many CPUs."""
+    model = load_decoder(inputs.folder(), getattr(torch, dtype), default_device())
+    for module in model.model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.forward = lambda x, module=module: (x.float() @ module.weight.float().T).to(x.dtype)
+    return model
+
+
 def inner(a, b):
     return sum(float((a[name] * b[name]).sum()) for name in a)
 
@@ -85,7 +94,7 @@ def run(rounds):
     renderer, base = inputs.renderer(), Weights.of_model(inputs.source().folder())
     data = Task(DataSettings(name="word_problems", limit=(STEPS + 1) * BATCH), inputs.LOCATIONS).training_set(False)
     rows = [renderer.transcripts(row.messages)[0] for row in data.rows]
-    models = {x: load_decoder(inputs.folder(), getattr(torch, x), default_device()) for x in ("float32", *DTYPES)}
+    models = {dtype: load(dtype) for dtype in ("float32", *DTYPES)}
     results = {}
     for method in RATES:
         changes = trained_changes(method, rows, base)

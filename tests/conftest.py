@@ -8,6 +8,7 @@ from uuid import uuid4
 import pytest
 import torch
 
+import nodes
 import tiny
 from arena_ray.cluster.connection import connect
 
@@ -77,7 +78,7 @@ def cli(capsys, monkeypatch, tmp_path):
 @pytest.fixture(scope="session")
 def s3_server():
     """In a process of its own, since vLLM cannot start in one that has imported Flask."""
-    port = tiny.free_port()
+    port = nodes.free_port()
     command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
         next(line for line in server.stderr if "Running on" in line)

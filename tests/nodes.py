@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -16,6 +17,8 @@ import psutil
 
 from arena_ray.cluster.connection import private_environment
 from arena_ray.methods.lora import Lora
+
+RAY = str(Path(sys.executable).with_name("ray"))
 
 _trains = False
 
@@ -136,8 +139,36 @@ class Driver:
     def said(self):
         return self._output.read_text()
 
+    def says(self, text):
+        """Wait for a line with this text, and return it."""
+        return wait_for(lambda: next((x for x in self.said().splitlines() if text in x), None), driver=self)
+
     def finish(self, status=0):
         assert self.process.wait(400) == status, self.said()
+
+
+class Program:
+    """Another of Ray's drivers, which runs the lines of Python that it is sent."""
+
+    def __init__(self):
+        code = "import sys, ray\nfor line in sys.stdin: exec(eval(line)); print('reply', globals().pop('result', 0), flush=True)"
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def run(self, code):
+        """Returns what the code leaves in `result`, as a word."""
+        print(repr(code), file=self.process.stdin, flush=True)
+        return _reply(self.process)
+
+
+def listening(process):
+    """The addresses on which a process and its family take connections."""
+    addresses = set()
+    for member in (process, *process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            addresses |= {x.laddr.ip for x in member.net_connections("tcp") if x.status == psutil.CONN_LISTEN}
+    return addresses
 
 
 @contextmanager
@@ -154,13 +185,38 @@ def private(folder, **more):
         kill(set(psutil.Process().children(recursive=True)) - before)
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 @contextmanager
-def cluster(folder):
+def head(folder, *options, port=None):
+    """`ray start --head`, within `private`. Yields its process and the address that takes jobs."""
+    dashboard, said = free_port(), folder / "head.out"
+    ports = (
+        f"--port={port or free_port()}",
+        f"--dashboard-port={dashboard}",
+        f"--dashboard-agent-listen-port={free_port()}",
+    )
+    with said.open("w") as output:
+        command, environment = (
+            [RAY, "start", "--head", "--block", *ports, *options],
+            os.environ | {"PYTHONUNBUFFERED": "1"},
+        )
+        process = psutil.Popen(command, stdout=output, stderr=output, env=environment)
+        wait_for(lambda: "Ray runtime started" in said.read_text(), 120)
+        yield process, f"http://127.0.0.1:{dashboard}"
+
+
+@contextmanager
+def cluster(folder, dashboard=False):
     """A head with no CPU, to which nodes are added."""
     with private(folder) as wires:
         script = Path(__file__)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, script], **pipes) as keeper:
+        with subprocess.Popen([sys.executable, script, str(dashboard)], **pipes) as keeper:
             os.environ["RAY_ADDRESS"] = _reply(keeper)
             yield Nodes(keeper), wires
 
@@ -173,9 +229,13 @@ class Nodes:
     def __init__(self, keeper):
         self._keeper = keeper
 
-    def add(self, cpus=1):
-        print("add", cpus, file=self._keeper.stdin, flush=True)
+    def add(self, cpus=1, **environment):
+        print("add", json.dumps({"num_cpus": cpus, "env_vars": environment}), file=self._keeper.stdin, flush=True)
         return _reply(self._keeper)
+
+    def raylet(self, node):
+        family = psutil.Process(self._keeper.pid).children()
+        return next(x for x in family if x.name() == "raylet" and f"--node_id={node}" in x.cmdline())
 
     def remove(self, node):
         print("remove", node, file=self._keeper.stdin, flush=True)
@@ -187,12 +247,13 @@ def _keep():
     from ray.cluster_utils import Cluster
 
     memory = {"object_store_memory": 2**27}
-    made = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **memory})
+    dashboard = {"include_dashboard": sys.argv[1] == "True", "dashboard_port": 0}
+    made = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, **dashboard, **memory})
     print("reply", made.address, flush=True)
     added = {}
-    for verb, argument in map(str.split, sys.stdin):
+    for verb, argument in (line.strip().split(maxsplit=1) for line in sys.stdin):
         if verb == "add":
-            node = made.add_node(num_cpus=int(argument), **memory)
+            node = made.add_node(**json.loads(argument), **memory)
             added[argument := node.node_id] = node
         else:
             made.remove_node(added.pop(argument), allow_graceful=False)

@@ -41,3 +41,17 @@ def broken(response, row):
 
 def equal(response, row):
     return response == row["Answer"]
+
+
+class Hungry(RandomRow):
+    """Runs out of memory in any pass of more than `most_tokens`, as torch does on a GPU."""
+
+    most_tokens: int
+
+    def attach(self, model, modules):
+        super().attach(model, modules)
+        model.get_input_embeddings().register_forward_pre_hook(self.allocate)
+
+    def allocate(self, module, inputs):
+        if inputs[0].numel() > self.most_tokens:
+            raise torch.OutOfMemoryError(f"CUDA out of memory in a pass of {inputs[0].numel()} tokens")

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ABSENT = ["ray", "mlflow", "vllm", "pyarrow", "deepspeed", "ruamel", "datasets", "matplotlib"]
 
 
@@ -16,6 +18,7 @@ def test_it_runs_at_toy_size_with_only_the_core_libraries():
     )
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout.splitlines()[-1])
-    assert all(
-        results[name]["ratio"] > 0 and results[name]["relative_errors"]["loss"] < 0.01 for name in ("lora", "oft")
-    )
+    assert len({tuple(lengths) for lengths in results["lengths"]}) == len(results["lengths"]) > 1
+    assert all(len(set(lengths)) > len(lengths) / 2 for lengths in results["lengths"])
+    for name in ("lora", "oft"):  # both sides were given the same work
+        assert results[name]["ours"]["first_loss"] == pytest.approx(results[name]["trainer"]["first_loss"], rel=1e-3)

@@ -2,7 +2,6 @@
 
 import json
 import random
-import socket
 from pathlib import Path
 
 import peft
@@ -196,9 +195,3 @@ def weights(checkpoint):
 def distance(a, b):
     assert a.keys() == b.keys()
     return max(float((a[name].cpu() - b[name].cpu()).abs().max()) for name in a)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

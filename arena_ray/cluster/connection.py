@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
+from typing import Any
 
 from arena_ray import plugins
 from arena_ray.errors import ArenaError, cause
@@ -24,6 +24,7 @@ EVERYWHERE = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # what reserved no GPU sees none
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
+LONGEST_TEMPORARY_FOLDER = 32  # Ray adds 69 bytes, and a socket's path has 103 on macOS and 107 on Linux
 _TOO_SLOW = (
     "Ray did not start in time: the machine is too busy, or the libraries were installed without bytecode, "
     "which uv's --compile-bytecode mends"
@@ -36,7 +37,9 @@ def private_environment(home: Path) -> dict[str, str]:
     A head asks cloud metadata addresses where it runs unless its home holds a launcher file, hence this home.
     """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if os.uname().sysname == "Linux" else {}
+    loopback = (
+        dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo") if os.uname().sysname == "Linux" else {}
+    )
     return loopback | {
         "HOME": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -49,13 +52,6 @@ def private_environment(home: Path) -> dict[str, str]:
     }
 
 
-def _usable_cpus() -> int | None:
-    """Ray counts the machine's cores, or a container's; Slurm and taskset give fewer."""
-    from ray._private.utils import get_num_cpus
-
-    return min(len(os.sched_getaffinity(0)), get_num_cpus()) if hasattr(os, "sched_getaffinity") else None
-
-
 def _name_own_cluster() -> None:
     """Without this, Ray Train's helpers search the machine for a cluster, and can pick someone else's."""
     import ray
@@ -63,49 +59,85 @@ def _name_own_cluster() -> None:
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
 
 
-def _keep_users_token(home: str) -> None:
-    """The token that a bare `ray.init()` would use or make, for Ray allows a process only one in all its life."""
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-
-    with patch.dict(os.environ, HOME=home):
-        ensure_token_if_auth_enabled()
-    os.environ.setdefault("RAY_AUTH_TOKEN_PATH", f"{home}/.ray/auth_token")
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set these within the block."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager
 def connect() -> Iterator[None]:
     """Leaving the block ends every actor and task that was started in it, and a private Ray with them."""
-    with ExitStack() as stack:
-        workers = {name: os.environ.get(name, value) for name, value in EVERYWHERE.items()}
-        stack.enter_context(patch.dict(os.environ, workers))
-        if not _is_connected():
-            private: Mapping[str, str] = {}
-            if not os.environ.get("RAY_ADDRESS"):
-                private = private_environment(Path(stack.enter_context(TemporaryDirectory(prefix="arena-ray-"))))
-                workers["HOME"] = str(Path.home())  # caches and credentials stay where they are
-            os.environ.update(private)
-            import ray.job_config
+    workers = {name: os.environ.get(name, value) for name, value in EVERYWHERE.items()}
+    with _environment(workers), ExitStack() as stack:
+        connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        if connected or os.environ.get("RAY_ADDRESS"):
+            from arena_ray.cluster.janitor import start_janitor
 
-            if private:  # Ray reads its loopback switch when it is imported, which a notebook may have done already
-                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-            stack.callback(ray.shutdown)
-            own = {"address": "local", "num_cpus": _usable_cpus(), "include_dashboard": False} if private else {}
-            job = ray.job_config.JobConfig(_py_driver_sys_path=list(plugins.folders))
-            on_terminate = signal.getsignal(signal.SIGTERM)
-            environment = {"env_vars": workers, "worker_process_setup_hook": _name_own_cluster}
-            try:
-                if private:
-                    _keep_users_token(workers["HOME"])
-                ray.init(runtime_env=environment, job_config=job, **own)
-            except Exception as error:  # some of Ray's have no class of their own
-                slow = "timed out during startup" in str(error)
-                raise ArenaError(_TOO_SLOW if slow else f"Ray did not start: {cause(error)}") from error
-            if threading.current_thread() is threading.main_thread() and on_terminate is not None:
-                signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place
-            if private:
-                os.environ["HOME"] = workers["HOME"]
+            if not connected:
+                _init(stack, workers)
+            start_janitor()
+        else:
+            _start_private(stack, workers)
         yield
 
 
-def _is_connected() -> bool:
-    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+def _start_private(stack: ExitStack, workers: dict[str, str]) -> None:
+    users_home = str(Path.home())
+    private = private_environment(Path(stack.enter_context(TemporaryDirectory(prefix="arena-ray-"))))
+    rays_home = private.pop("HOME")
+    # Ray allows a process one token in all its life, so it must be the one that a bare `ray.init()` would use.
+    token = os.environ.get("RAY_AUTH_TOKEN_PATH", f"{users_home}/.ray/auth_token")
+    stack.enter_context(_environment(private | {"RAY_TMPDIR": _short_temporary_folder(stack)}))
+    from arena_ray.cluster import ray_internals
+
+    stack.callback(ray_internals.allow_other_machines, ray_internals.allow_other_machines(False))
+    cpus = ray_internals.usable_cpus()
+    if hasattr(os, "sched_getaffinity"):  # Slurm and taskset give fewer
+        cpus = min(cpus, len(os.sched_getaffinity(0)))
+    with _failing_in_one_line():
+        ray_internals.make_token()
+    stack.enter_context(_environment({"RAY_AUTH_TOKEN_PATH": token}))
+    with _environment({"HOME": rays_home}):
+        workers = workers | {"HOME": users_home}  # caches and credentials stay where they are
+        _init(stack, workers, address="local", num_cpus=cpus, include_dashboard=False)
+
+
+def _short_temporary_folder(stack: ExitStack) -> str:
+    """Ray's sockets lie deep in it, and their paths are limited. A link keeps its logs and spilled objects there."""
+    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    if len(os.fsencode(folder)) <= LONGEST_TEMPORARY_FOLDER:
+        return folder
+    link = Path(stack.enter_context(TemporaryDirectory(prefix="arena-", dir="/tmp")), "tmp")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    link.symlink_to(Path(folder).absolute())
+    return str(link)
+
+
+def _init(stack: ExitStack, workers: dict[str, str], **options: Any) -> None:
+    import ray.job_config
+
+    stack.callback(ray.shutdown)
+    job = ray.job_config.JobConfig(_py_driver_sys_path=list(plugins.folders))
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    with _failing_in_one_line():
+        environment = {"env_vars": workers, "worker_process_setup_hook": _name_own_cluster}
+        ray.init(runtime_env=environment, job_config=job, **options)
+    if threading.current_thread() is threading.main_thread() and on_terminate is not None:
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place
+
+
+@contextmanager
+def _failing_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # some of Ray's have no class of their own
+        slow = "timed out during startup" in str(error)
+        raise ArenaError(_TOO_SLOW if slow else f"Ray did not start: {cause(error)}") from error

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from threading import Thread
 
 import ray
+import torch
 from ray.util.queue import Queue
 
 from arena_ray.analysis.stored_spectra import analyse_weight
 from arena_ray.cluster.analysis import Call, run_tasks
-from arena_ray.cluster.capacity import Slot, find_slot, on_this_node
+from arena_ray.cluster.capacity import Slot, fewest, find_slot, on_this_node
 from arena_ray.cluster.pool import EnginePool
 from arena_ray.cluster.training import workers_for
 from arena_ray.cluster.trial import Context
@@ -33,9 +34,11 @@ def execute(
 ) -> None:
     resources = planner.sweep.resources
     sizes = [workers_for(x.method, resources) for x in planner.candidates] if trials or search else []
-    slot, remark = find_slot(resources, max((x if isinstance(x, int) else x[0] for x in sizes), default=1))
+    slot, remark = find_slot(resources, max(map(fewest, sizes), default=1))
     if remark:
         notify(Note(remark))
+    if slot.gpus and not torch.version.cuda:
+        notify(Note("warning: this torch is a CPU build, so the GPUs that the sweep reserves will not be used"))
     with _context(planner, slot, notify) as context:
         unscored = [arena for arena in planner.arenas.values() if not arena.is_scored(planner.store, arena.base)]
         bases = [_background(lambda x=x: list(context.score(x.key, x.key, [x.base]))) for x in unscored]  # type: ignore[misc]
@@ -67,7 +70,8 @@ def _context(planner: Planner, slot: Slot, notify: Callable[[Event], None]) -> I
     events = Queue(actor_options=on_this_node())
     shards = {key: arena.shards for key, arena in arenas.items()}
     options = on_this_node() | {"max_restarts": 3, "max_task_retries": 3, "max_concurrency": 100_000}
-    pool = ray.remote(EnginePool).options(**options).remote(planner.store, shards, slot, sweep.resources)
+    pool = ray.remote(EnginePool).options(**options).remote(planner.store, shards, slot, sweep.resources, events)
+    pool.keep_announcing.remote()
     if isinstance(sweep.resources.workers, tuple):
         pool.keep_declaring.remote()
 

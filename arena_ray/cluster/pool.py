@@ -1,22 +1,26 @@
 """The pool of engine actors. An engine starts when units wait, and gives its resources back when none does."""
 
 import asyncio
-from collections import defaultdict
-from contextlib import suppress
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.queue import Queue
 
 from actors.grading import GradingPool
-from arena_ray.cluster.capacity import Slot, declare_in_use
+from arena_ray.cluster.bad_nodes import BadNodes, starting
+from arena_ray.cluster.capacity import Slot, live_nodes
 from arena_ray.cluster.failures import root_cause
+from arena_ray.cluster.ray_internals import declare_in_use, node_of
+from arena_ray.cluster.waiting import announcing
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
 from arena_ray.evaluation.generation import Generator
 from arena_ray.evaluation.units import EngineSpec, Point, Shard, generations_name, verdicts_name
 from arena_ray.evaluation.verdicts import grade_shard
+from arena_ray.events import Note
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT
 
@@ -33,23 +37,43 @@ class _Unit:
     attempts: int = 0
 
 
+class _EngineActor(Generator):
+    def ping(self) -> None:
+        """Returns once it has its slot."""
+
+    def start(self) -> None:
+        with starting(self._store):
+            super().start()
+
+
 class EnginePool:
     """An asynchronous actor that takes no resources. Grading runs here, while the engines go on generating."""
 
-    def __init__(self, store: Store, shards: dict[str, list[Shard]], slot: Slot, resources: Resources) -> None:
+    def __init__(
+        self, store: Store, shards: dict[str, list[Shard]], slot: Slot, resources: Resources, events: Queue
+    ) -> None:
         self._store, self._shards, self._slot, self._most = store, shards, slot, resources.engines
         self._graders = GradingPool(resources.graders, TIME_LIMIT)
         self._waiting: dict[EngineSpec, list[_Unit]] = defaultdict(list)
         self._engines: dict[asyncio.Task[None], EngineSpec] = {}
-        self._started: set[Any] = set()
+        self._placed: set[Any] = set()
+        self._bad_nodes, self._failed_starts = BadNodes(slot), Counter[EngineSpec]()
+        self._say = lambda text: events.put(Note(f"scoring {text}"))
         self._begun: set[str] = set()
         self._running: dict[str, asyncio.Task[None]] = {}
+
+    async def keep_announcing(self) -> None:
+        """Say when units wait and no engine has a slot, for as long as the pool lives."""
+        with announcing(lambda: bool(self._engines) and not self._placed, f"1 x ({self._slot})", self._say):
+            await asyncio.Future()
 
     async def keep_declaring(self) -> None:
         """Tell elastic jobs which slots the engines hold, for as long as the pool lives."""
         owner = f"engines-{ray.get_runtime_context().get_actor_id()}"
         while True:
-            await asyncio.to_thread(declare_in_use, owner, self._slot, len(self._started), 10 * DECLARE_SECONDS)
+            await asyncio.to_thread(
+                declare_in_use, owner, [self._slot.resources()] * len(self._placed), 10 * DECLARE_SECONDS
+            )
             await asyncio.sleep(DECLARE_SECONDS)
 
     async def evaluate(self, arena: str, point: Point) -> str | None:
@@ -76,34 +100,60 @@ class EnginePool:
     def _scale(self) -> None:
         """An actor that cannot be placed yet is the demand that an autoscaler sees."""
         for spec, units in self._waiting.items():
-            while len(self._engines) < self._most and list(self._engines.values()).count(spec) < len(units):
-                task = asyncio.create_task(self._run_engine(spec))
-                self._engines[task] = spec
-                task.add_done_callback(self._ended)
-
-    def _ended(self, task: asyncio.Task[None]) -> None:
-        del self._engines[task]
-        self._scale()
+            wanted = len(units) if self._failed_starts[spec] < ATTEMPTS else 0
+            while len(self._engines) < self._most and list(self._engines.values()).count(spec) < wanted:
+                self._engines[asyncio.create_task(self._run_engine(spec))] = spec
 
     async def _run_engine(self, spec: EngineSpec) -> None:
-        actor = ray.remote(Generator).options(**self._slot.options()).remote(self._store, spec)
-        units, unit = self._waiting[spec], None
+        options = self._slot.options() | {"label_selector": self._bad_nodes.selector()}
+        actor, failure = ray.remote(_EngineActor).options(**options).remote(self._store, spec), None
         try:
-            started = asyncio.wrap_future(actor.start.remote().future())
-            while not (await asyncio.wait([started], timeout=0.2))[0]:
-                if not units:  # the other engines got through them first
-                    started.cancel()
-                    return
-            started.result()
-            self._started.add(actor)
-            while unit := await self._take(units, unit):
-                await actor.serve.remote(unit.point, unit.shard)
-                unit.done.set_result(None)
-        except RayError as error:
-            self._recover(units, unit, error)
+            failure = await self._start_and_serve(actor, spec)
         finally:
-            self._started.discard(actor)
+            self._placed.discard(actor)
             ray.kill(actor)
+            del self._engines[cast(asyncio.Task[None], asyncio.current_task())]
+        if spec not in self._engines.values() and self._failed_starts[spec] >= ATTEMPTS:
+            del self._failed_starts[spec]
+            while failure and self._waiting[spec]:  # no engine is left to serve them, and none can be started
+                self._waiting[spec].pop().done.set_exception(ArenaError(f"the engine did not start: {failure}"))
+        self._scale()
+
+    async def _start_and_serve(self, actor: Any, spec: EngineSpec) -> str | None:
+        """Returns the cause if the engine did not start."""
+        units = self._waiting[spec]
+        try:
+            if not await _ends_while_needed(placed := actor.ping.remote(), units):
+                return None
+            await placed
+            self._placed.add(actor)
+            if not await _ends_while_needed(started := actor.start.remote(), units):
+                return None
+            await started
+        except RayError as error:
+            if (node := node_of(actor)) in live_nodes() and self._bad_nodes.add(node):
+                self._say(f"moves to another node: {root_cause(error)}")
+            else:
+                self._failed_starts[spec] += 1
+            return root_cause(error)
+        self._failed_starts[spec] = 0
+        await self._serve(actor, units)
+        return None
+
+    async def _serve(self, actor: Any, units: list[_Unit]) -> None:
+        """Until none is left or the engine fails. A lost engine's unit is served again."""
+        unit = None
+        while unit := await self._take(units, unit):
+            try:
+                await actor.serve.remote(unit.point, unit.shard)
+            except RayError as error:
+                unit.attempts += 1
+                if isinstance(error, RayTaskError) or unit.attempts == ATTEMPTS:
+                    unit.done.set_exception(ArenaError(f"the engine failed: {root_cause(error)}"))
+                else:
+                    units.append(unit)
+                return
+            unit.done.set_result(None)
 
     async def _take(self, units: list[_Unit], last: _Unit | None) -> _Unit | None:
         """Weights that the engine holds come first, and then those that no other engine has begun on."""
@@ -117,14 +167,10 @@ class EnginePool:
         self._begun.add(unit.point.key)
         return unit
 
-    def _recover(self, units: list[_Unit], unit: _Unit | None, error: Any) -> None:
-        """A lost actor's unit is served again. An engine that cannot start fails all that wait for it."""
-        lost = not isinstance(error, RayTaskError)
-        for one in [unit] if unit else list(units):
-            one.attempts += 1
-            with suppress(ValueError):
-                units.remove(one)
-            if lost and one.attempts < ATTEMPTS:
-                units.append(one)
-            else:
-                one.done.set_exception(ArenaError(f"the engine failed: {root_cause(error)}"))
+
+async def _ends_while_needed(call: ray.ObjectRef, units: list[_Unit]) -> bool:
+    """Wait for a call to end, unless the other engines get through the units first."""
+    ending = asyncio.wrap_future(call.future())
+    while units and not ending.done():
+        await asyncio.wait([ending], timeout=0.2)
+    return not ending.cancel()

@@ -1,19 +1,22 @@
-"""One job on Ray Train."""
+"""One training job, started again after whatever another try can mend."""
 
-import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
-from uuid import uuid4
+from functools import partial
 
-import ray.train
 import torch
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.exceptions import RayError
+from ray.train import TrainingFailedError
 
-from arena_ray.cluster.capacity import Slot
+from arena_ray.cluster.bad_nodes import BadNodes, NodeError, starting
+from arena_ray.cluster.capacity import Slot, Workers, fewest
+from arena_ray.cluster.failures import root_error
 from arena_ray.cluster.rollout import RolloutActor
+from arena_ray.cluster.waiting import announcing, training_waits
+from arena_ray.cluster.workers import run_on_workers
 from arena_ray.config.schema import Resources
-from arena_ray.errors import ArenaError, cause
+from arena_ray.errors import cause
 from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods import Method
 from arena_ray.training.job import Job
@@ -22,69 +25,55 @@ from arena_ray.training.loop import OnStep, train
 from arena_ray.training.settings import Grpo
 
 RESTARTS = 5
-COLLECTIVE_SECONDS = 6 * 3600  # a rank waits in a collective for as long as another's rollout takes
-RESIZE_SECONDS = 10
 
 
-def _work(config: dict[str, Any]) -> str | None:
-    """Returns the cause of a failure that another try would only repeat. Ray Train restarts the workers on the rest."""
-    job: Job = config["job"]
-    try:
-        with ExitStack() as stack:
-            if job.is_done():
-                return None
-            job.store.require_visible()
-            torch.set_num_threads(config["threads"])
-            sampler = stack.enter_context(closing(RolloutActor(config["engine"]))) if job.algorithm == "grpo" else None
+def _work(job: Job, engine: EngineSpec, zero: int, on_step: OnStep) -> None:
+    with ExitStack() as stack:
+        sampler = None
+        with starting(job.store):
+            job.base.folder()
+            if isinstance(job.settings, Grpo):
+                context = job.settings.max_prompt_tokens + job.settings.max_response_tokens
+                sampler = stack.enter_context(closing(RolloutActor(replace(engine, max_length=context))))
             if sampler and torch.cuda.is_available():
                 sampler.sleep()  # vLLM sizes its cache by the GPU's free memory, which the trainer must not be changing
-            train(job, config["on_step"], config["zero"], sampler)
-    except Exception as error:
-        traceback.print_exc()
-        if isinstance(error, StoppedError) or (ray.train.get_context().get_world_size() == 1 and not job.is_done()):
-            return cause(error)
-        raise
-    return None
+        train(job, on_step, zero, sampler)
 
 
-def workers_for(method: Method, resources: Resources) -> int | tuple[int, int]:
+def workers_for(method: Method, resources: Resources) -> Workers:
     """A range is for adapters. Restarting a whole model at every change of size would cost more than it gains."""
     workers = resources.workers
     return workers[1] if isinstance(workers, tuple) and method.whole_model else workers
 
 
-def fit(job: Job, engine: EngineSpec, slot: Slot, resources: Resources, on_step: OnStep) -> None:
-    """A run's states are in the store under its key, so whoever starts the job next goes on from them."""
-    if isinstance(job.settings, Grpo):
-        engine = replace(engine, max_length=job.settings.max_prompt_tokens + job.settings.max_response_tokens)
-    name = f"{job.key}-{uuid4().hex[:8]}"
-    config = {
-        "job": job,
-        "engine": engine,
-        "zero": resources.zero,
-        "on_step": on_step,
-        "threads": max(1, int(slot.cpus)),
-    }
-    trainer = TorchTrainer(
-        _work,
-        train_loop_config=config,
-        torch_config=TorchConfig(timeout_s=COLLECTIVE_SECONDS),
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=workers_for(job.method, resources),
-            use_gpu=resources.gpu,
-            resources_per_worker=slot.resources(),
-            elastic_resize_monitor_interval_s=RESIZE_SECONDS,
-        ),
-        run_config=ray.train.RunConfig(
-            name=name,
-            storage_path=f"{job.store.root}/ray",
-            storage_filesystem=job.store.fs,
-            failure_config=ray.train.FailureConfig(max_failures=RESTARTS),
-        ),
-    )
-    try:
-        failure = trainer.fit().return_value
-    finally:
-        job.store.remove(f"ray/{name}")
-    if failure:
-        raise ArenaError(failure)
+def fit(
+    job: Job, engine: EngineSpec, slot: Slot, resources: Resources, on_step: OnStep, say: Callable[[str], None]
+) -> None:
+    """A run's states are in the store under its key, so each try goes on from the last of them."""
+    workers = workers_for(job.method, resources)
+    bad_nodes, restarts, shrunk = BadNodes(slot, fewest(workers)), 0, False
+    with announcing(partial(training_waits, slot, fewest(workers)), f"{fewest(workers)} x ({slot})", say):
+        while not job.is_done():
+            try:
+                work = partial(_work, job, engine, resources.zero, on_step)
+                return run_on_workers(work, job.store, slot, workers, bad_nodes.selector())
+            except TrainingFailedError as failure:
+                error = root_error(failure)
+            if isinstance(error, NodeError) and bad_nodes.add(error.node):
+                say(f"moves to another node: {error}")
+                if isinstance(workers, tuple):  # Ray Train would still count the bad node's slots
+                    workers = workers[0], min(workers[1], bad_nodes.slots_elsewhere())
+            elif isinstance(error, torch.OutOfMemoryError) and not shrunk:
+                job, shrunk = replace(job, settings=job.settings.with_smaller_passes()), True
+                say(f"ran out of memory, and goes on with passes of {job.settings.micro_batch_tokens} tokens")
+            elif _may_pass(error, workers) and (restarts := restarts + 1) <= RESTARTS:
+                say(f"restarts after {cause(error)}")
+            elif not job.is_done():
+                raise error
+
+
+def _may_pass(error: BaseException, workers: Workers) -> bool:
+    """A worker's death may, and so may an error among several workers, which can be the echo of one's death."""
+    if isinstance(error, NodeError | StoppedError | torch.OutOfMemoryError):
+        return False
+    return isinstance(error, RayError | TrainingFailedError) or workers != 1

@@ -19,7 +19,7 @@ from arena_ray.errors import ArenaError
 from arena_ray.evaluation.record import ROLES, ArenaRecord
 from arena_ray.evaluation.scores import Scores, quick_mean, read_scores
 from arena_ray.evaluation.units import Point
-from arena_ray.events import Failed, Scored, Stepped
+from arena_ray.events import Failed, Note, Scored, Stepped
 from arena_ray.planning.trial import Trial
 from arena_ray.store.files import Store
 from arena_ray.training.job import Job
@@ -76,7 +76,7 @@ def _train(trial: Trial, job: Job, context: Context) -> None:
     def on_step(step: int, steps: int, metrics: dict[str, float]) -> None:
         events.put(Stepped(key, step, steps, metrics if own else {}))
 
-    fit(job, trial.points[0].engine, context.slot, context.resources, on_step)
+    fit(job, trial.points[0].engine, context.slot, context.resources, on_step, lambda text: events.put(Note(text, key)))
     if not job.is_done():
         raise ArenaError("training ended without its checkpoint")
 

@@ -21,6 +21,9 @@ class RolloutEngine:
         self._base = Weights.of_model(spec.base.folder())
         self._tensors: dict[str, Tensor] = {}
 
+    def restart(self) -> None:
+        """Used in the trainer's own process, it cannot be lost."""
+
     def load_adapter(self, parcel: AdapterParcel, version: str) -> float:
         self._tensors |= load(parcel.tensors)
         updates = parcel.method.read(Adapter(parcel.config, self._tensors), self._base)

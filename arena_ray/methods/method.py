@@ -23,7 +23,7 @@ class Method(Settings):
     A method of one's own defines `attach` and `merged_weight`, and nothing else.
     """
 
-    target_modules: tuple[str, ...] | None = Field(None, min_length=1)
+    target_modules: tuple[str, ...] | None = Field(default=None, min_length=1)
     """Such as `[q_proj, v_proj]`; by default every linear module of the decoder layers."""
 
     rates: ClassVar[dict[str, float]] = {"sft": 2e-4, "grpo": 1e-5}

@@ -75,7 +75,7 @@ class PeftMethod(Method):
     def fuse(self, model: nn.Module) -> None:
         for layer in model.modules():
             if hasattr(layer, "base_layer"):
-                layer.forward = partial(self._fused_forward, layer)  # type: ignore[method-assign]
+                layer.forward = partial(self._fused_forward, layer)
 
     def _fused_forward(self, layer: Any, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):

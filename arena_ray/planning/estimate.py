@@ -4,21 +4,19 @@ from typing import Any
 
 from arena_ray.config.grid import Candidate
 from arena_ray.planning.planner import Planner
+from arena_ray.planning.rates import Rates
 from arena_ray.planning.trial import Trial, suited
 from arena_ray.tasks.hub import UnreachableError
 from arena_ray.training import memory
 from arena_ray.training.examples import length_limit
 from arena_ray.training.settings import Grpo
 
-GPU_BYTES = 80 * 2**30
-TRAINING_FLOPS = 400e12
-GENERATION_FLOPS = 60e12
+GPU_BYTES = 79 * 2**30
 CHARACTERS_A_TOKEN = 3.5
 REPLY_SHARE = 0.5
 
 ASSUMPTIONS = [
-    f"a GPU has {GPU_BYTES >> 30} GiB, trains at {TRAINING_FLOPS / 1e12:g} TFLOP/s and generates at "
-    f"{GENERATION_FLOPS / 1e12:g} TFLOP/s: round figures for an H100, not measured",
+    f"a GPU has {GPU_BYTES >> 30} GiB",
     f"a token is {CHARACTERS_A_TOKEN} characters, and a reply takes {REPLY_SHARE:.0%} of its limit",
     "a token costs 4 FLOP a parameter to train an adapter, 6 to train every weight, and 2 to generate",
     "memory is the least that a step needs, with every layer recomputed",
@@ -30,6 +28,8 @@ class Estimate:
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
         self._rows: dict[int, tuple[int, float]] = {}
+        dtypes = {candidate.train.dtype for candidate in planner.candidates}
+        self._rates = {dtype: Rates.load(planner.store, planner.sweep, dtype) for dtype in sorted(dtypes)}
         self.warnings: dict[str, None] = {}
 
     def of_sweep(self) -> dict[str, Any]:
@@ -47,7 +47,8 @@ class Estimate:
             for name in ("points", "stored_points", "train_tokens", "generated_tokens", "disk_bytes", "gpu_hours")
         }
         about = {"sweep": sweep.name, "profile": planner.config.profile, "storage": planner.store.uri}
-        return about | {"trials": trials, "totals": totals, "warnings": list(self.warnings), "assumptions": ASSUMPTIONS}
+        assumptions = [*dict.fromkeys(map(str, self._rates.values())), *ASSUMPTIONS]
+        return about | {"trials": trials, "totals": totals, "warnings": list(self.warnings), "assumptions": assumptions}
 
     def _warn(self, text: str) -> None:
         self.warnings[text] = None
@@ -108,15 +109,14 @@ class Estimate:
         replies = points * sum(
             len(x.questions) * x.samples * x.max_tokens * REPLY_SHARE for x in benchmarks if x.grader
         )
-        flops = (6 if candidate.method.whole_model else 4) * trained / TRAINING_FLOPS + 2 * (
-            sampled + replies
-        ) / GENERATION_FLOPS
+        rates, cost = self._rates[train.dtype], 6 if candidate.method.whole_model else 4
+        seconds_a_parameter = cost * trained / rates.training_flops + 2 * (sampled + replies) / rates.generation_flops
         return {
             "steps": steps,
             "train_tokens": round(trained),
             "generated_tokens": round(sampled + replies),
             "disk_bytes": round(4 * count * (1 + len(train.eval_steps)) + replies * CHARACTERS_A_TOKEN),
-            "gpu_hours": inputs.architecture(subject.model).parameters * flops / 3600,
+            "gpu_hours": inputs.architecture(subject.model).parameters * seconds_a_parameter / 3600,
         }
 
     def _stored(self, candidate: Candidate) -> dict[str, Any]:

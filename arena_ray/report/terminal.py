@@ -98,8 +98,8 @@ class Terminal:
 
     def show(self, event: Event) -> None:
         match event:
-            case Note(text):
-                self.say(text)
+            case Note(text, key):
+                self.say(self._name(key) + text)
             case Failed(key, cause):
                 self.say(f"failed: {self._name(key)}{cause}")
             case Scored(key, point, target, general):

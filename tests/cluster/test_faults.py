@@ -79,6 +79,7 @@ def test_rollout_engines_are_replaced_and_sigterm_leaves_no_process(base, tmp_pa
         driver = nodes.Driver(sweep, tmp_path)
         wires.reached(7, driver)
         family = psutil.Process(driver.process.pid).children(recursive=True)
+        assert nodes.listening(psutil.Process(driver.process.pid)) <= {"127.0.0.1", "::ffff:127.0.0.1"}
         driver.process.terminate()
         driver.finish(130)
         assert "interrupted" in driver.said() and "Traceback" not in driver.said()

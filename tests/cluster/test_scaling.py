@@ -1,11 +1,8 @@
 import json
-import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-import psutil
 import pytest
 
 import nodes
@@ -16,7 +13,6 @@ from arena_ray.training import loop
 pytestmark = pytest.mark.cluster
 
 COMMANDS = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
-RAY = str(Path(sys.executable).with_name("ray"))
 
 
 def test_a_search_gives_work_to_a_node_that_joins_and_resumes_with_a_larger_budget(base, tmp_path):
@@ -102,36 +98,24 @@ def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tm
     )
     (tmp_path / "cluster.yaml").write_text(json.dumps(config))
     (tmp_path / "tiny.yaml").write_text(json.dumps(sweep))
-    port, dashboard = 6379, tiny.free_port()
     with (
         nodes.private(tmp_path, RAY_FAKE_CLUSTER="1", AUTOSCALER_UPDATE_INTERVAL_S="1"),
-        (tmp_path / "head.out").open("w") as output,
+        nodes.head(tmp_path, f"--autoscaling-config={tmp_path}/cluster.yaml", "--num-cpus=0", port=6379) as (
+            head,
+            address,
+        ),
     ):
-        options = (
-            f"--port={port}",
-            f"--dashboard-port={dashboard}",
-            f"--autoscaling-config={tmp_path}/cluster.yaml",
-            "--num-cpus=0",
-            f"--dashboard-agent-listen-port={tiny.free_port()}",
-        )
-        head = psutil.Popen(
-            [RAY, "start", "--head", "--block", *options],
-            stdout=output,
-            stderr=output,
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
-        )
 
         def raylets():
             return nodes.running(head.children(recursive=True)).count("raylet")
 
-        nodes.wait_for(lambda: "Ray runtime started" in (tmp_path / "head.out").read_text(), 120)
         time.sleep(5)  # several rounds of the autoscaler, with no demand
         assert raylets() == 1
         submit = [
-            RAY,
+            nodes.RAY,
             "job",
             "submit",
-            f"--address=http://127.0.0.1:{dashboard}",
+            f"--address={address}",
             "--",
             sys.executable,
             "-m",

@@ -13,6 +13,7 @@ import pytest
 import ray
 from mlflow import MlflowClient
 
+import nodes
 import tiny
 from arena_ray import export, load_results, run_sweep
 from arena_ray.evaluation.record import SweepRecord
@@ -186,7 +187,7 @@ def test_an_impossible_request_fails_at_once(cluster, base, cli, tmp_path):
 
 def test_a_diverged_trial_and_a_dead_mlflow_do_not_stop_the_rest_on_s3(cluster, base, cli, tmp_path, s3, monkeypatch):
     """The one that finishes is a researcher's own method, and its target has no checkable answers."""
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{tiny.free_port()}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{nodes.free_port()}")
     chats = [
         {"messages": [{"role": "user", "content": f"say {n}"}, {"role": "assistant", "content": "7."}] * 2}
         for n in range(6)
@@ -206,6 +207,17 @@ def test_a_diverged_trial_and_a_dead_mlflow_do_not_stop_the_rest_on_s3(cluster, 
     assert all(row["status"] == "failed" and "diverged at update" in row["error"] for row in failed)
     assert start["target"] == 0 < part["target"] < whole["target"] == pytest.approx(100)
     assert whole["checkpoint"].startswith("s3://") and cli("export", whole["checkpoint"], "--out", "out")[0] == 0
+
+
+def test_a_trial_that_runs_out_of_memory_gets_one_more_try_with_smaller_passes(cluster, base, cli, tmp_path):
+    """A row has 15 to 22 tokens, so a pass of 48 takes two or more of them and one of 24 takes one."""
+    methods = [{"name": "own_method:Hungry", "most_tokens": [24, 4]}]
+    described = tiny.sweep(base, tmp_path, methods=methods, variants="interpolate")
+    Path("tiny.yaml").write_text(json.dumps(described))
+    status, said = cli("sweep", "tiny.yaml", "--set=train.micro_batch_tokens=48", "--set=train.steps=2")
+    assert status == 1 and said.count("ran out of memory, and goes on with passes of 24 tokens") == 2, said
+    _, fits, never = load_results("tiny").to_pylist()
+    assert fits["status"] == "ok" and "OutOfMemoryError: CUDA out of memory" in never["error"]
 
 
 def test_grpo_raises_the_reward_with_two_workers_and_their_rollout_actors(cluster, base, tmp_path):

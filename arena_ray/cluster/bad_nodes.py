@@ -1,0 +1,58 @@
+"""Nodes on which work cannot start, and keeping later work off them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+
+from actors.decoder import require_gpu
+from arena_ray.cluster.capacity import NODE_LABEL, Slot, live_nodes
+from arena_ray.errors import ArenaError, cause
+from arena_ray.store.files import Store
+
+
+class NodeError(ArenaError):
+    """Work failed before it began, so another node may do better."""
+
+    def __init__(self, message: str, node: str) -> None:
+        super().__init__(message, node)
+        self.message, self.node = message, node
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@contextmanager
+def starting(store: Store) -> Iterator[None]:
+    """Check the storage and the GPU. What fails in that, or in the block, is laid to this node."""
+    try:
+        store.require_visible()
+        if ray.get_gpu_ids():
+            require_gpu()
+        yield
+    except Exception as error:
+        message = cause(error) if os.uname().nodename in cause(error) else f"{cause(error)} (on {os.uname().nodename})"
+        raise NodeError(message, ray.get_runtime_context().get_node_id()) from error
+
+
+class BadNodes:
+    """For work that takes so many slots."""
+
+    def __init__(self, slot: Slot, count: int = 1) -> None:
+        self._slot, self._count = slot, count
+        self._nodes: set[str] = set()
+
+    def add(self, node: str) -> bool:
+        """Returns whether there are nodes left that could do the work."""
+        self._nodes.add(node)
+        return self.slots_elsewhere() >= self._count
+
+    def slots_elsewhere(self) -> int:
+        return int(self._slot.count_in([(amounts, 1) for x, amounts in live_nodes().items() if x not in self._nodes]))
+
+    def selector(self) -> dict[str, str]:
+        """Ray's label selector for the other nodes. It is empty if they are too few for the work."""
+        if self._nodes and self.slots_elsewhere() >= self._count:
+            return {NODE_LABEL: f"!in({','.join(sorted(self._nodes))})"}
+        return {}

@@ -1,0 +1,125 @@
+"""Every use of Ray's private API. `pyproject.toml` holds Ray to one minor version, and a test calls each of these."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import ray
+from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData
+from ray.experimental import internal_kv
+
+Amounts = dict[str, float]
+"""By resource, such as `CPU`."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """A placement group that has not been removed."""
+
+    id: bytes
+    job: str
+    amounts: Amounts
+    placed: bool
+    detached: bool
+    creator: str
+    """The actor that made it; for a task or a driver, an id that no actor has."""
+
+
+@dataclass(frozen=True)
+class Actor:
+    """One that is alive or restarting."""
+
+    job: str
+    amounts: Amounts
+    """What it holds outside any placement group."""
+    owner: str
+    """The worker that made it."""
+
+
+@dataclass(frozen=True)
+class RayJob:
+    dead: bool
+    driver: str
+
+
+def groups() -> list[Group]:
+    found = []
+    for entry in ray._private.state.state._connect_and_get_accessor().get_placement_group_table():
+        group = PlacementGroupTableData.FromString(entry)
+        if group.state != group.REMOVED:
+            amounts: Counter[str] = Counter()
+            for bundle in group.bundles:
+                amounts.update(dict(bundle.unit_resources))
+            job, creator = group.creator_job_id.hex(), group.creator_actor_id.hex()
+            placed = group.state == group.CREATED
+            found.append(Group(group.placement_group_id, job, dict(amounts), placed, group.is_detached, creator))
+    return found
+
+
+def actors() -> dict[str, Actor]:
+    found, tables = {}, ray._private.state.state._connect_and_get_accessor()
+    for entry in (*tables.get_actor_table(None, "ALIVE"), *tables.get_actor_table(None, "RESTARTING")):
+        actor = ActorTableData.FromString(entry)
+        amounts = {} if actor.HasField("placement_group_id") else dict(actor.required_resources)
+        found[actor.actor_id.hex()] = Actor(actor.job_id.hex(), amounts, actor.owner_address.worker_id.hex())
+    return found
+
+
+def jobs() -> dict[str, RayJob]:
+    return {
+        job["JobID"]: RayJob(job["IsDead"], f"process {job['DriverPid']} on {job['DriverIPAddress']}")
+        for job in ray._private.state.jobs()
+    }
+
+
+def possible_nodes() -> list[tuple[Amounts, float]]:
+    """The node types that an autoscaler may start, each with its most nodes."""
+    config = ray._private.state.state.get_cluster_config()
+    kinds = config.node_group_configs if config else []
+    return [(dict(kind.resources), math.inf if kind.max_count < 0 else kind.max_count) for kind in kinds]
+
+
+def first_autoscaler_runs() -> bool:
+    """Ray's first autoscaler does not say what it may start. On a fixed cluster it only mirrors each node's id."""
+    status = json.loads(internal_kv._internal_kv_get(ray._private.ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    return any(not name.startswith("node_") for name in status.get("autoscaler_report", {}).get("active_nodes", {}))
+
+
+def declare_in_use(owner: str, bundles: list[Amounts], seconds: float) -> None:
+    """Ray Train sizes an elastic job by every slot that its coordinator has not been told is taken."""
+    from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator as coordination
+
+    coordinator, first = coordination.get_or_create_autoscaling_coordinator(), coordination.ResourceRequestPriority.HIGH
+    coordinator.request_resources.remote(owner, bundles, seconds, priority=first)
+
+
+def wrapped_by_train(error: BaseException) -> BaseException | None:
+    """A worker's own exception, from the one that Ray Train carries it in."""
+    return getattr(error, "_base_exc", None)
+
+
+def usable_cpus() -> int:
+    """The machine's cores, or a container's."""
+    from ray._private.utils import get_num_cpus
+
+    return get_num_cpus()
+
+
+def make_token() -> None:
+    """Write `~/.ray/auth_token` if there is no token yet, as `ray.init()` would."""
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+    ensure_token_if_auth_enabled()
+
+
+def allow_other_machines(allowed: bool) -> bool:
+    """Ray reads this switch from the environment once, when it is imported. Returns what it was."""
+    constants = ray._private.ray_constants
+    before, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, allowed
+    return before
+
+
+def node_of(actor: ray.actor.ActorHandle) -> str:
+    """Also of an actor that died as it was made, and so cannot be asked."""
+    return ray._private.state.actors(actor._actor_id.hex())["Address"]["NodeID"]

@@ -1,0 +1,64 @@
+"""An engine beside a trainer: it takes the trainer's weights, samples, sleeps and wakes, as in a step of GRPO."""
+
+from concurrent.futures import Future
+from pathlib import Path
+
+import torch
+
+from actors.engine import Request
+from arena_ray.doctor.finding import Measured
+from arena_ray.doctor.numerics import TOLERANCES, new_learner, require_close, step
+from arena_ray.doctor.specimen import random_rows
+from arena_ray.methods import Method
+from arena_ray.models.chat import Transcript
+from arena_ray.models.weights import Weights
+from arena_ray.training.learner import Learner
+from arena_ray.training.rollout import Rollouts, Sampler
+from arena_ray.training.settings import Train
+
+CONTEXT = 512
+REPLIES = {"cuda": (256, 128), "cpu": (16, 32)}  # how many, and how long
+COMPARED = 8
+
+
+def _requests(learner: Learner) -> list[Request]:
+    count, length = REPLIES[learner.model.device.type]
+    return [Request((*range(16), 16 + seed % 32), length, temperature=1.0, seed=seed) for seed in range(count)]
+
+
+def _sample(learner: Learner, rollouts: Rollouts, version: str, dtype: str) -> None:
+    requests = _requests(learner)
+    replies = [completion for completion, _ in rollouts.collect(requests, version, lambda *_: Future())][:COMPARED]
+    rows = [
+        Transcript(request.prompt + reply.tokens, ((len(request.prompt), len(request.prompt + reply.tokens)),))
+        for request, reply in zip(requests, replies, strict=False)
+    ]
+    sampled = torch.tensor([logprob for reply in replies for logprob in reply.logprobs])
+    gap = float((learner.logprobs(rows).cpu() - sampled).abs().mean())
+    tolerance = max(TOLERANCES[dtype], TOLERANCES[learner.settings.dtype])
+    require_close("the engine's log-probabilities differ from the trainer's", gap, tolerance)
+
+
+def _sample_twice(
+    method: Method, settings: Train, sampler: Sampler, folder: Path, dtype: str
+) -> tuple[Learner, dict[str, float]]:
+    """Before and after a large update, with a sleep between. Returns the second round's metrics."""
+    learner = new_learner(method, settings)
+    rollouts = Rollouts(learner, sampler, Weights.of_model(folder), getattr(torch, dtype))
+    _sample(learner, rollouts, "before", dtype)
+    step(learner, random_rows(CONTEXT, learner.model.config.vocab_size, 0), rate=3e-3)
+    _sample(learner, rollouts, "after", dtype)
+    return learner, rollouts.metrics
+
+
+def check_engine(method: Method, settings: Train, sampler: Sampler, folder: Path, dtype: str) -> Measured:
+    learner, metrics = _sample_twice(method, settings, sampler, folder, dtype)
+    rate = sum(request.max_tokens for request in _requests(learner)) / metrics["rollout_seconds"]
+    flops = 2 * learner.architecture.parameters * rate
+    return Measured(f"{rate:,.0f} tokens/s, {flops / 1e12:.3g} TFLOP/s, with sleep and wake", flops)
+
+
+def check_sync(method: Method, settings: Train, sampler: Sampler, folder: Path, dtype: str) -> Measured:
+    _, metrics = _sample_twice(method, settings, sampler, folder, dtype)
+    sent = f"{metrics['sync_bytes'] / 1e6:,.2f} MB in {metrics['sync_seconds']:.2g} s"
+    return Measured(f"{sent}, {metrics['update_kept']:.1%} of the update kept")
