@@ -1,4 +1,4 @@
-"""The one writer of an MLflow experiment. Writing a run again changes it, and never adds a run or a value."""
+"""A writer of an MLflow experiment. Writing a run again changes it, and never adds a run or a value."""
 
 import json
 import time
@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from uuid import uuid4
 
 KEY_TAG = "arena.key"
+WRITER_TAG = "arena.writer"
 MAX_METRICS_A_CALL = 800
 MAX_PARAM_LENGTH = 6000
 
@@ -41,6 +43,7 @@ class MlflowWriter:
             location = artifacts.as_uri() if artifacts else None
             tags = {"mlflow.experimentKind": "custom_model_development"}  # opens on the runs, not on traces
             self._experiment = self._client.create_experiment(experiment, location, tags)
+        self._name = uuid4().hex
         self._ids: dict[str, str] = {}
         self._steps: dict[tuple[str, str], dict[int, float]] = {}
         self.refresh()
@@ -62,14 +65,15 @@ class MlflowWriter:
     def _write(self, run: Run) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
-        if run.key not in self._ids:
-            tags = {KEY_TAG: run.key} | ({"mlflow.parentRunId": self._ids[run.parent]} if run.parent else {})
-            self._ids[run.key] = self._client.create_run(self._experiment, tags=tags, run_name=run.name).info.run_id
-        run_id, now = self._ids[run.key], int(time.time() * 1000)
-        stored = self._client.get_run(run_id)
-        params = [Param(k, str(v)[:MAX_PARAM_LENGTH]) for k, v in run.params.items() if k not in stored.data.params]
+        texts = {name: str(value)[:MAX_PARAM_LENGTH] for name, value in run.params.items()}
+        stored = self._stored(run, texts)
+        run_id, now = stored.info.run_id, int(time.time() * 1000)
+        params = [Param(k, v) for k, v in texts.items() if k not in stored.data.params]
         new_tags = [RunTag(k, v) for k, v in run.tags.items() if stored.data.tags.get(k) != v]
         metrics = [Metric(k, v, now, 0) for k, v in run.metrics.items() if stored.data.metrics.get(k) != v]
+        if run.curves and stored.data.tags.get(WRITER_TAG) != self._name:  # another may have logged steps meanwhile
+            self._steps = {key: steps for key, steps in self._steps.items() if key[0] != run_id}
+            new_tags.append(RunTag(WRITER_TAG, self._name))
         for name, curve in run.curves.items():
             logged = self._logged(run_id, name, name in stored.data.metrics)
             metrics += [Metric(name, value, now, step) for step, value in curve.items() if step not in logged]
@@ -84,6 +88,18 @@ class MlflowWriter:
                 self._client.update_run(run_id, run.status)
             else:
                 self._client.set_terminated(run_id, run.status)
+
+    def _stored(self, run: Run, params: Mapping[str, str]) -> Any:
+        """MLflow cannot change a parameter, so a run that holds a wrong one goes to the bin and is made anew."""
+        if run.key in self._ids:
+            stored = self._client.get_run(self._ids[run.key])
+            if all(stored.data.params.get(name, value) == value for name, value in params.items()):
+                return stored
+            self._client.delete_run(stored.info.run_id)
+        tags = {KEY_TAG: run.key} | ({"mlflow.parentRunId": self._ids[run.parent]} if run.parent else {})
+        stored = self._client.create_run(self._experiment, tags=tags, run_name=run.name)
+        self._ids[run.key] = stored.info.run_id
+        return stored
 
     def replace_all(self, runs: Sequence[Run]) -> None:
         """Write these, parents first, and move this writer's other runs to MLflow's bin."""

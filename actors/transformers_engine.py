@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from actors.decoder import default_device, hidden_states, load_decoder, logits, run_layers
 from actors.engine import Engine, EngineSetup, Request
-from actors.packing import Pack, Scoring
+from arena_ray.models.decoder import default_device, hidden_states, load_decoder, logits, run_layers
+from arena_ray.models.packing import AttentionRule, Pack
 
 CACHE_TOKENS = 32768
 SCORE_TOKENS = 2048
@@ -15,7 +15,7 @@ LOGIT_ROWS = 256
 
 
 class KeyValueCache:
-    """A layout that first records a pack of prompts, and then serves one new token for each live sequence."""
+    """A visibility that first records a pack of prompts, and then serves one new token for each live sequence."""
 
     def __init__(self, prompts: Pack, capacity: int) -> None:
         self.lengths = torch.tensor([len(path) for path in prompts.paths], device=prompts.tokens.device)
@@ -23,17 +23,17 @@ class KeyValueCache:
         self._slots = nn.utils.rnn.pad_sequence(prompts.paths, batch_first=True)
         self._layers: dict[nn.Module, list[Tensor]] = {}  # keys and values, each [rows, heads, capacity, width]
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         if layer not in self._layers:
             room = (0, 0, 0, self._capacity - self._slots.shape[1])
             self._layers[layer] = [nn.functional.pad(x[0][:, self._slots].transpose(0, 1), room) for x in (key, value)]
-            return self._prompts.attend(layer, query, key, value, scoring)
+            return self._prompts.attend(layer, query, key, value, rule)
         rows, heads, _, width = query.shape
         keys, values = (x[:rows, :, : self._distances.shape[-1]] for x in self._layers[layer])
         keys[self._rows, :, self.lengths], values[self._rows, :, self.lengths] = key[:, :, 0], value[:, :, 0]
-        visible = (self._distances >= 0) & (self._distances < (scoring.window or self._capacity))
+        visible = (self._distances >= 0) & (self._distances < (rule.window or self._capacity))
         grouped = query.reshape(rows, key.shape[1], -1, width)  # the heads that share a key act as its queries
-        return scoring.attend(grouped, keys, values, visible).reshape(rows, 1, heads, -1)
+        return rule.attend(grouped, keys, values, visible).reshape(rows, 1, heads, -1)
 
     def step(self, model: nn.Module, tokens: Tensor) -> Tensor:
         self._rows = torch.arange(len(tokens), device=tokens.device)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actors.decoder import default_device
 from actors.engine import Engine, EngineSetup, Request
+from arena_ray.models.decoder import default_device
 
 CPU_CACHE_BYTES = 2**31
 

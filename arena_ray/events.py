@@ -1,35 +1,35 @@
-"""What running work tells the driver. `trial` is a trial's key, or an arena's for its base."""
+"""What running work tells the driver. `owner` is a trial's key, or an arena's for its base."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Stepped:
-    trial: str
+    owner: str
     step: int
     steps: int
     metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
-class Scored:
-    trial: str
+class Graded:
+    """Every verdict of a point is in the store."""
+
+    owner: str
     point: str
-    target: float
-    general: float
 
 
 @dataclass(frozen=True)
 class Failed:
-    trial: str
+    owner: str
     cause: str
 
 
 @dataclass(frozen=True)
 class Note:
     text: str
-    trial: str = ""
-    """The text goes on from this trial's name."""
+    owner: str = ""
+    """The text goes on from this owner's name."""
 
 
-Event = Stepped | Scored | Failed | Note
+Event = Stepped | Graded | Failed | Note

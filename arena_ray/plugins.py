@@ -1,8 +1,17 @@
 """Users' own functions and classes, named as `module:name`."""
 
+import ast
 import importlib
 import inspect
+import json
+import site
 import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from importlib.machinery import ModuleSpec
+from importlib.util import decode_source, find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +19,9 @@ from arena_ray.errors import InputError, cause
 
 folders: list[str] = []
 """Where users' modules are looked for. Ray's workers are told of them too."""
+
+_OUR_PACKAGES = ("arena_ray", "actors")
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
 
 def search_also(folder: Path) -> None:
@@ -28,6 +40,50 @@ def resolve(reference: str) -> Any:
 
 
 def source_of(reference: str) -> str:
-    """The text of the whole module, so that editing a function that it calls also counts as a change."""
-    found = resolve(reference)
-    return inspect.getsource(inspect.getmodule(found) or found)
+    """The text that stands for it in a name: its module, and every module of the user's that this imports.
+
+    A library counts only with the module that defines it. A `functools.partial` adds the arguments that it binds.
+    """
+    found, module = resolve(reference), reference.partition(":")[0]
+    texts = {module: inspect.getsource(sys.modules[module])}
+    waiting = [(texts[module], sys.modules[module].__package__)]
+    if (home := inspect.getmodule(getattr(found, "func", found))) and home.__name__.partition(".")[
+        0
+    ] not in _OUR_PACKAGES:
+        with suppress(OSError, TypeError):  # a built-in has no source
+            texts[home.__name__] = inspect.getsource(home)
+            waiting.append((texts[home.__name__], home.__package__))
+    while waiting:
+        for name in _imported(*waiting.pop()):
+            if name not in texts and (spec := _users_module(name, module)):
+                texts[name] = decode_source(Path(str(spec.origin)).read_bytes())
+                waiting.append((texts[name], spec.parent))
+    if isinstance(found, partial):  # objects among them are made by the source
+        texts[reference] = json.dumps(
+            [found.args, found.keywords], default=lambda value: type(value).__name__, skipkeys=True
+        )
+    return texts[module] if len(texts) == 1 else json.dumps(texts, sort_keys=True)
+
+
+def _imported(source: str, package: str | None) -> Iterator[str]:
+    """All that its import statements may name as a module, those within functions included."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            parent = resolve_name("." * node.level + (node.module or ""), package)
+            yield parent
+            yield from (f"{parent}.{alias.name}" for alias in node.names)
+
+
+def _users_module(name: str, referenced: str) -> ModuleSpec | None:
+    """Its spec, if it is Python source outside the libraries or in the same package as the referenced module."""
+    top = name.partition(".")[0]
+    with suppress(ImportError, ValueError):  # not every name after `import` is a module, or is installed
+        if top in _OUR_PACKAGES or (package := find_spec(top)) is None:
+            return None
+        places = [package.origin] if package.has_location else list(package.submodule_search_locations or ())
+        installed = all(str(place).startswith(_LIBRARY_FOLDERS) for place in places)
+        if (not installed or top == referenced.partition(".")[0]) and (spec := find_spec(name)):
+            return spec if str(spec.origin).endswith(".py") else None
+    return None

@@ -22,15 +22,14 @@ def ours(clock, adapter, rounds):
     from actors.engine import Request
     from arena_ray.checkpoints.checkpoint import Checkpoint
     from arena_ray.cluster.connection import connect
-    from arena_ray.evaluation.generation import engine_for
-    from arena_ray.evaluation.units import EngineSpec
     from arena_ray.updates.variants import Interpolate
+    from arena_ray.work.engines import EngineSpec
 
     (prompts, stop), checkpoint = requests(), Checkpoint.open(adapter)
 
     class Host:
         def __init__(self):
-            self.engine = engine_for(EngineSpec("vllm", "float32", checkpoint.base, True, 1024))
+            self.engine = EngineSpec("vllm", "float32", checkpoint.base, True, 1024).start()
 
         def point(self, alpha):
             self.engine.load(checkpoint.merge(Interpolate(alpha=alpha), self.engine.dtype), str(alpha))

@@ -19,11 +19,11 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from actors.decoder import default_device, use_packing
 from arena_ray.doctor.numerics import step
 from arena_ray.doctor.specimen import in_dtype, random_model, random_rows, seconds_of
 from arena_ray.methods import METHODS
-from arena_ray.models.architecture import Architecture
+from arena_ray.models.decoder import default_device, use_packing
+from arena_ray.models.layout import ModelLayout
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
 
@@ -67,7 +67,7 @@ def time_ours(name, shape, batches, tokens):
     learner = Learner(model, METHODS[name]().for_rl(), settings, STEPS)
     loss = step(learner, batches[0])["loss"]
     seconds = sum(seconds_of(partial(step, learner, rows)) for rows in batches[1:])
-    body, head = sum(x.inputs * x.outputs for x in learner.architecture.linears), model.lm_head.weight.numel()
+    body, head = sum(x.inputs * x.outputs for x in learner.layout.linears), model.lm_head.weight.numel()
     flop = sum(4 * (body * len(row.tokens) + head * len(row.supervised)) for rows in batches[1:] for row in rows)
     return figures(batches, seconds, loss), flop
 
@@ -75,7 +75,7 @@ def time_ours(name, shape, batches, tokens):
 def time_trainer(name, shape, batches, checkpointing):
     """One row a pass, so that it pads nothing. None if it runs out of memory."""
     model, marks, losses = new_model(shape), [], []
-    modules = [linear.name for linear in Architecture.of_model(model).linears]
+    modules = [linear.name for linear in ModelLayout.of_model(model).linears]
     model = get_peft_model(model, METHODS[name]().for_rl().peft_config(model, modules))
 
     class Timing(TrainerCallback):

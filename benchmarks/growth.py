@@ -11,9 +11,9 @@ import psutil
 import torch
 
 import tiny
-from actors.decoder import default_device, load_decoder
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Transcript
+from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.tasks.loading import Locations, Task
 from arena_ray.tasks.task import DataSettings
 from arena_ray.training.examples import tokenize

@@ -7,15 +7,15 @@ from concurrent.futures import Future
 
 import torch
 
-from actors.decoder import default_device, load_decoder
 from arena_ray.cluster.connection import connect
-from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods import METHODS
+from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.models.weights import Weights
 from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
 from arena_ray.training.learner import Learner
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
+from arena_ray.work.engines import EngineSpec
 from benchmarks import inputs
 from benchmarks.sft import RATE, common_settings, timing_callback
 from benchmarks.summary import entry, spread

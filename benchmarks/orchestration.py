@@ -14,7 +14,7 @@ from benchmarks.summary import spread
 
 PROGRAM = Path(sys.executable).with_name("arena-ray")
 SLOTS, POLL_SECONDS = 2, 0.5
-TITLES = {"ray::Generator.serve": "generation", "ray::_call": "analysis"}  # Ray names a process after its task
+TITLES = {"ray::EngineActor.serve": "generation", "ray::_run": "analysis"}  # Ray names a process after its task
 
 
 def grid(storage):

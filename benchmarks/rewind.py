@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq
 
 from arena_ray import load_results
 from arena_ray.commands import rewind, sweep
-from arena_ray.evaluation.record import SweepRecord
-from arena_ray.evaluation.results import collect
+from arena_ray.planning.plan import Plan
+from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.task import DataSettings
@@ -43,10 +43,10 @@ def overtrain(method, folder):
 def generations(name, storage):
     """The questions put to each candidate of a stored sweep."""
     store, counts = Store(storage), {}
-    (results,) = collect(store, SweepRecord.load(store, name))
+    (results,) = collect(store, Plan.load(store, name))
     for row in results.benchmarks:
-        if row["algorithm"] != "base":
-            counts[row["point"]] = counts.get(row["point"], 0) + row["questions"]
+        if row.labels.algorithm != "base":
+            counts[row.point] = counts.get(row.point, 0) + row.questions
     return counts
 
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from actors.decoder import default_device, hidden_states, load_decoder, logits
-from actors.packing import Pack
 from arena_ray.analysis.drift import divergence
 from arena_ray.methods import METHODS
+from arena_ray.models.decoder import default_device, hidden_states, load_decoder, logits
+from arena_ray.models.packing import Pack
 from arena_ray.models.weights import Weights
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.task import DataSettings

@@ -5,9 +5,9 @@ import time
 
 import torch
 
-from actors import kernels
-from actors.decoder import default_device, load_decoder
 from arena_ray.methods import METHODS
+from arena_ray.models import kernels
+from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
 from arena_ray.training.sft import SftObjective
@@ -49,7 +49,7 @@ def ours(clock, method, settings, steps):
 def flop(learner, rows):
     """The products with frozen weights that a step cannot avoid: forward, and backward to the inputs."""
     distinct = len({row.tokens[:end] for row in rows for end in range(1, len(row.tokens))})
-    body = sum(linear.inputs * linear.outputs for linear in learner.architecture.linears)
+    body = sum(linear.inputs * linear.outputs for linear in learner.layout.linears)
     return 4 * (body * distinct + learner.model.lm_head.weight.numel() * sum(len(row.supervised) for row in rows))
 
 

@@ -9,10 +9,12 @@ from pathlib import Path
 import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
-from arena_ray.analysis.stored_spectra import analyse_weight, read_spectra, select_modules
 from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.models.architecture import Architecture
+from arena_ray.models.layout import ModelLayout
 from arena_ray.store.files import Store
+from arena_ray.work.decompose import Decomposition, read_spectra
+from arena_ray.work.train import KeyedCheckpoint
+from arena_ray.work.work import run_batch
 from benchmarks import inputs
 from benchmarks.summary import entry
 from benchmarks.turns import alternate
@@ -24,7 +26,7 @@ WIDE |= {"num_hidden_layers": 1, "vocab_size": 64}  # one random layer of Qwen2.
 
 def opened(folder, layers):
     checkpoints = {path.name: Checkpoint.open(str(path)) for path in sorted(Path(folder).iterdir())}
-    return checkpoints, select_modules(Architecture.of_config(checkpoints["oft-0"].base.config()), layers, None)
+    return checkpoints, ModelLayout.of_config(checkpoints["oft-0"].base.config()).select(layers, None)
 
 
 def ours(clock, folder, layers, rounds):
@@ -33,9 +35,10 @@ def ours(clock, folder, layers, rounds):
         with tempfile.TemporaryDirectory() as scratch:
             clock.start()
             for module in modules:
-                analyse_weight(store := Store(scratch), "base", module, checkpoints)
+                work = [Decomposition(KeyedCheckpoint(*item), "base", module) for item in checkpoints.items()]
+                run_batch(store := Store(scratch), work)
             seconds, tables = clock.elapsed(), [read_spectra(store, key, modules) for key in checkpoints]
-            clock.lap(seconds=seconds, ranks=[rank for table in tables for rank in table["stable_rank"].to_pylist()])
+            clock.lap(seconds=seconds, ranks=[found.stable_rank for table in tables for found in table])
 
 
 def dense(clock, folder, layers, rounds):

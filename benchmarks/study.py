@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from arena_ray import run_sweep
-from arena_ray.analysis.intervals import Bootstrap
 from arena_ray.commands.storage import open_store
-from arena_ray.evaluation.record import ROLES, SweepRecord
-from arena_ray.evaluation.scores import read_scores
+from arena_ray.planning.plan import Plan
 from arena_ray.report.formats import Table
+from arena_ray.scoring.scorer import Scorer
 
 OUT = Path(__file__).parents[1] / "docs" / "study"
 FROM_THE_REPORT = {
@@ -40,10 +39,10 @@ def contrasts(rows):
 
 def difference(store, arena, groups, role):
     """Between the groups' means, with its paired interval over questions."""
-    weights = {x.name: np.array(x.weights) for x in arena.benchmarks if x.role == role}
-    scores = [[read_scores(store, arena, row["point"]).values for row in group] for group in groups]
-    means = [{name: np.mean([point[name] for point in group], axis=0) for name in weights} for group in scores]
-    change, low, high = Bootstrap(weights, seed=ROLES.index(role)).change(*means)
+    scorer = Scorer(store, arena)
+    first, second = (scorer.score(*(row["point"] for row in group)) for group in groups)
+    low, high = np.quantile(scorer.draws(first, role) - scorer.draws(second, role), [0.025, 0.975])
+    change = getattr(first, role).value - getattr(second, role).value
     return [f"{change:+z.1f}", f"[{low:+z.1f}, {high:+z.1f}]"]
 
 
@@ -56,7 +55,7 @@ def main():
     if any(row["status"] != "ok" for row in rows):
         raise SystemExit("the sweep is not whole; run this again")
     store = open_store(arguments.storage)
-    (arena,) = SweepRecord.load(store, "study").arenas
+    (arena,) = Plan.load(store, "study").arenas
     found = [
         [name, *difference(store, arena, groups, "target"), *difference(store, arena, groups, "general")]
         for name, groups in contrasts(rows).items()

@@ -2,16 +2,16 @@
 
 import torch
 
-from actors.decoder import default_device, load_decoder
 from actors.engine import Request
 from arena_ray.cluster.connection import connect
-from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods import METHODS
+from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.models.weights import Weights, buckets
 from arena_ray.training.learner import Learner
 from arena_ray.training.rollout import BUCKET_BYTES, Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.updates.merge import Merge
+from arena_ray.work.engines import EngineSpec
 from benchmarks import inputs
 from benchmarks.summary import entry
 from benchmarks.turns import alternate

@@ -35,6 +35,10 @@ def digits(response, row):
     return sum(character.isdigit() for character in response) / max(1, len(response))
 
 
+def checksum(response, row):
+    return sum(response.encode()) % 97 / 97
+
+
 def broken(response, row):
     raise RuntimeError("no verdict")
 

@@ -10,10 +10,13 @@ from pathlib import Path
 import pytest
 
 import tiny
-from arena_ray.analysis.stored_spectra import spectrum_name
-from arena_ray.evaluation.probing import probe_name
-from arena_ray.evaluation.units import generations_name, verdicts_name
-from arena_ray.planning.search import Search
+from arena_ray.planning.planner import make_plan
+from arena_ray.search import Search
+from arena_ray.store.files import Store
+from arena_ray.work.decompose import Decomposition
+from arena_ray.work.grade import Grading
+from arena_ray.work.probe import Probing
+from arena_ray.work.train import Training
 
 OWN_METHOD = """
 from arena_ray import Method
@@ -130,25 +133,29 @@ def plan(inputs, monkeypatch):
         "variants": [{"name": "interpolate", "alpha": 0.5}],
         "analysis": {"layers": [0], "modules": ["down_proj"]},
     }
-    return lambda *settings: tiny.planner(sweep, inputs / "empty", *settings)
+    return lambda *settings: tiny.inputs(sweep, *settings)
 
 
-def checkpoint_of(planner):
-    (trial,) = planner.add_all()
-    return trial.job.checkpoint_name()
+STORE = Store("nowhere")
 
 
-def names_of(planner):
-    (trial,), (arena,) = planner.add_all(), planner.arenas.values()
-    point, shard, checkpoint = trial.points[-1], arena.shards[0], list(trial.checkpoints)[-1]
+def checkpoint_of(inputs):
+    (training,) = tiny.pieces(make_plan(inputs, STORE), Training)
+    return training.name
+
+
+def names_of(inputs):
+    (arena,) = make_plan(inputs, STORE).arenas
+    (trial,) = arena.trials
+    grading = next(x for x in tiny.pieces(trial, Grading) if x.model.key == trial.points[-1].key)
     return {
-        "examples": trial.job and trial.job.examples,
-        "checkpoint": checkpoint,
+        "examples": next((training.job.examples for training in tiny.pieces(trial, Training)), None),
+        "checkpoint": trial.checkpoints[-1].key,
         "base": arena.base.key,
-        "generations": generations_name(point, shard),
-        "verdicts": verdicts_name(point.key, shard.key),
-        "probe": probe_name(point.key, arena.probes.key),
-        "spectrum": spectrum_name(checkpoint, arena.modules[0]),
+        "generations": grading.needs[0].name,
+        "verdicts": grading.name,
+        "probe": tiny.pieces(trial, Probing)[-1].name,
+        "spectrum": tiny.pieces(trial, Decomposition)[-1].name,
     }
 
 
@@ -173,9 +180,8 @@ def test_a_checkpoint_from_elsewhere(plan, inputs):
 
 
 def test_a_search(plan):
-    planner = plan("search=optuna", "trials=2", "train.lr={low: 1e-4, high: 1e-2}")
-    planner.add_all()
-    assert Search(planner).key == "a7d9735053924a0ef42a40d8"
+    found = plan("search=optuna", "trials=2", "train.lr={low: 1e-4, high: 1e-2}")
+    assert Search(found, STORE, make_plan(found, STORE)).key == "a7d9735053924a0ef42a40d8"
 
 
 def test_what_was_computed_from_an_update_rounded_to_nearest_is_not_taken_for_a_result(plan):

@@ -55,7 +55,7 @@ def test_a_torn_or_abandoned_folder_is_no_result(store):
         raise KeyboardInterrupt
     assert not store.has_folder("f")
     fill(store, "f", "whole")
-    store.write(f"{store._whole_folder('f')}/b", b"wh")
+    store.write(f"{store._listing('f').folder}/b", b"wh")
     assert not store.has_folder("f")
     fill(store, "f", "again")
     assert (store.folder("f") / "b").read_text() == "again"

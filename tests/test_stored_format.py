@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 import nodes
 import tiny
 from arena_ray import export, load_results
-from arena_ray.evaluation.record import SweepRecord
+from arena_ray.planning.plan import Plan
 from arena_ray.store.files import Store
 
 TABLES = ("results", "pooled", "benchmarks", "spectra")
@@ -67,7 +67,7 @@ def test_ui_serves_it_and_a_report_can_be_written_to_that_server(old, cli, monke
 
 
 def test_the_papers_figures_stand_beside_ours_and_are_labelled(old, cli):
-    record = SweepRecord.load(store := Store(str(old / "store")), "tiny")
+    record = Plan.load(store := Store(str(old / "store")), "tiny")
     record.model_copy(update={"published": True}).save(store)
     assert cli("report", "tiny", "--storage", old / "store")[0] == 0
     page = (old / "store/sweeps/tiny/report.html").read_text()

@@ -9,15 +9,21 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from actors.decoder import default_device, load_decoder
 from arena_ray.config.loading import load_config
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Transcript
-from arena_ray.planning.planner import Planner
+from arena_ray.models.decoder import default_device, load_decoder
+from arena_ray.planning.checks import checked_candidates
+from arena_ray.planning.finder import Finder
+from arena_ray.planning.inputs import read_inputs
+from arena_ray.planning.planner import make_plan
 from arena_ray.planning.preflight import Preflight
+from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
+from arena_ray.work.train import Training
+from arena_ray.work.work import batches, missing, run_batch
 
 DEVICE = default_device()  # of what is tested; the stock models that it is held against stay on the CPU
 GPU = DEVICE.type == "cuda"
@@ -171,18 +177,56 @@ def sweep(base, folder, **changes):
     } | changes
 
 
-def planner(described, storage, *overrides):
-    return Planner(load_config(described, "cpu", overrides), Store(str(storage)))
+def inputs(described, *overrides):
+    finder = Finder(load_config(described, "cpu", overrides))
+    return read_inputs(finder, checked_candidates(finder))
+
+
+def plan(described, storage, *overrides):
+    return make_plan(inputs(described, *overrides), Store(str(storage)))
+
+
+def prepared(described, storage, *overrides):
+    """A sweep's store, with its questions and training rows in it, and its plan."""
+    (store := Store(str(storage))).create()
+    found = inputs(described, *overrides)
+    planned, preflight = make_plan(found, store), Preflight(found, store, lambda text: None)
+    for arena in planned.arenas:
+        preflight.prepare_arena(arena)
+        for trial in arena.trials:
+            preflight.prepare_trial(arena, trial)
+    return store, planned
+
+
+def pieces(owner, kind):
+    """The work of one kind, of a plan, a trial or an arena."""
+    return [piece for piece in owner.work if isinstance(piece, kind)]
 
 
 def jobs(described, storage, *overrides):
     """A sweep's jobs, ready for `train`."""
-    planned = planner(described, storage, *overrides)
-    planned.store.create()
-    trials, preflight = planned.add_all(), Preflight(planned, lambda text: None)
-    for trial in trials:
-        preflight.prepare(trial)
-    return [trial.job for trial in trials]
+    return [training.job for training in pieces(prepared(described, storage, *overrides)[1], Training)]
+
+
+def finish(store, work):
+    """Do in this process what the store lacks of some work, and of all that it needs. Returns what was done."""
+    done = []
+    for kind in dict.fromkeys(map(type, work)):
+        if lacking := missing(store, (piece for piece in work if type(piece) is kind)):
+            done += finish(store, [need for piece in lacking for need in piece.needs])
+            for batch in batches(missing(store, lacking)):
+                run_batch(store, batch)
+                done += batch
+    return done
+
+
+def swept(described, storage, *overrides):
+    """The results of a sweep of one model and domain, run in this process, and the work that it took."""
+    store, planned = prepared(described, storage, *overrides)
+    done = finish(store, planned.work)
+    planned.save(store)
+    (results,) = collect(store, planned)
+    return results, done
 
 
 def weights(checkpoint):

@@ -1,10 +1,13 @@
 """Means over benchmarks, and their paired bootstrap over questions."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from math import comb
+from typing import Any
 
 import numpy as np
 
+from arena_ray.analysis.pareto import DIGITS
 from arena_ray.store.keys import seed_of
 
 RESAMPLES = 2000
@@ -13,30 +16,36 @@ PerQuestion = Mapping[str, np.ndarray]
 """By benchmark, one value for each question. A question's samples are already averaged, and so stay together."""
 
 
+Scale = Callable[[np.ndarray], np.ndarray]
+"""Turns a benchmark's mean over its questions into its score."""
+
+
 class Bootstrap:
     """Resamples questions within each benchmark. Every point meets the same resamples, so differences are paired."""
 
-    def __init__(self, weights: PerQuestion, parts: Mapping[str, slice] | None = None, seed: int = 0) -> None:
-        self._parts = {name: (parts or {}).get(name, slice(None)) for name in weights}
-        self._weights = {name: weights[name][part] for name, part in self._parts.items() if len(weights[name][part])}
+    def __init__(self, weights: PerQuestion, parts: PerQuestion | None = None, seed: int = 0) -> None:
+        """`parts` has the indices of the questions that count; by default all do."""
+        self._parts = parts or {name: np.arange(len(weights[name])) for name in weights}
+        self._weights = {name: weights[name][part] for name, part in self._parts.items() if len(part)}
         self._seed = seed
         self._resampled: dict[str, np.ndarray] = {}
 
-    def mean(self, values: PerQuestion) -> float:
+    def mean(self, values: PerQuestion, scales: Mapping[str, Scale] | None = None) -> float:
         """The unweighted mean over benchmarks; NaN if there are no questions."""
-        means = [np.average(values[name][self._parts[name]], weights=w) for name, w in self._weights.items()]
-        return float(np.mean(means)) if means else np.nan
+        means = {name: np.average(values[name][self._parts[name]], weights=w) for name, w in self._weights.items()}
+        return float(_over_benchmarks(means, scales or {})) if means else np.nan
 
-    def draws(self, values: PerQuestion) -> np.ndarray:
+    def draws(self, values: PerQuestion, scales: Mapping[str, Scale] | None = None) -> np.ndarray:
         """The mean in each resample."""
-        means = [self._resample(name) @ values[name][self._parts[name]] for name in self._weights]
-        return np.mean(means, axis=0) if means else np.full(RESAMPLES, np.nan)
+        means = {name: self._resample(name) @ values[name][self._parts[name]] for name in self._weights}
+        return _over_benchmarks(means, scales or {}) if means else np.full(RESAMPLES, np.nan)
 
-    def change(self, values: PerQuestion, base: PerQuestion) -> tuple[float, float, float]:
+    def change(
+        self, values: PerQuestion, base: PerQuestion, scales: Mapping[str, Scale] | None = None
+    ) -> tuple[float, float, float]:
         """The change from the base, and the ends of its 95% interval."""
-        differences = {name: values[name] - base[name] for name in self._weights}
-        low, high = np.quantile(self.draws(differences), [0.025, 0.975])
-        return self.mean(differences), float(low), float(high)
+        low, high = np.quantile(self.draws(values, scales) - self.draws(base, scales), [0.025, 0.975]).round(DIGITS)
+        return self.mean(values, scales) - self.mean(base, scales), float(low), float(high)
 
     def _resample(self, name: str) -> np.ndarray:
         """[resamples, questions], each row summing to 1. Drawing n - 1 of n makes the variance unbiased."""
@@ -48,6 +57,10 @@ class Bootstrap:
         return self._resampled[name]
 
 
+def _over_benchmarks(means: Mapping[str, Any], scales: Mapping[str, Scale]) -> np.ndarray:
+    return np.mean([scales[name](mean) if name in scales else mean for name, mean in means.items()], axis=0)
+
+
 def pass_at(k: int, samples: int, correct: int) -> float:
     """The unbiased estimate of the chance that one of k samples is right."""
     return 1 - comb(samples - correct, k) / comb(samples, k)
@@ -55,17 +68,12 @@ def pass_at(k: int, samples: int, correct: int) -> float:
 
 def rank_correlation(x: np.ndarray, y: np.ndarray) -> tuple[float, float, float]:
     """Spearman's rho and its 95% interval, from resampling the pairs."""
+    from scipy import stats  # it takes most of a second
+
     picks = np.vstack([np.arange(len(x)), np.random.default_rng(0).integers(len(x), size=(RESAMPLES // 2, len(x)))])
-    a, b = (_centred_ranks(values[picks]) for values in (x, y))
-    with np.errstate(invalid="ignore"):
-        found = (a * b).sum(1) / np.sqrt((a * a).sum(1) * (b * b).sum(1))
-    if np.isnan(found[0]):
+    with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):
+        whole, *resampled = stats.spearmanrho(x[picks], y[picks], axis=1).statistic
+    if np.isnan(whole):
         return np.nan, np.nan, np.nan
-    low, high = np.nanquantile(found[1:], [0.025, 0.975])
-    return float(found[0]), float(low), float(high)
-
-
-def _centred_ranks(rows: np.ndarray) -> np.ndarray:
-    """Ties share their mean rank."""
-    pairs = zip(np.sort(rows, axis=1), rows, strict=True)
-    return np.array([(np.searchsorted(s, x, "left") + np.searchsorted(s, x, "right") - len(x)) / 2 for s, x in pairs])
+    low, high = np.nanquantile(resampled, [0.025, 0.975])
+    return float(whole), float(low), float(high)

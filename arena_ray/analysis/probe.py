@@ -3,19 +3,33 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import nan
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from actors.decoder import hidden_states, logits
-from actors.packing import Pack
 from arena_ray.analysis import drift
 from arena_ray.models.chat import Transcript
+from arena_ray.models.decoder import hidden_states, logits
+from arena_ray.models.packing import Pack
 from arena_ray.updates import Updates
 
 MAX_ROWS = 512
+
+
+@dataclass(frozen=True)
+class ProbeMeasures:
+    """All but `kl` are means over the probed modules."""
+
+    kl: Annotated[float, "KL(base, point) along the base's replies, in nats a token"] = nan
+    drift: Annotated[float, "The mean square of what the update adds to a module's output"] = nan
+    relative_drift: Annotated[float, "That over the mean square of the base's output"] = nan
+    directional_drift: Annotated[float, "That over the update's and the input's sizes: how well it is aimed"] = nan
+    procrustes: Annotated[float, "How much of the outputs' change no rotation explains"] = nan
+    gram_distortion: Annotated[float, "How much the angles between tokens' outputs change"] = nan
+    cka: Annotated[float, "The linear CKA of the point's outputs and the base's"] = nan
 
 
 @dataclass(frozen=True)
@@ -51,8 +65,7 @@ class Probe:
             hook.remove()
         return _Capture(logits(self._model.config, hidden, head.weight, head.bias).log_softmax(-1), inputs, outputs)
 
-    def measure(self, updates: Updates, base: Mapping[str, Tensor]) -> dict[str, float]:
-        """KL on the replies' tokens, and each activation measure as its mean over the modules."""
+    def measure(self, updates: Updates, base: Mapping[str, Tensor]) -> ProbeMeasures:
         tuned, found = self._capture(), defaultdict(list)
         for module in self._modules:
             weight = base[name := f"{module}.weight"].to(self._model.device).float()
@@ -65,4 +78,5 @@ class Probe:
             }
             for measure, value in measures.items():
                 found[measure].append(value)
-        return {"kl": drift.divergence(self._base.logprobs, tuned.logprobs)} | {k: fmean(v) for k, v in found.items()}
+        means = {measure: fmean(values) for measure, values in found.items()}
+        return ProbeMeasures(kl=drift.divergence(self._base.logprobs, tuned.logprobs), **means)

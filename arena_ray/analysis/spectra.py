@@ -1,10 +1,13 @@
 """The paper's retention and adaptation profiles of one weight's update, and what is read off them."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from arena_ray.models.layout import layer_of
 from arena_ray.updates import Rotation, Update
 from arena_ray.updates.basis import Basis
 
@@ -18,17 +21,19 @@ SPIKY_ENERGY = 0.1
 
 @dataclass(frozen=True)
 class Spectrum:
-    retention: list[float]
-    energy: list[float]
-    sva: list[float] | None
-    retention_fluctuation: float
-    energy_fluctuation: float
-    retention_relative_fluctuation: float
-    energy_relative_fluctuation: float
-    mode: str | None
-    stable_rank: float
-    rho: float
-    orthogonality_error: float | None
+    module: Annotated[str, "The linear module"]
+    layer: Annotated[int | None, "Its decoder layer", "int32"]
+    retention: Annotated[np.ndarray, "The size of u' dW v along each singular pair of the base"]
+    energy: Annotated[np.ndarray, "The norm of dW v along each right singular vector"]
+    sva: Annotated[np.ndarray | None, "For a rotation, each right singular vector's alignment with its image"]
+    retention_fluctuation: Annotated[float, "The mean distance of `retention` from its moving average"]
+    energy_fluctuation: Annotated[float, "The same of `energy`"]
+    retention_relative_fluctuation: Annotated[float, "The fluctuation of `retention` over its mean"]
+    energy_relative_fluctuation: Annotated[float, "The same of `energy`"]
+    mode: Annotated[str | None, "A if only retention is jagged, B if only energy, C if neither, D if both"]
+    stable_rank: Annotated[float, "The update's squared Frobenius norm over its largest squared singular value"]
+    rho: Annotated[float, "The update's strength"]
+    orthogonality_error: Annotated[float | None, "For a rotation, how far it is from orthogonal"]
 
 
 def fluctuation(profile: Tensor) -> float:
@@ -64,7 +69,7 @@ def stable_rank(matrix: Tensor, size: float) -> float:
         vector, previous = image / length, vector
 
 
-def spectrum(update: Update, weight: Tensor, basis: Basis) -> Spectrum:
+def spectrum(update: Update, weight: Tensor, basis: Basis, module: str) -> Spectrum:
     projection = update.project(weight, basis)
     profiles = projection.retention, projection.energy
     absolute = [fluctuation(profile) for profile in profiles]
@@ -72,9 +77,11 @@ def spectrum(update: Update, weight: Tensor, basis: Basis) -> Spectrum:
     size = float(projection.core.norm(dim=1).square().sum())  # ||dW||_F^2
     rotation = update if isinstance(update, Rotation) else None
     return Spectrum(
-        retention=projection.retention.tolist(),
-        energy=projection.energy.tolist(),
-        sva=None if projection.alignment is None else projection.alignment.tolist(),
+        module=module,
+        layer=layer_of(module),
+        retention=projection.retention.cpu().numpy(),
+        energy=projection.energy.cpu().numpy(),
+        sva=None if projection.alignment is None else projection.alignment.cpu().numpy(),
         retention_fluctuation=absolute[0],
         energy_fluctuation=absolute[1],
         retention_relative_fluctuation=relative[0],

@@ -8,31 +8,18 @@ from typing import Any
 import torch
 
 from arena_ray.errors import InputError
-from arena_ray.methods import Full, Method, identify, method_class
-from arena_ray.methods.adapter import PREFIX, Adapter
+from arena_ray.methods import METHODS, Full, Method, code_of, identify, method_class
+from arena_ray.methods.adapter import ADAPTER_CONFIG
 from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source, matching, read_json
-from arena_ray.models.weights import HEAD, Weights
-from arena_ray.store.files import check_format
+from arena_ray.models.weights import Weights
+from arena_ray.store.files import check_format, require_intact
 from arena_ray.store.keys import key_of
-from arena_ray.updates import Dense, Updates
+from arena_ray.updates import Updates
 from arena_ray.updates.merge import Merge
 from arena_ray.updates.variants import Variant
 
 MANIFEST = "arena.json"
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_TENSORS = "adapter_model.safetensors"
-
-
-def _function(config: dict[str, Any]) -> dict[str, Any]:
-    """What decides the function that a set of weights computes, however a transformers release spells it."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    keys = ("model_type", "hidden_act", "num_attention_heads", "num_key_value_heads", "rms_norm_eps")
-    return {key: config[key] for key in keys if key in config} | {
-        "rope_theta": rope.get("rope_theta") or config.get("rope_theta") or 10000,
-        "rope scaling": (rope.get("rope_type") or rope.get("type") or "default", rope.get("factor") or 1),
-        "sliding_window": config.get("sliding_window") if config.get("use_sliding_window", True) else None,
-    }
 
 
 def named_base(folder: Path) -> str | None:
@@ -83,54 +70,35 @@ class Checkpoint:
         found.config()
         return cls(source, found, method_name, method, manifest)
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The method's settings, as far as the checkpoint records them. No default stands in for one that it omits."""
+        return {name: value for name, value in self.method.content().items() if name in self.method.model_fields_set}
+
     def verify(self) -> None:
-        """Refuse a checkpoint that cannot be read exactly, or that was not made from this base."""
-        if self.manifest and self.manifest["base_digest"] != self.base.digest():
+        """Refuse a checkpoint that is damaged, that cannot be read exactly, or that was not made from this base."""
+        require_intact(self.source.folder())
+        made_from = self.manifest.get("base_digest")
+        if made_from and made_from != self.base.digest() and made_from != self.base.first_release_digest():
             raise InputError(f"{self.base.location} does not hold the weights that {self.source.location} came from")
         self.updates()
 
     def digest(self) -> str:
-        return key_of(self.source.digest(), self.method_name)
+        """A user's method merges by its own code and settings, so they count as well as the tensors."""
+        own = [code_of(self.method_name), self.method.content()] if self.method_name not in METHODS else []
+        return key_of(self.source.digest(self.method.checkpoint_files), self.method_name, *own)
 
     def base_weights(self) -> Weights:
         return Weights.of_model(self.base.folder())
 
-    def adapter(self) -> Adapter:
-        folder = self.source.folder()
-        if not (folder / ADAPTER_TENSORS).exists():
-            raise InputError(f"{self.source.location} has no {ADAPTER_TENSORS}; pickled weights are never read")
-        config = read_json(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).exists() else {}
-        return Adapter(config, Weights([folder / ADAPTER_TENSORS]))
-
     def updates(self, modules: Collection[str] | None = None, base: Weights | None = None) -> Updates:
         """The update of every weight that training changed, or of the named modules. `base` may be open already."""
-        base = base or self.base_weights()
-        if not self.method.whole_model:
-            return self.method.read(self.adapter(), base, modules)
-        tuned = self._tuned_weights(base)
-        names = [*base, HEAD] if base.tied and not tuned.tied else list(base)
-        chosen = [name for name in names if modules is None or name.rpartition(".")[0] in modules]
-        return {name: Dense.stored(tuned, name) for name in chosen if name in tuned}
-
-    def _tuned_weights(self, base: Weights) -> Weights:
-        ours, theirs = _function(self.source.config()), _function(self.base.config())
-        for key in sorted(ours.keys() & theirs.keys()):
-            if ours[key] != theirs[key]:
-                raise InputError(f"the base does not fit: its {key} is {theirs[key]}, the checkpoint's {ours[key]}")
-        tuned = Weights.of_model(self.source.folder())
-        for name in sorted({*base, *tuned}):
-            expected, found = base.shapes.get(name), tuned.shapes.get(name)
-            if expected != found and not name.endswith("inv_freq"):
-                raise InputError(f"the base does not fit: its {name} is {expected}, the checkpoint's {found}")
-        return tuned
+        return self.method.read_checkpoint(self.source, base or self.base_weights(), modules)
 
     def is_tied(self) -> bool:
-        """Whether head and embedding are still one. An adapter on either of them parts the two."""
+        """Whether head and embedding are still one."""
         base = self.base_weights()
-        if not base.tied or self.method.whole_model:
-            return base.tied and Weights.of_model(self.source.folder()).tied
-        modules = tuple(PREFIX + str(name).removesuffix("weight") for name in (HEAD, base.embedding))
-        return not any(name.startswith(modules) for name in self.adapter().tensors)
+        return base.tied and self.method.keeps_head_tied(self.source, base)
 
     def merge(self, variant: Variant, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Merge:
         base = self.base_weights()
@@ -140,7 +108,7 @@ class Checkpoint:
         """The variant as it applies to this checkpoint, once both are known to be good."""
         if (suited := variant.suited(self.method.rotates)) is None:
             raise InputError(f"{variant.name} does not apply to {self.method_name}")
-        suited.check(self.base.config()["num_hidden_layers"])
+        suited.check(self.base_weights().layout.layers)
         self.verify()
         return suited
 

@@ -8,11 +8,12 @@ from uuid import uuid4
 import torch
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.checkpoints.saving import checked, save_adapter, save_chat, save_config
+from arena_ray.checkpoints.prompting import save_chat
 from arena_ray.checkpoints.stock_adapter import stock_adapter
 from arena_ray.errors import InputError, unknown
 from arena_ray.models.chat import PLAIN
-from arena_ray.models.weights import SHARD_BYTES, save_model
+from arena_ray.models.weights import checked, save_config, save_model
+from arena_ray.store.writing import naming
 from arena_ray.updates.variants import Variant
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -31,36 +32,44 @@ def export(
     out: Path,
     dtype: str | None = None,
     adapter: bool = False,
-    shard_bytes: int = SHARD_BYTES,
 ) -> float:
     """Write `out` whole or not at all. Returns the noise of rounding to the dtype, as a share of the update."""
     require_exportable(out, dtype)
     suited = checkpoint.accept(variant)
-    base, noise = checkpoint.base_weights(), 0.0
     draft = out.resolve().with_name(f".{uuid4().hex}")
-    draft.mkdir(parents=True)
     try:
-        if adapter:
-            save_adapter(stock_adapter(suited.apply(checkpoint.updates(), base), base), checkpoint.base, draft)
-        else:
-            merge = checkpoint.merge(suited, getattr(torch, dtype) if dtype else None)
-            save_model(checked(merge, base.shapes), draft, shard_bytes)
-            dtype = dtype or str(base[max(base, key=lambda name: len(base.shapes[name]))].dtype).removeprefix("torch.")
-            save_config(checkpoint.base, dtype, checkpoint.is_tied(), draft)
-            noise = merge.rounding_error
-        save_chat(checkpoint.chat(), draft)
-        (draft / "README.md").write_text(_card(checkpoint, suited, noise), encoding="utf-8")
-        draft.rename(out)
+        with naming(out):
+            draft.mkdir(parents=True)
+            noise = (
+                _write_adapter(checkpoint, suited, draft) if adapter else _write_model(checkpoint, suited, dtype, draft)
+            )
+            save_chat(checkpoint.chat(), draft)
+            (draft / "README.md").write_text(_card(checkpoint, suited, noise), encoding="utf-8")
+            draft.rename(out)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return noise
+
+
+def _write_adapter(checkpoint: Checkpoint, variant: Variant, folder: Path) -> float:
+    base = checkpoint.base_weights()
+    stock_adapter(variant.apply(checkpoint.updates(), base), base).save(checkpoint.base, folder)
+    return 0.0
+
+
+def _write_model(checkpoint: Checkpoint, variant: Variant, dtype: str | None, folder: Path) -> float:
+    base, merge = checkpoint.base_weights(), checkpoint.merge(variant, getattr(torch, dtype) if dtype else None)
+    save_model(checked(merge, base.shapes), folder)
+    a_matrix = base[max(base, key=lambda name: len(base.shapes[name]))]
+    save_config(checkpoint.base, dtype or str(a_matrix.dtype).removeprefix("torch."), checkpoint.is_tied(), folder)
+    return merge.rounding_error
 
 
 def _card(checkpoint: Checkpoint, variant: Variant, noise: float) -> str:
     base, chat = checkpoint.base, checkpoint.chat()
     facts = {
         "base": base.name,
-        "method": {"name": checkpoint.method_name, **checkpoint.method.content()},
+        "method": {"name": checkpoint.method_name, **checkpoint.settings},
         "variant": {"name": variant.name, **variant.content()},
         "template": "Question: ...\nAnswer:" if chat.template == PLAIN else "the tokenizer's",
         "system_prompt": chat.system,

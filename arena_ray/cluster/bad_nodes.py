@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import ray
 
-from actors.decoder import require_gpu
 from arena_ray.cluster.capacity import NODE_LABEL, Slot, live_nodes
 from arena_ray.errors import ArenaError, cause
+from arena_ray.models.decoder import require_gpu
 from arena_ray.store.files import Store
 
 

@@ -60,7 +60,7 @@ def _name_own_cluster() -> None:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
     """Set these within the block."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
@@ -76,7 +76,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 def connect() -> Iterator[None]:
     """Leaving the block ends every actor and task that was started in it, and a private Ray with them."""
     workers = {name: os.environ.get(name, value) for name, value in EVERYWHERE.items()}
-    with _environment(workers), ExitStack() as stack:
+    with environment(workers), ExitStack() as stack:
         connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         if connected or os.environ.get("RAY_ADDRESS"):
             from arena_ray.cluster.janitor import start_janitor
@@ -95,7 +95,7 @@ def _start_private(stack: ExitStack, workers: dict[str, str]) -> None:
     rays_home = private.pop("HOME")
     # Ray allows a process one token in all its life, so it must be the one that a bare `ray.init()` would use.
     token = os.environ.get("RAY_AUTH_TOKEN_PATH", f"{users_home}/.ray/auth_token")
-    stack.enter_context(_environment(private | {"RAY_TMPDIR": _short_temporary_folder(stack)}))
+    stack.enter_context(environment(private | {"RAY_TMPDIR": _short_temporary_folder(stack)}))
     from arena_ray.cluster import ray_internals
 
     stack.callback(ray_internals.allow_other_machines, ray_internals.allow_other_machines(False))
@@ -104,8 +104,8 @@ def _start_private(stack: ExitStack, workers: dict[str, str]) -> None:
         cpus = min(cpus, len(os.sched_getaffinity(0)))
     with _failing_in_one_line():
         ray_internals.make_token()
-    stack.enter_context(_environment({"RAY_AUTH_TOKEN_PATH": token}))
-    with _environment({"HOME": rays_home}):
+    stack.enter_context(environment({"RAY_AUTH_TOKEN_PATH": token}))
+    with environment({"HOME": rays_home}):
         workers = workers | {"HOME": users_home}  # caches and credentials stay where they are
         _init(stack, workers, address="local", num_cpus=cpus, include_dashboard=False)
 
@@ -122,14 +122,16 @@ def _short_temporary_folder(stack: ExitStack) -> str:
 
 
 def _init(stack: ExitStack, workers: dict[str, str], **options: Any) -> None:
-    import ray.job_config
+    import ray
+
+    from arena_ray.cluster.ray_internals import job_importing_from
 
     stack.callback(ray.shutdown)
-    job = ray.job_config.JobConfig(_py_driver_sys_path=list(plugins.folders))
+    job = job_importing_from(plugins.folders)
     on_terminate = signal.getsignal(signal.SIGTERM)
     with _failing_in_one_line():
-        environment = {"env_vars": workers, "worker_process_setup_hook": _name_own_cluster}
-        ray.init(runtime_env=environment, job_config=job, **options)
+        runtime = {"env_vars": workers, "worker_process_setup_hook": _name_own_cluster}
+        ray.init(runtime_env=runtime, job_config=job, **options)
     if threading.current_thread() is threading.main_thread() and on_terminate is not None:
         signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place
 

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -17,12 +19,12 @@ from arena_ray.cluster.ray_internals import declare_in_use, node_of
 from arena_ray.cluster.waiting import announcing
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
-from arena_ray.evaluation.generation import Generator
-from arena_ray.evaluation.units import EngineSpec, Point, Shard, generations_name, verdicts_name
-from arena_ray.evaluation.verdicts import grade_shard
 from arena_ray.events import Note
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.generate import Generation
+from arena_ray.work.work import Work
 
 ATTEMPTS = 4
 LINGER_SECONDS = 1.0
@@ -31,28 +33,31 @@ DECLARE_SECONDS = 2.0
 
 @dataclass(eq=False)
 class _Unit:
-    point: Point
-    shard: Shard
+    work: Generation
     done: asyncio.Future[None]
     attempts: int = 0
 
 
-class _EngineActor(Generator):
+class EngineActor:
+    def __init__(self, store: Store) -> None:
+        self._store, self._stack = store, ExitStack()
+
     def ping(self) -> None:
         """Returns once it has its slot."""
 
-    def start(self) -> None:
+    def start(self, work: Generation) -> None:
         with starting(self._store):
-            super().start()
+            self._tools = self._stack.enter_context(work.tools(self._store))
+
+    def serve(self, work: Generation) -> None:
+        work.run(self._store, self._tools)
 
 
 class EnginePool:
     """An asynchronous actor that takes no resources. Grading runs here, while the engines go on generating."""
 
-    def __init__(
-        self, store: Store, shards: dict[str, list[Shard]], slot: Slot, resources: Resources, events: Queue
-    ) -> None:
-        self._store, self._shards, self._slot, self._most = store, shards, slot, resources.engines
+    def __init__(self, store: Store, slot: Slot, resources: Resources, events: Queue) -> None:
+        self._store, self._slot, self._most = store, slot, resources.engines
         self._graders = GradingPool(resources.graders, TIME_LIMIT)
         self._waiting: dict[EngineSpec, list[_Unit]] = defaultdict(list)
         self._engines: dict[asyncio.Task[None], EngineSpec] = {}
@@ -76,26 +81,29 @@ class EnginePool:
             )
             await asyncio.sleep(DECLARE_SECONDS)
 
-    async def evaluate(self, arena: str, point: Point) -> str | None:
-        """Store every verdict of a point. Returns the cause if that failed."""
-        tasks = []
-        for shard in self._shards[arena]:
-            if (name := verdicts_name(point.key, shard.key)) not in self._running:
-                self._running[name] = asyncio.create_task(self._evaluate(point, shard))
-                self._running[name].add_done_callback(lambda _, name=name: self._running.pop(name))  # type: ignore[misc]
-            tasks.append(self._running[name])
-        errors = [error for error in await asyncio.gather(*tasks, return_exceptions=True) if error]
+    async def finish(self, work: Sequence[Work[Any]]) -> str | None:
+        """Do what the store lacks of some gradings, and the generations that they need. Returns a failure's cause."""
+        errors = [error for error in await asyncio.gather(*map(self._once, work), return_exceptions=True) if error]
         return root_cause(errors[0]) if errors else None
 
-    async def _evaluate(self, point: Point, shard: Shard) -> None:
-        if self._store.has_table(verdicts_name(point.key, shard.key)):
+    def _once(self, work: Work[Any]) -> asyncio.Task[None]:
+        name = work.name
+        if name not in self._running:
+            self._running[name] = asyncio.create_task(self._do(work))
+            self._running[name].add_done_callback(lambda _: self._running.pop(name))
+        return self._running[name]
+
+    async def _do(self, work: Work[Any]) -> None:
+        if work.is_done(self._store):
             return
-        if not self._store.has_table(generations_name(point, shard)):
-            unit = _Unit(point, shard, asyncio.get_running_loop().create_future())
-            self._waiting[point.engine].append(unit)
+        if isinstance(work, Generation):
+            unit = _Unit(work, asyncio.get_running_loop().create_future())
+            self._waiting[work.batch].append(unit)
             self._scale()
             await unit.done
-        await asyncio.to_thread(grade_shard, self._store, self._graders, point, shard)
+        else:
+            await asyncio.gather(*map(self._once, work.needs))
+            await asyncio.to_thread(work.run, self._store, self._graders)
 
     def _scale(self) -> None:
         """An actor that cannot be placed yet is the demand that an autoscaler sees."""
@@ -106,7 +114,7 @@ class EnginePool:
 
     async def _run_engine(self, spec: EngineSpec) -> None:
         options = self._slot.options() | {"label_selector": self._bad_nodes.selector()}
-        actor, failure = ray.remote(_EngineActor).options(**options).remote(self._store, spec), None
+        actor, failure = ray.remote(EngineActor).options(**options).remote(self._store), None
         try:
             failure = await self._start_and_serve(actor, spec)
         finally:
@@ -127,7 +135,7 @@ class EnginePool:
                 return None
             await placed
             self._placed.add(actor)
-            if not await _ends_while_needed(started := actor.start.remote(), units):
+            if not units or not await _ends_while_needed(started := actor.start.remote(units[0].work), units):
                 return None
             await started
         except RayError as error:
@@ -145,7 +153,7 @@ class EnginePool:
         unit = None
         while unit := await self._take(units, unit):
             try:
-                await actor.serve.remote(unit.point, unit.shard)
+                await actor.serve.remote(unit.work)
             except RayError as error:
                 unit.attempts += 1
                 if isinstance(error, RayTaskError) or unit.attempts == ATTEMPTS:
@@ -161,10 +169,10 @@ class EnginePool:
             await asyncio.sleep(LINGER_SECONDS)
         if not units:
             return None
-        same = (unit for unit in units if last and unit.point.key == last.point.key)
-        unit = next(same, None) or next((unit for unit in units if unit.point.key not in self._begun), units[0])
+        same = (unit for unit in units if last and unit.work.model.key == last.work.model.key)
+        unit = next(same, None) or next((unit for unit in units if unit.work.model.key not in self._begun), units[0])
         units.remove(unit)
-        self._begun.add(unit.point.key)
+        self._begun.add(unit.work.model.key)
         return unit
 
 

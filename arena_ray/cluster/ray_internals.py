@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import ray
 from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData
 from ray.experimental import internal_kv
+from ray.job_config import JobConfig
 
 Amounts = dict[str, float]
 """By resource, such as `CPU`."""
@@ -123,3 +124,15 @@ def allow_other_machines(allowed: bool) -> bool:
 def node_of(actor: ray.actor.ActorHandle) -> str:
     """Also of an actor that died as it was made, and so cannot be asked."""
     return ray._private.state.actors(actor._actor_id.hex())["Address"]["NodeID"]
+
+
+def job_importing_from(folders: list[str]) -> JobConfig:
+    """Its workers look for modules in these folders too."""
+    return JobConfig(_py_driver_sys_path=list(folders))
+
+
+def own_node_resource() -> str:
+    """A resource that this node alone has. Several nodes on one machine share the one that is named by address."""
+    node = next(x for x in ray.nodes() if x["NodeID"] == ray.get_runtime_context().get_node_id())
+    head = "node:__internal_head__"
+    return head if head in node["Resources"] else f"node:{node['NodeManagerAddress']}"

@@ -14,9 +14,9 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from actors.engine import Completion, Request
 from arena_ray.cluster.capacity import on_this_node
-from arena_ray.evaluation.sampling import RolloutEngine
-from arena_ray.evaluation.units import EngineSpec
 from arena_ray.training.rollout import AdapterParcel, SamplerLostError
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.rollout_engine import RolloutEngine
 
 
 @contextmanager

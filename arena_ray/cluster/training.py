@@ -16,46 +16,41 @@ from arena_ray.cluster.rollout import RolloutActor
 from arena_ray.cluster.waiting import announcing, training_waits
 from arena_ray.cluster.workers import run_on_workers
 from arena_ray.config.schema import Resources
-from arena_ray.errors import cause
-from arena_ray.evaluation.units import EngineSpec
+from arena_ray.errors import InputError, cause
 from arena_ray.methods import Method
-from arena_ray.training.job import Job
 from arena_ray.training.learner import StoppedError
-from arena_ray.training.loop import OnStep, train
-from arena_ray.training.settings import Grpo
+from arena_ray.training.loop import OnStep
+from arena_ray.work.train import Training, TrainingTools
 
 RESTARTS = 5
 
 
-def _work(job: Job, engine: EngineSpec, zero: int, on_step: OnStep) -> None:
+def _on_worker(training: Training, zero: int, on_step: OnStep) -> None:
+    store, sampler = training.job.store, None
     with ExitStack() as stack:
-        sampler = None
-        with starting(job.store):
-            job.base.folder()
-            if isinstance(job.settings, Grpo):
-                context = job.settings.max_prompt_tokens + job.settings.max_response_tokens
-                sampler = stack.enter_context(closing(RolloutActor(replace(engine, max_length=context))))
+        with starting(store):
+            training.job.base.folder()
+            if training.rollout_engine:
+                sampler = stack.enter_context(closing(RolloutActor(training.rollout_engine)))
             if sampler and torch.cuda.is_available():
                 sampler.sleep()  # vLLM sizes its cache by the GPU's free memory, which the trainer must not be changing
-        train(job, on_step, zero, sampler)
+        training.run(store, TrainingTools(on_step, zero, sampler))
 
 
 def workers_for(method: Method, resources: Resources) -> Workers:
-    """A range is for adapters. Restarting a whole model at every change of size would cost more than it gains."""
     workers = resources.workers
-    return workers[1] if isinstance(workers, tuple) and method.whole_model else workers
+    return workers[1] if isinstance(workers, tuple) and not method.elastic else workers
 
 
-def fit(
-    job: Job, engine: EngineSpec, slot: Slot, resources: Resources, on_step: OnStep, say: Callable[[str], None]
-) -> None:
+def fit(training: Training, slot: Slot, resources: Resources, on_step: OnStep, say: Callable[[str], None]) -> None:
     """A run's states are in the store under its key, so each try goes on from the last of them."""
+    job = training.job
     workers = workers_for(job.method, resources)
     bad_nodes, restarts, shrunk = BadNodes(slot, fewest(workers)), 0, False
     with announcing(partial(training_waits, slot, fewest(workers)), f"{fewest(workers)} x ({slot})", say):
         while not job.is_done():
             try:
-                work = partial(_work, job, engine, resources.zero, on_step)
+                work = partial(_on_worker, replace(training, job=job), resources.zero, on_step)
                 return run_on_workers(work, job.store, slot, workers, bad_nodes.selector())
             except TrainingFailedError as failure:
                 error = root_error(failure)
@@ -74,6 +69,6 @@ def fit(
 
 def _may_pass(error: BaseException, workers: Workers) -> bool:
     """A worker's death may, and so may an error among several workers, which can be the echo of one's death."""
-    if isinstance(error, NodeError | StoppedError | torch.OutOfMemoryError):
+    if isinstance(error, NodeError | InputError | StoppedError | torch.OutOfMemoryError):
         return False
     return isinstance(error, RayError | TrainingFailedError) or workers != 1

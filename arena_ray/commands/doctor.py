@@ -11,12 +11,12 @@ from arena_ray.config.loading import load_config
 from arena_ray.doctor.checkup import ENGINE, SHARE_MODEL, STEP, Checkup
 from arena_ray.doctor.finding import Finding, failed
 from arena_ray.errors import InputError
-from arena_ray.evaluation.sampling import RolloutEngine
-from arena_ray.planning.inputs import Inputs
+from arena_ray.planning.finder import Finder
 from arena_ray.planning.rates import Rates
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
 from arena_ray.versions import versions
+from arena_ray.work.rollout_engine import RolloutEngine
 
 HERE = "this machine"
 
@@ -24,7 +24,7 @@ HERE = "this machine"
 def run(profile: str | None, overrides: Sequence[str], data_dir: Path | None, store: Store) -> bool:
     """Returns whether every check passed."""
     config = load_config({"name": "doctor", "methods": ["lora"]}, profile, overrides, data_dir)
-    sweep, inputs, models, findings = config.sweep, Inputs(config), [], list[Finding]()
+    sweep, finder, models, findings = config.sweep, Finder(config), [], list[Finding]()
     train = grid.candidates(sweep, grid.extremes)[0].train
     store.create()
     with Terminal() as terminal:
@@ -39,7 +39,7 @@ def run(profile: str | None, overrides: Sequence[str], data_dir: Path | None, st
         terminal.say(f"profile {config.profile}: engine {sweep.engine}, in {store.uri}; the log is {log}")
         for name in dict.fromkeys(subject.model for subject in grid.subjects(sweep)):
             try:
-                models.append(inputs.source(name))
+                models.append(finder.source(name))
             except InputError as error:
                 show(HERE, [failed(f"model {name}", error, SHARE_MODEL)])
         for place, found in _findings(Checkup(sweep, train, store, tuple(models), versions()), terminal.say):

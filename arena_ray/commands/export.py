@@ -6,7 +6,7 @@ from pathlib import Path
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.export import export
 from arena_ray.config.grid import one_variant
-from arena_ray.config.loading import parse
+from arena_ray.config.parsing import parse
 
 NOTABLE_NOISE = 0.05
 

@@ -6,22 +6,22 @@ from arena_ray.checkpoints.checkpoint import named_base
 from arena_ray.config import grid
 from arena_ray.config.loading import Config
 from arena_ray.models.source import SMALL_FILES, WEIGHT_FILES, matching
-from arena_ray.planning.inputs import Inputs
+from arena_ray.planning.finder import Finder
 
 
 def run(config: Config) -> None:
-    sweep, inputs, data_dir = config.sweep, Inputs(config), config.locations.data_dir
+    sweep, finder, data_dir = config.sweep, Finder(config), config.locations.data_dir
     assert data_dir is not None
     subjects, trials = grid.subjects(sweep), grid.candidates(sweep, grid.extremes)
-    tasks = [task for domain in dict.fromkeys(x.domain for x in subjects) for task in inputs.tasks(domain)]
+    tasks = [task for domain in dict.fromkeys(x.domain for x in subjects) for task in finder.tasks(domain)]
     outside = [*(x.path for x in sweep.checkpoints), *({getattr(x.train, "start", None) for x in trials} - {"sft"})]
     names = [*(x.model for x in subjects), sweep.chat.tokenizer, *outside, *(x.base for x in sweep.checkpoints)]
-    names += [named_base(inputs.source(x.path).folder(weights=False)) for x in sweep.checkpoints if not x.base]
+    names += [named_base(finder.source(x.path).folder(weights=False)) for x in sweep.checkpoints if not x.base]
     for name in dict.fromkeys(name for name in names if name and "://" not in name):
-        if (source := inputs.source(name)).commit:
+        if (source := finder.source(name)).commit:
             folder = data_dir / "models" / name
             (draft := folder.with_name(f".{folder.name}")).mkdir(parents=True, exist_ok=True)
-            for file in matching(source.folder(), SMALL_FILES + WEIGHT_FILES):
+            for file in matching(source.folder(), (*SMALL_FILES, *WEIGHT_FILES, "*.safetensors")):
                 shutil.copyfile(file, draft / file.name)
             (draft / "COMMIT").write_text(f"{source.commit}\n")
             draft.rename(folder)

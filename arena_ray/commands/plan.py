@@ -1,11 +1,12 @@
 """`arena-ray plan`."""
 
 import json
-from typing import Any
+from dataclasses import asdict
 
 from arena_ray.config.loading import Config
-from arena_ray.planning.estimate import Estimate
-from arena_ray.planning.planner import Planner
+from arena_ray.config.schema import Subject
+from arena_ray.planning.estimate import Cost, estimate
+from arena_ray.planning.finder import Finder
 from arena_ray.report.formats import Table
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
@@ -21,10 +22,12 @@ _COLUMNS = {
     "generated_tokens": ("M generated", 1e6, ",.2f"),
     "disk_bytes": ("GiB disk", 2**30, ",.2f"),
     "gpu_hours": ("GPU-hours", 1, ",.1f"),
+    "gpu_hours_left": ("still to run", 1, ",.1f"),
 }
 
 
-def _cells(figures: dict[str, Any]) -> list[str]:
+def _cells(cost: Cost) -> list[str]:
+    figures = vars(cost)
     return [
         "" if key not in figures else "?" if figures[key] is None else format(figures[key] / unit, form)
         for key, (_, unit, form) in _COLUMNS.items()
@@ -32,16 +35,16 @@ def _cells(figures: dict[str, Any]) -> list[str]:
 
 
 def run(config: Config, store: Store, as_json: bool) -> None:
-    plan = Estimate(Planner(config, store)).of_sweep()
+    found = estimate(Finder(config), store)
     if as_json:
-        return print(json.dumps(plan))
-    trials, terminal = plan["trials"], Terminal()
-    axes = [key for key in ("model", "domain", "algorithm", "seed") if len({trial[key] for trial in trials}) > 1]
-    rows = [[" ".join([*(str(x[key]) for key in axes), x["label"]]), *_cells(x)] for x in trials[:MAX_ROWS]]
-    rows.append([f"all {len(trials)} trials", *_cells(plan["totals"])])
+        return print(json.dumps(asdict(found)))
+    trials, terminal = found.trials, Terminal()
+    axes = [key for key in Subject.model_fields if len({getattr(trial, key) for trial in trials}) > 1]
+    rows = [[" ".join([*(str(getattr(x, key)) for key in axes), x.label]), *_cells(x)] for x in trials[:MAX_ROWS]]
+    rows.append([f"all {len(trials)} trials", *_cells(found.totals)])
     terminal.say(f"profile {config.profile}: sweep {config.sweep.name}, in {store.uri}")
     terminal.table(Table("plan", "Plan", ["trial", *(title for title, *_ in _COLUMNS.values())], rows))
-    for text in plan["warnings"]:
+    for text in found.warnings:
         terminal.say(f"note: {text}")
-    for text in plan["assumptions"]:
+    for text in found.assumptions:
         terminal.say(f"assumed: {text}")

@@ -6,35 +6,35 @@ from pathlib import Path
 from shutil import which
 
 from arena_ray.errors import InputError, unknown
-from arena_ray.evaluation.record import SweepRecord
-from arena_ray.evaluation.results import ArenaResults, collect
+from arena_ray.planning.plan import Plan
 from arena_ray.report import tables
 from arena_ray.report.answer import answer
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
 from arena_ray.report.writing import write_report
+from arena_ray.scoring.results import ArenaResults, collect
 from arena_ray.store.files import Store
 
 
 def run(name: str, store: Store) -> None:
-    if (record := SweepRecord.load(store, name)) is None:
+    if (plan := Plan.load(store, name)) is None:
         stored = store.names("sweeps")
         raise unknown(f"{store.uri}: sweep", name, stored) if stored else InputError(f"{store.uri} holds no sweep")
     with Terminal() as terminal:
-        publish(store, record, terminal)
+        publish(store, plan, terminal)
 
 
-def publish(store: Store, record: SweepRecord, terminal: Terminal) -> list[ArenaResults]:
-    folder = f"sweeps/{record.name}"
+def publish(store: Store, plan: Plan, terminal: Terminal) -> list[ArenaResults]:
+    folder = f"sweeps/{plan.name}"
     terminal.divert(store.local_folder(folder) / "sweep.log")
-    results = collect(store, record)
-    files = write_report(store, record, results)
-    with View(store, record, terminal.say) as view:
+    results = collect(store, plan)
+    files = write_report(store, plan, results)
+    with View(store, plan, terminal.say) as view:
         view.rebuild(results, files)
     for arena in results:
         if arena.pooled:
             terminal.table(tables.points(arena))
-        for line in answer(record, arena).lines():
+        for line in answer(store, plan, arena).lines():
             terminal.say(line)
         for label, error in arena.failures():
             terminal.say(f"no result for {label}: {error}")

@@ -17,14 +17,16 @@ from arena_ray.commands.sweep import compute
 from arena_ray.config.grid import one_variant
 from arena_ray.config.loading import Config, load_config
 from arena_ray.errors import ArenaError
-from arena_ray.evaluation.record import SweepRecord
-from arena_ray.evaluation.results import ArenaResults, collect
-from arena_ray.evaluation.screening import finalists
-from arena_ray.planning.planner import Planner
+from arena_ray.planning.checks import checked_candidates
+from arena_ray.planning.finder import Finder
+from arena_ray.planning.inputs import read_inputs
+from arena_ray.planning.plan import Plan
 from arena_ray.report import tables
 from arena_ray.report.answer import answer
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.writing import write_report
+from arena_ray.scoring.ranking import finalists
+from arena_ray.scoring.results import ArenaResults, collect
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 
@@ -83,37 +85,37 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
     require_exportable(out, dtype)
     if dtype:  # what is written is what was scored
         config = replace(config, sweep=config.sweep.model_copy(update={"engine_dtype": dtype}))
-    sweep, planner = config.sweep, Planner(config, store)
-    (trial,) = planner.add_all()
-    sizes = [len(benchmark.questions) for benchmark in planner.arenas[trial.arena].benchmarks]
+    sweep, finder = config.sweep, Finder(config)
+    inputs = read_inputs(finder, checked_candidates(finder))
+    sizes = [len(benchmark.questions) for group in finder.benchmarks(sweep.domain).values() for benchmark in group]
     # The screened questions are the first shard, and lie within every benchmark's selection part.
     few = min(max(FEWEST_SCREENED, max(sizes) // SCREENED_SHARE), (min(sizes) + 1) // 2)
     with Terminal() as terminal, ExitStack() as stack:
 
-        def play(name: str, limit: int | None, variants: Sequence[Any]) -> tuple[SweepRecord, ArenaResults]:
+        def play(name: str, limit: int | None, variants: Sequence[Any]) -> tuple[Plan, ArenaResults]:
             settings = sweep.eval.model_copy(update={"limit": limit, "shard_size": few})
             changed = sweep.model_copy(update={"name": name, "eval": settings, "variants": tuple(variants)})
-            record = compute(Planner(replace(config, sweep=changed), store), terminal, stack)
-            (results,) = collect(store, record)
-            if failed := [row for row in results.rows if row["status"] != "ok"]:
-                raise ArenaError(f"{failed[0]['point_label']} has no result: {failed[0]['error']}")
-            return record, results
+            plan = compute(
+                read_inputs(Finder(replace(config, sweep=changed)), inputs.candidates), store, terminal, stack
+            )
+            (results,) = collect(store, plan)
+            if failed := [row for row in results.rows if row.status != "ok"]:
+                raise ArenaError(f"{failed[0].point_label} has no result: {failed[0].error}")
+            return plan, results
 
         terminal.say(f"profile {config.profile}: every candidate on {few} questions of each benchmark")
         _, screened = play(f"{sweep.name}-screening", few, sweep.variants)
-        best = [
-            {"name": x["variant"], **json.loads(x["variant_options"])}
-            for x in finalists(screened.rows, sweep.eval.max_drop or 0)
-        ]
+        chosen = finalists(screened.rows, sweep.eval.max_drop or 0)
+        best = [{"name": row.variant, **json.loads(row.variant_options)} for row in chosen]
         terminal.say("the finalists and the checkpoint itself on every question")
-        record, results = play(sweep.name, sweep.eval.limit, [*best, {"name": "interpolate"}])
+        plan, results = play(sweep.name, sweep.eval.limit, [*best, {"name": "interpolate"}])
         stack.close()
-        files, verdict = write_report(store, record, [results], screened), answer(record, results)
+        files, verdict = write_report(store, plan, [results], screened), answer(store, plan, results)
         terminal.table(tables.points(results))
         terminal.say(" ".join(verdict.sentences))
         if point := verdict.point:
-            variant = one_variant(point["variant"], json.loads(point["variant_options"]))
-            export(next(iter(trial.checkpoints.values())), variant, out, sweep.engine_dtype)
+            variant = one_variant(point.variant, json.loads(point.variant_options))
+            export(inputs.outside[0].checkpoint, variant, out, sweep.engine_dtype)
             terminal.say(f"wrote {variant.label} to {out}, in {sweep.engine_dtype} as it was scored")
         Store(str(out)).write("report.html", files["report.html"])
         terminal.say(f"report: {out / 'report.html'}")

@@ -10,6 +10,7 @@ import numpy as np
 
 from actors.grading import GradingPool
 from arena_ray.errors import ArenaError, InputError
+from arena_ray.store.writing import write_whole
 from arena_ray.tasks.files import read_rows
 from arena_ray.tasks.graders import TIME_LIMIT, Grader, Verdict
 from arena_ray.tasks.graders.batch import grade_all, mean_extras, weight_of
@@ -39,7 +40,11 @@ def run(name: str, file: Path, out: Path | None) -> dict[str, Any]:
     if all(errors):
         raise ArenaError(f"the grader failed on every row: {errors[0]}")
     if out:
-        out.write_text("".join(json.dumps(_line(*pair)) + "\n" for pair in zip(verdicts, errors, strict=True)))
+        lines = "".join(json.dumps(_line(*pair)) + "\n" for pair in zip(verdicts, errors, strict=True)).encode()
+        if out.is_fifo() or out.is_char_device():  # such as /dev/stdout
+            out.write_bytes(lines)
+        else:
+            write_whole(out.resolve(), lines)
     weights = [weight_of(gold) for _, gold in replies]
     summary: dict[str, Any] = {
         "n": len(rows),

@@ -1,75 +1,108 @@
 """`arena-ray sweep`."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import chain
 from shutil import which
 
 from arena_ray.cluster.connection import connect
 from arena_ray.commands.report import publish
 from arena_ray.config.loading import Config
-from arena_ray.evaluation.record import SweepRecord
 from arena_ray.events import Event, Failed
-from arena_ray.planning import backlog
-from arena_ray.planning.planner import Planner
+from arena_ray.planning.checks import checked_candidates
+from arena_ray.planning.finder import Finder
+from arena_ray.planning.inputs import Inputs, read_inputs
+from arena_ray.planning.plan import Arena, Plan, Trial
+from arena_ray.planning.planner import make_plan
 from arena_ray.planning.preflight import Preflight
-from arena_ray.planning.search import Search
-from arena_ray.planning.trial import Trial
+from arena_ray.report.progress import LiveProgress
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
+from arena_ray.search import Search
 from arena_ray.store.files import Store
+from arena_ray.work.work import missing
 
 
 def run(config: Config, store: Store) -> bool:
     """Returns whether all of it succeeded."""
-    planner = Planner(config, store)
-    idle = "; this machine has a GPU, which --profile gpu or paper would use" if which("nvidia-smi") else ""
+    finder = Finder(config)
+    candidates = checked_candidates(finder)
+    idle = which("nvidia-smi") and not config.sweep.resources.gpu
+    hint = "; this machine has a GPU, which --profile gpu or paper would use" if idle else ""
     with Terminal() as terminal:
-        terminal.say(
-            f"profile {config.profile}: sweep {config.sweep.name}, in {store.uri}"
-            + idle * (not config.sweep.resources.gpu)
-        )
+        terminal.say(f"profile {config.profile}: sweep {config.sweep.name}, in {store.uri}{hint}")
         with ExitStack() as stack:
-            record = compute(planner, terminal, stack)
-        results = publish(store, record, terminal)
-    return not record.errors and all(row["status"] == "ok" for arena in results for row in arena.rows)
+            plan = compute(read_inputs(finder, candidates), store, terminal, stack)
+        results = publish(store, plan, terminal)
+    return not plan.errors and all(row.status == "ok" for arena in results for row in arena.rows)
 
 
-def compute(planner: Planner, terminal: Terminal, stack: ExitStack) -> SweepRecord:
+def compute(inputs: Inputs, store: Store, terminal: Terminal, stack: ExitStack) -> Plan:
     """Fill the store with what it lacks. Ray is joined only if there is work, and stays so until `stack` closes."""
-    store, errors = planner.store, dict[str, str]()
-    trials = planner.add_all()
-    search = Search(planner) if planner.searches else None
-    if search and len(done := [search.trial(x) for x in search.remembered()]) == search.budget:
-        trials, search = trials + done, None
-    unscored = [trial for trial in trials if not backlog.is_scored(planner, trial)]
-    bases = [arena for arena in planner.arenas.values() if not arena.is_scored(store, arena.base)]
-    if unscored or search or bases or any(backlog.probes(planner)) or any(backlog.spectra(planner)):
+    plan = make_plan(inputs, store)
+    search = Search(inputs, store, plan) if inputs.config.sweep.searches else None
+    plan = search.plan if search else plan
+    lacking = missing(store, plan.work)
+    if lacking or (search and search.trials_left):
+        unscored = {piece.name for piece in lacking if piece.runs_on != "task"}
+        plan = _Run(inputs, store, plan, search, terminal).finish(unscored, stack)
+    else:
+        terminal.say("everything is stored already")
+    plan.save(store)
+    return plan
+
+
+class _Run:
+    """One go at a plan's missing work. A search extends the plan as it goes."""
+
+    def __init__(self, inputs: Inputs, store: Store, plan: Plan, search: Search | None, terminal: Terminal) -> None:
+        self._inputs, self._store, self._plan, self._search, self._terminal = inputs, store, plan, search, terminal
+        self._preflight = Preflight(inputs, store, terminal.say)
+
+    def finish(self, unscored: set[str], stack: ExitStack) -> Plan:
+        """`unscored` names the training and grading that is missing."""
+        store, terminal, resources = self._store, self._terminal, self._inputs.config.sweep.resources
         store.create()
-        terminal.divert(store.local_folder(f"sweeps/{planner.sweep.name}") / "sweep.log")
-        preflight = Preflight(planner, terminal.say)
-        for arena in planner.arenas.values():
-            preflight.check_arena(arena)
-        for trial in unscored:
-            preflight.prepare(trial)
-        planner.record().save(store)
-        terminal.begin(planner, unscored, len(bases))
-        with View(store, planner.record(), terminal.say) as view:
+        terminal.divert(log := store.local_folder(f"sweeps/{self._plan.name}") / "sweep.log")
+        bases, trials = self._prepare(unscored)
+        to_suggest, errors = self._search.trials_left if self._search else 0, dict[str, str]()
+        terminal.say(f"trials to run: {len(trials) + to_suggest}; the log is {log}")
+        points = None if to_suggest else len(bases) + sum(len(trial.points) for trial in trials)
+        with View(store, self._plan, terminal.say) as view, LiveProgress(store, terminal, points) as progress:
 
             def notify(event: Event) -> None:
                 if isinstance(event, Failed):
-                    errors.setdefault(event.trial, event.cause)
-                terminal.show(event)
-                view.show(event, planner)
-
-            def prepare(trial: Trial) -> None:
-                preflight.prepare(trial)
-                planner.record().save(store)
+                    errors.setdefault(event.owner, event.cause)
+                progress.show(event, self._plan)
+                view.show(event, self._plan)
 
             stack.enter_context(connect())
-            from arena_ray.cluster.execution import execute
+            from arena_ray.cluster import execution
 
-            execute(planner, unscored, search, prepare, notify)
-    else:
-        terminal.say("everything is stored already")
-    record = planner.record(errors)
-    record.save(store)
-    return record
+            methods = [candidate.method for candidate in self._inputs.candidates] if trials or to_suggest else []
+            slot = execution.choose_slot(resources, methods, notify)
+            execution.train_and_grade(store, slot, resources, bases, chain(trials, self._suggestions()), notify)
+            execution.analyse(store, slot, self._plan.trials, notify)
+        return self._plan.model_copy(update={"errors": errors})
+
+    def _prepare(self, unscored: set[str]) -> tuple[list[Arena], list[Trial]]:
+        """Returns the arenas whose base is not scored, and the trials that are not."""
+        bases, trials = [], []
+        for arena in self._plan.arenas:
+            self._preflight.prepare_arena(arena)
+            if any(piece.name in unscored for piece in arena.work):
+                bases.append(arena)
+            for trial in arena.trials:
+                if any(piece.name in unscored for piece in trial.work):
+                    self._preflight.prepare_trial(arena, trial)
+                    trials.append(trial)
+        self._plan.save(self._store)
+        return bases, trials
+
+    def _suggestions(self) -> Iterator[Trial]:
+        if self._search:
+            for trial in self._search.new_trials():
+                self._plan = self._search.plan
+                self._preflight.prepare_trial(self._plan.arenas[0], trial)
+                self._plan.save(self._store)
+                yield trial

@@ -5,7 +5,7 @@ import socket
 import sys
 
 from arena_ray.errors import InputError
-from arena_ray.report.tracking import database, point_links
+from arena_ray.report.tracking import database, is_damaged, point_links
 from arena_ray.store.files import Store
 
 
@@ -15,6 +15,8 @@ def run(store: Store, port: int) -> None:
         server = os.environ.get("MLFLOW_TRACKING_URI")
         hint = f"its runs are at {server}" if server else "run a sweep, or `arena-ray report`, first"
         raise InputError(f"{store.uri} has no MLflow database: {hint}")
+    if is_damaged(database(store)):
+        raise InputError(f"{database(store)} is damaged: `arena-ray report` makes it anew")
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

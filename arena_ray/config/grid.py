@@ -18,6 +18,7 @@ from arena_ray.training.settings import ALGORITHMS, Grpo, Train
 from arena_ray.updates.variants import VARIANTS, Variant
 
 MAX_POINTS = 50_000
+WHOLE_NUMBERS = range(-(2**63), 2**63)  # what a table can hold
 
 
 class Range(Settings):
@@ -44,9 +45,16 @@ class Candidate:
     """The training settings that tell it from its neighbours."""
     sft_start: Train | None = None
 
+    def method_for(self, settings: Train) -> Method:
+        """As it runs under the candidate's own settings, or under those of its SFT start."""
+        return self.method.for_rl() if isinstance(settings, Grpo) else self.method
+
+    def points(self, variants: int) -> int:
+        return variants + len(set(self.train.eval_steps))
+
     @property
     def params(self) -> dict[str, Any]:
-        own = {key: value for key, value in self.method.content().items() if value is not None}
+        own = {key: value for key, value in self.method_for(self.train).content().items() if value is not None}
         runs = {"": self.train, "sft_": self.sft_start}
         settings = {prefix + key: value for prefix, train in runs.items() for key, value in train or ()}
         return own | {key: settings[key] for key in ("lr", *self.shown)}
@@ -92,11 +100,15 @@ def every_value(name: str, axis: list[Any] | Range) -> list[Any]:
 
 def _expand(kind: type[Any], values: Mapping[str, Any], where: str, choose: Choose = every_value) -> list[Any]:
     axes = {key: choose(_joined(where, key), axis) for key, axis in _axes(kind, values, where).items()}
-    require_small(math.prod(map(len, axes.values())))
+    steps = values.get("eval_steps")
+    require_small(math.prod(map(len, axes.values())) * (len(steps) if isinstance(steps, list) and steps else 1))
     extra = ("name", "train", *ALGORITHMS) if issubclass(kind, Method) else ()
-    return [
-        validate(kind, {**values, **dict(zip(axes, x, strict=True))}, where, extra) for x in product(*axes.values())
-    ]
+    cells = [{**values, **dict(zip(axes, chosen, strict=True))} for chosen in product(*axes.values())]
+    for cell in cells if not issubclass(kind, Variant) else ():
+        for key, value in cell.items():
+            if isinstance(value, int) and value not in WHOLE_NUMBERS:
+                raise InputError(f"{_joined(where, key)}: a whole number must lie within 64 bits (got {value!r:.60})")
+    return [validate(kind, cell, where, extra) for cell in cells]
 
 
 def require_small(points: int) -> None:
@@ -138,18 +150,17 @@ def subjects(sweep: Sweep, choose: Choose = every_value) -> list[Subject]:
 def candidates(sweep: Sweep, choose: Choose = every_value) -> list[Candidate]:
     found: list[Candidate] = []
     chosen, per_trial = subjects(sweep, choose), len(variants(sweep))
-    if not sweep.methods:
-        return found
-    for number in choose("methods", list(range(len(sweep.methods)))):
+    points = len(sweep.checkpoints) * len({subject.domain for subject in chosen}) * per_trial
+    require_small(points)
+    for number in choose("methods", list(range(len(sweep.methods)))) if sweep.methods else ():
         for algorithm in dict.fromkeys(subject.algorithm for subject in chosen):
-            group = [subject for subject in chosen if subject.algorithm == algorithm]
-            found += _of_method(sweep, number, group, choose, len(found), per_trial)
+            for candidate in _of_method(sweep, number, [x for x in chosen if x.algorithm == algorithm], choose):
+                require_small(points := points + candidate.points(per_trial))
+                found.append(candidate)
     return found
 
 
-def _of_method(
-    sweep: Sweep, number: int, group: list[Subject], choose: Choose, before: int, points_each: int
-) -> Iterator[Candidate]:
+def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) -> Iterator[Candidate]:
     where, algorithm = f"methods[{number}]", group[0].algorithm
     name, values = _named(sweep.methods[number], where)
     own = {key: values.pop(key) for key in ("train", *ALGORITHMS) if key in values}
@@ -164,13 +175,12 @@ def _of_method(
         section = {key: value for key, value in sections[algorithm].items() if (key, value) != ("lr", None)}
         return _expand(ALGORITHMS[algorithm], {"lr": kind.rates[algorithm]} | section, label, choose)
 
-    varying = [
-        *_axes(ALGORITHMS[algorithm], sections[algorithm], "train"),
-        *(k for k, v in overrides.items() if v is not None),
-    ]
+    common = getattr(sweep, algorithm)
+    overridden = [key for key, value in overrides.items() if value is not None or (key != "steps" and common.get(key))]
+    varying = [*_axes(ALGORITHMS[algorithm], sections[algorithm], "train"), *overridden]
     shown = tuple(key for key in dict.fromkeys(varying) if key not in Train.MECHANICS)
     methods, settings = _expand(kind, values, where, choose), trains(algorithm)
-    require_small((before + len(group) * len(methods) * len(settings)) * points_each)
+    require_small(len(group) * len(methods) * len(settings))
     for train in settings:
         starts: list[Any] = trains("sft") if isinstance(train, Grpo) and train.start == "sft" else [None]
         of_start = [f"sft_{key}" for key in merge({}, own)["sft"] if starts[0] and key not in Train.MECHANICS]

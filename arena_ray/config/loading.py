@@ -8,9 +8,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
 from arena_ray import plugins
+from arena_ray.config.parsing import MAX_CHARACTERS, parse
 from arena_ray.config.schema import Sweep
 from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
@@ -18,7 +17,6 @@ from arena_ray.tasks.loading import Locations
 from arena_ray.training.settings import ALGORITHMS
 
 SHIPPED = Path(str(files("sweeps")))
-MAX_VALUES = 200_000
 
 Layer = dict[str, Any]
 
@@ -87,26 +85,10 @@ def _locate(name: str, shipped: Path, what: str, folder: Path) -> Path:
     return choices[name]
 
 
-def parse(text: str, origin: object) -> Any:
-    """YAML 1.2, in which `2e-4` is a number and a key given twice is an error."""
-    try:
-        value = YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise InputError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: {problem}") from error
-    pending, count = [value], 0
-    while pending:  # aliases can make a short file enormous, or endless
-        if (count := count + 1) > MAX_VALUES:
-            raise InputError(f"{origin} holds more than {MAX_VALUES:,} values")
-        if isinstance(item := pending.pop(), dict | list):
-            pending += item.values() if isinstance(item, dict) else item
-    return value
-
-
 def _read(path: Path) -> Layer:
     try:
-        return _mapping(parse(path.read_text(encoding="utf-8-sig"), path), str(path))
+        with path.open(encoding="utf-8-sig") as file:
+            return _mapping(parse(file.read(MAX_CHARACTERS + 1), path), str(path))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
 

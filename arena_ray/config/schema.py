@@ -97,3 +97,7 @@ class Sweep(Settings):
     resources: Resources = Resources()
     published: bool = False
     """Whether the report shows the paper's own figures beside this sweep's."""
+
+    @property
+    def searches(self) -> bool:
+        return self.search == "optuna"

@@ -17,6 +17,8 @@ def validate(kind: type[T], values: Mapping[str, Any], where: str = "", also: It
     try:
         # As JSON, strictness refuses `true` for a number and still takes a list for a tuple.
         return kind.model_validate_json(json.dumps(values, default=str), strict=True)
+    except TypeError as failure:  # a key that is a date or a list
+        raise InputError(f"{where or 'the sweep'}: {failure}") from failure
     except ValidationError as failure:
         errors = failure.errors()
         error = next((error for error in errors if error["type"] == "extra_forbidden"), errors[0])

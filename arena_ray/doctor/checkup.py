@@ -10,12 +10,12 @@ from arena_ray.config.schema import Sweep
 from arena_ray.doctor import machine, numerics, sampling
 from arena_ray.doctor.finding import Finding, Measured, examine, failed
 from arena_ray.doctor.specimen import random_model
-from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.store.files import Store
 from arena_ray.training.rollout import Sampler
 from arena_ray.training.settings import Train
+from arena_ray.work.engines import EngineSpec
 
 STEP, ENGINE = "lora step", "engine"  # the checks whose rates `plan` uses
 

@@ -10,9 +10,9 @@ from uuid import uuid4
 
 import torch
 
-from actors.decoder import require_gpu
 from arena_ray.doctor.finding import Measured
 from arena_ray.errors import ArenaError
+from arena_ray.models.decoder import require_gpu
 from arena_ray.models.source import Source
 from arena_ray.store.files import Store
 from arena_ray.versions import versions

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actors.decoder import default_device, use_packing
 from arena_ray.analysis.spectra import spectrum
 from arena_ray.doctor.finding import Measured
 from arena_ray.doctor.specimen import in_dtype, random_model, random_rows, seconds_of
 from arena_ray.errors import ArenaError
 from arena_ray.methods import Method
 from arena_ray.models.chat import Transcript
+from arena_ray.models.decoder import default_device, use_packing
 from arena_ray.models.weights import Weights
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Train
@@ -34,7 +34,7 @@ def require_close(what: str, gap: float, tolerance: float) -> None:
 
 
 def new_learner(method: Method, settings: Train, zero: int = 0) -> Learner:
-    model = in_dtype(random_model(), "float32" if method.whole_model else settings.dtype)
+    model = in_dtype(random_model(), method.weights_dtype(settings.dtype))
     return Learner(use_packing(model), method.for_rl(), settings, 1 + TIMED_STEPS, zero)
 
 
@@ -74,7 +74,7 @@ def check_training(method: Method, settings: Train, zero: int = 0) -> Measured:
     batches = [batch(number, learner.ranks.size) for number in range(1, 1 + TIMED_STEPS)]
     seconds = sum(seconds_of(partial(step, learner, rows)) for rows in batches)
     rate = sum(len(row.tokens) for rows in batches for row in rows) / seconds
-    flops = (6 if method.whole_model else 4) * learner.architecture.parameters * rate / learner.ranks.size
+    flops = method.flops_per_weight * learner.layout.parameters * rate / learner.ranks.size
     return Measured(f"{rate:,.0f} tokens/s, {flops / 1e12:.3g} TFLOP/s a worker", flops)
 
 
@@ -104,7 +104,7 @@ def check_spectrum(folder: Path) -> Measured:
     base, found = Weights.of_model(folder), []
     name = "model.layers.0.mlp.down_proj.weight"
     weight, update = base[name].to(default_device()).float(), _small_updates(base)[name]
-    seconds = seconds_of(lambda: found.append(spectrum(update, weight, Basis.of(weight))))
+    seconds = seconds_of(lambda: found.append(spectrum(update, weight, Basis.of(weight), name)))
     right = torch.linalg.svd(weight.double(), full_matrices=False).Vh
     expected = (update.delta(weight.double()) @ right.T).norm(dim=0).cpu()
     gap = float((torch.tensor(found[0].energy) - expected).norm() / expected.norm())

@@ -30,8 +30,7 @@ def _sample(learner: Learner, rollouts: Rollouts, version: str, dtype: str) -> N
     requests = _requests(learner)
     replies = [completion for completion, _ in rollouts.collect(requests, version, lambda *_: Future())][:COMPARED]
     rows = [
-        Transcript(request.prompt + reply.tokens, ((len(request.prompt), len(request.prompt + reply.tokens)),))
-        for request, reply in zip(requests, replies, strict=False)
+        Transcript.of_reply(request.prompt, reply.tokens) for request, reply in zip(requests, replies, strict=False)
     ]
     sampled = torch.tensor([logprob for reply in replies for logprob in reply.logprobs])
     gap = float((learner.logprobs(rows).cpu() - sampled).abs().mean())
@@ -54,7 +53,7 @@ def _sample_twice(
 def check_engine(method: Method, settings: Train, sampler: Sampler, folder: Path, dtype: str) -> Measured:
     learner, metrics = _sample_twice(method, settings, sampler, folder, dtype)
     rate = sum(request.max_tokens for request in _requests(learner)) / metrics["rollout_seconds"]
-    flops = 2 * learner.architecture.parameters * rate
+    flops = 2 * learner.layout.parameters * rate
     return Measured(f"{rate:,.0f} tokens/s, {flops / 1e12:.3g} TFLOP/s, with sleep and wake", flops)
 
 

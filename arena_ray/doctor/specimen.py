@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from actors.decoder import default_device
 from arena_ray.models.chat import Transcript
+from arena_ray.models.decoder import default_device
 
 SHAPES = {
     # Wide enough for a device's products to run near their full rate, and small enough to start at once.

@@ -43,6 +43,11 @@ def method_class(name: str) -> type[Method]:
     return METHODS[name]
 
 
+def code_of(name: str) -> str | tuple[str, str]:
+    """What stands for a method in a name: ours by what it is called, and a user's by its class and source."""
+    return (name.partition(":")[2], plugins.source_of(name)) if ":" in name else name
+
+
 def identify(config: dict[str, Any]) -> tuple[str, Method]:
     """The method that wrote a peft `adapter_config.json`."""
     for name, method in METHODS.items():
@@ -51,4 +56,4 @@ def identify(config: dict[str, Any]) -> tuple[str, Method]:
     raise InputError(f"adapters of type {config.get('peft_type')} cannot be read; the methods are {', '.join(METHODS)}")
 
 
-__all__ = ["METHODS", "Full", "Method", "identify", "method_class"]
+__all__ = ["METHODS", "Full", "Method", "code_of", "identify", "method_class"]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from arena_ray.methods.adapter import PREFIX, Adapter, Site, stored_name
 from arena_ray.methods.lora import Lora
-from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.models.layout import Linear, ModelLayout
 from arena_ray.updates import LowRank, Updates
 
 _RUNNING_MEANS = ("exp_avg_ipt", "exp_avg_unc", "ipt")
@@ -57,7 +57,7 @@ class AdaLora(Lora):
             target_modules=modules,
         )
 
-    def count_in(self, linear: Linear, architecture: Architecture) -> int:
+    def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         return self.first_rank * (linear.inputs + linear.outputs + 1)
 
     def factors(self, layer: Any) -> tuple[Tensor, Tensor]:
@@ -100,7 +100,13 @@ class AdaLora(Lora):
 
     @classmethod
     def settings_in(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return {"rank": config["target_r"], "init_rank": config["init_r"], "lora_alpha": float(config["lora_alpha"])}
+        return {
+            "rank": config["target_r"],
+            "init_rank": config["init_r"],
+            "lora_alpha": float(config["lora_alpha"]),
+            "dropout": config.get("lora_dropout"),
+            "orthogonality": config.get("orth_reg_weight"),
+        }
 
     def updates(self, site: Site) -> Updates:
         rank = site.config["init_r"]

@@ -3,15 +3,19 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from arena_ray.errors import InputError
-from arena_ray.models.weights import Weights
+from arena_ray.models.source import Source, read_json, write_json
+from arena_ray.models.weights import TensorFiles, Weights, checked, save_tensors
 from arena_ray.updates import Dense, Updates
 
 PREFIX = "base_model.model."
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_TENSORS = "adapter_model.safetensors"
 
 
 def stored_name(parameter: str) -> str:
@@ -26,6 +30,20 @@ class Adapter:
     tensors: Mapping[str, Tensor]
     frozen: frozenset[str] = field(default_factory=frozenset)
     """The tensors that training never changes."""
+
+    @classmethod
+    def load(cls, source: Source) -> "Adapter":
+        folder = source.folder()
+        if not (folder / ADAPTER_TENSORS).exists():
+            raise InputError(f"{source.location} has no {ADAPTER_TENSORS}; pickled weights are never read")
+        config = read_json(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).exists() else {}
+        return cls(config, TensorFiles([folder / ADAPTER_TENSORS]))
+
+    def save(self, base: Source, folder: Path) -> None:
+        save_tensors({name: x.clone() for name, x in checked(self.tensors.items(), {})}, folder / ADAPTER_TENSORS)
+        if self.config:
+            origin = {"base_model_name_or_path": base.location, "revision": base.commit, "inference_mode": True}
+            write_json(self.config | origin, folder / ADAPTER_CONFIG)
 
     def sites(self, base: Weights, modules: Collection[str] | None, shared: Collection[str]) -> Iterator["Site"]:
         """The tensors of each module, read only when its turn comes."""

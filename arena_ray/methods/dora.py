@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actors import kernels
 from arena_ray.errors import InputError
 from arena_ray.methods import fused
 from arena_ray.methods.adapter import Adapter, Site, stored_name
 from arena_ray.methods.lora import Lora, read_factors
-from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.models import kernels
+from arena_ray.models.layout import Linear, ModelLayout
 from arena_ray.updates import Rescaled, Updates
 
 
@@ -34,8 +34,8 @@ class Dora(Lora):
             layer.base_norms = layer.base_layer.weight.float().norm(dim=1)
             layer.lora_magnitude_vector["default"].weight.data = layer.base_norms.clone()
 
-    def count_in(self, linear: Linear, architecture: Architecture) -> int:
-        return super().count_in(linear, architecture) + linear.outputs
+    def count_in(self, linear: Linear, layout: ModelLayout) -> int:
+        return super().count_in(linear, layout) + linear.outputs
 
     def forward(self, layer: Any, x: Tensor) -> Tensor:
         """As in the DoRA paper's section 4.3 the norm gets no gradient. As in peft, dropout spares only W itself."""

@@ -1,24 +1,84 @@
-"""Full fine-tuning."""
+"""Full fine-tuning. Its checkpoint is a whole model, so it gives its own answer wherever an adapter is assumed."""
 
-from typing import ClassVar
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from arena_ray.methods.method import Method
-from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.errors import InputError
+from arena_ray.methods.method import Method, WeightLink
+from arena_ray.models.layout import Linear, ModelLayout, function_of
+from arena_ray.models.source import Source, model_files
+from arena_ray.models.weights import Weights, checked, save_config, save_model
+from arena_ray.updates import Dense, Updates
 
 
 class Full(Method):
     target_modules: None = None
 
     rates: ClassVar[dict[str, float]] = {"sft": 5e-5, "grpo": 1e-6}
-    whole_model = True
+    flops_per_weight = 6
+    elastic = False  # restarting a whole model at every change of size would cost more than it gains
 
     def attach(self, model: nn.Module, modules: list[str]) -> None:
         model.requires_grad_(True)
 
-    def count(self, architecture: Architecture) -> int:
-        return architecture.parameters
+    def count(self, layout: ModelLayout) -> int:
+        return layout.parameters
+
+    def weights_dtype(self, asked: str) -> str:
+        return "float32"
+
+    def zero_stage(self, asked: int) -> int:
+        return asked
 
     def saved_bytes(self, linear: Linear, tokens: int, width: int) -> int:
         return tokens * linear.inputs * width
+
+    def head_bytes(self, layout: ModelLayout) -> int:
+        """A chunk's gradient, the fp32 sum of all chunks', and its cast."""
+        return 12 * layout.head_size
+
+    def sync_through(self, link: WeightLink, version: str) -> float:
+        return link.send_weights(version)
+
+    def write_checkpoint(
+        self, model: nn.Module, trained: Iterable[tuple[str, Tensor]], base: Source, folder: Path
+    ) -> None:
+        weights = Weights.of_model(base.folder())
+        save_model(checked(trained, weights.shapes), folder)
+        save_config(base, "float32", weights.tied, folder)
+
+    def checkpoint_files(self, folder: Path) -> list[Path]:
+        return model_files(folder)
+
+    def read_checkpoint(self, source: Source, base: Weights, modules: Collection[str] | None = None) -> Updates:
+        tuned = _fitting_weights(source, base)
+        names = [*base, base.head] if base.tied and not tuned.tied else list(base)
+        chosen = [name for name in names if modules is None or name.rpartition(".")[0] in modules]
+        return {name: Dense.stored(tuned, name) for name in chosen if name in tuned}
+
+    def keeps_head_tied(self, source: Source, base: Weights) -> bool:
+        return Weights.of_model(source.folder()).tied
+
+    def count_in_checkpoint(self, source: Source, layout: ModelLayout) -> int:
+        return layout.parameters
+
+    def start_from(self, model: Any, source: Source, base: Weights) -> None:
+        tuned = Weights.of_model(source.folder())
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(tuned[name])
+
+
+def _fitting_weights(source: Source, base: Weights) -> Weights:
+    ours, theirs = function_of(source.config()), function_of(base.layout.config)
+    for key in sorted(ours.keys() & theirs.keys()):
+        if ours[key] != theirs[key]:
+            raise InputError(f"the base does not fit: its {key} is {theirs[key]}, the checkpoint's {ours[key]}")
+    tuned = Weights.of_model(source.folder())
+    for name in sorted({*base, *tuned}):
+        expected, found = base.shapes.get(name), tuned.shapes.get(name)
+        if expected != found and not name.endswith("inv_freq"):
+            raise InputError(f"the base does not fit: its {name} is {expected}, the checkpoint's {found}")
+    return tuned

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actors.kernels import add_linear_, linear
+from arena_ray.models.kernels import add_linear_, linear
 
 
 class _LowRank(torch.autograd.Function):

@@ -7,12 +7,12 @@ from torch import Tensor
 from arena_ray.methods import fused
 from arena_ray.methods.adapter import Site
 from arena_ray.methods.peft_method import PeftMethod
-from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.models.layout import Linear, ModelLayout
 from arena_ray.updates import Scaling, Updates
 
 
-def _scales_inputs(module: str, architecture: Architecture) -> bool:
-    return module.endswith(f".{architecture.linears[-1].kind}")
+def _scales_inputs(module: str, layout: ModelLayout) -> bool:
+    return module.endswith(f".{layout.linears[-1].kind}")
 
 
 class Ia3(PeftMethod):
@@ -22,12 +22,12 @@ class Ia3(PeftMethod):
     def peft_config(self, model: Any, modules: list[str]) -> Any:
         from peft import IA3Config
 
-        architecture = Architecture.of_model(model)
-        last = [module for module in modules if _scales_inputs(module, architecture)]
+        layout = ModelLayout.of_model(model)
+        last = [module for module in modules if _scales_inputs(module, layout)]
         return IA3Config(target_modules=modules, feedforward_modules=last)
 
-    def count_in(self, linear: Linear, architecture: Architecture) -> int:
-        return linear.inputs if _scales_inputs(linear.name, architecture) else linear.outputs
+    def count_in(self, linear: Linear, layout: ModelLayout) -> int:
+        return linear.inputs if _scales_inputs(linear.name, layout) else linear.outputs
 
     def forward(self, layer: Any, x: Tensor) -> Tensor:
         growth = layer.ia3_l["default"].flatten() - 1

@@ -9,7 +9,7 @@ from torch import Tensor
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Site
 from arena_ray.methods.low_rank_method import LowRankMethod
-from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.models.layout import Linear, ModelLayout
 from arena_ray.updates import LowRank, Updates
 
 # The other starts rewrite the base, which the adapter does not record.
@@ -57,7 +57,7 @@ class Lora(LowRankMethod):
 
         return LoraConfig(r=self.rank, lora_alpha=self.numerator, lora_dropout=self.dropout, target_modules=modules)
 
-    def count_in(self, linear: Linear, architecture: Architecture) -> int:
+    def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         return self.rank * (linear.inputs + linear.outputs)
 
     def factors(self, layer: Any) -> tuple[Tensor, Tensor]:
@@ -76,7 +76,7 @@ class Lora(LowRankMethod):
     def settings_in(cls, config: dict[str, Any]) -> dict[str, Any] | None:
         if not cls.matches(config.get("init_lora_weights", True), bool(config.get("use_dora"))):
             return None
-        return {"rank": config["r"], "lora_alpha": float(config["lora_alpha"])}
+        return {"rank": config["r"], "lora_alpha": float(config["lora_alpha"]), "dropout": config.get("lora_dropout")}
 
     def updates(self, site: Site) -> Updates:
         return {site.weight: read_factors(site)}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from arena_ray.methods import fused
 from arena_ray.methods.peft_method import PeftMethod
-from arena_ray.models.architecture import Linear
+from arena_ray.models.layout import Linear
 
 
 class LowRankMethod(PeftMethod):

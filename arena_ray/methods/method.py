@@ -1,20 +1,29 @@
 """What a method must say about itself, and what it gets for free."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from arena_ray.errors import InputError, unknown
-from arena_ray.methods.adapter import Adapter, Site, stored_name
-from arena_ray.models.architecture import Architecture, Linear, empty_model
+from arena_ray.methods.adapter import ADAPTER_TENSORS, PREFIX, Adapter, Site, stored_name
+from arena_ray.models.layout import Linear, ModelLayout, empty_model
+from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.settings import Settings
 from arena_ray.updates import Dense, Updates
+
+
+class WeightLink(Protocol):
+    """The two ways to a rollout engine. Each returns the share of the update that the engine's dtype kept."""
+
+    def send_adapter(self, version: str) -> float: ...
+    def send_weights(self, version: str) -> float: ...
 
 
 class Method(Settings):
@@ -28,7 +37,10 @@ class Method(Settings):
 
     rates: ClassVar[dict[str, float]] = {"sft": 2e-4, "grpo": 1e-5}
     rotates: ClassVar[bool] = False
-    whole_model: ClassVar[bool] = False
+    flops_per_weight: ClassVar[int] = 4
+    """To train on one token: forward, and backward to the inputs."""
+    elastic: ClassVar[bool] = True
+    """Whether a run may change its number of workers."""
     shared_tensors: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
@@ -39,23 +51,23 @@ class Method(Settings):
         """One module's tuned weight, from its base weight [out, in] and what `attach` added to it, by name."""
         raise NotImplementedError
 
-    def targets(self, architecture: Architecture) -> list[Linear]:
+    def targets(self, layout: ModelLayout) -> list[Linear]:
         """The modules to adapt. A setting that does not suit them is refused here, before any work."""
-        kinds = {linear.kind for linear in architecture.linears}
+        kinds = {linear.kind for linear in layout.require_dense().linears}
         for kind in set(self.target_modules or ()) - kinds:
             raise unknown("target module", kind, kinds)
-        return [linear for linear in architecture.linears if linear.kind in (self.target_modules or kinds)]
+        return [linear for linear in layout.linears if linear.kind in (self.target_modules or kinds)]
 
-    def count(self, architecture: Architecture) -> int:
+    def count(self, layout: ModelLayout) -> int:
         """The number of trainable parameters."""
-        model = empty_model(architecture.config)
+        model = empty_model(layout.config)
         with torch.device("meta"):
             self.prepare(model, updates=1)
         return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
     def prepare(self, model: Any, updates: int) -> None:
         """Make a model ready for a run of so many optimiser updates, with all that trains in fp32."""
-        modules = [linear.name for linear in self.targets(Architecture.of_model(model))]
+        modules = [linear.name for linear in self.targets(ModelLayout.of_model(model))]
         for tensor in model.requires_grad_(False).state_dict(keep_vars=True).values():
             tensor.from_base = True
         model.planned_updates = updates
@@ -73,6 +85,21 @@ class Method(Settings):
         Of a method that does not say, the worst is assumed: it builds the tuned weight in fp32, and casts its input.
         """
         return linear.inputs * (tokens + 2 * linear.outputs) * (4 + width)
+
+    def head_bytes(self, layout: ModelLayout) -> int:
+        """What the head's own gradient takes during a pass."""
+        return 0
+
+    def weights_dtype(self, asked: str) -> str:
+        """The dtype that the base is loaded in, for a run whose arithmetic is in `asked`."""
+        return asked
+
+    def zero_stage(self, asked: int) -> int:
+        """An adapter's optimiser state is too small to be worth sharing out."""
+        return 0
+
+    def sync_through(self, link: WeightLink, version: str) -> float:
+        return link.send_adapter(version)
 
     def for_rl(self) -> "Method":
         """Dropout would make the trainer's policy differ from the sampler's."""
@@ -132,3 +159,41 @@ class Method(Settings):
                     raise InputError(f"the base does not fit: the adapter is not for a {name} of {base.shapes[name]}")
             updates |= replaced | adapted
         return updates
+
+    def write_checkpoint(
+        self, model: nn.Module, trained: Iterable[tuple[str, Tensor]], base: Source, folder: Path
+    ) -> None:
+        """`trained` yields the trainable tensors, gathered from all workers."""
+        adapter = self.for_storage(self.snapshot(model))
+        self.read(adapter, Weights.of_model(base.folder()))  # what cannot be read back is not a result
+        adapter.save(base, folder)
+
+    def checkpoint_files(self, folder: Path) -> list[Path]:
+        """Those that `read_checkpoint` takes weights from."""
+        return [folder / ADAPTER_TENSORS]
+
+    def read_checkpoint(self, source: Source, base: Weights, modules: Collection[str] | None = None) -> Updates:
+        return self.read(Adapter.load(source), base, modules)
+
+    def keeps_head_tied(self, source: Source, base: Weights) -> bool:
+        """For a base whose head is its embedding. An adapter on either of them parts the two."""
+        modules = tuple(PREFIX + name.removesuffix("weight") for name in (base.head, base.embedding))
+        return not any(name.startswith(modules) for name in Adapter.load(source).tensors)
+
+    def count_in_checkpoint(self, source: Source, layout: ModelLayout) -> int:
+        """The number of trainable parameters, as far as a checkpoint from elsewhere shows it."""
+        tensors = Adapter.load(source).tensors
+        return sum(tensors[name].numel() for name in tensors if name not in self.shared_tensors)
+
+    def start_from(self, model: Any, source: Source, base: Weights) -> None:
+        """Give a prepared model a checkpoint's values. Equal tensors under another scale or map are refused."""
+        adapter = Adapter.load(source)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                parameter.data.copy_(self.trained_tensor(adapter, name))
+        expected, found = self.read(adapter, base), self.read(self.snapshot(model), base)
+        for name in {*expected, *found}:
+            weight = base[name].to(model.device).float()
+            both = name in expected and name in found
+            if not both or torch.dist(found[name].apply(weight), expected[name].apply(weight)) > 1e-5 * weight.norm():
+                raise InputError(f"the method's settings do not reproduce {name} of {source.location}")

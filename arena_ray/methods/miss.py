@@ -9,7 +9,7 @@ from torch import Tensor
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Site
 from arena_ray.methods.low_rank_method import LowRankMethod
-from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.models.layout import Linear, ModelLayout
 from arena_ray.updates import LowRank, Updates
 
 
@@ -26,8 +26,8 @@ class Miss(LowRankMethod):
     peft_type = "MISS"
     understood = frozenset({"r", "miss_dropout", "mini_r", "init_weights"})
 
-    def targets(self, architecture: Architecture) -> list[Linear]:
-        targets = super().targets(architecture)
+    def targets(self, layout: ModelLayout) -> list[Linear]:
+        targets = super().targets(layout)
         if self.rank > (limit := min(linear.inputs for linear in targets)):
             raise InputError(f"miss rank {self.rank} is more than the narrowest input, {limit}")
         return targets
@@ -37,7 +37,7 @@ class Miss(LowRankMethod):
 
         return MissConfig(r=self.rank, miss_dropout=self.dropout, target_modules=modules)
 
-    def count_in(self, linear: Linear, architecture: Architecture) -> int:
+    def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         return self.rank * linear.outputs
 
     def factors(self, layer: Any) -> tuple[Tensor, Tensor]:
@@ -52,7 +52,7 @@ class Miss(LowRankMethod):
     def settings_in(cls, config: dict[str, Any]) -> dict[str, Any]:
         if config.get("init_weights") == "bat":
             raise InputError("the bat variant of MiSS cannot be read exactly")
-        return {"rank": config["r"]}
+        return {"rank": config["r"], "dropout": config.get("miss_dropout")}
 
     def updates(self, site: Site) -> Updates:
         block, (outputs, inputs) = site.take("miss_block"), site.shape

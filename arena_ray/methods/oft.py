@@ -10,7 +10,7 @@ from arena_ray.errors import InputError
 from arena_ray.methods import fused
 from arena_ray.methods.adapter import Site
 from arena_ray.methods.peft_method import PeftMethod
-from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.models.layout import Linear, ModelLayout
 from arena_ray.updates import Rotation, Updates
 
 
@@ -40,8 +40,8 @@ class Oft(PeftMethod):
     )
     rotates = True
 
-    def targets(self, architecture: Architecture) -> list[Linear]:
-        targets = super().targets(architecture)
+    def targets(self, layout: ModelLayout) -> list[Linear]:
+        targets = super().targets(layout)
         widths = sorted({linear.inputs for linear in targets})
         if any(width % self.block_size for width in widths):
             fitting = [size for size in range(2, widths[0] + 1) if not any(width % size for width in widths)]
@@ -54,7 +54,7 @@ class Oft(PeftMethod):
 
         return OFTConfig(oft_block_size=self.block_size, use_cayley_neumann=not self.exact, target_modules=modules)
 
-    def count_in(self, linear: Linear, architecture: Architecture) -> int:
+    def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         return linear.inputs * (self.block_size - 1) // 2
 
     def forward(self, layer: Any, x: Tensor) -> Tensor:

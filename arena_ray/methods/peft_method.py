@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Adapter
 from arena_ray.methods.method import Method
-from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.models.layout import Linear, ModelLayout
 
 # Options that only choose modules or describe the file: the tensors show their effect.
 _BOOKKEEPING = frozenset(
@@ -34,7 +34,7 @@ class PeftMethod(Method):
     def peft_config(self, model: Any, modules: list[str]) -> Any: ...
 
     @abstractmethod
-    def count_in(self, linear: Linear, architecture: Architecture) -> int:
+    def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         """The trainable parameters of one module."""
 
     @abstractmethod
@@ -59,10 +59,10 @@ class PeftMethod(Method):
         for option in sorted(set(config) - _BOOKKEEPING - cls.understood):
             if config[option]:
                 raise InputError(f"the adapter uses {option}={config[option]}, which cannot be read exactly")
-        return cls.model_construct(**settings)
+        return cls.model_construct(**{name: value for name, value in settings.items() if value is not None})
 
-    def count(self, architecture: Architecture) -> int:
-        return sum(self.count_in(linear, architecture) for linear in self.targets(architecture))
+    def count(self, layout: ModelLayout) -> int:
+        return sum(self.count_in(linear, layout) for linear in self.targets(layout))
 
     def attach(self, model: Any, modules: list[str]) -> None:
         from peft import get_peft_model

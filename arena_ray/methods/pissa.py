@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Adapter, Site, stored_name
 from arena_ray.methods.lora import Lora, read_factors
-from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.models.layout import Linear, ModelLayout
 from arena_ray.updates import LowRank, Updates
 from arena_ray.updates.basis import Basis
 
@@ -23,8 +23,8 @@ class Pissa(Lora):
         root = (basis.s[chosen] / gain).sqrt()
         return basis.u[:, chosen] * root, (basis.v[:, chosen] * root).T.contiguous()
 
-    def targets(self, architecture: Architecture) -> list[Linear]:
-        targets = super().targets(architecture)
+    def targets(self, layout: ModelLayout) -> list[Linear]:
+        targets = super().targets(layout)
         if self.rank > (limit := min(min(linear.inputs, linear.outputs) for linear in targets)):
             raise InputError(f"rank {self.rank} is more than the {limit} singular values of the smallest weight")
         return targets

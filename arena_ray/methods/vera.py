@@ -8,7 +8,7 @@ from torch import Tensor
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Site
 from arena_ray.methods.low_rank_method import LowRankMethod
-from arena_ray.models.architecture import Architecture, Linear
+from arena_ray.models.layout import Linear, ModelLayout
 from arena_ray.updates import LowRank, Updates
 
 
@@ -26,7 +26,7 @@ class Vera(LowRankMethod):
 
         return VeraConfig(r=self.rank, d_initial=self.d_initial, vera_dropout=self.dropout, target_modules=modules)
 
-    def count_in(self, linear: Linear, architecture: Architecture) -> int:
+    def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         return linear.outputs + self.rank
 
     def factors(self, layer: Any) -> tuple[Tensor, Tensor]:
@@ -35,7 +35,7 @@ class Vera(LowRankMethod):
 
     @classmethod
     def settings_in(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return {"rank": config["r"]}
+        return {"rank": config["r"], "d_initial": config.get("d_initial"), "dropout": config.get("vera_dropout")}
 
     def updates(self, site: Site) -> Updates:
         if len(site.shared) < 2:

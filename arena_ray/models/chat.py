@@ -29,6 +29,10 @@ class Transcript:
     tokens: tuple[int, ...]
     spans: tuple[tuple[int, int], ...]
 
+    @classmethod
+    def of_reply(cls, prompt: tuple[int, ...], reply: tuple[int, ...]) -> "Transcript":
+        return cls(prompt + reply, ((len(prompt), len(prompt) + len(reply)),))
+
     @property
     def supervised(self) -> list[int]:
         return [position for start, end in self.spans for position in range(start, end)]

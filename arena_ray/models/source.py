@@ -1,14 +1,14 @@
 """A model's folder, on disk or on the Hub, and the digests that stand for its content."""
 
-import hashlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from arena_ray.errors import InputError, cause
-from arena_ray.store.cache import local_cache
+from arena_ray.store.digests import file_digest
 from arena_ray.store.keys import key_of
 
 TOKENIZER_FILES = (
@@ -21,22 +21,9 @@ TOKENIZER_FILES = (
     "generation_config.json",
 )
 SMALL_FILES = ("config.json", "adapter_config.json", "arena.json", *TOKENIZER_FILES)
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
-
-
-def file_digest(path: Path) -> str:
-    """SHA-256. That of a large file is remembered on this node until the file changes."""
-    stat = path.stat()
-    memo = None
-    if stat.st_size > 2**26:
-        memo = local_cache("digests") / key_of(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        if memo.exists() and len(known := memo.read_text()) == 64:
-            return known
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if memo:
-        memo.write_text(digest)
-    return digest
+INDEX = "model.safetensors.index.json"
+WEIGHT_FILES = ("model*.safetensors", INDEX, "adapter_model.safetensors")
+"""What is asked of the Hub first. An index may list more."""
 
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -48,6 +35,20 @@ def read_json(path: Path) -> dict[str, Any]:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {cause(error)}") from error
+
+
+def write_json(document: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files that a model's weights are loaded from, with their index: the same that transformers picks."""
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    names = [config["transformers_weights"]] if config.get("transformers_weights") else ["model.safetensors", INDEX]
+    if (first := next((folder / name for name in names if (folder / name).is_file()), None)) is None:
+        raise InputError(f"{folder} holds no safetensors weights; pickled ones (.bin, .pt) are never read")
+    shards = set(read_json(first)["weight_map"].values()) if first.suffix == ".json" else set()
+    return sorted([first, *(folder / name for name in shards)])
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,12 @@ class Source:
 
     def folder(self, weights: bool = True) -> Path:
         if self.commit:
-            return _download(self.location, self.commit, SMALL_FILES + (WEIGHT_FILES if weights else ()))
+            folder = _download(self.location, self.commit, SMALL_FILES + (WEIGHT_FILES if weights else ()))
+            if weights and (folder / INDEX).exists():
+                _download(
+                    self.location, self.commit, tuple(sorted(set(read_json(folder / INDEX)["weight_map"].values())))
+                )
+            return folder
         if "://" in self.location:
             from arena_ray.store.files import Store
 
@@ -97,13 +103,18 @@ class Source:
         """Whether they are on this node already."""
         return bool(matching(self.folder(weights=False), WEIGHT_FILES))
 
-    def digest(self) -> str:
-        """Stands for the weights and their configuration, wherever they lie."""
+    def digest(self, loaded: Callable[[Path], list[Path]] = model_files) -> str:
+        """Stands for the weights that are `loaded` from its folder and their configuration, wherever they lie."""
         folder = self.folder()
-        if not (files := matching(folder, WEIGHT_FILES)):
-            raise InputError(f"{self.location} holds no safetensors weights; pickled ones (.bin, .pt) are never read")
-        files += matching(folder, ("config.json", "adapter_config.json"))
-        return key_of([file_digest(file) for file in files])
+        try:
+            files = [*loaded(folder), *matching(folder, ("config.json", "adapter_config.json"))]
+            return key_of([file_digest(file) for file in files])
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+
+    def first_release_digest(self) -> str:
+        """What that release's checkpoints know their base by: every file with one of the usual names."""
+        return self.digest(lambda folder: matching(folder, WEIGHT_FILES))
 
     def tokenizer_digest(self) -> str:
         return key_of({file.name: file_digest(file) for file in matching(self.folder(weights=False), TOKENIZER_FILES)})

@@ -1,7 +1,5 @@
 """Safetensors files as a lazy mapping, and writing them a shard at a time."""
 
-import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -9,63 +7,31 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from arena_ray.errors import InputError
-from arena_ray.models.source import matching, read_json
+from arena_ray.errors import ArenaError, InputError
+from arena_ray.models.layout import ModelLayout
+from arena_ray.models.source import INDEX, Source, model_files, read_json, write_json
 
 SHARD_BYTES = 2**31
-HEAD = "lm_head.weight"
 
 
-def layer_of(name: str) -> int | None:
-    """The decoder layer of a module or tensor, counted from 0."""
-    found = re.search(r"\.(\d+)\.", name)
-    return int(found[1]) if found else None
-
-
-class Weights(Mapping[str, Tensor]):
+class TensorFiles(Mapping[str, Tensor]):
     """A tensor is mapped from disk when it is asked for, and unmapped when it is dropped."""
 
     def __init__(self, files: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._places: dict[str, Path] = {}
         for path in files:
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118
                         self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                        self._places[name] = path, name
+                        self._places[name] = path
             except (OSError, SafetensorError) as error:
                 raise InputError(f"cannot read {path}: {error}") from error
 
-    @classmethod
-    def of_model(cls, folder: Path) -> "Weights":
-        """A tied model's head can be looked up, though it is not listed."""
-        index = folder / "model.safetensors.index.json"
-        if index.exists():
-            weights = cls(folder / name for name in sorted(set(read_json(index)["weight_map"].values())))
-        else:
-            weights = cls(matching(folder, ("model.safetensors",)))
-        if not weights:
-            raise InputError(f"{folder} holds no safetensors weights; pickled ones (.bin, .pt) are never read")
-        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-        embedding, says_tied = weights.embedding, config.get("tie_word_embeddings")
-        if embedding and (HEAD not in weights or (says_tied and weights[HEAD].equal(weights[embedding]))):
-            weights.shapes[HEAD] = weights.shapes[embedding]
-            weights._places.pop(HEAD, None)
-        return weights
-
-    @property
-    def embedding(self) -> str | None:
-        return next((name for name in self._places if name.endswith("embed_tokens.weight")), None)
-
-    @property
-    def tied(self) -> bool:
-        return HEAD in self.shapes and HEAD not in self._places
-
     def __getitem__(self, name: str) -> Tensor:
-        path, stored = self._places[str(self.embedding) if name == HEAD and self.tied else name]
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(stored)
+        with safe_open(self._places[name], "pt") as file:
+            return file.get_tensor(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self.shapes
@@ -75,6 +41,40 @@ class Weights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._places)
+
+
+class Weights(TensorFiles):
+    """A whole model's tensors, with its layout. A tied head can be looked up, though it is not listed."""
+
+    def __init__(self, files: Iterable[Path], layout: ModelLayout) -> None:
+        super().__init__(files)
+        self.layout, self.head = layout, f"{layout.head}.weight"
+        self.embedding = next((name for name in self if name.endswith(f"{layout.embedding}.weight")), "")
+        if not self.embedding:
+            self.tied = False
+        elif self.head in self:
+            self.tied = bool(layout.config.get("tie_word_embeddings")) and self[self.head].equal(self[self.embedding])
+        else:
+            self.tied = layout.may_tie
+        if self.tied:
+            self.shapes[self.head] = self.shapes[self.embedding]
+            self._places.pop(self.head, None)
+
+    @classmethod
+    def of_model(cls, folder: Path) -> "Weights":
+        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        return cls((file for file in model_files(folder) if file.suffix != ".json"), ModelLayout.of_config(config))
+
+    def __getitem__(self, name: str) -> Tensor:
+        return super().__getitem__(self.embedding if name in self and name not in self._places else name)
+
+
+def checked(tensors: Iterable[tuple[str, Tensor]], shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
+    """Pass tensors on, failing on one that was never gathered or is not finite."""
+    for name, tensor in tensors:
+        if tuple(tensor.shape) != shapes.get(name, tuple(tensor.shape)) or not tensor.isfinite().all():
+            raise ArenaError(f"{name} is incomplete or not finite, so it was not saved")
+        yield name, tensor
 
 
 def buckets(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
@@ -93,7 +93,10 @@ def buckets(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    save_file({name: x.detach().cpu().contiguous() for name, x in tensors.items()}, path, metadata={"format": "pt"})
+    try:
+        save_file({name: x.detach().cpu().contiguous() for name, x in tensors.items()}, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # which is how it tells of a full disk
+        raise OSError(str(error)) from error
 
 
 def save_model(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
@@ -110,4 +113,9 @@ def save_model(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes:
         places |= dict.fromkeys(names, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        write_json(index, folder / INDEX)
+
+
+def save_config(base: Source, dtype: str, tied: bool, folder: Path) -> None:
+    config = {key: value for key, value in base.config().items() if key not in ("torch_dtype", "transformers_weights")}
+    write_json(config | {"dtype": dtype, "tie_word_embeddings": tied}, folder / "config.json")

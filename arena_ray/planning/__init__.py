@@ -1,1 +1,1 @@
-"""From a checked sweep to the work that it stands for, each piece named by its content."""
+"""From a sweep file to a plan: its inputs, its trials and points, and the work that they stand for."""

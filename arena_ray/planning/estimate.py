@@ -1,15 +1,24 @@
-"""What a sweep would run and cost. It loads no weights, and goes on without data that is out of reach."""
+"""What a sweep would cost. It loads no weights, and goes on without data that is out of reach."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from arena_ray.config import grid
 from arena_ray.config.grid import Candidate
-from arena_ray.planning.planner import Planner
+from arena_ray.planning.checks import checked_candidates, count_trainable, suited
+from arena_ray.planning.finder import Finder
+from arena_ray.planning.inputs import read_inputs
+from arena_ray.planning.planner import plan_arena, plan_trial
 from arena_ray.planning.rates import Rates
-from arena_ray.planning.trial import Trial, suited
+from arena_ray.store.files import Store
 from arena_ray.tasks.hub import UnreachableError
 from arena_ray.training import memory
 from arena_ray.training.examples import length_limit
 from arena_ray.training.settings import Grpo
+from arena_ray.work.grade import Grading
+from arena_ray.work.train import Training
+from arena_ray.work.work import missing
 
 GPU_BYTES = 79 * 2**30
 CHARACTERS_A_TOKEN = 3.5
@@ -24,109 +33,173 @@ ASSUMPTIONS = [
 ]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """None where the data or the weights are out of reach."""
+
+    points: float
+    stored_points: float | None = None
+    train_tokens: float | None = None
+    generated_tokens: float | None = None
+    disk_bytes: float | None = None
+    gpu_hours: float | None = None
+    gpu_hours_left: float | None = None
+    """Of the work that the store lacks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialCost(Cost):
+    model: str
+    domain: str
+    algorithm: str
+    seed: int
+    method: str
+    params: dict[str, Any]
+    label: str
+    trainable_params: int
+    memory_per_gpu_bytes: int
+    trained: bool | None = None
+    steps: int | None = None
+
+
+@dataclass(frozen=True)
 class Estimate:
-    def __init__(self, planner: Planner) -> None:
-        self._planner = planner
-        self._rows: dict[int, tuple[int, float]] = {}
-        dtypes = {candidate.train.dtype for candidate in planner.candidates}
-        self._rates = {dtype: Rates.load(planner.store, planner.sweep, dtype) for dtype in sorted(dtypes)}
-        self.warnings: dict[str, None] = {}
+    sweep: str
+    profile: str
+    storage: str
+    trials: list[TrialCost]
+    totals: Cost
+    warnings: list[str]
+    assumptions: list[str]
 
-    def of_sweep(self) -> dict[str, Any]:
-        planner, sweep = self._planner, self._planner.sweep
-        trials = [self._of_candidate(candidate) for candidate in planner.candidates]
-        if planner.searches:
-            self._warn(
-                f"a search runs {sweep.trials} trials; the totals are so many times the mean of the corners listed"
+
+@dataclass(frozen=True)
+class _Stored:
+    trained: bool = False
+    points: int = 0
+    share_to_generate: float = 1.0
+
+
+def estimate(finder: Finder, store: Store) -> Estimate:
+    sweep, candidates, warnings = finder.config.sweep, checked_candidates(finder), list[str]()
+    variants, sizes = grid.variants(sweep), _sizes(finder, candidates, warnings)
+    stored = _stored(finder, store, [x for x in candidates if x.subject.domain in sizes], warnings)
+    rates = {dtype: Rates.load(store, sweep, dtype) for dtype in sorted({x.train.dtype for x in candidates})}
+    trials = []
+    for candidate in candidates:
+        applying = suited(variants, candidate.method)
+        for name in {variant.name for variant in variants} - {variant.name for variant in applying}:
+            warnings.append(f"{name} does not apply to {candidate.method_name}, and is left out")
+        trial = _describe(finder, candidate, candidate.points(len(applying)))
+        if sweep.resources.gpu and (needed := trial.memory_per_gpu_bytes) > GPU_BYTES:
+            warnings.append(
+                f"{trial.label} will not fit: it needs {needed >> 30} GiB on each GPU; use more workers and zero: 3"
             )
-        scale = (sweep.trials or 0) / len(trials) if planner.searches else 1
-        if sweep.checkpoints:
-            self._warn(f"{len(sweep.checkpoints)} checkpoints from elsewhere are scored too, and are not counted here")
-        totals = {
-            name: None if None in (values := [trial[name] for trial in trials]) else scale * sum(values)
-            for name in ("points", "stored_points", "train_tokens", "generated_tokens", "disk_bytes", "gpu_hours")
-        }
-        about = {"sweep": sweep.name, "profile": planner.config.profile, "storage": planner.store.uri}
-        assumptions = [*dict.fromkeys(map(str, self._rates.values())), *ASSUMPTIONS]
-        return about | {"trials": trials, "totals": totals, "warnings": list(self.warnings), "assumptions": assumptions}
-
-    def _warn(self, text: str) -> None:
-        self.warnings[text] = None
-
-    def _of_candidate(self, candidate: Candidate) -> dict[str, Any]:
-        planner, subject = self._planner, candidate.subject
-        count, variants = planner.count(subject.model, candidate.method), suited(planner.variants, candidate.method)
-        for name in {variant.name for variant in planner.variants} - {variant.name for variant in variants}:
-            self._warn(f"{name} does not apply to {candidate.method_name}, and is left out")
-        points = len(variants) + len(set(candidate.train.eval_steps))
-        found = subject.content() | {
-            "method": candidate.method_name,
-            "params": candidate.params,
-            "label": candidate.label,
-        }
-        found |= {"trainable_params": count, "points": points, "memory_per_gpu_bytes": self._memory(candidate, count)}
-        found |= dict.fromkeys(
-            ("trained", "stored_points", "steps", "train_tokens", "generated_tokens", "disk_bytes", "gpu_hours")
+        if (size := sizes.get(candidate.subject.domain)) is not None:
+            trial = _priced(finder, trial, candidate, size, rates[candidate.train.dtype], stored.get(id(candidate)))
+        trials.append(trial)
+    if sweep.searches:
+        warnings.append(
+            f"a search runs {sweep.trials} trials; the totals are so many times the mean of the corners listed"
         )
-        if not any(text.startswith(f"{subject.domain}: ") for text in self.warnings):
-            try:
-                found |= self._cost(candidate, count, points) | self._stored(candidate)
-            except UnreachableError as error:
-                self._warn(f"{subject.domain}: tokens, hours and what is stored are unknown, as {error}")
-        return found
+    if sweep.checkpoints:
+        warnings.append(f"{len(sweep.checkpoints)} checkpoints from elsewhere are scored too, and are not counted here")
+    totals = _total(trials, (sweep.trials or 0) / len(trials) if sweep.searches else 1)
+    assumptions = [*dict.fromkeys(map(str, rates.values())), *ASSUMPTIONS]
+    return Estimate(
+        sweep.name, finder.config.profile, store.uri, trials, totals, list(dict.fromkeys(warnings)), assumptions
+    )
 
-    def _memory(self, candidate: Candidate, count: int) -> int:
-        resources, train = self._planner.sweep.resources, candidate.train
-        architecture = self._planner.inputs.architecture(candidate.subject.model)
-        workers = resources.workers if isinstance(resources.workers, int) else resources.workers[1]
-        tokens = max(train.micro_batch_tokens, length_limit(train) + getattr(train, "max_response_tokens", 0))
-        zero = resources.zero if candidate.method.whole_model else 0
-        needs = memory.footprint(architecture, candidate.method, train, count, tokens, zero, workers)
-        needed = needs.least + memory.SLACK_BYTES if resources.gpu else needs.least - memory.LOGITS_BYTES
-        if isinstance(train, Grpo) and resources.gpu:  # while it samples, the engine takes half of the GPU
-            needed = max(needed, needs.state + GPU_BYTES // 2)
-        if resources.gpu and needed > GPU_BYTES:
-            self._warn(
-                f"{candidate.label} will not fit: it needs {needed >> 30} GiB on each GPU; use more workers and zero: 3"
+
+def _total(trials: Sequence[TrialCost], scale: float) -> Cost:
+    totals: dict[str, Any] = {}
+    for field in fields(Cost):
+        values = [getattr(trial, field.name) for trial in trials]
+        totals[field.name] = None if None in values else scale * sum(values)
+    return Cost(**totals)
+
+
+def _sizes(finder: Finder, candidates: Sequence[Candidate], warnings: list[str]) -> dict[str, float]:
+    """By each domain whose data can be had: the tokens that one point generates."""
+    found = {}
+    for domain, settings in {x.subject.domain: x.train for x in candidates}.items():
+        try:
+            finder.training_set(domain, settings)
+            benchmarks = [benchmark for group in finder.benchmarks(domain).values() for benchmark in group]
+        except UnreachableError as error:
+            warnings.append(f"{domain}: tokens, hours and what is stored are unknown, as {error}")
+        else:
+            found[domain] = sum(
+                len(x.questions) * x.samples * x.max_tokens * REPLY_SHARE for x in benchmarks if x.grader
             )
-        return needed
+    return found
 
-    def _cost(self, candidate: Candidate, count: int, points: int) -> dict[str, Any]:
-        inputs, subject, train = self._planner.inputs, candidate.subject, candidate.train
-        data = inputs.training_set(subject.domain, train)
-        if id(data) not in self._rows:
-            sizes = [sum(len(message.content) for message in row.messages) for row in data.rows]
-            self._rows[id(data)] = len(sizes), sum(sizes) / len(sizes) / CHARACTERS_A_TOKEN
-        rows, row_tokens = self._rows[id(data)]
-        steps = train.total_steps(rows)
-        sampled = (
-            steps * train.batch_size * train.group_size * train.max_response_tokens * REPLY_SHARE
-            if isinstance(train, Grpo)
-            else 0
-        )
-        trained = steps * train.batch_size * row_tokens + sampled
-        benchmarks = [benchmark for group in inputs.benchmarks(subject.domain).values() for benchmark in group]
-        replies = points * sum(
-            len(x.questions) * x.samples * x.max_tokens * REPLY_SHARE for x in benchmarks if x.grader
-        )
-        rates, cost = self._rates[train.dtype], 6 if candidate.method.whole_model else 4
-        seconds_a_parameter = cost * trained / rates.training_flops + 2 * (sampled + replies) / rates.generation_flops
-        return {
-            "steps": steps,
-            "train_tokens": round(trained),
-            "generated_tokens": round(sampled + replies),
-            "disk_bytes": round(4 * count * (1 + len(train.eval_steps)) + replies * CHARACTERS_A_TOKEN),
-            "gpu_hours": inputs.architecture(subject.model).parameters * seconds_a_parameter / 3600,
-        }
 
-    def _stored(self, candidate: Candidate) -> dict[str, Any]:
-        planner, model = self._planner, candidate.subject.model
-        if planner.store.read_json("store.json") is None:
-            return {"trained": False, "stored_points": 0}
-        if not planner.inputs.source(model).has_weights():
-            self._warn(f"the weights of {model} are not on this machine, so what is stored for it is unknown")
-            return {}
-        trial: Trial = planner.add(candidate)
-        trained = trial.job is not None and trial.job.is_done()
-        scored = sum(planner.arenas[trial.arena].is_scored(planner.store, x) for x in trial.points) if trained else 0
-        return {"trained": trained, "stored_points": scored}
+def _stored(finder: Finder, store: Store, candidates: Sequence[Candidate], warnings: list[str]) -> dict[int, _Stored]:
+    """By the id of each candidate whose work can be named, which takes its base's weights."""
+    if store.read_json("store.json") is None:
+        return dict.fromkeys(map(id, candidates), _Stored())
+    absent = [
+        model for model in dict.fromkeys(x.subject.model for x in candidates) if not finder.source(model).has_weights()
+    ]
+    warnings += [f"the weights of {x} are not on this machine, so what is stored for it is unknown" for x in absent]
+    inputs = read_inputs(finder, [x for x in candidates if x.subject.model not in absent], with_outside=False)
+    places = {(x.subject.model, x.subject.domain) for x in inputs.candidates}
+    arenas, found = {place: plan_arena(inputs, *place) for place in places}, {}
+    for candidate in inputs.candidates:
+        trial = plan_trial(inputs, store, arenas[candidate.subject.model, candidate.subject.domain], candidate)
+        gradings = [piece for piece in trial.work if isinstance(piece, Grading)]
+        if missing(store, (piece for piece in trial.work if isinstance(piece, Training))):
+            found[id(candidate)] = _Stored()
+            continue
+        ungraded = [piece for piece in gradings if not piece.is_done(store)]
+        points = sum(point.key not in {piece.model.key for piece in ungraded} for point in trial.points)
+        generations = missing(store, (need for piece in ungraded for need in piece.needs))
+        found[id(candidate)] = _Stored(True, points, len(generations) / len(gradings))
+    return found
+
+
+def _describe(finder: Finder, candidate: Candidate, points: int) -> TrialCost:
+    resources, train, method = finder.config.sweep.resources, candidate.train, candidate.method
+    layout = finder.layout(candidate.subject.model)
+    count = count_trainable(method, layout)
+    workers = resources.workers if isinstance(resources.workers, int) else resources.workers[1]
+    tokens = max(train.micro_batch_tokens, length_limit(train) + getattr(train, "max_response_tokens", 0))
+    needs = memory.footprint(layout, method, train, count, tokens, method.zero_stage(resources.zero), workers)
+    needed = needs.least + memory.SLACK_BYTES if resources.gpu else needs.least - memory.LOGITS_BYTES
+    if isinstance(train, Grpo) and resources.gpu:  # while it samples, the engine takes half of the GPU
+        needed = max(needed, needs.state + GPU_BYTES // 2)
+    return TrialCost(
+        **candidate.subject.content(),
+        method=candidate.method_name,
+        params=candidate.params,
+        label=candidate.label,
+        trainable_params=count,
+        points=points,
+        memory_per_gpu_bytes=needed,
+    )
+
+
+def _priced(
+    finder: Finder, trial: TrialCost, candidate: Candidate, point_tokens: float, rates: Rates, stored: _Stored | None
+) -> TrialCost:
+    train, data = candidate.train, finder.training_set(trial.domain, candidate.train)
+    steps = train.total_steps(len(data.rows))
+    rows, replies = steps * train.batch_size, trial.points * point_tokens
+    sampled = rows * train.group_size * train.max_response_tokens * REPLY_SHARE if isinstance(train, Grpo) else 0
+    trained = rows * data.mean_characters / CHARACTERS_A_TOKEN + sampled
+    parameters = finder.layout(trial.model).parameters
+    hours_to_generate = 2 * parameters / rates.generation_flops / 3600
+    hours_to_train = candidate.method.flops_per_weight * parameters / rates.training_flops / 3600
+    training, scoring = trained * hours_to_train + sampled * hours_to_generate, replies * hours_to_generate
+    return replace(
+        trial,
+        steps=steps,
+        train_tokens=round(trained),
+        generated_tokens=round(sampled + replies),
+        disk_bytes=round(4 * trial.trainable_params * (1 + len(train.eval_steps)) + replies * CHARACTERS_A_TOKEN),
+        gpu_hours=training + scoring,
+        gpu_hours_left=None if stored is None else training * (not stored.trained) + scoring * stored.share_to_generate,
+        trained=None if stored is None else stored.trained,
+        stored_points=None if stored is None else stored.points,
+    )

@@ -1,113 +1,128 @@
-"""The models, data and outside checkpoints that a sweep names, each found and read once."""
+"""A sweep's inputs: its models, data and checkpoints, found, read and digested. Planning opens no other file."""
 
-from functools import cache
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.config import grid
+from arena_ray.config.grid import Candidate
 from arena_ray.config.loading import Config
-from arena_ray.config.schema import Domain, OutsideCheckpoint
-from arena_ray.errors import InputError, unknown
-from arena_ray.evaluation.record import Role
-from arena_ray.models.architecture import Architecture
-from arena_ray.models.chat import PLAIN, Chat
+from arena_ray.config.schema import OutsideCheckpoint
+from arena_ray.errors import InputError
+from arena_ray.methods import code_of
+from arena_ray.methods.adapter import ADAPTER_CONFIG
+from arena_ray.models.chat import Chat
+from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
-from arena_ray.planning.arena import Arena, Model
-from arena_ray.tasks.loading import Task
-from arena_ray.tasks.task import Benchmark, BenchmarkSettings, TrainingSet
-from arena_ray.training.settings import Grpo, Train
+from arena_ray.planning.checks import check_variants
+from arena_ray.planning.finder import Finder
+from arena_ray.planning.plan import Role
+from arena_ray.tasks.task import Benchmark, TrainingSet
+from arena_ray.training.settings import Train
+from arena_ray.updates.variants import Variant
 
 
+@dataclass(frozen=True)
+class Base:
+    name: str
+    source: Source
+    layout: ModelLayout
+    digest: str
+    tied: bool
+    chat: Chat
+
+
+@dataclass(frozen=True)
+class Outside:
+    """A checkpoint from elsewhere."""
+
+    entry: OutsideCheckpoint
+    checkpoint: Checkpoint
+    base: str
+    digest: str
+    tied: bool
+    chat: Chat
+    trainable_params: int
+
+
+@dataclass(frozen=True)
 class Inputs:
-    def __init__(self, config: Config) -> None:
-        self.sweep, self._locations = config.sweep, config.locations
-        self._benchmarks: dict[str, Benchmark] = {}
-        for name in ("source", "architecture", "model", "arena", "_training_set", "checkpoint"):
-            setattr(self, name, cache(getattr(self, name)))
-
-    def _located(self, name: str) -> str:
-        found = None if "://" in name else self._locations.find(name)
-        return str(found.resolve()) if found else name
-
-    def source(self, name: str) -> Source:
-        return Source.find(self._located(name), self._locations.data_dir)
-
-    def architecture(self, name: str) -> Architecture:
-        return Architecture.of_config(self.source(name).config())
-
-    def model(self, name: str) -> Model:
-        """This fetches and digests its weights."""
-        source = self.source(name)
-        digest, tied = source.digest(), Weights.of_model(source.folder()).tied
-        return Model(name, source, self.architecture(name), digest, tied, self.chat(Chat(source, source)))
-
-    def chat(self, own: Chat) -> Chat:
-        """A model's or a checkpoint's own, with what the sweep sets laid over it."""
-        given = self.sweep.chat
-        return Chat(
-            self.source(given.tokenizer) if given.tokenizer else own.tokenizer,
-            own.model,
-            self._template() or own.template,
-            own.system if given.system is None else given.system,
-            own.arguments | given.arguments,
-        )
-
-    def _template(self) -> str | None:
-        template = self.sweep.chat.template
-        if template is None or template == PLAIN or "{" in template:
-            return template
-        if (path := self._locations.find(template)) is None:
-            raise InputError(f"chat.template: '{template}' is neither a file, nor Jinja text, nor '{PLAIN}'")
-        return Path(path).read_text(encoding="utf-8-sig")
-
-    def domain(self, name: str) -> Domain:
-        """The sweep's own `data` and `target` win over the named domain's."""
-        sweep = self.sweep
-        if name not in sweep.domains and sweep.target is None:
-            raise unknown("domain", name, sweep.domains)
-        named = sweep.domains.get(name, Domain())
-        return Domain(data=sweep.data or named.data, target=named.target if sweep.target is None else sweep.target)
-
-    def tasks(self, domain: str) -> list[Task]:
-        """Their names and paths are checked; their rows are not read."""
-        chosen = self.domain(domain)
-        if self.sweep.methods and not (chosen.data and chosen.target):
-            raise InputError(
-                f"the domain '{domain}' has no {'target' if chosen.data else 'data'}: set it in the sweep file"
-            )
-        data = [chosen.data] if chosen.data and self.sweep.methods else []
-        return [Task(settings, self._locations) for settings in (*data, *chosen.target, *self.sweep.general)]
-
-    def _benchmark(self, settings: BenchmarkSettings) -> Benchmark:
-        if (key := settings.model_dump_json()) not in self._benchmarks:
-            caps = self.sweep.eval
-            self._benchmarks[key] = Task(settings, self._locations).benchmark(caps.limit, caps.max_tokens, caps.samples)
-        return self._benchmarks[key]
-
-    def benchmarks(self, domain: str) -> dict[Role, list[Benchmark]]:
-        return {
-            "target": [self._benchmark(settings) for settings in self.domain(domain).target],
-            "general": [self._benchmark(settings) for settings in self.sweep.general],
-        }
-
-    def arena(self, model: str, domain: str) -> Arena:
-        benchmarks = self.benchmarks(domain)
-        return Arena(self.sweep, self.model(model), domain, dict(benchmarks))
+    config: Config
+    candidates: tuple[Candidate, ...]
+    """The grid's; for a search, the corners of its space, which between them name every input."""
+    variants: tuple[Variant, ...]
+    bases: Mapping[str, Base]
+    benchmarks: Mapping[str, Mapping[Role, Sequence[Benchmark]]]
+    """By domain."""
+    training_sets: Mapping[tuple[str, str, str | None], TrainingSet]
+    method_code: Mapping[str, object]
+    starts: Mapping[tuple[str, str], Outside]
+    """What GRPO goes on from, by base and path."""
+    outside: tuple[Outside, ...]
 
     def training_set(self, domain: str, settings: Train) -> TrainingSet:
-        return self._training_set(domain, isinstance(settings, Grpo), getattr(settings, "reward", None))
+        return self.training_sets[_use(domain, settings)]
 
-    def _training_set(self, domain: str, rewarded: bool, reward: str | None) -> TrainingSet:
-        return self.tasks(domain)[0].training_set(rewarded, reward)
 
-    def checkpoint(self, entry: OutsideCheckpoint, models: tuple[str, ...]) -> tuple[Checkpoint, str]:
-        """The checkpoint and its base's name: the entry's, else the one it names, else the sweep's only model."""
-        path, data_dir = self._located(entry.path), self._locations.data_dir
-        fallback = self._located(models[0]) if len(models) == 1 else None
-        checkpoint = Checkpoint.open(path, self._located(entry.base) if entry.base else None, data_dir, fallback)
-        checkpoint.verify()
-        base = checkpoint.base
-        named = [
-            x for x in models if base.location.endswith(self._located(x).partition("@")[0]) and self.source(x) == base
-        ]
-        return checkpoint, named[0] if named else base.name
+def _use(domain: str, settings: Train) -> tuple[str, str, str | None]:
+    """A training set is read in one way for SFT, and in one for each reward."""
+    return domain, settings.algorithm, getattr(settings, "reward", None)
+
+
+def read_inputs(finder: Finder, candidates: Sequence[Candidate], with_outside: bool = True) -> Inputs:
+    """This fetches and digests the weights."""
+    sweep, subjects = finder.config.sweep, grid.subjects(finder.config.sweep)
+    models = tuple(dict.fromkeys(subject.model for subject in subjects))
+    outside = tuple(_read_outside(finder, entry, models) for entry in sweep.checkpoints if with_outside)
+    for one in outside:
+        check_variants(grid.variants(sweep), one.checkpoint.method, finder.layout(one.base))
+    domains = dict.fromkeys(subject.domain for subject in (subjects if outside else (x.subject for x in candidates)))
+    training_sets, starts = {}, {}
+    for candidate in candidates:
+        model, domain = candidate.subject.model, candidate.subject.domain
+        for settings in filter(None, (candidate.train, candidate.sft_start)):
+            training_sets[_use(domain, settings)] = finder.training_set(domain, settings)
+        if (path := getattr(candidate.train, "start", None)) and not candidate.sft_start:
+            if (model, path) not in starts:
+                starts[model, path] = _read_outside(finder, OutsideCheckpoint(path=path, base=model), (model,))
+            _require_same_method(starts[model, path], candidate)
+    bases = dict.fromkeys([*(x.subject.model for x in candidates), *(one.base for one in outside)])
+    return Inputs(
+        finder.config,
+        tuple(candidates),
+        tuple(grid.variants(sweep)),
+        {name: _read_base(finder, name) for name in bases},
+        {domain: finder.benchmarks(domain) for domain in domains},
+        training_sets,
+        {name: code_of(name) for name in {candidate.method_name for candidate in candidates}},
+        starts,
+        outside,
+    )
+
+
+def _read_base(finder: Finder, name: str) -> Base:
+    source = finder.source(name)
+    if (source.folder() / ADAPTER_CONFIG).exists():  # transformers would apply it in training, and no engine would
+        raise InputError(
+            f"the model {name} holds an adapter: export it and name the export, or list it in `checkpoints`"
+        )
+    digest, tied = source.digest(), Weights.of_model(source.folder()).tied
+    return Base(name, source, finder.layout(name), digest, tied, finder.chat(Chat(source, source)))
+
+
+def _read_outside(finder: Finder, entry: OutsideCheckpoint, models: tuple[str, ...]) -> Outside:
+    checkpoint, base = finder.checkpoint(entry, models)
+    count = checkpoint.manifest.get("trainable_params")
+    count = count or checkpoint.method.count_in_checkpoint(checkpoint.source, finder.layout(base))
+    return Outside(
+        entry, checkpoint, base, checkpoint.digest(), checkpoint.is_tied(), finder.chat(checkpoint.chat()), count
+    )
+
+
+def _require_same_method(start: Outside, candidate: Candidate) -> None:
+    if start.checkpoint.method_name != candidate.method_name:
+        raise InputError(
+            f"grpo.start: {start.entry.path} is a {start.checkpoint.method_name} checkpoint, so "
+            f"{candidate.method_name} cannot go on from it; export it and name the export as `model`"
+        )

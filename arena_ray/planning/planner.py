@@ -1,172 +1,221 @@
-"""A sweep's trials, and the record of them."""
+"""From inputs to a plan. Nothing here reads or writes a file: the store only lends its address."""
 
-from functools import cache
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from arena_ray import plugins
-from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.config import grid
-from arena_ray.config.grid import Candidate
-from arena_ray.config.loading import Config
-from arena_ray.config.schema import OutsideCheckpoint
+from arena_ray.config.grid import Candidate, describe
 from arena_ray.errors import InputError
-from arena_ray.evaluation.record import SweepRecord
 from arena_ray.methods import Method
-from arena_ray.planning.arena import Arena
-from arena_ray.planning.inputs import Inputs
-from arena_ray.planning.trial import Trial, suited, trained_elsewhere, trained_here
+from arena_ray.models.chat import Chat
+from arena_ray.planning.checks import count_trainable, suited
+from arena_ray.planning.inputs import Inputs, Outside
+from arena_ray.planning.plan import Arena, Plan, PlannedBenchmark, PlannedCheckpoint, Point, Trial
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
-from arena_ray.training import job
-from arena_ray.training.examples import length_limit
+from arena_ray.tasks.loading import LIKELIHOOD
 from arena_ray.training.job import Job
-from arena_ray.training.settings import Grpo, Train
+from arena_ray.training.settings import Train
 from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import Interpolate, Variant
 from arena_ray.versions import versions
+from arena_ray.work.decompose import Decomposition
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.grade import Grading
+from arena_ray.work.point_model import PointModel
+from arena_ray.work.probe import ProbeSet, Probing, probe_prompts, probed_modules
+from arena_ray.work.shard import shards_of
+from arena_ray.work.train import KeyedCheckpoint, Training, examples_key, training_key
+from arena_ray.work.work import Work
 
 
-class Planner:
-    """Making one checks every name and setting, and reads no weights and no rows."""
+def make_plan(inputs: Inputs, store: Store) -> Plan:
+    """The grid and the checkpoints from elsewhere. A search's trials are added as they are suggested."""
+    sweep = inputs.config.sweep
+    places = [(candidate.subject.model, candidate.subject.domain) for candidate in inputs.candidates]
+    places += [(outside.base, domain) for outside in inputs.outside for domain in inputs.benchmarks]
+    arenas = {place: plan_arena(inputs, *place) for place in dict.fromkeys(places)}
+    trials = defaultdict(list)
+    for place, candidate in zip(places, () if sweep.searches else inputs.candidates, strict=False):
+        trials[place].append(plan_trial(inputs, store, arenas[place], candidate))
+    for outside in inputs.outside:
+        for place in ((outside.base, domain) for domain in inputs.benchmarks):
+            trials[place].append(_plan_outside(inputs, arenas[place], outside))
+    return Plan(
+        name=sweep.name,
+        profile=inputs.config.profile,
+        config=sweep.content(),
+        versions=versions(),
+        arenas=[arena.with_trials(trials[place]) for place, arena in arenas.items()],
+        rounding=list(rounding_in(sweep.engine_dtype)),
+        max_drop=sweep.eval.max_drop,
+        published=sweep.published,
+    )
 
-    def __init__(self, config: Config, store: Store) -> None:
-        self.config, self.sweep, self.store = config, config.sweep, store
-        self.searches = self.sweep.search == "optuna"
-        self.inputs = Inputs(config)
-        self.arenas: dict[str, Arena] = {}
-        self.trials: dict[str, Trial] = {}
-        self.subjects, self.variants = grid.subjects(self.sweep), grid.variants(self.sweep)
-        self.candidates = grid.candidates(self.sweep, grid.extremes if self.searches else grid.every_value)
-        self.count = cache(self._count)
-        self._check()
 
-    def _check(self) -> None:
-        sweep = self.sweep
-        if not (sweep.methods or sweep.checkpoints):
-            raise InputError("the sweep has no `methods` and no `checkpoints`, so there is nothing to compare")
-        if self.searches != (sweep.trials is not None):
-            raise InputError("`search: optuna` and its budget `trials` go together")
-        if self.searches and (len({(x.model, x.domain) for x in self.subjects}) > 1 or not sweep.methods):
-            raise InputError("a search needs `methods`, one model and one domain, so that its scores can be compared")
-        if isinstance(workers := sweep.resources.workers, tuple) and workers[0] > workers[1]:
-            raise InputError(f"resources.workers: the range {list(workers)} must go from fewest to most")
-        for domain in {subject.domain for subject in self.subjects}:
-            self.inputs.tasks(domain)
-        for candidate in self.candidates:
-            self.count(candidate.subject.model, candidate.method)
+def _engine(inputs: Inputs, model: str) -> EngineSpec:
+    sweep, base = inputs.config.sweep, inputs.bases[model]
+    return EngineSpec(sweep.engine, sweep.engine_dtype, base.source, base.tied, sweep.eval.max_length)
 
-    def _check_variants(self, model: str, method: Method) -> None:
-        if not (variants := suited(self.variants, method)):
-            raise InputError(f"none of the variants applies to {type(method).__name__.lower()}: add `interpolate`")
-        for variant in variants:
-            variant.check(self.inputs.architecture(model).layers)
 
-    def _count(self, model: str, method: Method) -> int:
-        self._check_variants(model, method)
-        return method.count(self.inputs.architecture(model))
-
-    def _arena(self, model: str, domain: str) -> Arena:
-        arena = self.inputs.arena(model, domain)
-        return self.arenas.setdefault(arena.key, arena)
-
-    def _variants(self, arena: Arena) -> list[Variant]:
-        """A likelihood is shown as a share of the whole fine-tune's gain, so that point must be there."""
-        has_whole = any(variant.identity == Interpolate().identity for variant in self.variants)
-        needs_whole = any(benchmark.grader is None for benchmark in arena.benchmarks)
-        return [*self.variants, Interpolate()] if needs_whole and not has_whole else self.variants
-
-    def add(self, candidate: Candidate) -> Trial:
-        subject = candidate.subject
-        arena, count = self._arena(subject.model, subject.domain), self.count(subject.model, candidate.method)
-        trial = trained_here(
-            candidate, self._job(candidate, candidate.train, arena), arena, self._variants(arena), count
-        )
-        return self.trials.setdefault(trial.key, trial)
-
-    def add_all(self) -> list[Trial]:
-        """All that is known before a search: the grid, and the checkpoints from elsewhere."""
-        if self.searches:
-            self._arena(self.subjects[0].model, self.subjects[0].domain)
-        else:
-            for candidate in self.candidates:
-                self.add(candidate)
-        models = tuple(dict.fromkeys(subject.model for subject in self.subjects))
-        for entry in self.sweep.checkpoints:
-            checkpoint, model = self.inputs.checkpoint(entry, models)
-            self._check_variants(model, checkpoint.method)
-            for domain in dict.fromkeys(subject.domain for subject in self.subjects):
-                arena = self._arena(model, domain)
-                trial = trained_elsewhere(
-                    entry, checkpoint, self.inputs.chat(checkpoint.chat()), arena, self._variants(arena)
-                )
-                self.trials.setdefault(trial.key, trial)
-        return list(self.trials.values())
-
-    def _job(self, candidate: Candidate, settings: Train, arena: Arena) -> Job:
-        sweep, model, seed = self.sweep, arena.model, candidate.subject.seed
-        algorithm = "grpo" if isinstance(settings, Grpo) else "sft"
-        method = candidate.method.for_rl() if algorithm == "grpo" else candidate.method
-        data = self.inputs.training_set(arena.domain, settings)
-        examples = key_of(job.RECIPE, data.digest, model.chat.key, algorithm, length_limit(settings))
-        start = self._start(candidate, settings, arena)
-        name = candidate.method_name
-        content = {key: value for key, value in settings.content().items() if key not in ("start", "reward")}
-        key = key_of(
-            job.RECIPE,
-            model.digest,
-            examples,
-            (name.partition(":")[2], plugins.source_of(name)) if ":" in name else name,
-            method.content(),
-            content | ({"epochs": None} if settings.steps else {}),
-            seed,
-            (sweep.engine, sweep.engine_dtype, data.grader.key, *rounding_in(sweep.engine_dtype))
-            if data.grader
-            else None,
-            start.key if isinstance(start, Job) else start and start.digest(),
-        )
-        return Job(
-            key=key,
-            store=self.store,
-            base=model.source,
-            base_digest=model.digest,
-            chat=model.chat,
-            algorithm=algorithm,
-            method_name=name,
-            method=method,
-            settings=settings,
-            seed=seed,
-            examples=f"examples/{examples}.parquet",
-            engine_dtype=sweep.engine_dtype,
-            grader=data.grader,
-            start=start,
-        )
-
-    def _start(self, candidate: Candidate, settings: Train, arena: Arena) -> Job | Checkpoint | None:
-        if not isinstance(settings, Grpo) or settings.start is None:
-            return None
-        if candidate.sft_start:
-            return self._job(candidate, candidate.sft_start, arena)
-        entry = OutsideCheckpoint(path=settings.start, base=arena.model.name)
-        checkpoint, _ = self.inputs.checkpoint(entry, (arena.model.name,))
-        if checkpoint.method_name != candidate.method_name:
-            raise InputError(
-                f"grpo.start: {settings.start} is a {checkpoint.method_name} checkpoint, so {candidate.method_name} "
-                "cannot go on from it; export it and name the export as `model`"
+def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
+    settings, analysis = inputs.config.sweep.eval, inputs.config.sweep.analysis
+    base, by_role = inputs.bases[model], inputs.benchmarks[domain]
+    base_model = PointModel.of(base.digest, _engine(inputs, model), base.chat)
+    benchmarks, work = [], []
+    with_roles = [(role, benchmark) for role, group in by_role.items() for benchmark in group]
+    for role, benchmark in with_roles:
+        shards = [shard for shard, _ in shards_of(benchmark, settings)]
+        work += [Grading(base_model, shard) for shard in shards]
+        benchmarks.append(
+            PlannedBenchmark(
+                name=benchmark.name,
+                role=role,
+                grader=benchmark.grader.name if benchmark.grader else LIKELIHOOD,
+                synthetic=benchmark.synthetic,
+                samples=benchmark.samples,
+                weights=list(benchmark.weights),
+                shards=[shard.key for shard in shards],
             )
-        return checkpoint
-
-    def record(self, errors: dict[str, str] | None = None) -> SweepRecord:
-        trials = list(self.trials.values())
-        return SweepRecord(
-            name=self.sweep.name,
-            profile=self.config.profile,
-            config=self.sweep.content(),
-            versions=versions(),
-            arenas=[
-                arena.record.model_copy(update={"trials": [trial.record for trial in trials if trial.arena == key]})
-                for key, arena in self.arenas.items()
-            ],
-            rounding=list(rounding_in(self.sweep.engine_dtype)),
-            max_drop=self.sweep.eval.max_drop,
-            published=self.sweep.published,
-            errors=errors or {},
         )
+    for name, count in Counter(benchmark.name for benchmark in benchmarks).items():
+        if count > 1:
+            raise InputError(f"two benchmarks are called '{name}': give one another `name`")
+    modules, probes = base.layout.select(analysis.layers, analysis.modules), None
+    if settings.probe_prompts:
+        prompts = {str(role): probe_prompts(x, settings.probe_prompts) for role, x in by_role.items() if x}
+        probes = ProbeSet(
+            prompts, settings.probe_tokens, probed_modules(base.layout, analysis.layers, analysis.modules)
+        )
+    return Arena(
+        key=key_of(model, domain),
+        model=model,
+        domain=domain,
+        benchmarks=benchmarks,
+        base=Point(key=base_model.key, label="base", variant="base", alpha=0.0),
+        probe=probes.key if probes else None,
+        modules=modules if analysis.spectra else [],
+        work=tuple(work),
+        probes=probes,
+    )
+
+
+def plan_trial(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate) -> Trial:
+    base, engine = inputs.bases[arena.model], _engine(inputs, arena.model)
+    training = Training(_job(inputs, store, candidate, candidate.train), engine)
+    steps = [None, *sorted(set(candidate.train.eval_steps))]
+    checkpoints = {step: KeyedCheckpoint.of_step(training, step) for step in steps}
+    key = key_of(arena.key, training.job.key)
+    points, work = _points(inputs, arena, key, checkpoints, candidate.method, engine, base.chat)
+    return Trial(
+        key=key,
+        experiment=_key(inputs, candidate, candidate.train, seed=None),
+        label=candidate.label,
+        algorithm=candidate.train.algorithm,
+        method=candidate.method_name,
+        params=candidate.params,
+        seed=candidate.subject.seed,
+        trainable_params=count_trainable(candidate.method, base.layout),
+        checkpoints=[PlannedCheckpoint(key=x.key, step=step, stored=x.stored) for step, x in checkpoints.items()],
+        points=points,
+        work=(training, *work),
+    )
+
+
+def _plan_outside(inputs: Inputs, arena: Arena, outside: Outside) -> Trial:
+    entry, checkpoint = outside.entry, outside.checkpoint
+    keyed = KeyedCheckpoint(key_of(inputs.bases[arena.model].digest, outside.digest), checkpoint)
+    key, engine = key_of(arena.key, keyed.key), replace(_engine(inputs, arena.model), tied=outside.tied)
+    points, work = _points(inputs, arena, key, {None: keyed}, checkpoint.method, engine, outside.chat)
+    return Trial(
+        key=key,
+        experiment=keyed.key,
+        label=entry.name or describe(checkpoint.method_name, {"from": entry.path}),
+        algorithm=entry.algorithm or checkpoint.manifest.get("algorithm", "sft"),
+        method=checkpoint.method_name,
+        params=dict(sorted(checkpoint.settings.items())),
+        seed=checkpoint.manifest.get("seed"),
+        trainable_params=outside.trainable_params,
+        checkpoints=[PlannedCheckpoint(key=keyed.key, location=checkpoint.source.name)],
+        points=points,
+        base=arena.model,
+        work=tuple(work),
+    )
+
+
+def _points(
+    inputs: Inputs,
+    arena: Arena,
+    trial: str,
+    checkpoints: Mapping[int | None, KeyedCheckpoint],
+    method: Method,
+    engine: EngineSpec,
+    chat: Chat,
+) -> tuple[list[Point], list[Work[Any]]]:
+    """A trial's points, and all the work that follows from its checkpoints."""
+    digest, shards = inputs.bases[arena.model].digest, [x.shard for x in arena.work if isinstance(x, Grading)]
+    points, work = [], list[Work[Any]]()
+    for step, keyed in checkpoints.items():
+        for variant in suited([Interpolate()] if step else _variants(inputs, arena), method):
+            model = PointModel.of(digest, engine, chat, (keyed, variant))
+            points.append(_point(model.key, variant, step))
+            work += [Grading(model, shard) for shard in shards]
+            work += [Probing(model, arena.probes, trial)] if arena.probes else []
+        work += [Decomposition(keyed, digest, module) for module in arena.modules]
+    return points, work
+
+
+def _variants(inputs: Inputs, arena: Arena) -> Sequence[Variant]:
+    """A likelihood is shown as a share of the whole fine-tune's gain, so that point must be there."""
+    variants = inputs.variants
+    has_whole = any(variant.identity == Interpolate().identity for variant in variants)
+    needs_whole = any(benchmark.grader == LIKELIHOOD for benchmark in arena.benchmarks)
+    return [*variants, Interpolate()] if needs_whole and not has_whole else variants
+
+
+def _point(key: str, variant: Variant, step: int | None) -> Point:
+    label = f"step={step}" if step else variant.label
+    path, alpha = (variant.path, variant.alpha) if isinstance(variant, Interpolate) else (None, None)
+    return Point(
+        key=key, label=label, variant=variant.name, path=path, alpha=alpha, step=step, options=variant.content()
+    )
+
+
+def _outside_start(inputs: Inputs, candidate: Candidate, settings: Train) -> Outside | None:
+    return inputs.starts.get((candidate.subject.model, getattr(settings, "start", "")))
+
+
+def _key(inputs: Inputs, candidate: Candidate, settings: Train, seed: int | None) -> str:
+    """Of the candidate's own run, or of the SFT run that it starts from."""
+    base, data = inputs.bases[candidate.subject.model], inputs.training_set(candidate.subject.domain, settings)
+    start = outside.digest if (outside := _outside_start(inputs, candidate, settings)) else None
+    if candidate.sft_start and settings is candidate.train:
+        start = _key(inputs, candidate, candidate.sft_start, seed)
+    code, method = inputs.method_code[candidate.method_name], candidate.method_for(settings)
+    return training_key(base.digest, base.chat, data, code, method, settings, _engine(inputs, base.name), seed, start)
+
+
+def _job(inputs: Inputs, store: Store, candidate: Candidate, settings: Train) -> Job:
+    base, data = inputs.bases[candidate.subject.model], inputs.training_set(candidate.subject.domain, settings)
+    outside = _outside_start(inputs, candidate, settings)
+    sft = (
+        _job(inputs, store, candidate, candidate.sft_start)
+        if candidate.sft_start and settings is candidate.train
+        else None
+    )
+    return Job(
+        key=_key(inputs, candidate, settings, candidate.subject.seed),
+        store=store,
+        base=base.source,
+        base_digest=base.digest,
+        chat=base.chat,
+        method_name=candidate.method_name,
+        method=candidate.method_for(settings),
+        settings=settings,
+        seed=candidate.subject.seed,
+        examples=f"examples/{examples_key(data, base.chat, settings)}.parquet",
+        engine_dtype=inputs.config.sweep.engine_dtype,
+        grader=data.grader,
+        start=outside.checkpoint if outside else sft,
+    )

@@ -1,23 +1,27 @@
-"""What the driver does before any work: tokenize the training rows, and say what is wrong with the inputs."""
+"""What the driver does before any work: put the questions and training rows in the store, and say what is wrong."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
 
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat, Renderer
-from arena_ray.planning.arena import Arena
-from arena_ray.planning.planner import Planner
-from arena_ray.planning.trial import Trial
+from arena_ray.planning.inputs import Inputs
+from arena_ray.planning.plan import Arena, Trial
+from arena_ray.store.files import Store
 from arena_ray.tasks.overlap import overlap
+from arena_ray.tasks.task import Benchmark
 from arena_ray.training.examples import length_limit, tokenize
 from arena_ray.training.job import Job
+from arena_ray.work.shard import shards_of
+from arena_ray.work.train import Training
+from arena_ray.work.work import missing
 
 LONGEST_CHECKED = 16
 
 
 class Preflight:
-    def __init__(self, planner: Planner, say: Callable[[str], None]) -> None:
-        self._planner, self._say = planner, say
+    def __init__(self, inputs: Inputs, store: Store, say: Callable[[str], None]) -> None:
+        self._inputs, self._sweep, self._store, self._say = inputs, inputs.config.sweep, store, say
         self._renderers: dict[str, Renderer] = {}
         self._rows: dict[tuple[str, str], int] = {}
 
@@ -26,28 +30,34 @@ class Preflight:
             self._renderers[chat.key] = Renderer(chat)
         return self._renderers[chat.key]
 
-    def check_arena(self, arena: Arena) -> None:
-        sweep, renderer = self._planner.sweep, self._renderer(arena.model.chat)
+    def _benchmarks(self, arena: Arena) -> list[Benchmark]:
+        return [benchmark for group in self._inputs.benchmarks[arena.domain].values() for benchmark in group]
+
+    def prepare_arena(self, arena: Arena) -> None:
+        sweep, base = self._sweep, self._inputs.bases[arena.model]
         if sweep.engine == "vllm":
             _require("vllm", "engine: vllm")
-        context = min(sweep.eval.max_length, arena.model.architecture.config.get("max_position_embeddings") or 2**30)
-        for benchmark in arena.benchmarks:
+        renderer, context = self._renderer(base.chat), min(sweep.eval.max_length, base.layout.context or 2**30)
+        for benchmark in self._benchmarks(arena):
             if benchmark.dropped:
                 self._say(f"{benchmark.name}: dropped {benchmark.dropped} rows with an empty question or answer")
             by_length = sorted(benchmark.questions, key=lambda x: sum(len(message.content) for message in x.messages))
             for question in by_length[-LONGEST_CHECKED:]:
                 if (tokens := len(renderer.prompt(question.messages, benchmark.bare_for_base))) >= context:
                     raise InputError(f"{question.origin}: its {tokens} tokens do not fit the context of {context}")
+            for shard, questions in shards_of(benchmark, sweep.eval):
+                shard.save(self._store, questions)
 
-    def prepare(self, trial: Trial) -> None:
-        job = trial.job
-        while isinstance(job, Job) and not job.is_done():
-            self._prepare(job, self._planner.arenas[trial.arena])
-            job = job.start if isinstance(job.start, Job) else None
+    def prepare_trial(self, arena: Arena, trial: Trial) -> None:
+        work = trial.work
+        while trainings := missing(self._store, (piece for piece in work if isinstance(piece, Training))):
+            (training,) = trainings
+            self._prepare_job(training.job, arena)
+            work = training.needs
 
-    def _prepare(self, job: Job, arena: Arena) -> None:
+    def _prepare_job(self, job: Job, arena: Arena) -> None:
         settings = job.settings
-        if job.method.whole_model and self._planner.sweep.resources.zero:
+        if job.method.zero_stage(self._sweep.resources.zero):
             _require("deepspeed", "resources.zero")
         if (arena.key, job.examples) not in self._rows:
             self._rows[arena.key, job.examples] = self._tokenize(job, arena)
@@ -60,17 +70,15 @@ class Preflight:
             raise InputError(f"train.eval_steps must lie before the last step, {steps}")
 
     def _tokenize(self, job: Job, arena: Arena) -> int:
-        data, limit = self._planner.inputs.training_set(arena.domain, job.settings), length_limit(job.settings)
-        if (table := job.store.read_table(job.examples, ["gold"])) is None:
+        data, limit = self._inputs.training_set(arena.domain, job.settings), length_limit(job.settings)
+        if (table := self._store.read_table(job.examples, ["gold"])) is None:
             table = tokenize(data, self._renderer(job.chat), job.settings)
-            job.store.write_table(job.examples, table)
+            self._store.write_table(job.examples, table)
         if not len(table):
             raise InputError(f"{data.name}: all {len(data.rows)} rows are longer than the limit of {limit} tokens")
-        dropped = (
-            f"dropped {len(data.rows) - len(table)} longer than {limit} tokens and {data.dropped} with an empty cell"
-        )
-        self._say(f"{data.name}: {len(table)} rows for {job.algorithm}; {dropped}")
-        for name, rows in overlap(data, arena.benchmarks).items():
+        dropped = f"{len(data.rows) - len(table)} longer than {limit} tokens and {data.dropped} with an empty cell"
+        self._say(f"{data.name}: {len(table)} rows for {job.settings.algorithm}; dropped {dropped}")
+        for name, rows in overlap(data, self._benchmarks(arena)).items():
             self._say(f"warning: {len(rows)} training rows also occur in {name}, such as {rows[0]}")
         return len(table)
 

@@ -1,33 +1,35 @@
 """Figures of scores: the trade-off, alpha curves, and training against interpolation."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from arena_ray.evaluation.comparison import Row
-from arena_ray.evaluation.record import ROLES
-from arena_ray.evaluation.results import ArenaResults
+from arena_ray.planning.plan import ROLES
 from arena_ray.report import style
 from arena_ray.report.naming import tasks, trial_name
 from arena_ray.report.style import Picture
+from arena_ray.scoring.results import ArenaResults
+from arena_ray.scoring.rows import PointRow, PooledRow
 
 MAX_PANELS = 12
 MAX_ANNOTATED = 4
 
 
 class Curves:
-    def __init__(self, arena: ArenaResults, best: Row | None = None) -> None:
-        self._arena, self._best, self._source = arena, best, tasks(arena.record)
-        self._base, *self._tuned = arena.pooled
-        self._roles = [role for role in ROLES if arena.record.tasks(role)]
-        self._pens = style.pens((row["trial"], row["method"], trial_name(row)) for row in self._tuned)
-        self._lines: dict[tuple[str, str], list[Row]] = defaultdict(list)  # by trial and path, from the base on
-        for row in sorted((x for x in self._tuned if x["final"] and x["alpha"] is not None), key=lambda x: x["alpha"]):
-            self._lines[row["trial"], row["path"]].append(row)
+    def __init__(self, results: ArenaResults, best: PointRow | None = None) -> None:
+        self._results, self._best, self._source = results, best, tasks(results.arena)
+        self._base, *self._tuned = results.pooled
+        self._roles = [role for role in ROLES if results.arena.tasks(role)]
+        self._pens = style.pens((row.trial, row.method, trial_name(row)) for row in self._tuned)
+        self._lines: dict[tuple[str, str | None], list[PooledRow]] = defaultdict(
+            list
+        )  # by trial and path, from the base on
+        for row in sorted((x for x in self._tuned if x.final and x.alpha is not None), key=_alpha):
+            self._lines[row.trial, row.path].append(row)
         order = list(self._pens)
         self._lines = {k: [self._base, *self._lines[k]] for k in sorted(self._lines, key=lambda k: order.index(k[0]))}
 
-    def _pen(self, trial: str, path: str) -> dict[str, Any]:
+    def _pen(self, trial: str, path: str | None) -> dict[str, Any]:
         pen, paths = self._pens[trial], [key[1] for key in self._lines if key[0] == trial]
         return (
             pen
@@ -43,14 +45,14 @@ class Curves:
             yield self.alpha_curves()
         if both and traced:
             yield self.dual_axes()
-        if both and not all(row["final"] for row in self._tuned):
+        if both and not all(row.final for row in self._tuned):
             yield self.trajectories()
-        if any(self._arena.histories.values()):
+        if any(self._results.histories.values()):
             yield self.training()
 
     def trade_off(self) -> Picture:
         figure, (axes,) = style.panels(1, size=(9, 4.4))
-        front = sorted((row["general"], row["target"]) for row in self._arena.pooled if row["pareto"])
+        front = sorted((row.general.value, row.target.value) for row in self._results.pooled if row.pareto)
         axes.plot(
             *zip(*front, strict=True),
             color="#DDDDDD",
@@ -64,20 +66,18 @@ class Curves:
             axes.plot(*_plane(rows), **self._pen(trial, path))
             for row in rows[1:] if len(self._lines) <= MAX_ANNOTATED else ():
                 options = {"textcoords": "offset points", "fontsize": 7, "color": self._pens[trial]["color"]}
-                axes.annotate(f"{row['alpha']:g}", (row["general"], row["target"]), (4, 4), **options)
-        others = [row for row in self._tuned if row["alpha"] is None]
-        for marker, variant in zip("*X<>p" * 4, dict.fromkeys(row["variant"] for row in others), strict=False):
-            rows = [row for row in others if row["variant"] == variant]
+                axes.annotate(f"{row.alpha:g}", (row.general.value, row.target.value), (4, 4), **options)
+        others = [row for row in self._tuned if row.alpha is None]
+        for marker, variant in zip("*X<>p" * 4, dict.fromkeys(row.variant for row in others), strict=False):
+            rows = [row for row in others if row.variant == variant]
             axes.scatter(
-                *_plane(rows), s=50, marker=marker, c=[self._pens[row["trial"]]["color"] for row in rows], zorder=3
+                *_plane(rows), s=50, marker=marker, c=[self._pens[row.trial]["color"] for row in rows], zorder=3
             )
             axes.scatter([], [], s=50, marker=marker, c="#888888", label=variant)
         axes.scatter(*_plane([self._base]), color="black", s=60, label="base", zorder=4)
         if best := self._best:
-            spans = [
-                [[max(0, s * (best[f"{r}_delta_{end}"] - best[f"{r}_delta"]))] for s, end in ((-1, "lo"), (1, "hi"))]
-                for r in ROLES
-            ]
+            changes = best.target.delta, best.general.delta
+            spans = [[[max(0, change.value - change.lo)], [max(0, change.hi - change.value)]] for change in changes]
             bars = {
                 "fmt": "o",
                 "markersize": 11,
@@ -97,10 +97,11 @@ class Curves:
         for axes, role in zip(panels, self._roles, strict=True):
             axes.axhline(0, color="black", linewidth=0.8)
             for (trial, path), rows in self._lines.items():
-                alphas, pen = [row["alpha"] for row in rows], self._pen(trial, path)
-                axes.plot(alphas, [row[f"{role}_delta"] for row in rows], **pen)
+                alphas, pen = [_alpha(row) for row in rows], self._pen(trial, path)
+                changes = [row.score(role).delta for row in rows]
+                axes.plot(alphas, [change.value for change in changes], **pen)
                 if len(self._lines) <= MAX_ANNOTATED:
-                    ends = ([row[f"{role}_delta_{end}"] for row in rows] for end in ("lo", "hi"))
+                    ends = [change.lo for change in changes], [change.hi for change in changes]
                     axes.fill_between(alphas, *ends, color=pen["color"], alpha=0.1, linewidth=0)
             axes.set(xlabel="alpha", ylabel=f"change in {role} score (points)")
         caption = "Alpha 0 is the base and 1 the tuned model." + " Bands are 95% intervals." * (
@@ -112,9 +113,9 @@ class Curves:
         lines = [(key, rows) for key, rows in self._lines.items() if len(rows) > 2]
         figure, panels = style.panels(min(len(lines), MAX_PANELS), size=(3.7, 2.5))
         for axes, (key, rows) in zip(panels, lines, strict=False):
-            alphas, pen, twin = [row["alpha"] for row in rows], self._pen(*key), axes.twinx()
-            axes.plot(alphas, [row["target"] for row in rows], "o-", color=pen["color"], markersize=4)
-            twin.plot(alphas, [row["general"] for row in rows], "s--", color="black", markersize=3, linewidth=1)
+            alphas, pen, twin = [row.alpha for row in rows], self._pen(*key), axes.twinx()
+            axes.plot(alphas, [row.target.value for row in rows], "o-", color=pen["color"], markersize=4)
+            twin.plot(alphas, [row.general.value for row in rows], "s--", color="black", markersize=3, linewidth=1)
             axes.set_title(pen["label"], fontsize=9)
             axes.set_xlabel("alpha")
             axes.set_ylabel("target (%), solid", color=pen["color"])
@@ -124,10 +125,10 @@ class Curves:
         return Picture("dual_axes", "Target and general on two axes", caption, style.finish(figure, self._source))
 
     def trajectories(self) -> Picture:
-        trials = list(dict.fromkeys(row["trial"] for row in self._tuned if not row["final"]))[:MAX_PANELS]
+        trials = list(dict.fromkeys(row.trial for row in self._tuned if not row.final))[:MAX_PANELS]
         figure, panels = style.panels(len(trials))
         for axes, trial in zip(panels, trials, strict=True):
-            steps = sorted({x["step"]: x for x in self._tuned if x["trial"] == trial and x["alpha"] == 1}.items())
+            steps = sorted({x.step or 0: x for x in self._tuned if x.trial == trial and x.alpha == 1}.items())
             axes.plot(
                 *_plane([self._base, *(row for _, row in steps)]),
                 "s--",
@@ -138,7 +139,7 @@ class Curves:
             )
             for step, row in steps:
                 axes.annotate(
-                    str(step), (row["general"], row["target"]), (3, 3), textcoords="offset points", fontsize=7
+                    str(step), (row.general.value, row.target.value), (3, 3), textcoords="offset points", fontsize=7
                 )
             for key in (key for key in self._lines if key[0] == trial):
                 axes.plot(
@@ -151,7 +152,7 @@ class Curves:
 
     def training(self) -> Picture:
         histories = {
-            trial: history for trial, history in self._arena.histories.items() if history and trial in self._pens
+            trial: history for trial, history in self._results.histories.items() if history and trial in self._pens
         }
         metrics = {trial: "reward" if "reward" in history[0] else "loss" for trial, history in histories.items()}
         names = sorted(set(metrics.values())) or ["loss"]
@@ -166,5 +167,9 @@ class Curves:
         )
 
 
-def _plane(rows: list[Row]) -> tuple[list[float], list[float]]:
-    return [row["general"] for row in rows], [row["target"] for row in rows]
+def _alpha(row: PointRow) -> float:
+    return row.alpha or 0.0
+
+
+def _plane(rows: Sequence[PointRow]) -> tuple[list[float], list[float]]:
+    return [row.general.value for row in rows], [row.target.value for row in rows]

@@ -1,11 +1,13 @@
 """Questions that the base got right and a tuned model lost."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from arena_ray.evaluation.results import ArenaResults
-from arena_ray.evaluation.scores import read_verdicts
+from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.report.naming import point_name, trial_name
+from arena_ray.scoring.results import ArenaResults
 from arena_ray.store.files import Store
+from arena_ray.work.grade import verdicts_name
 
 EACH_BENCHMARK = 2
 MAX_CHARACTERS = 700
@@ -20,21 +22,28 @@ class Lost:
     after: str
 
 
-def lost_examples(store: Store, arena: ArenaResults) -> list[Lost]:
+class _GradedReply(NamedTuple):
+    prompt: str
+    response: str
+    score: float
+
+
+def lost_examples(store: Store, results: ArenaResults) -> list[Lost]:
     """From the point that forgot the most."""
-    tuned = [row for row in arena.rows if row["status"] == "ok" and row["algorithm"] != "base"]
+    tuned = [row for row in results.rows if row.status == "ok" and not row.is_base]
     if not tuned:
         return []
-    worst, found = min(tuned, key=lambda row: row["general"]), []
-    for benchmark in (x for x in arena.record.benchmarks if x.role == "general"):
-        points = arena.record.base.key, worst["point"]
-        before, after = (read_verdicts(store, key, benchmark, ["prompt", "response", "score"]) for key in points)
-        assert before is not None and after is not None
-        pairs = [
-            (a, b) for a, b in zip(before.to_pylist(), after.to_pylist(), strict=True) if a["score"] >= 1 > b["score"]
-        ]
+    worst, found = min(tuned, key=lambda row: row.general.value), []
+    for benchmark in results.arena.of_role("general"):
+        before, after = (_replies(store, key, benchmark) for key in (results.arena.base.key, worst.point))
+        pairs = [(a, b) for a, b in zip(before, after, strict=True) if a.score >= 1 > b.score]
         for a, b in pairs[:EACH_BENCHMARK]:
-            prompt = "… " * (len(a["prompt"]) > MAX_CHARACTERS) + a["prompt"][-MAX_CHARACTERS:]
-            replies = (x["response"][:MAX_CHARACTERS] + " …" * (len(x["response"]) > MAX_CHARACTERS) for x in (a, b))
+            prompt = "… " * (len(a.prompt) > MAX_CHARACTERS) + a.prompt[-MAX_CHARACTERS:]
+            replies = (x.response[:MAX_CHARACTERS] + " …" * (len(x.response) > MAX_CHARACTERS) for x in (a, b))
             found.append(Lost(benchmark.name, f"{trial_name(worst)} at {point_name(worst)}", prompt, *replies))
     return found
+
+
+def _replies(store: Store, point_key: str, benchmark: PlannedBenchmark) -> list[_GradedReply]:
+    tables = (store.read_table(verdicts_name(point_key, x), list(_GradedReply._fields)) for x in benchmark.shards)
+    return [_GradedReply(**row) for table in tables if table is not None for row in table.to_pylist()]

@@ -1,32 +1,32 @@
 """The words that tables, figures and the terminal share."""
 
 import math
-from typing import Any
 
-from arena_ray.evaluation.comparison import Row
-from arena_ray.evaluation.record import ArenaRecord
-
-
-def trial_name(row: Row) -> str:
-    return row["trial_label"] + (" (grpo)" if row.get("algorithm") == "grpo" else "")
+from arena_ray.planning.plan import Arena
+from arena_ray.scoring.rows import Labels, PointRow
+from arena_ray.scoring.scorer import Change
 
 
-def point_name(row: Row) -> str:
+def trial_name(row: PointRow | Labels) -> str:
+    return row.trial_label + (" (grpo)" if row.algorithm == "grpo" else "")
+
+
+def point_name(row: PointRow) -> str:
     """A rotation's path is named unless it is the default."""
-    rotation = row["method"] == "oft" and row["path"] not in (None, "generator")
-    return "" if row["algorithm"] == "base" else row["point_label"] + (f" {row['path']}" if rotation else "")
+    rotation = row.method == "oft" and row.path not in (None, "generator")
+    return "" if row.is_base else row.point_label + (f" {row.path}" if rotation else "")
 
 
-def tasks(arena: ArenaRecord) -> str:
+def tasks(arena: Arena) -> str:
     return f"{arena.model}. Target: {arena.tasks('target') or 'none'}. General: {arena.tasks('general')}."
 
 
-def number(value: Any, form: str = ".1f") -> str:
+def number(value: float | None, form: str = ".1f") -> str:
     return "" if value is None or math.isnan(value) else format(value, form.replace(".", "z.", 1))
 
 
-def interval(row: Row, name: str) -> str:
-    low, high = (number(row[f"{name}_{end}"], "+.1f") for end in ("lo", "hi"))
+def interval(change: Change) -> str:
+    low, high = number(change.lo, "+.1f"), number(change.hi, "+.1f")
     return f"[{low}, {high}]" if low else ""
 
 

@@ -3,44 +3,48 @@
 import json
 import math
 import os
+import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlencode
+from uuid import uuid4
 
 from filelock import FileLock
 
 from actors.tracking import MlflowWriter, Run
 from arena_ray.errors import cause
-from arena_ray.evaluation.comparison import Row
-from arena_ray.evaluation.record import ROLES, ArenaRecord, SweepRecord, TrialRecord
-from arena_ray.evaluation.results import PROBE_COLUMNS, SCORE_COLUMNS, ArenaResults
 from arena_ray.events import Event, Stepped
-from arena_ray.planning.planner import Planner
+from arena_ray.planning.plan import ROLES, Arena, Plan, Trial
 from arena_ray.report.naming import point_name, trial_name
+from arena_ray.scoring.results import ArenaResults
+from arena_ray.scoring.rows import PointRow, PooledRow
+from arena_ray.store.columns import columns_of, to_table
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
+from arena_ray.training.snapshots import History
 
 SWEEP = "sweep"
-_METRICS = (*SCORE_COLUMNS, *PROBE_COLUMNS, "front_share", "rounding_error", "alpha", "trainable_params")
-_FRONT = (
-    "model",
-    "domain",
-    "algorithm",
-    "trial_label",
-    "point_label",
-    "target",
-    "general",
-    "target_delta",
-    "general_delta",
-)
+_METRICS = [x for x in columns_of(PointRow) if x.type == "float64" or x.name == "trainable_params"]
+_FRONT = ["model", "domain", "algorithm", "trial_label", "point_label", *ROLES, "target_delta", "general_delta"]
 
 
 def database(store: Store) -> Path:
     return store.local_folder() / "mlflow.db"
+
+
+def is_damaged(path: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(path)) as connection:
+            return connection.execute("PRAGMA quick_check").fetchall() != [("ok",)]
+    except sqlite3.OperationalError:  # it is locked or out of reach, which a new one would not mend
+        raise
+    except sqlite3.DatabaseError:
+        return True
 
 
 def point_links(store: Store, server: str) -> dict[str, str]:
@@ -58,13 +62,13 @@ def point_links(store: Store, server: str) -> dict[str, str]:
 class View:
     """Writes from one thread, in order. If MLflow fails, that is said once and the sweep goes on."""
 
-    def __init__(self, store: Store, sweep: SweepRecord, say: Callable[[str], None]) -> None:
-        self._store, self._sweep, self._say = store, sweep, say
+    def __init__(self, store: Store, plan: Plan, say: Callable[[str], None]) -> None:
+        self._store, self._name, self._say = store, plan.name, say
         self.server = os.environ.get("MLFLOW_TRACKING_URI")
         self._thread = ThreadPoolExecutor(1)
         self._writer: MlflowWriter | None = None
         self._broken = False
-        self._parent = Run(SWEEP, sweep.name, tags={"arena.kind": "sweep", "profile": sweep.profile})
+        self._parent = Run(SWEEP, plan.name, tags={"arena.kind": "sweep", "profile": plan.profile})
 
     def __enter__(self) -> Self:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
@@ -92,40 +96,38 @@ class View:
 
     def _connect(self) -> MlflowWriter:
         if self.server:
-            return MlflowWriter(self.server, self._sweep.name)
-        return MlflowWriter(f"sqlite:///{database(self._store)}", self._sweep.name, self._store.local_folder("mlflow"))
+            return MlflowWriter(self.server, self._name)
+        if (path := database(self._store)).exists() and is_damaged(path):
+            aside = path.replace(path.with_name(f"mlflow.damaged-{uuid4().hex[:8]}.db"))
+            self._say(f"{path} was damaged, and is now {aside.name}; `arena-ray report` brings back any other sweep")
+        return MlflowWriter(f"sqlite:///{path}", self._name, self._store.local_folder("mlflow"))
 
     def _write(self, run: Run) -> None:
         self._submit(lambda writer: writer.write(run))
 
-    def show(self, event: Event, planner: Planner) -> None:
+    def show(self, event: Event, plan: Plan) -> None:
         if isinstance(event, Stepped) and event.metrics:
-            trial = planner.trials[event.trial]
+            arena, trial = plan.find(event.owner)
+            assert trial is not None
             curves = {f"train/{name}": {event.step: value} for name, value in event.metrics.items()}
-            self._write(
-                replace(_trial_run(planner.arenas[trial.arena].record, trial.record), status="RUNNING", curves=curves)
-            )
+            self._write(replace(_trial_run(arena, trial), status="RUNNING", curves=curves))
 
     def rebuild(self, arenas: Sequence[ArenaResults], files: Mapping[str, bytes]) -> None:
-        front = [row for arena in arenas for row in arena.pooled if row["pareto"]]
-        shown = {
-            Path(name).name: content
-            for name, content in files.items()
-            if name.endswith(("tradeoff.png", ".html", ".json"))
-        }
-        table = {name: [row[name] if row[name] == row[name] else None for row in front] for name in _FRONT}
-        status = _status([row for arena in arenas for row in arena.rows])
-        runs = [replace(self._parent, status=status, files=shown, tables={"front.json": table})]
-        runs += [run for arena in arenas for run in _runs(arena)]
+        front = to_table(PooledRow, (row for results in arenas for row in results.pooled if row.pareto))
+        shown = {Path(name).name: files[name] for name in files if name.endswith(("tradeoff.png", ".html", ".json"))}
+        status = _status([row for results in arenas for row in results.rows])
+        tables = {"front.json": front.select(_FRONT).to_pydict()}
+        runs = [replace(self._parent, status=status, files=shown, tables=tables)]
+        runs += [run for results in arenas for run in _runs(results)]
         self._submit(lambda writer: writer.replace_all(runs))
 
 
-def _status(rows: Sequence[Row]) -> str:
-    found = {row["status"] for row in rows}
+def _status(rows: Sequence[PointRow]) -> str:
+    found = {row.status for row in rows}
     return "FAILED" if "failed" in found else "KILLED" if "pending" in found else "FINISHED"
 
 
-def _trial_run(arena: ArenaRecord, trial: TrialRecord) -> Run:
+def _trial_run(arena: Arena, trial: Trial) -> Run:
     params = {"model": arena.model, "domain": arena.domain, "algorithm": trial.algorithm, "method": trial.method}
     name = trial.label + " (grpo)" * (trial.algorithm == "grpo")
     # MLflow cannot change a logged value, so a trial that is scored in another way is another run.
@@ -133,45 +135,44 @@ def _trial_run(arena: ArenaRecord, trial: TrialRecord) -> Run:
     return Run(key, name, SWEEP, params=params | {"seed": trial.seed} | trial.params, tags={"arena.kind": "trial"})
 
 
-def _numbers(row: Row) -> dict[str, float]:
-    return {name: float(row[name]) for name in _METRICS if row[name] is not None and not math.isnan(row[name])}
+def _numbers(row: PointRow) -> dict[str, float]:
+    return {column.name: float(value) for column in _METRICS if (value := column.of(row)) is not None}
 
 
-def _point_run(row: Row, parent: str, params: Mapping[str, Any]) -> Run:
-    own = {"variant": row["variant"], "step": row["step"]} | json.loads(row["variant_options"])
-    tags = {"arena.kind": "point", "pareto": str(row["pareto"]).lower(), "chosen": str(row["chosen"]).lower()}
-    key = key_of(parent, row["trial"], row["point"], own, row["target"], row["general"])
+def _point_run(row: PointRow, parent: str, params: Mapping[str, Any]) -> Run:
+    own = {"variant": row.variant, "step": row.step} | json.loads(row.variant_options)
+    tags = {"pareto": str(row.pareto).lower(), "chosen": str(row.chosen).lower(), "checkpoint": row.checkpoint or ""}
+    key = key_of(parent, row.trial, row.point, own, row.target.value, row.general.value)
     name = f"{trial_name(row)} {point_name(row)}".strip()
-    return Run(
-        key,
-        name,
-        parent,
-        params={**own, **params},
-        tags=tags | {"checkpoint": row["checkpoint"] or ""},
-        metrics=_numbers(row),
-    )
+    return Run(key, name, parent, params={**own, **params}, tags={"arena.kind": "point"} | tags, metrics=_numbers(row))
 
 
-def _runs(arena: ArenaResults) -> Iterator[Run]:
-    base, by_trial = arena.rows[0], defaultdict(list)
-    for row in arena.rows:
-        by_trial[row["trial"]].append(row)
-    if base["status"] == "ok":
-        yield _point_run(base, SWEEP, {name: base[name] for name in ("model", "domain", "algorithm", "method")})
-    for trial in arena.record.trials:
-        rows, run = by_trial[trial.key], _trial_run(arena.record, trial)
-        scored = [row for row in rows if row["status"] == "ok"]
-        curves: dict[str, dict[int, float]] = defaultdict(dict)
-        for step, metrics in enumerate(arena.histories[trial.key], 1):
-            for name, value in metrics.items():
-                curves[f"train/{name}"][step] = value
-        line = [row for row in scored if row["final"] and row["alpha"] is not None]
-        for row in [base, *line] if line else []:
-            for role in (role for role in ROLES if role in _numbers(row)):
-                if row is base or row["path"] == line[0]["path"]:
-                    curves[f"by_alpha_percent/{role}"][round(100 * row["alpha"])] = row[role]
-        best = next((_numbers(row) for row in scored if row["chosen"]), {})
-        metrics = {f"best/{name}": best[name] for name in ("alpha", "target", "general") if name in best}
-        error = next((row["error"] for row in rows if row["error"]), "")
-        yield replace(run, status=_status(rows), curves=curves, metrics=metrics, tags={**run.tags, "error": error})
+def _curves(base: PointRow, scored: Sequence[PointRow], history: History) -> dict[str, dict[int, float]]:
+    """A trial's training metrics by step, and its scores by alpha along its first path."""
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for step, metrics in enumerate(history, 1):
+        for name, value in metrics.items():
+            curves[f"train/{name}"][step] = value
+    line = [row for row in scored if row.final and row.alpha is not None]
+    for row in [base, *(row for row in line if row.path == line[0].path)] if line else []:
+        for role in (role for role in ROLES if not math.isnan(row.score(role).value)):
+            curves[f"by_alpha_percent/{role}"][round(100 * (row.alpha or 0))] = row.score(role).value
+    return curves
+
+
+def _runs(results: ArenaResults) -> Iterator[Run]:
+    base, by_trial = results.rows[0], defaultdict(list)
+    for row in results.rows:
+        by_trial[row.trial].append(row)
+    if base.status == "ok":
+        params = {"model": base.model, "domain": base.domain, "algorithm": base.algorithm, "method": base.method}
+        yield _point_run(base, SWEEP, params)
+    for trial in results.arena.trials:
+        rows, run = by_trial[trial.key], _trial_run(results.arena, trial)
+        scored = [row for row in rows if row.status == "ok"]
+        best = next((_numbers(row) for row in scored if row.chosen), {})
+        metrics = {f"best/{name}": best[name] for name in ("alpha", *ROLES) if name in best}
+        tags = {**run.tags, "error": next((row.error for row in rows if row.error), "")}
+        curves = _curves(base, scored, results.histories[trial.key])
+        yield replace(run, status=_status(rows), curves=curves, metrics=metrics, tags=tags)
         yield from (_point_run(row, run.key, run.params) for row in scored)

@@ -5,20 +5,19 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import pyarrow as pa
 from jinja2 import Environment, PackageLoader
 
-from arena_ray.evaluation.record import SweepRecord
-from arena_ray.evaluation.results import POOLED_SCHEMA, SCHEMA, ArenaResults, as_table
+from arena_ray.planning.plan import Arena, Plan
 from arena_ray.report import spectra, style, tables
-from arena_ray.report.answer import answer
+from arena_ray.report.answer import Answer, answer
 from arena_ray.report.curves import Curves
-from arena_ray.report.examples import lost_examples
+from arena_ray.report.examples import Lost, lost_examples
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import tasks
 from arena_ray.report.style import Picture
+from arena_ray.scoring.results import ArenaResults, as_tables
+from arena_ray.scoring.rows import PointRow
 from arena_ray.store.files import Store
 
 
@@ -29,27 +28,37 @@ class _Image:
     png: str
 
 
+@dataclass(frozen=True)
+class _Section:
+    arena: Arena
+    tasks: str
+    answer: Answer
+    failed: list[tuple[str, str]]
+    blocks: list[Table | _Image]
+    lost: list[Lost]
+
+
 def write_report(
-    store: Store, sweep: SweepRecord, arenas: Sequence[ArenaResults], screening: ArenaResults | None = None
+    store: Store, plan: Plan, arenas: Sequence[ArenaResults], screening: ArenaResults | None = None
 ) -> dict[str, bytes]:
     """Returns the files that were written beside the Parquet ones, by name."""
-    folder = f"sweeps/{sweep.name}"
-    _write_parquet(store, folder, arenas)
-    files: dict[str, bytes] = {}
-    sections = []
-    for number, arena in enumerate(arenas, 1):
-        record = arena.record
-        prefix = re.sub(r"[^\w.-]", "_", f"{number}-{record.model.rpartition('/')[2]}-{record.domain}-") * (
-            len(arenas) > 1
+    folder, stored, files, sections = f"sweeps/{plan.name}", as_tables(arenas), dict[str, bytes](), []
+    for name, table in stored.items():
+        store.write_table(f"{folder}/{name}.parquet", table, replace=True)
+    if "spectra" not in stored:
+        store.remove_file(f"{folder}/spectra.parquet")
+    for number, results in enumerate(arenas, 1):
+        arena, verdict = results.arena, answer(store, plan, results)
+        prefix = re.sub(r"[^\w.-]", "_", f"{number}-{arena.model.rpartition('/')[2]}-{arena.domain}-")
+        blocks = _blocks(results, verdict.point, screening) if len(results.pooled) > 1 else ()
+        shown = _place(blocks, prefix if len(arenas) > 1 else "", files)
+        sections.append(
+            _Section(arena, tasks(arena), verdict, results.failures(), shown, lost_examples(store, results))
         )
-        verdict = answer(sweep, arena)
-        blocks = _place(_blocks(arena, verdict.point, screening), prefix, files) if len(arena.pooled) > 1 else []
-        about = {"record": record, "tasks": tasks(record), "answer": verdict, "failed": arena.failures()}
-        sections.append(about | {"blocks": blocks, "lost": lost_examples(store, arena)})
-    overview = _place(_overview(sweep, arenas), "", files)
+    overview = _place(_overview(plan, arenas), "", files)
     page = Environment(loader=PackageLoader("arena_ray.report", ""), autoescape=True).get_template("report.html")
-    config = json.dumps({"profile": sweep.profile, "sweep": sweep.config, "versions": sweep.versions}, indent=2)
-    files |= {"report.html": page.render(sweep=sweep, sections=sections, overview=overview, config=config).encode()}
+    config = json.dumps({"profile": plan.profile, "sweep": plan.config, "versions": plan.versions}, indent=2)
+    files |= {"report.html": page.render(sweep=plan, sections=sections, overview=overview, config=config).encode()}
     files |= {"config.json": config.encode()}
     for part in ("figures", "tables"):  # an earlier grid's files must not pass for this one's
         for name in {f"{part}/{name}" for name in store.names(f"{folder}/{part}")} - set(files):
@@ -59,41 +68,31 @@ def write_report(
     return files
 
 
-def _write_parquet(store: Store, folder: str, arenas: Sequence[ArenaResults]) -> None:
-    found = {
-        "results": as_table([row for arena in arenas for row in arena.rows], SCHEMA),
-        "pooled": as_table([row for arena in arenas for row in arena.pooled], POOLED_SCHEMA),
-        "benchmarks": as_table([row for arena in arenas for row in arena.benchmarks]),
-    }
-    if analysed := [arena.spectra for arena in arenas if arena.spectra is not None]:
-        found["spectra"] = pa.concat_tables(analysed)
-    else:
-        store.remove_file(f"{folder}/spectra.parquet")
-    for name, table in found.items():
-        store.write_table(f"{folder}/{name}.parquet", table, replace=True)
-
-
-def _overview(sweep: SweepRecord, arenas: Sequence[ArenaResults]) -> Iterable[Table | None]:
-    algorithms = {trial.algorithm for arena in sweep.arenas for trial in arena.trials}
+def _overview(plan: Plan, arenas: Sequence[ArenaResults]) -> Iterable[Table | None]:
+    algorithms = {trial.algorithm for trial in plan.trials}
     for table in filter(None, (tables.table2(arenas), tables.table3(arenas))):
         yield table
-        yield tables.published(table.name, algorithms) if sweep.published else None
+        yield tables.published(table.name, algorithms) if plan.published else None
 
 
-def _blocks(arena: ArenaResults, best: Any, screening: ArenaResults | None) -> Iterable[Table | Picture | None]:
+def _blocks(
+    results: ArenaResults, best: PointRow | None, screening: ArenaResults | None
+) -> Iterable[Table | Picture | None]:
     if screening:
-        caption = f"Every candidate, on the first few questions only. {tasks(screening.record)}"
+        caption = f"Every candidate, on the first few questions only. {tasks(screening.arena)}"
         yield replace(Curves(screening).alpha_curves(), name="screening", title="The first round", caption=caption)
-    pictures = Curves(arena, best).pictures()
+    pictures = Curves(results, best).pictures()
     yield next(pictures, None)
-    yield tables.points(arena, full=True)
-    yield tables.fronts(arena) if arena.record.tasks("target") else None
+    yield tables.points(results, full=True)
+    yield tables.fronts(results) if results.arena.tasks("target") else None
     yield from pictures
-    if arena.spectra is not None:
-        yield spectra.summary(arena.spectra)
-        yield from spectra.figures(arena.spectra, f"{arena.record.model}, tuned for {arena.record.tasks('target')}.")
-    yield tables.predictors(arena)
-    yield tables.benchmarks(arena)
+    if results.spectra:
+        yield spectra.summary(results.spectra)
+        yield from spectra.figures(
+            results.spectra, f"{results.arena.model}, tuned for {results.arena.tasks('target')}."
+        )
+    yield tables.predictors(results)
+    yield tables.benchmarks(results)
 
 
 def _place(blocks: Iterable[Table | Picture | None], prefix: str, files: dict[str, bytes]) -> list[Table | _Image]:

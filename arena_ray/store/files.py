@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -18,7 +19,9 @@ from pyarrow import fs
 
 from arena_ray.errors import ArenaError, InputError, cause
 from arena_ray.store.cache import local_cache
+from arena_ray.store.digests import file_digest, stream_digest
 from arena_ray.store.keys import key_of
+from arena_ray.store.writing import naming, sync, write_whole
 
 FORMAT = 1
 CONTENTS = "contents.json"
@@ -29,9 +32,28 @@ def check_format(version: int, what: object) -> None:
         raise InputError(f"{what} has format {version}, and this release reads up to {FORMAT}: upgrade arena-ray")
 
 
-def _sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+def require_intact(folder: Path) -> None:
+    """Refuse the weights of a folder that a store wrote, wherever it now lies, unless they are as they were written."""
+    with suppress(FileNotFoundError, ValueError):
+        for name, digest in json.loads((folder / CONTENTS).read_bytes()).get("sha256", {}).items():
+            if name.endswith(".safetensors") and file_digest(folder / name) != digest:
+                raise InputError(
+                    f"{folder / name} is damaged: it is not what {CONTENTS} beside it records. "
+                    "Running its sweep again makes it anew"
+                )
+
+
+@dataclass(frozen=True)
+class _Listing:
+    """What a stored folder holds."""
+
+    folder: str
+    files: list[fs.FileInfo]
+    digests: dict[str, str]
+    """By file. The first release recorded none, so its folders are known by their sizes alone."""
+
+    def matches(self, digest_of: Callable[[fs.FileInfo], str]) -> bool:
+        return not self.digests or all(digest_of(file) == self.digests[file.base_name] for file in self.files)
 
 
 class Store:
@@ -84,22 +106,10 @@ class Store:
     def write(self, name: str, content: bytes, replace: bool = True) -> None:
         if not self.is_local:  # an upload shows only once it is whole
             if replace or self.fs.get_file_info(self._path(name)).type == fs.FileType.NotFound:
-                with self.fs.open_output_stream(self._path(name), compression=None) as file:
+                with naming(self.address(name)), self.fs.open_output_stream(self._path(name), compression=None) as file:
                     file.write(content)
             return
-        path = Path(self._path(name))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid4().hex}")
-        try:
-            draft.write_bytes(content)
-            _sync(draft)
-            if replace:
-                draft.replace(path)
-            else:
-                with suppress(FileExistsError):
-                    os.link(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(Path(self._path(name)), content, replace)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """None if the file is absent or torn."""
@@ -113,8 +123,8 @@ class Store:
     def write_json(self, name: str, document: dict[str, Any]) -> None:
         self.write(name, json.dumps({**document, "format": FORMAT}).encode())
 
-    def read_table(self, name: str, columns: list[str] | None = None) -> pa.Table | None:
-        """None if the file is absent or torn."""
+    def read_table(self, name: str, columns: list[str] | None = None, stamp: str | None = None) -> pa.Table | None:
+        """None if the file is absent or torn, or if a `stamp` is given and it was written with another."""
         if (content := self.read(name)) is None:
             return None
         try:
@@ -122,43 +132,52 @@ class Store:
             table = file.read(columns, use_threads=False)
         except (pa.ArrowInvalid, OSError):
             return None
-        check_format(int(file.metadata.metadata[b"arena_format"]), self.address(name))
-        return table
+        metadata = file.metadata.metadata
+        check_format(int(metadata[b"arena_format"]), self.address(name))
+        return table if stamp in (None, metadata.get(b"arena_stamp", b"").decode()) else None
 
-    def has_table(self, name: str) -> bool:
-        return self.read_table(name) is not None
+    def has_table(self, name: str, stamp: str | None = None) -> bool:
+        return self.read_table(name, stamp=stamp) is not None
 
-    def write_table(self, name: str, table: pa.Table, replace: bool = False) -> None:
+    def write_table(self, name: str, table: pa.Table, replace: bool = False, stamp: str | None = None) -> None:
+        """`stamp` is the `stamp_of` the folder that it was computed from. A table with another is replaced."""
         sink = pa.BufferOutputStream()
-        table = table.replace_schema_metadata({"arena_format": str(FORMAT)})
+        table = table.replace_schema_metadata({"arena_format": str(FORMAT)} | ({"arena_stamp": stamp} if stamp else {}))
         pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_page_checksum=True)
-        torn = not replace and self.read(name) is not None and not self.has_table(name)
-        self.write(name, sink.getvalue().to_pybytes(), replace or torn)
+        unusable = not replace and self.read(name) is not None and not self.has_table(name, stamp)
+        self.write(name, sink.getvalue().to_pybytes(), replace or unusable)
 
     @contextmanager
     def new_folder(self, name: str) -> Iterator[Path]:
         """Yield a local folder to fill. It appears as `name` when the block ends, unless another got there first."""
-        attempt = uuid4().hex
-        draft = (Path(self._path(name)).parent if self.is_local else local_cache("uploads")) / f".{attempt}"
+        draft = (Path(self._path(name)).parent if self.is_local else local_cache("uploads")) / f".{uuid4().hex}"
         draft.mkdir(parents=True)
         try:
-            yield draft
-            sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
-            if self.has_folder(name):
-                return
-            if self.is_local:
-                (draft / CONTENTS).write_text(json.dumps({"format": FORMAT, "folder": "", "files": sizes}))
-                self._rename(draft, name)
-            else:  # objects cannot be renamed, so each attempt has its own prefix and the list names one
-                fs.copy_files(str(draft), self._path(f"{name}/{attempt}"), destination_filesystem=self.fs)
-                if not self.has_folder(name):
-                    self.write_json(f"{name}/{CONTENTS}", {"folder": attempt, "files": sizes})
+            with naming(self.address(name)):
+                yield draft
+                self._publish(draft, name)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
+    def _publish(self, draft: Path, name: str) -> None:
+        if self.has_folder(name):
+            return
+        contents = {
+            "files": {file.name: file.stat().st_size for file in draft.iterdir()},
+            "sha256": {file.name: file_digest(file) for file in draft.iterdir()},
+        }
+        if self.is_local:
+            (draft / CONTENTS).write_text(json.dumps({"format": FORMAT, "folder": "", **contents}))
+            self._rename(draft, name)
+        else:  # objects cannot be renamed, so each attempt has its own prefix and the list names one
+            attempt = uuid4().hex
+            fs.copy_files(str(draft), self._path(f"{name}/{attempt}"), destination_filesystem=self.fs)
+            if not self.has_folder(name):
+                self.write_json(f"{name}/{CONTENTS}", {"folder": attempt, **contents})
+
     def _rename(self, draft: Path, name: str) -> None:
         for file in draft.iterdir():
-            _sync(file)
+            sync(file)
         target = Path(self._path(name))
         if target.exists() and not self.has_folder(name):
             self.remove(name)
@@ -168,31 +187,54 @@ class Store:
             if not self.has_folder(name):
                 raise
 
-    def _whole_folder(self, name: str) -> str | None:
+    def _listing(self, name: str) -> _Listing | None:
+        """None unless every file is there at its size."""
         if (contents := self.read_json(f"{name}/{CONTENTS}")) is None:
             return None
         folder = f"{name}/{contents['folder']}".strip("/")
-        found = self.fs.get_file_info([self._path(f"{folder}/{file}") for file in contents["files"]])
-        return folder if [info.size for info in found] == list(contents["files"].values()) else None
+        files = self.fs.get_file_info([self._path(f"{folder}/{file}") for file in contents["files"]])
+        if [file.size for file in files] != list(contents["files"].values()):
+            return None
+        return _Listing(folder, files, contents.get("sha256", {}))
+
+    def _digest(self, file: fs.FileInfo) -> str:
+        if self.is_local:
+            return file_digest(Path(file.path))
+        return stream_digest(
+            lambda: self.fs.open_input_file(file.path), file.size, (self.uri, file.path, file.mtime_ns)
+        )
 
     def has_folder(self, name: str) -> bool:
-        return self._whole_folder(name) is not None
+        """Whether it is there with the content that it was written with."""
+        listing = self._listing(name)
+        return listing is not None and listing.matches(self._digest)
+
+    def stamp_of(self, name: str) -> str | None:
+        """Stands for a folder's weights; None if it is absent. It is empty for one that was stored without digests."""
+        if (contents := self.read_json(f"{name}/{CONTENTS}")) is None:
+            return None
+        weights = {file: digest for file, digest in contents.get("sha256", {}).items() if file.endswith(".safetensors")}
+        return key_of(weights) if weights else ""
 
     def read_json_in(self, name: str, file: str) -> dict[str, Any] | None:
-        folder = self._whole_folder(name)
-        return None if folder is None else self.read_json(f"{folder}/{file}")
+        listing = self._listing(name)
+        return None if listing is None else self.read_json(f"{listing.folder}/{file}")
 
     def folder(self, name: str) -> Path:
-        """A stored folder on this node's disk. From an object store it is downloaded once."""
-        if (folder := self._whole_folder(name)) is None:
-            raise ArenaError(f"{self.address(name)} is missing or incomplete")
+        """A stored folder on this node's disk. From an object store it is downloaded, and checked, once."""
+        damaged = ArenaError(f"{self.address(name)} is missing, incomplete or damaged")
+        if (listing := self._listing(name)) is None or (self.is_local and not listing.matches(self._digest)):
+            raise damaged
         if self.is_local:
-            return Path(self._path(folder))
-        copy = local_cache("downloads") / key_of(self._path(folder))
+            return Path(self._path(listing.folder))
+        copy = local_cache("downloads") / key_of(self._path(listing.folder))
         with FileLock(f"{copy}.lock"):
             if not copy.exists():
                 draft = local_cache("downloads", f"{copy.name}.part")
-                fs.copy_files(self._path(folder), str(draft), source_filesystem=self.fs)
+                fs.copy_files(self._path(listing.folder), str(draft), source_filesystem=self.fs)
+                if not listing.matches(lambda file: file_digest(draft / file.base_name)):
+                    raise damaged
+                (draft / CONTENTS).write_text(json.dumps({"sha256": listing.digests}))
                 draft.rename(copy)
         return copy
 

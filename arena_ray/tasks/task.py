@@ -63,6 +63,10 @@ class TrainingSet:
     def digest(self) -> str:
         return key_of([key_of(row.messages, row.gold) for row in self.rows])
 
+    @cached_property
+    def mean_characters(self) -> float:
+        return sum(len(message.content) for row in self.rows for message in row.messages) / len(self.rows)
+
 
 @dataclass(frozen=True)
 class Benchmark:

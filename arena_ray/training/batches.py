@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from actors.packing import shared_prefix
+from arena_ray.models.packing import shared_prefix
 from arena_ray.store.keys import seed_of
 
 

@@ -172,8 +172,7 @@ class GrpoObjective:
 
 
 def _graded(request: Request, completion: Completion, reward: Future[float]) -> Sample:
-    tokens = request.prompt + completion.tokens
-    transcript = Transcript(tokens, ((len(request.prompt), len(tokens)),))
+    transcript = Transcript.of_reply(request.prompt, completion.tokens)
     logprobs = np.array(completion.logprobs, dtype=np.float32)
     try:
         return Sample(transcript, logprobs, completion.truncated, reward.result())

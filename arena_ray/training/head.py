@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actors.decoder import logits
+from arena_ray.models.decoder import logits
 
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 

@@ -10,8 +10,6 @@ from arena_ray.store.files import Store
 from arena_ray.tasks.graders import Grader
 from arena_ray.training.settings import Train
 
-RECIPE = 1  # raised by a fix that changes what training computes
-
 
 @dataclass(frozen=True)
 class Job:
@@ -20,7 +18,6 @@ class Job:
     base: Source
     base_digest: str
     chat: Chat
-    algorithm: str
     method_name: str
     method: Method
     settings: Train

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actors.decoder import hidden_states
-from actors.packing import Pack
 from arena_ray.errors import ArenaError
 from arena_ray.methods import Method
-from arena_ray.models.architecture import Architecture
 from arena_ray.models.chat import Transcript
+from arena_ray.models.decoder import hidden_states
+from arena_ray.models.layout import ModelLayout
+from arena_ray.models.packing import Pack
 from arena_ray.training import memory
 from arena_ray.training.batches import deal
 from arena_ray.training.head import TokenLoss, use_chunked_head
@@ -46,31 +46,28 @@ class Learner:
         settings: Train,
         updates: int,
         zero: int = 0,
-        start: Callable[[str], Tensor] | None = None,
+        start: Callable[[Any], None] | None = None,
     ) -> None:
-        """`model` comes from `load_decoder`. `start` gives a trainable parameter's first value by its name."""
+        """`model` comes from `load_decoder`. `start` sets its first values once the method is attached."""
         self.model, self.method, self.settings = model, method, settings
-        self.ranks, self.architecture = Ranks(), Architecture.of_model(model)
+        self.ranks, self.layout = Ranks(), ModelLayout.of_model(model)
         self.temperature = getattr(settings, "temperature", 1.0)
         self.updates = 0
         method.prepare(model, updates)
         method.fuse(model)
         use_chunked_head(model)
-        for name, parameter in model.named_parameters():
-            if start and parameter.requires_grad:
-                parameter.data.copy_(start(name))
+        if start:
+            start(model)
         self.trainable_params = sum(p.numel() for p in model.parameters() if p.requires_grad)
         if not self.trainable_params:
             raise StoppedError(f"{type(method).__name__}.attach left nothing to train")
-        self._zero = zero if method.whole_model else 0
+        self.zero = method.zero_stage(zero)
         parts = model, settings, self.ranks
-        self.optimizer = ZeroOptimizer(*parts, self._zero) if self._zero else Optimizer(*parts)
+        self.optimizer = ZeroOptimizer(*parts, self.zero) if self.zero else Optimizer(*parts)
         model.train()
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()
-        self._layers = [
-            m for m in model.modules() if type(m).__name__.endswith("Layer") and hasattr(m, "gradient_checkpointing")
-        ]
+        self._layers = [model.get_submodule(name) for name in self.layout.layer_names]
 
     def deal(self, transcripts: Sequence[Transcript]) -> list[list[int]]:
         """This rank's micro-batches of a batch that every rank holds."""
@@ -90,7 +87,7 @@ class Learner:
     ) -> dict[str, float]:
         """One optimiser update on the token losses of all ranks' passes, summed and divided by `tokens`."""
         total = torch.zeros((), device=self.model.device)
-        for batch, token_loss in passes or [((), _no_loss)] * bool(self._zero):
+        for batch, token_loss in passes or [((), _no_loss)] * bool(self.zero):
             total += self._pass(batch or [_IDLE], token_loss if batch else _no_loss, tokens)
         metrics = {"loss": float(self.ranks.sum(total))}
         if (penalty := self.method.penalty(self.model)) is not None:
@@ -117,8 +114,8 @@ class Learner:
         choice = self.settings.gradient_checkpointing
         count = len(self._layers) if choice is True else 0
         if choice == "auto" and self.model.device.type == "cuda":
-            parts = self.architecture, self.method, self.settings, self.trainable_params
-            needs = memory.footprint(*parts, tokens, self._zero, self.ranks.size)
+            parts = self.layout, self.method, self.settings, self.trainable_params
+            needs = memory.footprint(*parts, tokens, self.zero, self.ranks.size)
             # What a sleeping engine keeps is not free. ZeRO's ranks must all recompute the same layers.
             available = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
             count = needs.layers_to_recompute(min(self.ranks.gather(available)))
@@ -127,7 +124,7 @@ class Learner:
 
     @contextmanager
     def swapped(self, values: Mapping[str, Tensor]) -> Iterator[None]:
-        """Run with other values of the adapter, which stands in for a second copy of the model."""
+        """Run with other values of what trains, which stands in for a second copy of the model."""
         live = {name: parameter.data for name, parameter in self.optimizer.parameters.items()}
         try:
             for name, parameter in self.optimizer.parameters.items():
@@ -144,7 +141,7 @@ class Learner:
             yield f"method/{name}", tensor
 
     def restore(self, state: Mapping[str, Tensor], updates: int) -> None:
-        if self._zero:
+        if self.zero:
             # ZeRO makes its moments in a first update, and spreads restored weights only in another.
             for _ in range(2):
                 self.update([], 1, 0.0)

@@ -10,11 +10,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from actors.decoder import default_device, load_decoder
 from actors.grading import GradingPool
-from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Renderer, Transcript
+from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.models.weights import Weights
 from arena_ray.store.keys import seed_of
 from arena_ray.tasks.graders import TIME_LIMIT
@@ -23,7 +22,7 @@ from arena_ray.training.examples import GradedPrompts, transcripts_of
 from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
 from arena_ray.training.head import use_chunked_head
 from arena_ray.training.job import Job
-from arena_ray.training.learner import Learner, StoppedError
+from arena_ray.training.learner import Learner
 from arena_ray.training.rollout import Rollouts, Sampler
 from arena_ray.training.settings import Grpo
 from arena_ray.training.sft import SftObjective
@@ -67,30 +66,13 @@ def _load_base(job: Job, dtype: str) -> Any:
 
 
 def new_learner(job: Job, updates: int, zero: int = 0) -> Learner:
-    model = _load_base(job, "float32" if job.method.whole_model else job.settings.dtype)
-    start = job.start.checkpoint() if isinstance(job.start, Job) else job.start
+    model = _load_base(job, job.method.weights_dtype(job.settings.dtype))
+    start = None
+    if job.start:
+        checkpoint = job.start.checkpoint() if isinstance(job.start, Job) else job.start
+        start = partial(job.method.start_from, source=checkpoint.source, base=checkpoint.base_weights())
     torch.manual_seed(seed_of("start", job.seed))  # the same on every rank
-    learner = Learner(model, job.method, job.settings, updates, zero, _first_values(job, start) if start else None)
-    if start and not job.method.whole_model:
-        _require_same(start, learner)
-    return learner
-
-
-def _first_values(job: Job, start: Checkpoint) -> Callable[[str], Tensor]:
-    if job.method.whole_model:
-        return Weights.of_model(start.source.folder()).__getitem__
-    return partial(job.method.trained_tensor, start.adapter())
-
-
-def _require_same(start: Checkpoint, learner: Learner) -> None:
-    """Equal tensors under another scale or map would be another model."""
-    base, expected = start.base_weights(), start.updates()
-    found = learner.method.read(learner.method.snapshot(learner.model), base)
-    for name in {*expected, *found}:
-        weight = base[name].to(learner.model.device).float()
-        both = name in expected and name in found
-        if not both or torch.dist(found[name].apply(weight), expected[name].apply(weight)) > 1e-5 * weight.norm():
-            raise StoppedError(f"the method's settings do not reproduce {name} of {start.source.location}")
+    return Learner(model, job.method, job.settings, updates, zero, start)
 
 
 @contextmanager
@@ -108,10 +90,10 @@ def _objective(job: Job, learner: Learner, examples: pa.Table, sampler: Sampler 
 
 
 def _reference(job: Job, learner: Learner, settings: Grpo) -> Callable[[Sequence[Transcript]], Tensor] | None:
-    """The policy before the first update. For an adapter that is its first values, not a second model."""
+    """The policy before the first update. It is the first values of what trains, or under ZeRO a second model."""
     if not settings.kl:
         return None
-    if job.method.whole_model:
+    if learner.zero:
         model = _load_base(job, settings.dtype).requires_grad_(False)
         for name, tensor in learner.optimizer.weights():
             model.get_parameter(name).copy_(tensor)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from arena_ray.methods import Method
-from arena_ray.models.architecture import Architecture
+from arena_ray.models.layout import ModelLayout
 from arena_ray.training.settings import Grpo, Train
 
 LOGITS_BYTES = 4 * 2**30  # a chunk of logits, its log-softmax and their gradients
@@ -38,7 +38,7 @@ class Footprint:
 
 
 def footprint(
-    architecture: Architecture,
+    layout: ModelLayout,
     method: Method,
     settings: Train,
     trainable: int,
@@ -47,18 +47,17 @@ def footprint(
     workers: int = 1,
 ) -> Footprint:
     width = 2 if settings.dtype == "bfloat16" else 4
-    last = architecture.linears[-1]  # it leads from the MLP's width back to the model's
-    hidden, inner, layers = last.outputs, last.inputs, architecture.layers
+    last = layout.linears[-1]  # it leads from the MLP's width back to the model's
+    hidden, inner, layers = last.outputs, last.inputs, layout.layers
 
     # A frozen layer keeps each module's output or one as wide, the MLP's activation, and both norms' inputs in fp32.
-    outputs = sum(linear.outputs for linear in architecture.linears) // layers
+    outputs = sum(linear.outputs for linear in layout.linears) // layers
     frozen = tokens * ((outputs + inner) * width + 2 * hidden * 4)
-    adapted = sum(method.saved_bytes(linear, tokens, width) for linear in method.targets(architecture)) // layers
+    adapted = sum(method.saved_bytes(linear, tokens, width) for linear in method.targets(layout)) // layers
 
-    weights = architecture.parameters * width
+    weights = layout.parameters * width
     state = 16 * trainable // (workers if zero else 1) + weights // (workers if zero == 3 else 1)
-    if method.whole_model:
-        state += 12 * hidden * architecture.config.get("vocab_size", 0)
-        if isinstance(settings, Grpo) and settings.kl:
-            state += weights  # the reference is a second model
+    state += method.head_bytes(layout)
+    if isinstance(settings, Grpo) and settings.kl:  # the reference policy
+        state += weights if zero else 4 * trainable
     return Footprint(state, frozen + adapted, tokens * hidden * 4, layers)

@@ -82,10 +82,9 @@ class Rollouts:
 
     def sync(self, version: str) -> None:
         """The trainer's own weights are only read."""
-        send = self._send_weights if self._learner.method.whole_model else self._send_adapter
-        self.metrics["update_kept"] = send(version)
+        self.metrics["update_kept"] = self._learner.method.sync_through(self, version)
 
-    def _send_weights(self, version: str) -> float:
+    def send_weights(self, version: str) -> float:
         merge = Merge(self._base, {}, self._dtype, self._learner.model.device)
         tensors = self._learner.optimizer.weights()
         if self._dtype != torch.float32:
@@ -96,7 +95,7 @@ class Rollouts:
         self._send(self._sampler.end_load, version)
         return merge.kept
 
-    def _send_adapter(self, version: str) -> float:
+    def send_adapter(self, version: str) -> float:
         method = self._learner.method
         adapter = method.snapshot(self._learner.model)
         names = [name for name in adapter.tensors if not (self._has_frozen and name in adapter.frozen)]

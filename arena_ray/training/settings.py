@@ -9,6 +9,8 @@ from arena_ray.settings import Settings
 
 
 class Train(Settings):
+    algorithm: ClassVar[str]
+
     lr: PositiveFloat | None = None
     """By default the paper's rate for the method and algorithm."""
     batch_size: PositiveInt = 256
@@ -41,7 +43,8 @@ class Train(Settings):
     """They change how a run is carried out, not what it computes."""
 
     def content(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude=set(self.MECHANICS))
+        """What the run computes. Where `steps` is given, `epochs` has no say."""
+        return self.model_dump(mode="json", exclude=set(self.MECHANICS)) | ({"epochs": None} if self.steps else {})
 
     def with_smaller_passes(self) -> Self:
         """The same run in less memory: passes of half as many tokens, and every layer recomputed."""
@@ -66,12 +69,16 @@ class Train(Settings):
 
 
 class Sft(Train):
+    algorithm = "sft"
+
     epochs: PositiveInt | None = 4
     max_length: PositiveInt = 8192
 
 
 class Grpo(Train):
     """`batch_size` counts prompts."""
+
+    algorithm = "grpo"
 
     steps: PositiveInt | None = 200
     schedule: Literal["cosine", "constant"] = "constant"
@@ -99,4 +106,4 @@ class Grpo(Train):
         return math.ceil(self.batch_size / self.mini_batch_size)
 
 
-ALGORITHMS: dict[str, type[Train]] = {"sft": Sft, "grpo": Grpo}
+ALGORITHMS: dict[str, type[Train]] = {kind.algorithm: kind for kind in (Sft, Grpo)}

@@ -2,14 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable
-from pathlib import Path
 
 from torch import Tensor
 
 from arena_ray.checkpoints.checkpoint import MANIFEST
-from arena_ray.checkpoints.saving import checked, save_adapter, save_chat, save_config, write_json
-from arena_ray.models.source import read_json
-from arena_ray.models.weights import Weights, save_model
+from arena_ray.checkpoints.prompting import save_chat
+from arena_ray.models.source import read_json, write_json
+from arena_ray.models.weights import TensorFiles, save_model
 from arena_ray.store.files import FORMAT
 from arena_ray.training.job import Job
 from arena_ray.training.learner import Learner
@@ -33,13 +32,13 @@ class Snapshots:
         if not self._writes:
             return _follow(learner.optimizer.weights())
         with job.store.new_folder(job.checkpoint_name(step)) as folder:
-            self._save_weights(folder)
+            job.method.write_checkpoint(learner.model, learner.optimizer.weights(), job.base, folder)
             save_chat(job.chat, folder)
             manifest = {
                 "format": FORMAT,
                 "base": job.base.name,
                 "base_digest": job.base_digest,
-                "algorithm": job.algorithm,
+                "algorithm": job.settings.algorithm,
                 "method": job.method_name,
                 "params": job.method.content(),
                 "train": job.settings.content(),
@@ -50,17 +49,6 @@ class Snapshots:
                 "history": history,
             }
             write_json(manifest, folder / MANIFEST)
-
-    def _save_weights(self, folder: Path) -> None:
-        job, learner = self._job, self._learner
-        base = Weights.of_model(job.base.folder())
-        if job.method.whole_model:
-            save_model(checked(learner.optimizer.weights(), base.shapes), folder)
-            save_config(job.base, "float32", base.tied, folder)
-        else:
-            adapter = job.method.for_storage(job.method.snapshot(learner.model))
-            job.method.read(adapter, base)  # what cannot be read back is not a result
-            save_adapter(adapter, job.base, folder)
 
     def save_state(self, history: History) -> None:
         store = self._job.store
@@ -83,7 +71,7 @@ class Snapshots:
             return []
         folder = store.folder(f"{self._states}/{last}")
         progress = read_json(folder / "progress.json")
-        self._learner.restore(Weights(folder.glob("*.safetensors")), progress["updates"])
+        self._learner.restore(TensorFiles(folder.glob("*.safetensors")), progress["updates"])
         return progress["history"]
 
     def discard_states(self) -> None:

@@ -10,7 +10,7 @@ from arena_ray.training.ranks import Ranks
 from arena_ray.training.settings import Train
 
 
-class _Pass(nn.Module):
+class _OnePass(nn.Module):
     """ZeRO-3 follows a pass from the call of the outermost module, so each pass runs inside one."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -37,7 +37,7 @@ class ZeroOptimizer(Optimizer):
             "zero_optimization": {"stage": stage, "reduce_bucket_size": min(2 * 10**8, model.num_parameters())},
         }
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        self.engine, *_ = deepspeed.initialize(model=_Pass(model), optimizer=self.adamw, config=config)
+        self.engine, *_ = deepspeed.initialize(model=_OnePass(model), optimizer=self.adamw, config=config)
         for name, buffer in buffers.items():  # a cast to bf16 would round the rotary frequencies
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, buffer)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from arena_ray.models.weights import HEAD, Weights
+from arena_ray.models.weights import Weights
 from arena_ray.updates.rounding import dither, round_stochastically
 from arena_ray.updates.update import Update, Updates
 
@@ -29,7 +29,7 @@ class Merge:
         untie: bool = False,
     ) -> None:
         self._base, self._updates, self._dtype, self._device = base, updates, dtype, device or torch.device("cpu")
-        self._names = [*base, HEAD] if untie and base.tied else list(base)
+        self._names = [*base, base.head] if untie and base.tied else list(base)
         # With dW the true change and dS the served one: <dW, dW>, <dS, dW> and <dS - dW, dS - dW>.
         self._sums = torch.zeros(3, dtype=torch.float64, device=self._device)
 

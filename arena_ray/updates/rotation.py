@@ -7,7 +7,7 @@ from math import isqrt
 import torch
 from torch import Tensor
 
-from actors.kernels import linear
+from arena_ray.models.kernels import linear
 from arena_ray.updates.basis import Basis, Projection
 from arena_ray.updates.update import Update
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from actors.kernels import linear
+from arena_ray.models.kernels import linear
 from arena_ray.updates.basis import Basis, Projection
 
 

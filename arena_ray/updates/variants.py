@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from arena_ray.errors import InputError
-from arena_ray.models.weights import layer_of
+from arena_ray.models.layout import layer_of
 from arena_ray.settings import Settings
 from arena_ray.store.keys import seed_of
 from arena_ray.updates.rotation import Rotation

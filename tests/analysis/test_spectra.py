@@ -7,17 +7,23 @@ from scipy.ndimage import uniform_filter1d
 import tiny
 from arena_ray.analysis import drift
 from arena_ray.analysis.spectra import spectrum, stable_rank
-from arena_ray.analysis.stored_spectra import analyse_weight, read_spectra
 from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.evaluation.probing import probe_name, probe_points
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Renderer
 from arena_ray.store.files import Store
 from arena_ray.training import loop
 from arena_ray.updates import Dense, LowRank
 from arena_ray.updates.basis import Basis
+from arena_ray.work.decompose import Decomposition, read_spectra
+from arena_ray.work.probe import Probing
+from arena_ray.work.train import KeyedCheckpoint
 
 MODULES = [f"model.layers.1.{name}" for name in ("self_attn.q_proj", "mlp.up_proj", "mlp.down_proj")]
+
+
+def spectra_of(store, key, checkpoint, modules):
+    tiny.finish(store, [Decomposition(KeyedCheckpoint(key, checkpoint), "base", module) for module in modules])
+    return [vars(found) for found in read_spectra(store, key, modules)]
 
 
 @pytest.mark.parametrize("name", [*METHODS, "own_method:RandomRow"])
@@ -28,9 +34,9 @@ def test_profiles_match_a_dense_computation_in_float64(base, tmp_path, name):
         "train.lr=5e-3",
     )
     loop.train(job, lambda *_: None)
-    for module in MODULES:
-        analyse_weight(job.store, job.base_digest, module, {"key": job.checkpoint()})
-    for row in read_spectra(job.store, "key", MODULES).to_pylist():
+    found = spectra_of(job.store, "key", job.checkpoint(), MODULES)
+    assert [row["module"] for row in found] == MODULES
+    for row in found:
         weight = job.checkpoint().base_weights()[key := f"{row['module']}.weight"].double()
         tuned = job.checkpoint().updates()[key].apply(weight).numpy()
         delta, (u, _, vt) = tuned - weight.numpy(), np.linalg.svd(weight.numpy(), full_matrices=False)
@@ -57,11 +63,9 @@ def test_a_base_is_decomposed_once_and_a_low_rank_update_never_becomes_dense(bas
     tiny.stock_checkpoint(base, tmp_path / "lora", "lora", target_modules=["q_proj"])
     store, checkpoint = Store(str(tmp_path / "store")), Checkpoint.open(str(tmp_path / "lora"))
     monkeypatch.setattr(LowRank, "delta", None)
-    for module in MODULES:
-        analyse_weight(store, "base", module, {"first": checkpoint})
+    (first,) = spectra_of(store, "first", checkpoint, MODULES)
     monkeypatch.setattr(Basis, "of", None)
-    analyse_weight(store, "base", MODULES[0], {"second": checkpoint})
-    assert read_spectra(store, "first", MODULES).equals(read_spectra(store, "second", MODULES))
+    np.testing.assert_equal(spectra_of(store, "second", checkpoint, MODULES[:1]), [first])
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e3])
@@ -93,7 +97,7 @@ def test_each_mode_is_reached_by_the_update_that_it_describes():
         0.01 * weight,
         torch.randn(256, 4) @ torch.randn(4, 256),
     ]
-    assert [spectrum(Dense(lambda w, d=d: w + d), weight, basis).mode for d in deltas] == list("ABCD")
+    assert [spectrum(Dense(lambda w, d=d: w + d), weight, basis, "module").mode for d in deltas] == list("ABCD")
 
 
 @pytest.mark.parametrize("shape", [(40, 8), (8, 40)])
@@ -119,15 +123,11 @@ def test_geometry_measures_match_their_definitions_and_ignore_a_rotation(shape):
 def test_the_probes_kl_and_drift_are_those_of_stock_models(base, tmp_path):
     live, start = tiny.stock_checkpoint(base, tmp_path / "lora", "lora"), tiny.stock(base)
     described = tiny.sweep(base, tmp_path, methods=[], checkpoints=[str(tmp_path / "lora")], variants="interpolate")
-    planner = tiny.planner(
-        described, tmp_path / "s", "eval.probe_prompts=1", "eval.probe_tokens=5", "analysis.layers=[1]"
-    )
-    ((point,),), (arena,) = [x.points for x in planner.add_all()], planner.arenas.values()
-    probe_points(planner.store, arena.probes, [point])
-    found = planner.store.read_json(probe_name(point.key, arena.probes.key))["measures"]
-    tokens = start.generate(
-        torch.tensor([Renderer(point.chat).prompt(arena.probes.prompts["general"][0])]), max_new_tokens=5
-    )[:, :-1]
+    settings = "eval.probe_prompts=1", "eval.probe_tokens=5", "analysis.layers=[1]"
+    store, plan = tiny.prepared(described, tmp_path / "s", *settings)
+    (probing,) = tiny.finish(store, tiny.pieces(plan, Probing))
+    found, prompt = store.read_json(probing.name)["measures"], probing.probes.prompts["general"][0]
+    tokens = start.generate(torch.tensor([Renderer(probing.model.chat).prompt(prompt)]), max_new_tokens=5)[:, :-1]
     inputs = []
     start.model.layers[1].mlp.down_proj.register_forward_pre_hook(
         lambda module, arguments: inputs.append(arguments[0][0, 1:])

@@ -1,4 +1,5 @@
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,7 +7,8 @@ from scipy.stats import spearmanr
 
 from arena_ray.analysis.intervals import Bootstrap, pass_at, rank_correlation
 from arena_ray.analysis.pareto import choose, hypervolume, on_front
-from arena_ray.evaluation.screening import finalists
+from arena_ray.scoring.ranking import finalists
+from arena_ray.scoring.scorer import Change, RoleScore
 
 
 @pytest.mark.parametrize(("sizes", "samples"), [((500, 40, 30), 16), ((200, 100, 50), 1), ((48,), 1)])
@@ -58,7 +60,12 @@ def test_choosing():
 
 
 def test_finalists_are_read_off_the_curve_and_not_off_one_lucky_point():
-    rows = [{"alpha": x / 10, "target_delta": 2 * x, "general_delta": -((x / 3) ** 3)} for x in range(11)]
-    assert [row["alpha"] for row in finalists(rows, 2.5)] == [0.4, 0.3]
-    rows[9]["general_delta"] = 0
-    assert all(row["alpha"] < 0.9 for row in finalists(rows, 2.5))
+    def row(alpha, target, general):
+        return SimpleNamespace(
+            alpha=alpha, target=RoleScore(delta=Change(target)), general=RoleScore(delta=Change(general))
+        )
+
+    rows = [row(x / 10, 2 * x, -((x / 3) ** 3)) for x in range(11)]
+    assert [x.alpha for x in finalists(rows, 2.5)] == [0.4, 0.3]
+    rows[9] = row(0.9, 18, 0)
+    assert all(x.alpha < 0.9 for x in finalists(rows, 2.5))

@@ -10,9 +10,8 @@ from mlflow import MlflowClient
 import nodes
 import tiny
 from arena_ray import load_results
-from arena_ray.evaluation.generation import Generator
-from arena_ray.evaluation.sampling import RolloutEngine
-from arena_ray.training import loop
+from arena_ray.work.generate import Generation
+from arena_ray.work.train import Training
 
 pytestmark = pytest.mark.cluster
 
@@ -26,17 +25,13 @@ def described(base, folder, **changes):
 
 def assert_as_unbroken(sweep, folder):
     """Weights, every stored reply, the points, and MLflow's runs."""
-    (job,), (killed,) = (tiny.jobs(sweep, folder / name) for name in ("unbroken", "store"))
-    (trial,) = (planner := tiny.planner(sweep, folder / "unbroken")).add_all()
-    (arena,) = planner.arenas.values()
-    loop.train(job, lambda *_: None, sampler=RolloutEngine(arena.base.engine) if job.algorithm == "grpo" else None)
+    (store, plan), (killed,) = tiny.prepared(sweep, folder / "unbroken"), tiny.jobs(sweep, folder / "store")
+    (job,) = [training.job for training in tiny.pieces(plan, Training)]
+    generations = [piece.name for piece in tiny.finish(store, plan.work) if isinstance(piece, Generation)]
     assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(killed.checkpoint())) < 1e-5
-    (generator := Generator(job.store, arena.base.engine)).start()
-    for point in (arena.base, *trial.points):
-        for shard in arena.shards:
-            generator.serve(point, shard)
-            name = f"generations/{point.key}/{shard.prompts_key}.parquet"
-            assert job.store.read_table(name)["response"] == killed.store.read_table(name)["response"]
+    assert len(generations) == 3 * 2
+    for name in generations:
+        assert store.read_table(name)["response"] == killed.store.read_table(name)["response"]
     rows = load_results("tiny", storage=folder / "store").to_pylist()
     assert [(row["alpha"], row["status"]) for row in rows] == [(0, "ok"), (0.5, "ok"), (1, "ok")]
     client = MlflowClient(f"sqlite:///{folder}/store/mlflow.db")

@@ -9,7 +9,8 @@ import pytest
 
 import tiny
 from arena_ray.config import grid
-from arena_ray.config.loading import load_config, parse
+from arena_ray.config.loading import load_config
+from arena_ray.config.parsing import parse
 from arena_ray.training import loop
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -9,16 +9,16 @@ import torch
 
 import tiny
 from actors.engine import Engine
-from actors.packing import Pack
 from arena_ray import ArenaError
 from arena_ray.doctor import machine, numerics, sampling
 from arena_ray.doctor.specimen import random_model
-from arena_ray.evaluation.sampling import RolloutEngine
-from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods import fused
+from arena_ray.models.packing import Pack
 from arena_ray.models.source import Source
 from arena_ray.training.settings import Sft
 from arena_ray.updates import merge
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.rollout_engine import RolloutEngine
 
 
 def verdicts(said):

@@ -1,7 +1,6 @@
 """Sweep files, their errors, and what they stand for. Nothing here starts Ray."""
 
 import json
-import shutil
 import subprocess
 import sys
 import time
@@ -13,10 +12,11 @@ import tiny
 from arena_ray import InputError
 from arena_ray.config import grid
 from arena_ray.config.loading import SHIPPED, load_config
-from arena_ray.models.architecture import Architecture, empty_model
+from arena_ray.models.layout import ModelLayout, empty_model
 from arena_ray.models.source import Source
-from arena_ray.planning.planner import Planner
-from arena_ray.store.files import Store
+from arena_ray.planning.checks import checked_candidates
+from arena_ray.planning.finder import Finder
+from arena_ray.planning.inputs import read_inputs
 
 QWEN = tiny.QWEN_7B
 LLAMA = {
@@ -68,7 +68,7 @@ def test_parameter_counts_are_the_protocols_from_a_config_alone(cli):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_the_direct_count_is_that_of_transformers(families, family):
     config = Source(str(families[family])).config() | {"mlp_bias": True}
-    direct, built = Architecture.of_config(config), Architecture.of_model(empty_model(config))
+    direct, built = ModelLayout.of_config(config), ModelLayout.of_model(empty_model(config))
     assert (direct.linears, direct.parameters) == (built.linears, built.parameters)
 
 
@@ -80,10 +80,10 @@ def test_shipped_sweeps_suit_every_profiles_model(name):
         "gpu": QWEN | {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12},
     }
     for profile, shape in shapes.items():
-        sweep, architecture = load_config(name, profile).sweep, Architecture.of_config(shape)
-        assert all(candidate.method.count(architecture) for candidate in grid.candidates(sweep))
+        sweep, layout = load_config(name, profile).sweep, ModelLayout.of_config(shape)
+        assert all(candidate.method.count(layout) for candidate in grid.candidates(sweep))
         for variant in grid.variants(sweep):
-            variant.check(architecture.layers)
+            variant.check(layout.layers)
 
 
 def test_table2_is_the_papers_grid_at_the_papers_settings():
@@ -142,6 +142,8 @@ def test_later_layers_win_and_an_exponent_is_a_number(tmp_path):
         ("resources.workers=[2, 1]", "resources.workers"),
         ("eval.max_length=8", "do not fit the context of 8"),
         ("seed", "expected key=value"),
+        ("seed=9223372036854775808", "seed: a whole number must lie within 64 bits"),
+        ("train.steps=9223372036854775808", "within 64 bits"),
     ],
 )
 def test_a_mistake_gets_one_line_before_ray_starts(cli, base, tmp_path, setting, message, monkeypatch):
@@ -186,6 +188,34 @@ def test_a_large_grid_is_planned_quickly_and_one_past_the_limit_is_refused_at_on
     assert status == 2 and "the limit is 50,000" in said and time.process_time() - started < 5
 
 
+MERGE_KEYS = "a0: &a0 {x: 1, y: 2}\n" + "".join(
+    f"a{n}: &a{n} {{<<: [{', '.join([f'*a{n - 1}'] * 9)}]}}\n" for n in range(1, 10)
+)
+STEPS = f"extends: quickstart\nseed: {list(range(1000))}\ntrain: {{eval_steps: {list(range(1, 1001))}}}"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MERGE_KEYS, "more than 200,000 values"),
+        ("name: " + "x" * 50_000_000, "2,000,000 characters"),
+        (STEPS, "50,000"),
+    ],
+    ids=["merge keys", "long line", "seeds x eval_steps"],
+)
+def test_a_file_past_a_limit_is_refused_at_once(cli, text, message):
+    Path("large.yaml").write_text(text)
+    started = time.process_time()
+    status, said = cli("plan", "large.yaml")
+    assert status == 2 and message in said and time.process_time() - started < 5
+
+
+@pytest.mark.parametrize("name", ["2025-13-01", "2025-12-01"])
+def test_a_name_that_looks_like_a_date_is_a_name(tmp_path, name):
+    (tmp_path / "dated.yaml").write_text(f"extends: quickstart\nname: {name}")
+    assert load_config(str(tmp_path / "dated.yaml")).sweep.name == name
+
+
 def test_the_plan_warns_of_what_will_not_fit_or_is_left_out(cli):
     settings = (
         f"model={config_only('a', QWEN)}",
@@ -205,55 +235,6 @@ def test_help_imports_nothing_heavy():
     assert not subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
 
 
-def keys(described, storage, *overrides):
-    """The names of a sweep's checkpoint, of its points' generations, and of their verdicts."""
-    planner = tiny.planner(described, storage, *overrides)
-    (trial,), (arena,) = planner.add_all(), planner.arenas.values()
-    units = [(point.key, shard) for point in trial.points for shard in arena.shards]
-    return trial.job.key, [(key, x.prompts_key) for key, x in units], [(key, x.key) for key, x in units]
-
-
-@pytest.mark.parametrize(
-    ("setting", "changed"),
-    [
-        ("name=other", 0),
-        ("resources.workers=2", 0),
-        ("train.micro_batch_tokens=7", 0),
-        ("methods.0.lora_alpha=8", 0),
-        ("target.0.grader=nq", 1),
-        ("target.0.temperature=0.5", 2),
-        ("eval.max_tokens=7", 2),
-        ("engine=vllm", 2),
-        ("engine_dtype=bfloat16", 2),
-        ("variants.0.alpha=[0.4, 1]", 2),
-        ("chat.template=plain", 3),
-        ("chat.system=Hello", 3),
-        ("seed=1", 3),
-        ("train.lr=1e-3", 3),
-        ("methods.0.dropout=0", 3),
-    ],
-)
-def test_a_name_changes_with_what_decides_it_and_with_nothing_else(base, tmp_path, setting, changed):
-    before, after = (keys(tiny.sweep(base, tmp_path), tmp_path / "s", *overrides) for overrides in ((), (setting,)))
-    assert [a != b for a, b in zip(before, after, strict=True)] == [False] * (3 - changed) + [True] * changed
-
-
-def test_names_follow_the_content_of_weights_and_graders_and_never_a_path(base, tmp_path, monkeypatch):
-    first = keys(tiny.sweep(base, tmp_path / "a"), tmp_path / "s")
-    moved = shutil.copytree(base, tmp_path / "qwen-lora-r64-base")
-    assert keys(tiny.sweep(moved, tmp_path / "b"), tmp_path / "t") == first
-    tiny.save_model(moved, seed=1)
-    assert all(a != b for a, b in zip(keys(tiny.sweep(moved, tmp_path / "b"), tmp_path / "t"), first, strict=True))
-    monkeypatch.syspath_prepend(tmp_path)
-    found = []
-    for limit in ("1", "10"):
-        (tmp_path / "edited.py").write_text(
-            f"LIMIT = {limit}\ndef grade(response, row):\n    return len(response) > LIMIT\n"
-        )
-        found.append(keys(tiny.sweep(base, tmp_path), tmp_path / "s", "target.0.grader=edited:grade"))
-    assert found[0][:2] == found[1][:2] and found[0][2] != found[1][2]
-
-
 def test_an_outside_checkpoint_is_named_with_its_base_and_takes_the_sweeps_chat(base, tmp_path):
     tiny.stock_checkpoint(base, tmp_path / "lora", "lora")
     found = []
@@ -261,27 +242,24 @@ def test_an_outside_checkpoint_is_named_with_its_base_and_takes_the_sweeps_chat(
         described = tiny.sweep(
             model, tmp_path, methods=[], checkpoints=[{"path": str(tmp_path / "lora"), "base": str(model)}]
         )
-        (trial,) = tiny.planner(described, tmp_path / "s", "chat.system=Hello").add_all()
-        assert trial.points[0].chat.system == "Hello"
-        found += trial.checkpoints
+        (trial,) = tiny.plan(described, tmp_path / "s", "chat.system=Hello").trials
+        assert trial.work[0].model.chat.system == "Hello"
+        found.append(trial.checkpoints[0].key)
     assert len(set(found)) == 2
 
 
 def test_runs_from_different_sft_starts_are_told_apart_and_a_search_is_checked_within_its_ranges(base, tmp_path):
     methods = [{"name": "lora", "sft": {"lr": rate}} for rate in (1e-4, 1e-3)]
-    found = tiny.planner(
-        tiny.sweep(base, tmp_path, algorithm="grpo", methods=methods), tmp_path, "grpo.start=sft"
-    ).candidates
+    found = tiny.inputs(tiny.sweep(base, tmp_path, algorithm="grpo", methods=methods), "grpo.start=sft").candidates
     assert [x.label for x in found] == ["lora sft_lr=0.0001", "lora sft_lr=0.001"]
     methods = [{"name": "oft", "block_size": {"low": 8, "high": 32}}]
     with pytest.raises(InputError, match="9 does not divide"):
-        tiny.planner(tiny.sweep(base, tmp_path, methods=methods, search="optuna", trials=2), tmp_path)
+        tiny.inputs(tiny.sweep(base, tmp_path, methods=methods, search="optuna", trials=2))
 
 
 def test_fetch_fills_a_folder_that_a_plan_then_reads_without_the_hub(cli, monkeypatch):
     assert cli("fetch", "quickstart", "--data-dir", "offline")[0] == 0
     monkeypatch.setattr("arena_ray.models.source._download", None)
-    planner = Planner(load_config("quickstart", data_dir=Path("offline")), Store("store"))
-    assert [trial.job.base.location for trial in planner.add_all()] == [
-        str(Path("offline/models", planner.sweep.model).resolve())
-    ] * 2
+    finder = Finder(load_config("quickstart", data_dir=Path("offline")))
+    (found,) = read_inputs(finder, checked_candidates(finder)).bases.values()
+    assert found.source.location == str(Path("offline/models", finder.sweep.model).resolve())

@@ -5,6 +5,8 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +18,9 @@ from mlflow import MlflowClient
 import nodes
 import tiny
 from arena_ray import export, load_results, run_sweep
-from arena_ray.evaluation.record import SweepRecord
+from arena_ray.planning.plan import Plan
 from arena_ray.report.answer import export_command
+from arena_ray.scoring.results import as_tables, collect
 from arena_ray.store.files import Store
 
 HOSTILE = "=<script>window.hit=1</script> $x_1$ | \\input{a} & 50%"
@@ -76,6 +79,20 @@ def test_every_point_is_scored_once_against_one_base(swept):
         assert row["pareto"] != beaten
     assert sum(row["chosen"] for row in rows) == 3
     assert not [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+
+
+def test_the_plan_run_in_one_process_without_ray_gives_the_same_tables(swept, tmp_path):
+    folder, _ = swept
+    program = "import sys; sys.modules['ray'] = None; import tiny; tiny.swept(*sys.argv[1:])"
+    subprocess.run([sys.executable, "-c", program, folder / "tiny.yaml", tmp_path], check=True)
+    tables = as_tables(collect(store := Store(str(tmp_path)), Plan.load(store, "tiny")))
+    assert set(tables) == {"results", "pooled", "benchmarks", "spectra"}
+    for name, table in tables.items():
+        on_ray = load_results("tiny", storage=folder / "store", table=name)
+        assert table.schema.equals(on_ray.schema) and len(table) == len(on_ray)
+        for column in set(table.column_names) - {"checkpoint"}:  # it names the store
+            for ours, theirs in zip(table[column].to_pylist(), on_ray[column].to_pylist(), strict=True):
+                assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-6), (name, column)
 
 
 def test_a_stored_reply_is_what_stock_transformers_says_for_the_exported_point(swept, tmp_path):
@@ -275,7 +292,7 @@ def test_rewind_screens_confirms_and_exports(swept, base, cli, tmp_path):
     status, said = cli(*arguments, "--dtype=float16")
     assert status == 0 and "Best on the selection half" in said, said
     store = Store("arena-results")
-    final, screening = (SweepRecord.load(store, name).arenas[0] for name in store.names("sweeps"))
+    final, screening = (Plan.load(store, name).arenas[0] for name in store.names("sweeps"))
     assert (len(screening.trials[0].points), len(final.trials[0].points)) == (12, 3)
     assert screening.benchmarks[0].shards == final.benchmarks[0].shards[:1]
     (best,) = [row for row in load_results(store.names("sweeps")[0]).to_pylist() if row["chosen"]]
@@ -285,8 +302,9 @@ def test_rewind_screens_confirms_and_exports(swept, base, cli, tmp_path):
 
 
 def test_the_command_in_the_answer_exports_its_point(swept, cli):
-    for number, row in enumerate(x for x in swept[1] if x["method"] == "oft" and x["alpha"] != 0):
+    (results,) = collect(store := Store(str(swept[0] / "store")), Plan.load(store, "tiny"))
+    for number, row in enumerate(x for x in results.rows if x.method == "oft" and x.alpha != 0):
         program, *arguments = shlex.split(export_command(row, None, "float32"))
         assert program == "arena-ray" and cli(*arguments[:-1], number)[0] == 0
-        expected = export(row["checkpoint"], f"expected-{number}", row["variant"], **json.loads(row["variant_options"]))
+        expected = export(row.checkpoint, f"expected-{number}", row.variant, **json.loads(row.variant_options))
         assert tiny.logits(tiny.stock(str(number))).equal(tiny.logits(tiny.stock(expected)))

@@ -8,14 +8,14 @@ from safetensors.torch import load_file
 
 import tiny
 from actors.engine import Request
-from arena_ray.evaluation.sampling import RolloutEngine
-from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.training.sft import SftObjective
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.rollout_engine import RolloutEngine
 
 PROMPTS = [(tiny.BOS, *(x % 256 for x in range(10, 10 + n))) for n in (3, 40, 9, 3, 300)] + [(tiny.BOS, 99, 98)]
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import tiny
-from actors import kernels, packing
-from actors.decoder import UnsupportedModelError, hidden_states, load_decoder, use_packing
 from actors.engine import EngineSetup, Request
-from actors.packing import Pack
 from actors.transformers_engine import TransformersEngine
+from arena_ray.models import kernels, packing
+from arena_ray.models.decoder import UnsupportedModelError, hidden_states, load_decoder, use_packing
+from arena_ray.models.packing import Pack
 from arena_ray.models.source import Source
 
 CPU = torch.device("cpu")

@@ -8,18 +8,19 @@ import torch
 import tiny
 from arena_ray import apply_variant, export, read_updates
 from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.evaluation.generation import Generator
-from arena_ray.evaluation.sampling import RolloutEngine
-from arena_ray.evaluation.units import EngineSpec
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.report.answer import export_command
+from arena_ray.scoring.rows import describe_point
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.updates import merge
 from arena_ray.updates.merge import Merge
 from arena_ray.updates.rounding import dither, round_stochastically
 from arena_ray.updates.variants import Interpolate
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.generate import Generator
+from arena_ray.work.rollout_engine import RolloutEngine
 
 FORMS = ["lora", "dora", "oft", "ia3", "vera", "full"]
 CPU = torch.device("cpu")
@@ -106,16 +107,12 @@ def test_rollouts_come_from_a_small_update_and_its_share_is_logged(wide, name):
 def test_the_printed_command_writes_the_weights_that_the_engine_scored(wide, tmp_path, cli, variant, dtype):
     tiny.stock_checkpoint(wide, tmp_path / "tuned", "oft", size=0.002)
     described = tiny.sweep(wide, tmp_path, methods=[], checkpoints=[str(tmp_path / "tuned")], engine_dtype=dtype)
-    planner = tiny.planner(described, tmp_path / "store", f"variants=[{variant}]")
-    (trial,), (arena,) = planner.add_all(), planner.arenas.values()
-    planner.store.create()
-    (generator := Generator(planner.store, arena.base.engine)).start()
-    generator.serve(trial.points[0], arena.shards[0])
-    point = trial.record.points[0]
-    row = {"checkpoint": "tuned", "method": "oft", "variant": point.variant, "alpha": point.alpha}
-    command = export_command(row | {"variant_options": tiny.json.dumps(point.options)}, None, dtype)
+    store, plan = tiny.prepared(described, tmp_path / "store", f"variants=[{variant}]")
+    (trial,), model = plan.trials, plan.trials[0].work[0].model
+    (generator := Generator(model.engine)).become(model)
+    command = export_command(describe_point(store, plan.arenas[0], trial, trial.points[0], None), None, dtype)
     assert cli(*shlex.split(command)[1:])[0] == 0
-    scored, written = dict(generator._engine.model.named_parameters()), Weights.of_model(tmp_path / "best-model")
+    scored, written = dict(generator.engine.model.named_parameters()), Weights.of_model(tmp_path / "best-model")
     assert {x.dtype for x in written.values()} == {getattr(torch, dtype)}
     assert tiny.distance(scored, dict(written)) <= (1e-7 if tiny.GPU and dtype == "float32" else 0)
 

@@ -3,7 +3,8 @@ import torch
 
 import tiny
 from arena_ray import InputError, read_updates
-from arena_ray.models.weights import Weights, layer_of
+from arena_ray.models.layout import layer_of
+from arena_ray.models.weights import Weights
 from arena_ray.updates.variants import BlockDrop, LayerDrop, MinRho, SafeRho
 
 GROWTH = [1.0, 0.0, 0.6, 1.5, 2.0, 3.0, 4.0]

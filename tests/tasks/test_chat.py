@@ -5,12 +5,11 @@ from transformers.utils import chat_template_utils
 
 import tiny
 from arena_ray import InputError
-from arena_ray.evaluation.generation import Generator
-from arena_ray.evaluation.units import generations_name
 from arena_ray.models.chat import Chat, Message, Renderer
 from arena_ray.models.source import Source
 from arena_ray.tasks.graders import Grader
 from arena_ray.training.examples import transcripts_of
+from arena_ray.work.generate import Generator
 
 ASK, REPLY = Message("user", "say 100"), Message("assistant", "sept é")
 
@@ -50,14 +49,14 @@ def test_sft_grpo_and_evaluation_make_the_same_prompt_with_one_bos(base, tmp_pat
     sft, grpo = (
         transcripts_of(x.store.read_table(x.examples), 0)[0] for x in tiny.jobs(described, tmp_path / "s", *settings)
     )
-    (planner := tiny.planner(described, tmp_path / "s", *settings)).add_all()
-    (arena,) = planner.arenas.values()
-    (generator := Generator(planner.store, arena.base.engine)).start()
-    asked, generate = [], generator._engine.generate
-    monkeypatch.setattr(generator._engine, "generate", lambda requests: asked.extend(requests) or generate(requests))
-    generator.serve(arena.base, arena.shards[0])
+    store, plan = tiny.prepared(described, tmp_path / "s", *settings)
+    (generation,) = plan.arenas[0].work[0].needs
+    generator = Generator(generation.model.engine)
+    asked, generate = [], generator.engine.generate
+    monkeypatch.setattr(generator.engine, "generate", lambda requests: asked.extend(requests) or generate(requests))
+    generation.run(store, generator)
     assert sft.tokens[: sft.spans[0][0]] == grpo.tokens == asked[0].prompt and grpo.tokens.count(tiny.BOS) == 1
-    (stored,) = planner.store.read_table(generations_name(arena.base, arena.shards[0])).to_pylist()
+    (stored,) = store.read_table(generation.name).to_pylist()
     assert "Be brief." in stored["prompt"] and stored["stop_reason"] == "length"
 
 

@@ -8,8 +8,6 @@ import torch
 import tiny
 from actors.engine import Request
 from arena_ray import InputError
-from arena_ray.evaluation.sampling import RolloutEngine
-from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
@@ -20,6 +18,8 @@ from arena_ray.training.policy_loss import advantages
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.training.sft import SftObjective
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.rollout_engine import RolloutEngine
 
 BATCH = tiny.transcripts((3, 20, 5, 9, 2, 17, 12, 4, 8, 8, 6, 30))
 REWARDS = [1, 0, 0, 0.35, 0.35, 0.35, 0, 0.5, 1, 1, 1, 0]
@@ -110,11 +110,12 @@ def history(job, sampler):
 @pytest.mark.parametrize("name", [*METHODS, "own_method:RandomRow"])
 def test_every_method_runs_on_policy_from_its_own_sft_checkpoint(base, tmp_path, name):
     settings = "grpo.start=sft", "grpo.kl=0.1", "grpo.temperature=0.6", "grpo.steps=2", "sft.steps=3", "train.lr=5e-3"
+    settings += ("grpo.reward=own_method:checksum",)  # whatever SFT has taught, a group's rewards differ
     job = grpo_job(base, tmp_path, *settings, methods=[{"name": name, **tiny.SETTINGS.get(name, {})}])
     loop.train(job.start, lambda *_: None)
     first, second = history(job, engine(base))
     assert getattr(job.method, "dropout", 0) == 0
-    assert first["kl"] < 1e-9 < second["kl"] or not first["grad_norm"]
+    assert first["grad_norm"] > 0 and first["kl"] < 1e-9 < second["kl"]
     assert max(first["logprob_gap"], second["logprob_gap"]) < 1e-4
     logged = {"reward", "response_length", "truncated", "equal_reward_groups", "clip_fraction", "entropy", "sync_bytes"}
     assert logged | {f"{part}_seconds" for part in ("rollout", "grading", "train", "sync")} <= first.keys()
@@ -124,7 +125,7 @@ def test_every_method_runs_on_policy_from_its_own_sft_checkpoint(base, tmp_path,
 
 def test_a_start_under_another_scale_or_method_is_refused(base, tmp_path):
     tiny.stock_checkpoint(base, tmp_path / "sft", "lora", lora_alpha=1)
-    with pytest.raises(StoppedError, match="do not reproduce"):
+    with pytest.raises(InputError, match="do not reproduce"):
         history(grpo_job(base, tmp_path, f"grpo.start={tmp_path / 'sft'}"), engine(base))
     with pytest.raises(InputError, match="oft cannot go on"):
         grpo_job(base, tmp_path, f"grpo.start={tmp_path / 'sft'}", methods="oft")

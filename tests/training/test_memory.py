@@ -7,10 +7,10 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 import own_method
 import tiny
-from actors import packing
 from arena_ray.methods import METHODS
-from arena_ray.models.architecture import Architecture
+from arena_ray.models import packing
 from arena_ray.models.chat import Transcript
+from arena_ray.models.layout import ModelLayout
 from arena_ray.training import head, memory
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
@@ -28,7 +28,7 @@ def measured_peak(method, config, recomputed):
     """Of the weights, one pass with its gradients, and the two moments that AdamW would hold."""
     with FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as live:
         AttentionInterface.register("arena_packed", packing.attention)
-        dtype = torch.float32 if method.whole_model else torch.bfloat16
+        dtype = getattr(torch, method.weights_dtype(SETTINGS.dtype))
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=dtype)
         model.set_attn_implementation("arena_packed")
         learner = Learner(model, method, SETTINGS, 10)
@@ -47,7 +47,7 @@ def measured_peak(method, config, recomputed):
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", head.CHUNK_LOGITS["cuda"])
     monkeypatch.setattr(packing, "has_varlen_kernel", lambda value: True)
-    monkeypatch.setattr("actors.kernels._AVAILABLE", False)
+    monkeypatch.setattr("arena_ray.models.kernels._AVAILABLE", False)
     monkeypatch.setattr(torch.nn.Module, "to", lambda module, *_, **__: module)  # it cannot move fake tensors
 
 
@@ -58,12 +58,12 @@ CASES |= {"lora without dropout": METHODS["lora"](dropout=0), "oft 128": METHODS
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_prediction_bounds_the_peak_closely_and_an_adapter_fits_an_h100(as_on_a_gpu, name):
-    method, architecture = CASES[name], Architecture.of_config(tiny.QWEN_7B)
-    needs = memory.footprint(architecture, method, SETTINGS, method.count(architecture), TOKENS)
+    method, layout = CASES[name], ModelLayout.of_config(tiny.QWEN_7B)
+    needs = memory.footprint(layout, method, SETTINGS, method.count(layout), TOKENS)
     recomputed = needs.layers_to_recompute(H100)
     peak, _ = measured_peak(method, tiny.QWEN_7B, recomputed)
     assert peak <= needs.peak(recomputed) <= 1.2 * peak
-    assert (peak + memory.SLACK_BYTES < H100) != method.whole_model
+    assert (peak + memory.SLACK_BYTES < H100) == (name != "full")
 
 
 @pytest.mark.parametrize("method", [METHODS["lora"](), METHODS["dora"](), own_method.RandomRow()], ids=type)
@@ -71,9 +71,7 @@ def test_the_prediction_bounds_the_peak_closely_and_an_adapter_fits_an_h100(as_o
 def test_it_bounds_the_peak_with_none_or_all_recomputed_and_for_a_method_of_ones_own(as_on_a_gpu, method, recomputed):
     config = tiny.QWEN_7B | {"num_hidden_layers": 4}
     peak, trainable = measured_peak(method, config, recomputed)
-    assert peak <= memory.footprint(Architecture.of_config(config), method, SETTINGS, trainable, TOKENS).peak(
-        recomputed
-    )
+    assert peak <= memory.footprint(ModelLayout.of_config(config), method, SETTINGS, trainable, TOKENS).peak(recomputed)
 
 
 @pytest.mark.parametrize("form", ["low rank", "rescaled", "rotation", "dense"])

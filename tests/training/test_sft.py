@@ -5,14 +5,14 @@ import pytest
 import torch
 
 import tiny
-from actors import kernels
 from actors.engine import EngineSetup, Request
 from actors.transformers_engine import TransformersEngine
 from arena_ray import InputError, apply_variant, export
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import METHODS
-from arena_ray.models.architecture import Architecture
+from arena_ray.models import kernels
 from arena_ray.models.chat import Message, Renderer
+from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.training import head, loop
@@ -131,7 +131,7 @@ def test_each_method_starts_at_the_base_trains_its_own_tensors_in_fp32_and_learn
     parameters = learner.optimizer.parameters
     first = {key: x.detach().clone() for key, x in parameters.items()}
     assert learner.trainable_params == learner.method.count(
-        Architecture.of_config(Source(str(families[family])).config())
+        ModelLayout.of_config(Source(str(families[family])).config())
     )
     if name != "full":
         assert {key.split(".")[5] for key in parameters} == TRAINED[name] and len(parameters) == 14 * len(TRAINED[name])

@@ -7,10 +7,10 @@ from ray.train.torch import TorchTrainer
 
 import tiny
 from arena_ray.checkpoints.checkpoint import MANIFEST
-from arena_ray.evaluation.sampling import RolloutEngine
-from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods import METHODS
 from arena_ray.training import loop
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.rollout_engine import RolloutEngine
 
 SFT = "train.steps=6", "train.lr=2e-3", "train.micro_batch_tokens=24", "train.checkpoint_every=2"
 GRPO = (

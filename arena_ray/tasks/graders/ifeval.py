@@ -1,10 +1,10 @@
 """IFEval, by lm-eval's checkers, made deterministic and independent of the network."""
 
 import random
-from contextlib import redirect_stdout
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.row import Row, RowError, as_structure
@@ -15,9 +15,13 @@ def library() -> Any:
     import langdetect
     import nltk
 
-    # When it is imported, the module downloads a sentence model and says that it has.
-    with patch.object(nltk, "download"), redirect_stdout(None):
+    # On import, lm-eval downloads a sentence model unless it finds a folder of that name. The model is not used.
+    with TemporaryDirectory() as folder:
+        Path(folder, "tokenizers/punkt_tab").mkdir(parents=True)
+        nltk.data.path.append(folder)
         from lm_eval.tasks.ifeval import instructions, instructions_registry, instructions_util, utils
+
+        nltk.data.path.remove(folder)
 
     class LiteralLetter(instructions.LetterFrequencyChecker):
         """Counts `#` as `#`, where the original swaps in a random letter."""

@@ -16,7 +16,7 @@ def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionRule:
     """How a layer turns queries and keys into attention weights."""
 
     scale: float | None
@@ -39,10 +39,10 @@ class Scoring:
         )
 
 
-class Layout(Protocol):
+class Visibility(Protocol):
     """Says which tokens see which. Every attention layer of the model defers to it."""
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor: ...
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor: ...
 
 
 def has_varlen_kernel(value: Tensor) -> bool:
@@ -85,15 +85,15 @@ class Pack:
             for counts in (self._added, self._lengths)
         )
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        at_once = has_varlen_kernel(value) and not (scoring.softcap or scoring.dropout)
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        at_once = has_varlen_kernel(value) and not (rule.softcap or rule.dropout)
         query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # [slots, heads, width]
-        return (self._attend_at_once if at_once else self._attend_in_turn)(query, key, value, scoring)[None]
+        return (self._attend_at_once if at_once else self._attend_in_turn)(query, key, value, rule)[None]
 
     def _along_walk(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._walk) if len(self._walk) > len(x) else x
 
-    def _attend_at_once(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def _attend_at_once(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """One call. A path's queries are the slots that it adds, and the kernel lines them up with its last keys."""
         return varlen_attn(  # type: ignore[return-value]
             query.to(value.dtype),  # under autocast, the rotary embedding leaves queries and keys in fp32
@@ -103,22 +103,30 @@ class Pack:
             self._key_starts,
             max(self._added),
             max(self._lengths),
-            scale=scoring.scale,
-            window_size=(scoring.window - 1 if scoring.window else -1, 0),
+            scale=rule.scale,
+            window_size=(rule.window - 1 if rule.window else -1, 0),
             enable_gqa=True,
         )
 
-    def _attend_in_turn(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def _attend_in_turn(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """A call for each path, which on a CPU costs nothing more."""
         paths = zip(*(self._along_walk(x).split(self._lengths) for x in (query, key, value)), strict=True)
-        outputs = [scoring.attend(*(x.transpose(0, 1)[None] for x in path)) for path in paths]
+        outputs = [rule.attend(*(x.transpose(0, 1)[None] for x in path)) for path in paths]
         output = torch.cat([x[0].transpose(0, 1) for x in outputs])
         return output.index_select(0, self._firsts) if len(output) > len(query) else output
 
 
 def attention(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layout: Layout, **options: Any
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    visibility: Visibility,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """The function that transformers calls for attention. It returns [batch, tokens, heads, width]."""
     scale, window, softcap = (options.get(name) for name in ("scaling", "sliding_window", "softcap"))
-    return layout.attend(layer, query, key, value, Scoring(scale, window, softcap, options.get("dropout", 0.0))), None
+    return visibility.attend(
+        layer, query, key, value, AttentionRule(scale, window, softcap, options.get("dropout", 0.0))
+    ), None

@@ -7,17 +7,16 @@ from safetensors.torch import load
 from torch import Tensor
 
 from actors.engine import Completion, Request
-from arena_ray.evaluation.generation import engine_for
-from arena_ray.evaluation.units import EngineSpec
 from arena_ray.methods.adapter import Adapter
 from arena_ray.models.weights import Weights
 from arena_ray.training.rollout import AdapterParcel
 from arena_ray.updates.merge import Merge
+from arena_ray.work.engines import EngineSpec
 
 
 class RolloutEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        self.engine = engine_for(spec, shares_gpu=True)
+        self.engine = spec.start(shares_gpu=True)
         self._base = Weights.of_model(spec.base.folder())
         self._tensors: dict[str, Tensor] = {}
 

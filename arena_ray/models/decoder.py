@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from actors.kernels import linear, use_fast_linear
-from actors.packing import Layout, Pack, attention
+from arena_ray.models.kernels import linear, use_fast_linear
+from arena_ray.models.layout import finish_logits
+from arena_ray.models.packing import Pack, Visibility, attention
 
 
 class UnsupportedModelError(ValueError):
@@ -67,8 +68,8 @@ def use_packing(model: Any) -> Any:
     return model
 
 
-def run_layers(model: Any, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-    output = model.get_decoder()(input_ids=tokens, position_ids=positions, use_cache=False, layout=layout)
+def run_layers(model: Any, tokens: Tensor, positions: Tensor, visibility: Visibility) -> Tensor:
+    output = model.get_decoder()(input_ids=tokens, position_ids=positions, use_cache=False, visibility=visibility)
     return output.last_hidden_state
 
 
@@ -78,11 +79,5 @@ def hidden_states(model: Any, pack: Pack) -> Tensor:
 
 
 def logits(config: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The head's output in fp32, with the scaling and capping that some families apply to it."""
-    output = linear(hidden, weight, bias).float()
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    if scale != 1:
-        output = output * scale
-    if cap := getattr(config, "final_logit_softcapping", None):
-        output = cap * torch.tanh(output / cap)
-    return output
+    """The head's output, in fp32."""
+    return finish_logits(config, linear(hidden, weight, bias).float())

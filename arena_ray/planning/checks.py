@@ -1,0 +1,50 @@
+"""Checking every name and setting of a sweep, with no weights and no rows read."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from arena_ray.config import grid
+from arena_ray.config.grid import Candidate
+from arena_ray.errors import InputError
+from arena_ray.methods import Method
+from arena_ray.models.layout import ModelLayout
+from arena_ray.planning.finder import Finder
+from arena_ray.updates.variants import Variant
+
+
+def suited(variants: Sequence[Variant], method: Method) -> list[Variant]:
+    """Those that apply to the method, once each."""
+    return list(dict.fromkeys(filter(None, (variant.suited(method.rotates) for variant in variants))))
+
+
+@cache
+def count_trainable(method: Method, layout: ModelLayout) -> int:
+    return method.count(layout)
+
+
+def check_variants(variants: Sequence[Variant], method: Method, layout: ModelLayout) -> None:
+    if not (applying := suited(variants, method)):
+        raise InputError(f"none of the variants applies to {type(method).__name__.lower()}: add `interpolate`")
+    for variant in applying:
+        variant.check(layout.layers)
+
+
+def checked_candidates(finder: Finder) -> list[Candidate]:
+    """The grid's training runs; for a search, the corners of its space."""
+    sweep = finder.config.sweep
+    subjects, variants = grid.subjects(sweep), grid.variants(sweep)
+    candidates = grid.candidates(sweep, grid.extremes if sweep.searches else grid.every_value)
+    if not (sweep.methods or sweep.checkpoints):
+        raise InputError("the sweep has no `methods` and no `checkpoints`, so there is nothing to compare")
+    if sweep.searches != (sweep.trials is not None):
+        raise InputError("`search: optuna` and its budget `trials` go together")
+    if sweep.searches and (len({(x.model, x.domain) for x in subjects}) > 1 or not sweep.methods):
+        raise InputError("a search needs `methods`, one model and one domain, so that its scores can be compared")
+    if isinstance(workers := sweep.resources.workers, tuple) and workers[0] > workers[1]:
+        raise InputError(f"resources.workers: the range {list(workers)} must go from fewest to most")
+    for domain in {subject.domain for subject in subjects}:
+        finder.tasks(domain)
+    for model, method in dict.fromkeys((candidate.subject.model, candidate.method) for candidate in candidates):
+        check_variants(variants, method, finder.layout(model))
+        count_trainable(method, finder.layout(model))  # it refuses a setting that does not suit the model
+    return candidates

@@ -1,0 +1,180 @@
+"""A plan: a sweep's trials and points, and the work that they stand for.
+
+All but the work is stored as `sweep.json`. With the store, that is all that scores and reports are made from.
+"""
+
+from collections import Counter
+from itertools import count
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf
+
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
+from arena_ray.work.probe import ProbeSet
+from arena_ray.work.work import Work
+
+Role = Literal["target", "general"]
+ROLES: tuple[Role, ...] = ("target", "general")
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class PlannedBenchmark(_Frozen):
+    name: str
+    role: Role
+    grader: str
+    synthetic: bool
+    samples: int
+    weights: list[float]
+    shards: list[str]
+
+    @property
+    def selection(self) -> int:
+        """So many of the first questions choose between points. The rest only report."""
+        return (len(self.weights) + 1) // 2
+
+
+class Point(_Frozen):
+    key: str
+    label: str
+    variant: str
+    path: str | None = None
+    alpha: float | None = None
+    step: int | None = None
+    """Of an intermediate checkpoint."""
+    options: dict[str, Any] = {}
+
+
+class PlannedCheckpoint(_Frozen):
+    key: str
+    step: int | None = None
+    stored: str | None = None
+    """Its name in the store, for one that is trained here."""
+    location: str | None = None
+
+
+class Trial(_Frozen):
+    """One training run, or one checkpoint from elsewhere, with the points made from it."""
+
+    key: str
+    experiment: str
+    """The key of all that decides it but its seed. Trials that share it are pooled."""
+    label: str
+    algorithm: str
+    method: str
+    params: dict[str, Any]
+    seed: int | None
+    trainable_params: int | None
+    checkpoints: list[PlannedCheckpoint]
+    """The final one is first."""
+    points: list[Point]
+    base: str | None = None
+    """What `export` needs as `--base`, for a checkpoint from elsewhere."""
+    work: tuple[InstanceOf[Work[Any]], ...] = Field((), exclude=True)
+
+    @property
+    def name(self) -> str:
+        return self.label + " (grpo)" * (self.algorithm == "grpo") + (f" seed={self.seed}" if self.seed else "")
+
+    def checkpoint_of(self, point: Point) -> PlannedCheckpoint:
+        return next(checkpoint for checkpoint in self.checkpoints if checkpoint.step == point.step)
+
+
+class Arena(_Frozen):
+    """One model in one domain: the points that can be compared."""
+
+    key: str
+    model: str
+    domain: str
+    benchmarks: list[PlannedBenchmark]
+    base: Point
+    probe: str | None
+    modules: list[str]
+    """Those whose spectra are taken."""
+    trials: list[Trial] = []
+    work: tuple[InstanceOf[Work[Any]], ...] = Field((), exclude=True)
+    """The base's."""
+    probes: InstanceOf[ProbeSet] | None = Field(None, exclude=True)
+
+    def of_role(self, role: Role) -> list[PlannedBenchmark]:
+        return [benchmark for benchmark in self.benchmarks if benchmark.role == role]
+
+    def tasks(self, role: Role) -> str:
+        return ", ".join(f"{x.name} ({len(x.weights)}{', synthetic' * x.synthetic})" for x in self.of_role(role))
+
+    def with_trials(self, trials: list[Trial]) -> Self:
+        """One that it has already stays as it is. Experiments that read alike are numbered."""
+        by_key, labels, taken = dict[str, Trial](), dict[str, str](), set[tuple[str, str]]()
+        for trial in (*self.trials, *trials):
+            if trial.experiment not in labels:
+                numbered = (trial.label + f" #{number}" * (number > 1) for number in count(1))
+                labels[trial.experiment] = next(label for label in numbered if (trial.algorithm, label) not in taken)
+                taken.add((trial.algorithm, labels[trial.experiment]))
+            by_key.setdefault(trial.key, trial.model_copy(update={"label": labels[trial.experiment]}))
+        return self.model_copy(update={"trials": list(by_key.values())})
+
+
+class Plan(_Frozen):
+    name: str
+    profile: str
+    config: dict[str, Any]
+    versions: dict[str, str]
+    arenas: list[Arena]
+    rounding: list[str] = []
+    """As in its points' names."""
+    max_drop: float | None = None
+    published: bool = False
+    errors: dict[str, str] = {}
+    """Of its last run, by the key of a trial or an arena."""
+
+    @property
+    def engine_dtype(self) -> str:
+        return self.config["engine_dtype"]
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for arena in self.arenas for trial in arena.trials]
+
+    @property
+    def work(self) -> list[Work[Any]]:
+        """Without what it needs: the generations follow from the gradings."""
+        owners: list[Arena | Trial] = [*self.arenas, *self.trials]
+        return [piece for owner in owners for piece in owner.work]
+
+    def find(self, key: str) -> tuple[Arena, Trial | None]:
+        """By the key of a trial, or of an arena for its base."""
+        for arena in self.arenas:
+            trial = next((trial for trial in arena.trials if trial.key == key), None)
+            if trial or arena.key == key:
+                return arena, trial
+        raise KeyError(key)
+
+    def save(self, store: Store) -> None:
+        store.write_json(f"sweeps/{self.name}/sweep.json", self.model_dump(mode="json"))
+
+    @classmethod
+    def load(cls, store: Store, name: str) -> Self | None:
+        if (document := store.read_json(f"sweeps/{name}/sweep.json")) is None:
+            return None
+        for arena in document["arenas"]:
+            _upgrade([trial for trial in arena["trials"] if "experiment" not in trial])
+        plan = cls.model_validate(document)
+        return plan.model_copy(update={"arenas": [arena.with_trials([]) for arena in plan.arenas]})
+
+
+def _upgrade(trials: list[dict[str, Any]]) -> None:
+    """The first release stored no `experiment`, and for GRPO a dropout that it did not use.
+
+    A grid lists its experiments in the same order for every seed, which tells apart those with one description.
+    """
+    seen: Counter[str] = Counter()
+    for trial in trials:
+        trained_here = trial["checkpoints"][0].get("stored")
+        described = key_of(trial["algorithm"], trial["label"], trial["params"]) if trained_here else trial["key"]
+        seen[place := key_of(described, trial["seed"])] += 1
+        trial["experiment"] = key_of(described, seen[place])
+        if trained_here and trial["algorithm"] == "grpo" and "dropout" in trial["params"]:
+            trial["params"]["dropout"] = 0.0

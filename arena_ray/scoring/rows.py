@@ -1,0 +1,163 @@
+"""The rows of the stored tables. Each column is declared here once, or in the value that it comes from.
+
+Parquet, MLflow's metrics and the docs' reference all follow from these declarations.
+"""
+
+import json
+from dataclasses import dataclass, field, replace
+from math import nan
+from typing import Annotated
+
+from arena_ray.analysis.probe import ProbeMeasures
+from arena_ray.analysis.spectra import Spectrum
+from arena_ray.planning.plan import Arena, Point, Role, Trial
+from arena_ray.scoring.scorer import PointResult, RoleScore, Scorer
+from arena_ray.scoring.verdicts import ReplyRates
+from arena_ray.store.files import Store
+from arena_ray.work.probe import read_probe
+
+
+@dataclass(frozen=True, kw_only=True)
+class PointRow:
+    """`results.parquet`"""
+
+    model: Annotated[str, "The base model"]
+    domain: Annotated[str, "The domain"]
+    algorithm: Annotated[str, "`sft`, `grpo` or `base`"] = "base"
+    method: Annotated[str, "The method's name, or `base`"] = "base"
+    params: Annotated[str, "The method's settings, the rate, and the training settings that vary, as JSON"] = "{}"
+    seed: Annotated[int | None, "The trial's seed"] = None
+    step: Annotated[int | None, "The training step of the checkpoint"] = 0
+    variant: Annotated[str, "The variant's name"]
+    path: Annotated[str | None, "The path of an interpolation"]
+    alpha: Annotated[float | None, "How much of the update an interpolation keeps"]
+    checkpoint: Annotated[str | None, "Where the checkpoint is, as `export` takes it"] = None
+    trainable_params: Annotated[int | None, "How many parameters the method trains"] = 0
+    target: RoleScore = RoleScore()
+    general: RoleScore = RoleScore()
+    front_share: Annotated[float, "How often the point is on the front when the questions are resampled"] = nan
+    rounding_error: Annotated[float, "The noise of rounding to the engine's dtype, over the size of the update"] = nan
+    general_probe: Annotated[ProbeMeasures, "{}_general"] = ProbeMeasures()
+    target_probe: Annotated[ProbeMeasures, "{}_target"] = ProbeMeasures()
+    pareto: Annotated[bool, "Whether it is on the Pareto front of its model and domain"] = False
+    chosen: Annotated[bool, "Whether it is its trial's best point"] = False
+    final: Annotated[bool, "Whether its checkpoint is the last of its run"]
+    status: Annotated[str, "`ok`, `failed` or `pending`"] = "pending"
+    error: Annotated[str | None, "Why it failed"] = None
+    trial: Annotated[str, "The trial's key"]
+    trial_label: Annotated[str, "The trial as tables name it"] = "base"
+    point: Annotated[str, "The point's key, under which its replies are stored"]
+    point_label: Annotated[str, "The point as tables name it"]
+    variant_options: Annotated[str, "The variant's settings, as JSON"]
+    target_tasks: Annotated[str, "The target benchmarks, each with its number of questions"]
+    general_tasks: Annotated[str, "The general benchmarks, likewise"]
+
+    @property
+    def is_base(self) -> bool:
+        return self.algorithm == "base"
+
+    def score(self, role: Role) -> RoleScore:
+        return self.target if role == "target" else self.general
+
+
+def describe_point(store: Store, arena: Arena, trial: Trial | None, point: Point, last_step: int | None) -> PointRow:
+    """The columns that the plan gives."""
+    row = PointRow(
+        model=arena.model,
+        domain=arena.domain,
+        variant=point.variant,
+        path=point.path,
+        alpha=point.alpha,
+        final=point.step is None,
+        trial=arena.key,
+        point=point.key,
+        point_label=point.label,
+        variant_options=json.dumps(point.options),
+        target_tasks=arena.tasks("target"),
+        general_tasks=arena.tasks("general"),
+    )
+    if trial is None:
+        return row
+    checkpoint = trial.checkpoint_of(point)
+    return replace(
+        row,
+        algorithm=trial.algorithm,
+        method=trial.method,
+        params=json.dumps(trial.params),
+        seed=trial.seed,
+        step=point.step or last_step,
+        checkpoint=store.address(checkpoint.stored) if checkpoint.stored else checkpoint.location,
+        trainable_params=trial.trainable_params,
+        trial=trial.key,
+        trial_label=trial.label,
+    )
+
+
+def with_result(store: Store, scorer: Scorer, row: PointRow, result: PointResult) -> PointRow:
+    """The columns that the point's own results give."""
+    probe = scorer.arena.probe
+    probed = read_probe(store, row.point, probe, scorer.stamp(row.point)) if probe else {}
+    return replace(
+        row,
+        status="ok",
+        target=result.target,
+        general=result.general,
+        rounding_error=next(iter(scorer.verdicts(row.point).values())).rounding_error,
+        general_probe=probed.get("general", ProbeMeasures()),
+        target_probe=probed.get("target", ProbeMeasures()),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PooledRow(PointRow):
+    """`pooled.parquet`"""
+
+    seeds: Annotated[int, "How many seeds were averaged"]
+    target_sd: Annotated[float, "The standard deviation of their target scores"] = nan
+    general_sd: Annotated[float, "That of their general scores"] = nan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Labels:
+    """The columns by which a row of another table is joined to its trial."""
+
+    model: Annotated[str | None, "The base model"] = None
+    domain: Annotated[str | None, "The domain"] = None
+    algorithm: Annotated[str | None, "`sft`, `grpo` or `base`"] = None
+    trial: Annotated[str, "The trial's key"]
+    trial_label: Annotated[str, "The trial as tables name it"]
+    seed: Annotated[int | None, "The trial's seed"] = None
+
+    @classmethod
+    def of(cls, row: PointRow) -> "Labels":
+        return cls(**{name: getattr(row, name) for name in cls.__annotations__})
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkRow:
+    """`benchmarks.parquet`"""
+
+    labels: Annotated[Labels, "{}"]
+    point: Annotated[str, "The point's key"]
+    point_label: Annotated[str, "The point as tables name it"]
+    benchmark: Annotated[str, "The benchmark's name"]
+    role: Annotated[str, "`target` or `general`"]
+    grader: Annotated[str, "Its grader"]
+    questions: Annotated[int, "How many questions it has"]
+    score: Annotated[float, "The point's score on it, in percent"]
+    rates: Annotated[ReplyRates, "{}"]
+    response_tokens: Annotated[float, "The mean length of a reply"]
+    extras: dict[str, float] = field(default_factory=dict)
+    """A column each, for the benchmarks that have them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpectrumRow:
+    """`spectra.parquet`"""
+
+    spectrum: Annotated[Spectrum, "{}"]
+    checkpoint: Annotated[str | None, "Where the checkpoint is"]
+    labels: Annotated[Labels, "{}"]
+    method: Annotated[str, "The method's name"]
+    step: Annotated[int | None, "The training step of the checkpoint"] = None
+    final: Annotated[bool, "Whether it is the last of its run"] = True

@@ -1,0 +1,80 @@
+"""A point's stored verdicts on one benchmark, reduced to a value for each question."""
+
+import json
+from dataclasses import dataclass, field
+from math import nan
+from typing import Annotated
+
+import numpy as np
+import pyarrow as pa
+
+from arena_ray.analysis.intervals import pass_at
+from arena_ray.planning.plan import PlannedBenchmark
+from arena_ray.store.files import Store
+from arena_ray.tasks.graders.batch import mean_extras
+from arena_ray.tasks.loading import LIKELIHOOD
+from arena_ray.work.grade import verdicts_name
+
+_COLUMNS = ["score", "answered", "extras", "error", "stop_reason", "tokens", "rounding_error"]
+
+
+@dataclass(frozen=True)
+class ReplyRates:
+    truncated: Annotated[float, "Percent of replies that were cut off"] = nan
+    no_answer: Annotated[
+        float, "Percent of replies that held no answer: a lost format, perhaps, and not lost knowledge"
+    ] = nan
+    grader_errors: Annotated[
+        float, "Percent of replies that the grader failed on. They count as wrong until a later run grades them."
+    ] = nan
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    values: np.ndarray
+    """Each question's score in percent, or its mean log-probability. It is NaN where the shard is not stored."""
+    rates: ReplyRates = ReplyRates()
+    response_tokens: float = nan
+    extras: dict[str, float] = field(default_factory=dict)
+    """The benchmark's own side figures, such as `pass@4`."""
+    rounding_error: float = nan
+    failure: str | None = None
+    """Set if the grader failed on every reply, so that the values say nothing."""
+
+    @property
+    def answered(self) -> np.ndarray:
+        return ~np.isnan(self.values)
+
+
+def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, stamp: str | None) -> Verdicts:
+    """From whatever shards there are."""
+    values, tables = np.full(len(benchmark.weights), nan), []
+    for number, shard in enumerate(benchmark.shards):
+        if (table := store.read_table(verdicts_name(point_key, shard), _COLUMNS, stamp)) is not None:
+            means = table["score"].to_numpy().reshape(-1, benchmark.samples).mean(1)
+            is_last = number == len(benchmark.shards) - 1  # all others are of one size
+            start = len(values) - len(means) if is_last else number * len(means)
+            values[start : start + len(means)] = means * (1 if benchmark.grader == LIKELIHOOD else 100)
+            tables.append(table)
+    if not tables:
+        return Verdicts(values)
+    table, weights = pa.concat_tables(tables), np.array(benchmark.weights)[~np.isnan(values)]
+    graded = table["error"].null_count
+    rates = ReplyRates(
+        truncated=100 * float(np.mean(table["stop_reason"].to_numpy() == "length")),
+        no_answer=100 * float(np.mean(~table["answered"].to_numpy())),
+        grader_errors=100 * (1 - graded / len(table)),
+    )
+    failure = None if graded else f"the grader {benchmark.grader} failed on every reply: {table['error'][0]}"
+    tokens, rounding_error = float(table["tokens"].to_numpy().mean()), table["rounding_error"][0].as_py()
+    return Verdicts(values, rates, tokens, _extras(table, benchmark, weights), rounding_error, failure)
+
+
+def _extras(table: pa.Table, benchmark: PlannedBenchmark, weights: np.ndarray) -> dict[str, float]:
+    samples, scores = benchmark.samples, table["score"].to_numpy().reshape(-1, benchmark.samples)
+    extras = {"mean_logprob": float(scores.mean())} if benchmark.grader == LIKELIHOOD else {}
+    extras |= mean_extras([json.loads(text) for text in table["extras"].to_pylist()], weights.repeat(samples).tolist())
+    for k in sorted(k for k in {1, 4, 16, samples} if k <= samples > 1):
+        chances = [pass_at(k, samples, int(right)) for right in (scores >= 1).sum(1)]
+        extras[f"pass@{k}"] = 100 * float(np.average(chances, weights=weights))
+    return extras

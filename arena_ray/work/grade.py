@@ -1,0 +1,75 @@
+"""Grading: a verdict on each stored reply."""
+
+import json
+import math
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from actors.grading import GradingPool
+from arena_ray.errors import ArenaError
+from arena_ray.store.files import Store
+from arena_ray.tasks.graders import TIME_LIMIT, Verdict
+from arena_ray.tasks.graders.batch import grade_all
+from arena_ray.work import generate
+from arena_ray.work.generate import Generation
+from arena_ray.work.point_model import PointModel
+from arena_ray.work.shard import Shard
+from arena_ray.work.work import Work
+
+_ADDED = {
+    "gold": pa.string(),
+    "score": pa.float64(),
+    "answered": pa.bool_(),
+    "extras": pa.string(),
+    "error": pa.string(),
+}
+SCHEMA = pa.schema([*generate.SCHEMA, *_ADDED.items()])
+
+
+def verdicts_name(point_key: str, shard_key: str) -> str:
+    return f"verdicts/{point_key}/{shard_key}.parquet"
+
+
+@dataclass(frozen=True)
+class Grading(Work[GradingPool]):
+    model: PointModel
+    shard: Shard
+
+    runs_on = "graders"
+
+    @property
+    def name(self) -> str:
+        return verdicts_name(self.model.key, self.shard.key)
+
+    @property
+    def needs(self) -> tuple[Generation]:
+        return (Generation(self.model, self.shard),)
+
+    def is_done(self, store: Store) -> bool:
+        """A reply that the grader failed on counts as wrong for now, and is graded again by the next run."""
+        table = store.read_table(self.name, stamp=self.model.stamp(store))
+        return table is not None and table["error"].null_count == len(table)
+
+    def tools(self, store: Store) -> GradingPool:
+        return GradingPool(1, TIME_LIMIT)
+
+    def run(self, store: Store, tools: GradingPool) -> None:
+        (generation,), stamp = self.needs, self.model.stamp(store)
+        earlier = store.read_table(self.name, stamp=stamp)
+        replies = earlier if earlier is not None else store.read_table(generation.name, stamp=stamp)
+        if replies is None:
+            raise ArenaError(f"{store.address(generation.name)} is missing or torn")
+        rows, questions = replies.to_pylist(), self.shard.questions(store)
+        if not all(math.isfinite(row["mean_logprob"]) for row in rows):
+            raise ArenaError("the model's log-probabilities are not finite")
+        ungraded = [row for row in rows if earlier is None or row["error"]]
+        golds = [questions[row["question"]].gold for row in ungraded]
+        if grader := self.shard.grader:
+            graded = list(grade_all(tools, grader, zip((row["response"] for row in ungraded), golds, strict=True)))
+        else:
+            graded = [(Verdict(row["mean_logprob"]), None) for row in ungraded]
+        for row, gold, (verdict, error) in zip(ungraded, golds, graded, strict=True):
+            row.update(gold=json.dumps(gold, ensure_ascii=False), extras=json.dumps(verdict.extras))
+            row.update(score=verdict.score, answered=verdict.answered, error=error)
+        store.write_table(self.name, pa.Table.from_pylist(rows, SCHEMA), replace=earlier is not None, stamp=stamp)

@@ -1,0 +1,54 @@
+"""The model that a point stands for. It is small: an engine merges it for itself, from the untouched base."""
+
+from dataclasses import dataclass
+
+from actors.engine import Engine
+from arena_ray.models.chat import Chat
+from arena_ray.models.weights import Weights
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
+from arena_ray.updates import Updates
+from arena_ray.updates.merge import Merge, rounding_in
+from arena_ray.updates.variants import Interpolate, Variant
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.train import KeyedCheckpoint, Training
+
+RECIPE = 1  # raised by a fix that changes what an engine generates or how updates are merged
+
+
+@dataclass(frozen=True)
+class PointModel:
+    key: str
+    engine: EngineSpec
+    chat: Chat
+    tuned: tuple[KeyedCheckpoint, Variant] | None
+    """None for the base."""
+
+    @classmethod
+    def of(
+        cls, base_digest: str, engine: EngineSpec, chat: Chat, tuned: tuple[KeyedCheckpoint, Variant] | None = None
+    ) -> "PointModel":
+        """Alpha 0 is the base, and so has its key and its scores."""
+        if tuned and tuned[1].identity == Interpolate(alpha=0).identity:
+            tuned = None
+        update = (tuned[0].key, tuned[1].identity, *rounding_in(engine.dtype)) if tuned else None
+        key = key_of(RECIPE, base_digest, update, chat.key, engine.kind, engine.dtype, engine.max_length)
+        return cls(key, engine, chat, tuned)
+
+    @property
+    def made_by(self) -> tuple[Training, ...]:
+        return self.tuned[0].made_by if self.tuned else ()
+
+    def stamp(self, store: Store) -> str | None:
+        return self.tuned[0].stamp(store) if self.tuned else None
+
+    def updates(self, base: Weights) -> Updates:
+        if self.tuned is None:
+            return {}
+        keyed, variant = self.tuned
+        return variant.apply(keyed.checkpoint.updates(base=base), base)
+
+    def load_into(self, engine: Engine, base: Weights, updates: Updates) -> Merge:
+        merge = Merge(base, updates, engine.dtype, engine.device, untie=not self.engine.tied)
+        engine.load(merge, self.key)
+        return merge

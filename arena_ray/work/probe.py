@@ -1,0 +1,120 @@
+"""Probing: a point's KL from the base, and how far it moves the activations."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import zip_longest
+
+from actors.engine import Request
+from actors.transformers_engine import TransformersEngine
+from arena_ray.analysis.probe import Probe, ProbeMeasures
+from arena_ray.models.chat import Message, Renderer, Transcript
+from arena_ray.models.layout import ModelLayout
+from arena_ray.models.weights import Weights
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
+from arena_ray.tasks.task import Benchmark
+from arena_ray.work.point_model import PointModel
+from arena_ray.work.train import Training
+from arena_ray.work.work import Work
+
+RECIPE = 1
+SHORT_PROMPT_CHARACTERS = 1500
+PROBED_LAYERS = 4
+
+Prompt = tuple[Message, ...]
+
+
+@dataclass(frozen=True)
+class ProbeSet:
+    prompts: dict[str, list[Prompt]]
+    """For `target` and for `general`."""
+    tokens: int
+    modules: list[str]
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(RECIPE, self.prompts, self.tokens, self.modules)
+
+
+def probe_prompts(benchmarks: Sequence[Benchmark], count: int) -> list[Prompt]:
+    """From each benchmark in turn, passing over long prompts while there are short ones."""
+    turns = zip_longest(*(benchmark.questions[:count] for benchmark in benchmarks))
+    chats = [question.messages for turn in turns for question in turn if question]
+    prompts = [chat[: max(i for i, message in enumerate(chat) if message.role == "user") + 1] for chat in chats]
+    return sorted(prompts, key=lambda x: max(SHORT_PROMPT_CHARACTERS, sum(len(m.content) for m in x)))[:count]
+
+
+def probed_modules(layout: ModelLayout, layers: Sequence[int] | None, kinds: Sequence[str] | None) -> list[str]:
+    """Unless others are named: the module that ends a layer, in a few layers spread over the depth."""
+    spread = [(2 * i + 1) * layout.layers // (2 * PROBED_LAYERS) for i in range(PROBED_LAYERS)]
+    return layout.select(layers or spread, kinds or [layout.linears[-1].kind])
+
+
+def _name(point_key: str, probe_key: str) -> str:
+    return f"probes/{point_key}/{probe_key}.json"
+
+
+def read_probe(store: Store, point_key: str, probe_key: str, stamp: str | None) -> dict[str, ProbeMeasures]:
+    """By role; empty if the point was not probed."""
+    stored = store.read_json(_name(point_key, probe_key))
+    if stored is None or stamp not in (None, stored.get("stamp", "")):
+        return {}
+    measures = stored["measures"]
+    roles = [name.removeprefix("kl_") for name in measures if name.startswith("kl_")]
+    return {role: ProbeMeasures(*(measures[f"{x.name}_{role}"] for x in fields(ProbeMeasures))) for role in roles}
+
+
+@dataclass(frozen=True)
+class ProbeTools:
+    engine: TransformersEngine
+    base: Weights
+    by_role: dict[str, Probe]
+
+
+@dataclass(frozen=True)
+class Probing(Work[ProbeTools]):
+    model: PointModel
+    probes: ProbeSet
+    trial: str
+    """A trial's points share a task, as the base's own pass costs as much as theirs."""
+
+    runs_on = "task"
+
+    @property
+    def name(self) -> str:
+        return _name(self.model.key, self.probes.key)
+
+    @property
+    def needs(self) -> tuple[Training, ...]:
+        return self.model.made_by
+
+    @property
+    def batch(self) -> Hashable:
+        return self.trial
+
+    def is_done(self, store: Store) -> bool:
+        return bool(read_probe(store, self.model.key, self.probes.key, self.model.stamp(store)))
+
+    @contextmanager
+    def tools(self, store: Store) -> Iterator[ProbeTools]:
+        """The text is each prompt with the start of the base's greedy reply."""
+        spec, renderer = self.model.engine, Renderer(self.model.chat)
+        engine, base = replace(spec, kind="transformers").start(), Weights.of_model(spec.base.folder())
+        assert isinstance(engine, TransformersEngine)
+        self.model.load_into(engine, base, {})
+        by_role = {}
+        for role, chats in self.probes.prompts.items():
+            requests = [Request(renderer.prompt(chat), self.probes.tokens, renderer.stop) for chat in chats]
+            replies = zip(requests, engine.generate(requests), strict=True)
+            texts = [Transcript.of_reply(request.prompt, reply.tokens) for request, reply in replies]
+            by_role[role] = Probe(engine.model, texts, self.probes.modules)
+        yield ProbeTools(engine, base, by_role)
+
+    def run(self, store: Store, tools: ProbeTools) -> None:
+        updates, measures = self.model.updates(tools.base), dict[str, float]()
+        self.model.load_into(tools.engine, tools.base, updates)
+        for role, probe in tools.by_role.items():
+            measures |= {f"{name}_{role}": value for name, value in vars(probe.measure(updates, tools.base)).items()}
+        store.write_json(self.name, {"measures": measures, "stamp": self.model.stamp(store) or ""})

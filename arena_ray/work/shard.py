@@ -1,0 +1,58 @@
+"""A fixed part of a benchmark's questions, with how they are asked and graded."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from arena_ray.config.schema import Evaluation
+from arena_ray.errors import ArenaError
+from arena_ray.models.chat import Message
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
+from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.task import Benchmark, Example
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: tuple[Message, ...]
+    gold: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The questions themselves lie in the store, where the driver puts them, so that work stays small."""
+
+    key: str
+    prompts_key: str
+    """Leaves out the grading, so that another grader meets the same replies."""
+    grader: Grader | None
+    samples: int
+    temperature: float
+    max_tokens: int
+    bare_for_base: bool
+    seed: int
+
+    @property
+    def _name(self) -> str:
+        return f"questions/{self.key}.json"
+
+    def save(self, store: Store, questions: Sequence[Example]) -> None:
+        if store.read_json(self._name) is None:
+            store.write_json(self._name, {"questions": [[x.messages, x.gold] for x in questions]})
+
+    def questions(self, store: Store) -> list[Question]:
+        if (stored := store.read_json(self._name)) is None:
+            raise ArenaError(f"{store.address(self._name)} is missing or torn")
+        return [Question(tuple(Message(*turn) for turn in turns), gold) for turns, gold in stored["questions"]]
+
+
+def shards_of(benchmark: Benchmark, settings: Evaluation) -> Iterator[tuple[Shard, Sequence[Example]]]:
+    grader, temperature, bare = benchmark.grader, float(benchmark.temperature), benchmark.bare_for_base
+    decoding = benchmark.samples, temperature, benchmark.max_tokens
+    for start in range(0, len(benchmark.questions), settings.shard_size):
+        questions = benchmark.questions[start : start + settings.shard_size]
+        seed = settings.seed if temperature else 0
+        prompts_key = key_of([x.messages for x in questions], bare, (*decoding, seed) if grader else None)
+        key = key_of(prompts_key, grader and grader.key, [x.gold for x in questions])
+        yield Shard(key, prompts_key, grader, *decoding, bare, settings.seed), questions
