@@ -41,6 +41,14 @@ def test_its_tables_open_and_are_rebuilt_the_same_from_its_record(old, cli):
             assert all(now[key] == pytest.approx(was[key]) for key in steady)
 
 
+def test_its_sweep_resumes_with_nothing_to_do(old):
+    config = (old / "store/sweeps/tiny/config.json").read_text().replace("/tmp/format-1", str(old))
+    described = json.loads(config)["sweep"]
+    before = load_results("tiny", storage=old / "store").to_pylist()
+    results, done = tiny.swept(described, old / "store")
+    assert not done and [row.point for row in results.rows] == [row["point"] for row in before]
+
+
 def test_its_checkpoints_export_as_they_did(old):
     expected = json.loads((old / "logits.json").read_text())
     assert set(expected) == {path.name for path in (old / "store/checkpoints").iterdir()}

@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import peft
@@ -227,6 +229,12 @@ def swept(described, storage, *overrides):
     planned.save(store)
     (results,) = collect(store, planned)
     return results, done
+
+
+def run_cli(*arguments, before="pass"):
+    """The command line in a process of its own, which first runs the statement `before`."""
+    program = f"{before}; from arena_ray.cli import main; main()"
+    return subprocess.run([sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True)
 
 
 def weights(checkpoint):

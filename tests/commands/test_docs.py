@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,10 @@ def examples(page, language):
 @pytest.mark.parametrize("text", examples("sweeps.md", "yaml") + examples("data.md", "yaml"))
 def test_sweep_files_are_valid(text):
     assert grid.candidates(load_config(parse(text, "docs")).sweep, grid.extremes)
+
+
+def test_the_reference_is_that_of_the_code():
+    assert runpy.run_path(str(DOCS / "make_reference.py"))["columns_page"]() == (DOCS / "columns.md").read_text()
 
 
 def test_the_method_of_ones_own_and_the_python_api(cluster, base, tmp_path, monkeypatch):

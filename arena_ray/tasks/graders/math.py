@@ -2,10 +2,11 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from functools import cache, lru_cache
 from typing import Any
-from unittest.mock import patch
 
 from arena_ray.tasks.graders.verdict import ANSWERS, Verdict, last_box, own_turn
 from arena_ray.tasks.row import Row, RowError, as_text
@@ -44,6 +45,17 @@ def _literal(text: str, **_: object) -> Any:
     return sympy.Symbol(text) if text.isidentifier() else sympy.Float(text)
 
 
+@contextmanager
+def _nothing_evaluated() -> Iterator[None]:
+    from sympy.parsing import sympy_parser
+
+    own, sympy_parser.parse_expr = sympy_parser.parse_expr, _literal
+    try:
+        yield
+    finally:
+        sympy_parser.parse_expr = own
+
+
 @lru_cache(1024)
 def _parse(text: str) -> list[Any]:
     return library().parse(text, parsing_timeout=None)  # the grading process keeps the time
@@ -53,7 +65,7 @@ def grade(response: str, gold: dict[str, Any]) -> Verdict:
     """The last box if there is one, else the answer that math-verify finds in the text."""
     verify, response = library().verify, own_turn(response)
     box = last_box(response)
-    with patch("sympy.parsing.sympy_parser.parse_expr", _literal):
+    with _nothing_evaluated():
         found = _parse(response if box is None else f"\\boxed{{{box}}}")
         expected = _parse(f"\\boxed{{{gold['answer'].strip('$')}}}")
         return Verdict(float(verify(expected, found, timeout_seconds=None)), answered=bool(found))
