@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from arena_ray.errors import ArenaError, InputError
+from arena_ray.errors import ArenaError, InputError, printable
 
 app = typer.Typer(
     help="Which method, setting and amount of an update gains the most on a task and forgets the least?",
@@ -115,7 +115,8 @@ def rewind(
     checkpoint: Checkpoint,
     out: Out,
     target: Annotated[
-        list[str] | None, Option(help="A benchmark or file that it was tuned for; may be repeated.")
+        list[str] | None,
+        Option(help="A benchmark, file or {path: ..., columns: ...} that it was tuned for; may be repeated."),
     ] = None,
     general: Annotated[
         list[str] | None, Option(help="One that it should not forget. [default: ifeval,nq_open,bbh]")
@@ -177,7 +178,9 @@ def analyze(
 
 @app.command()
 def score(
-    grader: Annotated[str, Argument(help="math, choice, nq, bbh, ifeval or module:function.")],
+    grader: Annotated[
+        str, Argument(help="math, choice, label, exact, json, tool_call, nq, bbh, ifeval or module:function.")
+    ],
     file: Annotated[Path, Argument(help="Rows with `response` and the grader's gold fields.")],
     out: Annotated[Path | None, Option(help="Write a JSON line for each row.")] = None,
 ) -> None:
@@ -195,5 +198,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="arena-ray")
     except (ArenaError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

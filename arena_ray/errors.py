@@ -1,5 +1,6 @@
 """The one family of exceptions whose message is meant for the user."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -18,6 +19,12 @@ def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
     nearest = get_close_matches(str(given).lower(), choices, n=1, cutoff=0.5)
     hint = f"did you mean '{nearest[0]}'?" if nearest else f"the choices are {', '.join(choices)}"
     return InputError(f"{what} '{given}' is unknown; {hint}")
+
+
+def printable(text: object) -> str:
+    """For a terminal. What would move its cursor, colour it or reorder its text is spelt out, as in `\\x1b`."""
+    controls = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(controls, lambda found: found[0].encode("unicode_escape").decode(), str(text))
 
 
 def cause(error: BaseException) -> str:

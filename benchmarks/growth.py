@@ -14,7 +14,8 @@ import tiny
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Transcript
 from arena_ray.models.decoder import default_device, load_decoder
-from arena_ray.tasks.loading import Locations, Task
+from arena_ray.tasks.loading import Task
+from arena_ray.tasks.sources import Locations
 from arena_ray.tasks.task import DataSettings
 from arena_ray.training.examples import tokenize
 from arena_ray.training.learner import Learner
@@ -28,7 +29,7 @@ ALPHAS = [x / 10 for x in range(1, 11)]
 
 def rows(clock, count, rounds):
     """Reading, checking and tokenizing a training set of GSM8K's rows, repeated."""
-    chats, renderer = [[x._asdict() for x in row.messages] for row in inputs.gsm8k(2000).rows], inputs.renderer()
+    chats, renderer = [[x.fields() for x in row.messages] for row in inputs.gsm8k(2000).rows], inputs.renderer()
     with tempfile.TemporaryDirectory() as folder:
         path = tiny.write_rows(Path(folder, "rows.jsonl"), ({"messages": chats[n % len(chats)]} for n in range(count)))
         for _ in range(rounds):

@@ -73,7 +73,7 @@ def trl(clock, settings, steps):
     from trl import GRPOConfig, GRPOTrainer
 
     data = Dataset.from_list(
-        [{"prompt": [message._asdict() for message in row.messages]} for row in Prompts(steps).rows]
+        [{"prompt": [message.fields() for message in row.messages]} for row in Prompts(steps).rows]
     )
     options = {
         "num_generations": GROUP,

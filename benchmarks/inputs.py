@@ -5,7 +5,8 @@ from pathlib import Path
 
 from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.source import Source
-from arena_ray.tasks.loading import Locations, Task
+from arena_ray.tasks.loading import Task
+from arena_ray.tasks.sources import Locations
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -27,7 +27,7 @@ def overtrain(method, folder):
     torch.manual_seed(0)
     tokenizer, examples = AutoTokenizer.from_pretrained(inputs.MODEL), []
     for row in Task(DataSettings(name=TARGET), inputs.LOCATIONS).training_set(False).rows:
-        chat = [message._asdict() for message in row.messages]
+        chat = [message.fields() for message in row.messages]
         tokens = tokenizer.apply_chat_template(chat).input_ids
         prompt = len(tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True).input_ids)
         examples.append({"input_ids": tokens, "labels": [-100] * prompt + tokens[prompt:]})

@@ -93,6 +93,7 @@ SECTIONS = {
             "prompt": ("Do {prompt}", EVERYTHING),
             "grader": ("bbh", NOTHING),
             "limit": (8, EVERYTHING),
+            "holdout": (4, EVERYTHING),
         },
     ),
     "target.0": (

@@ -16,6 +16,7 @@ import tiny
 from arena_ray import export, load_results
 from arena_ray.planning.plan import Plan
 from arena_ray.store.files import Store
+from arena_ray.work.grade import Grading
 
 TABLES = ("results", "pooled", "benchmarks", "spectra")
 
@@ -41,12 +42,15 @@ def test_its_tables_open_and_are_rebuilt_the_same_from_its_record(old, cli):
             assert all(now[key] == pytest.approx(was[key]) for key in steady)
 
 
-def test_its_sweep_resumes_with_nothing_to_do(old):
+def test_its_sweep_resumes_with_no_training_and_no_generation(old):
     config = (old / "store/sweeps/tiny/config.json").read_text().replace("/tmp/format-1", str(old))
     described = json.loads(config)["sweep"]
     before = load_results("tiny", storage=old / "store").to_pylist()
     results, done = tiny.swept(described, old / "store")
-    assert not done and [row.point for row in results.rows] == [row["point"] for row in before]
+    assert {type(piece) for piece in done} == {Grading}  # the graders have been corrected
+    assert not tiny.swept(described, old / "store")[1] and [row.point for row in results.rows] == [
+        row["point"] for row in before
+    ]
 
 
 def test_its_checkpoints_export_as_they_did(old):

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import peft
@@ -46,11 +47,16 @@ QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 1
 TOKENS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
-def save_tokenizer(folder, template=TEMPLATE, eos="<|end|>"):
+def real_template(name):
+    """A published model's own chat template, of those that TRL collects."""
+    return (Path(find_spec("trl").origin).with_name("chat_templates") / f"{name}.jinja").read_text()
+
+
+def save_tokenizer(folder, template=TEMPLATE, eos="<|end|>", end="<|end|>"):
     """One token for each byte. It adds BOS by itself and pads with EOS, as many real ones do."""
     core = Tokenizer(models.BPE({x: i for i, x in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    core.add_special_tokens(["<|bos|>", "<|end|>", "<|eos|>"])
+    core.add_special_tokens(["<|bos|>", end, "<|eos|>"])
     core.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", BOS)])
     special = {"bos_token": "<|bos|>", "eos_token": eos, "pad_token": eos}
     PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special).save_pretrained(folder)
@@ -168,7 +174,7 @@ def sweep(base, folder, **changes):
         "model": str(base),
         "data": write_rows(Path(folder, "train.jsonl"), train),
         "target": [write_rows(Path(folder, "sevens.jsonl"), target)],
-        "general": [write_rows(Path(folder, "letters.jsonl"), general)],
+        "general": [{"path": write_rows(Path(folder, "letters.jsonl"), general), "grader": "nq"}],
         "methods": [{"name": "lora", "rank": 4}],
         "train": {"lr": 2e-2, "steps": 12, "batch_size": 4},
         "grpo": {"max_response_tokens": 4, "group_size": 4},

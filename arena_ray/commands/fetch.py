@@ -5,6 +5,7 @@ import shutil
 from arena_ray.checkpoints.checkpoint import named_base
 from arena_ray.config import grid
 from arena_ray.config.loading import Config
+from arena_ray.errors import printable
 from arena_ray.models.source import SMALL_FILES, WEIGHT_FILES, matching
 from arena_ray.planning.finder import Finder
 
@@ -25,8 +26,8 @@ def run(config: Config) -> None:
                 shutil.copyfile(file, draft / file.name)
             (draft / "COMMIT").write_text(f"{source.commit}\n")
             draft.rename(folder)
-        print(f"model {name}" + (f" at {source.commit}" if source.commit else " is on disk"))
+        print(f"model {printable(name)}" + (f" at {source.commit}" if source.commit else " is on disk"))
     for task in tasks:
-        task.fetch()
-        print(f"data {task.name}: {len(task.rows())} rows")
-    print(f"run it with --data-dir {data_dir}")
+        task.source.fetch()
+        print(f"data {printable(task.name)}: {len(task.rows())} rows")
+    print(f"run it with --data-dir {printable(data_dir)}")

@@ -7,6 +7,7 @@ from arena_ray.config.loading import Config
 from arena_ray.config.schema import Subject
 from arena_ray.planning.estimate import Cost, estimate
 from arena_ray.planning.finder import Finder
+from arena_ray.planning.reading import MARKS, Reading
 from arena_ray.report.formats import Table
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
@@ -34,6 +35,28 @@ def _cells(cost: Cost) -> list[str]:
     ]
 
 
+def _show_data(terminal: Terminal, readings: list[Reading]) -> None:
+    several = len({reading.domain for reading in readings}) > 1
+    rows = [
+        [
+            f"{x.domain}: " * several + x.name,
+            x.role,
+            f"{x.rows:,}",
+            f"{x.dropped:,}",
+            x.grader or "",
+            ", ".join(x.unused),
+        ]
+        for x in readings
+    ]
+    terminal.table(Table("data", "Data", ["data", "use", "rows", "dropped", "grader", "unused columns"], rows))
+    first_of_each_use = {(reading.domain, reading.role): reading for reading in reversed(readings)}
+    for reading in reversed(first_of_each_use.values()):
+        if reading.example and reading.role != "general":
+            marked = f", with the supervised part in {' '.join(MARKS)}" * (reading.grader in (None, "likelihood"))
+            what = "question" if reading.role == "target" else "training row"
+            terminal.say(f"A {what} of {reading.name}, as the model will see it{marked}:\n{reading.example}\n")
+
+
 def run(config: Config, store: Store, as_json: bool) -> None:
     found = estimate(Finder(config), store)
     if as_json:
@@ -43,6 +66,8 @@ def run(config: Config, store: Store, as_json: bool) -> None:
     rows = [[" ".join([*(str(getattr(x, key)) for key in axes), x.label]), *_cells(x)] for x in trials[:MAX_ROWS]]
     rows.append([f"all {len(trials)} trials", *_cells(found.totals)])
     terminal.say(f"profile {config.profile}: sweep {config.sweep.name}, in {store.uri}")
+    if found.data:
+        _show_data(terminal, found.data)
     terminal.table(Table("plan", "Plan", ["trial", *(title for title, *_ in _COLUMNS.values())], rows))
     for text in found.warnings:
         terminal.say(f"note: {text}")

@@ -34,6 +34,8 @@ def publish(store: Store, plan: Plan, terminal: Terminal) -> list[ArenaResults]:
     for arena in results:
         if arena.pooled:
             terminal.table(tables.points(arena))
+        if labels := tables.labels(arena):
+            terminal.table(labels)
         for line in answer(store, plan, arena).lines():
             terminal.say(line)
         for label, error in arena.failures():

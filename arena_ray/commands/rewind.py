@@ -16,6 +16,7 @@ from arena_ray.checkpoints.export import export, require_exportable
 from arena_ray.commands.sweep import compute
 from arena_ray.config.grid import one_variant
 from arena_ray.config.loading import Config, load_config
+from arena_ray.config.parsing import parse
 from arena_ray.errors import ArenaError
 from arena_ray.planning.checks import checked_candidates
 from arena_ray.planning.finder import Finder
@@ -55,8 +56,8 @@ def describe(
         "model": checkpoint.base.name,
         "domain": "rewind",
         "checkpoints": [{"path": path, "base": checkpoint.base.name, "name": checkpoint.method_name}],
-        "target": _names(target),
-        "general": _names(general) or list(GENERAL),
+        "target": _entries(target, "--target"),
+        "general": _entries(general, "--general") or list(GENERAL),
         "chat": {
             "tokenizer": chat.tokenizer.name,
             "template": chat.template,
@@ -77,8 +78,17 @@ def describe(
     return load_config(sweep, profile or ("gpu" if gpu else "cpu"), overrides, data_dir)
 
 
-def _names(given: Sequence[str]) -> list[str]:
-    return [name.strip() for text in given for name in ([text] if Path(text).exists() else text.split(","))]
+def _entries(given: Sequence[str], flag: str) -> list[Any]:
+    """Each is a path, names with commas between them, or YAML as in a sweep file."""
+    entries: list[Any] = []
+    for text in given:
+        if os.path.exists(text):
+            entries.append(text)
+        elif text.lstrip().startswith(("{", "[")):
+            entries += found if isinstance(found := parse(text, flag), list) else [found]
+        else:
+            entries += [name.strip() for name in text.split(",")]
+    return entries
 
 
 def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:

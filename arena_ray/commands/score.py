@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from actors.grading import GradingPool
+from arena_ray.analysis.labels import confusions, macro_f1
 from arena_ray.errors import ArenaError, InputError
 from arena_ray.store.writing import write_whole
 from arena_ray.tasks.files import read_rows
 from arena_ray.tasks.graders import TIME_LIMIT, Grader, Verdict
 from arena_ray.tasks.graders.batch import grade_all, mean_extras, weight_of
+from arena_ray.tasks.options import with_options
 from arena_ray.tasks.row import RowError, as_text, is_blank
 
 MAX_PROCESSES = 8
@@ -26,7 +28,7 @@ def run(name: str, file: Path, out: Path | None) -> dict[str, Any]:
         raise InputError(f"{file} has no rows")
     if out and (out.resolve() == file.resolve() or not out.parent.is_dir()):
         raise InputError(f"--out {out} must be another file than the input, in a folder that exists")
-    for row in rows:
+    for row in grader.completed(with_options(rows) if name == "choice" else rows):
         try:
             response = row.first("response")
             text = (
@@ -56,6 +58,9 @@ def run(name: str, file: Path, out: Path | None) -> dict[str, Any]:
             by_task[str(row["task"])].append(100 * verdict.score)
         tasks = {task: np.mean(scores) for task, scores in by_task.items()}
         summary |= {"accuracy": np.mean(list(tasks.values())), "tasks": tasks}
+    if name == "label":
+        pairs = [(gold["answer"], verdict.label) for (_, gold), verdict in zip(replies, verdicts, strict=True)]
+        summary |= {"macro_f1": macro_f1(pairs), "confusions": [vars(found) for found in confusions(pairs)]}
     summary |= mean_extras([x.extras for x in verdicts], weights)
     return summary | {"no_answer": sum(not x.answered for x in verdicts), "errors": sum(map(bool, errors))}
 

@@ -13,7 +13,7 @@ from arena_ray.config.parsing import MAX_CHARACTERS, parse
 from arena_ray.config.schema import Sweep
 from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
-from arena_ray.tasks.loading import Locations
+from arena_ray.tasks.sources import Locations
 from arena_ray.training.settings import ALGORITHMS
 
 SHIPPED = Path(str(files("sweeps")))
@@ -58,7 +58,8 @@ def load_config(
     folders = tuple(file.parent for file, _ in reversed(sweeps) if file.parent != SHIPPED)
     for folder in folders:
         plugins.search_also(folder)
-    merged.setdefault("domain", "custom" if merged.get("target") else "math")
+    holds_out = isinstance(merged.get("data"), dict) and merged["data"].get("holdout")
+    merged.setdefault("domain", "custom" if merged.get("target") or holds_out else "math")
     checked = validate(Sweep, _spelt_out(merged), also=("train", "extends", "profiles"))
     for override in overrides:
         _require_effect(override.partition("=")[0].strip(), checked)

@@ -99,5 +99,19 @@ class Sweep(Settings):
     """Whether the report shows the paper's own figures beside this sweep's."""
 
     @property
+    def has_own_target(self) -> bool:
+        return self.target is not None or bool(self.data and self.data.holdout)
+
+    def stand_in_targets(self, domain: str) -> str | None:
+        """A warning, if it trains on a user's data and is scored on a domain's own benchmarks."""
+        if not (self.data and self.data.path) or self.has_own_target or domain not in self.domains:
+            return None
+        names = ", ".join(str(settings.name or settings.path) for settings in self.domains[domain].target)
+        return (
+            f"The target is not your task: this sweep trains on {self.data.path} and scores the profile's {names}. "
+            "To score your own task, add `holdout: 300` to `data`, or name a `target`."
+        )
+
+    @property
     def searches(self) -> bool:
         return self.search == "optuna"

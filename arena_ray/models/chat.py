@@ -1,25 +1,24 @@
 """The one renderer that makes the tokens for SFT, for rollouts and for evaluation."""
 
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from jinja2 import TemplateError
 
 from arena_ray.errors import InputError, cause
-from arena_ray.models.source import Source, read_json
+from arena_ray.models.message import Message
+from arena_ray.models.source import Source, matching, read_json
+from arena_ray.models.thinking import CLOSE, OPEN, split_thinking, think_opening
 from arena_ray.store.keys import key_of
 
 PLAIN = "plain"
 TEMPLATE_DATE = date(2024, 7, 26)  # what Llama 3's template says when it has no clock
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
+MARK = "@reply@"
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,24 @@ class Chat:
                     return ids if isinstance(ids, list) else [ids]
         return []
 
+    @cached_property
+    def think_opening(self) -> str:
+        """What its prompts end with. Most templates know of no thinking, which shows without loading a tokenizer."""
+        files = matching(self.tokenizer.folder(weights=False), ("chat_template.jinja", "tokenizer_config.json"))
+        texts = [self.template] if self.template else [file.read_text(encoding="utf-8") for file in files]
+        return (
+            think_opening(Renderer(self).text([Message("user", "?")]))
+            if any(CLOSE in x or OPEN in x for x in texts)
+            else ""
+        )
+
+    def revision_for(self, conversations: Iterable[Sequence[Message]]) -> tuple[str, ...]:
+        """Joins the key of whatever is made from their transcripts, if the first release gave those a wrong block."""
+        if not self.think_opening:
+            return ()
+        thinks = any(CLOSE in turn.content for turns in conversations for turn in turns if turn.is_target)
+        return ("one think block",) if thinks or CLOSE not in self.think_opening else ()
+
 
 class Renderer:
     def __init__(self, chat: Chat) -> None:
@@ -87,17 +104,27 @@ class Renderer:
     def prompt(self, messages: Sequence[Message], bare_for_base: bool = False) -> tuple[int, ...]:
         if bare_for_base and not self.instruct:
             return tuple(self.tokenizer.encode(messages[-1].content))
-        return self._encode(self._text(messages))
+        return self._encode(self.text(messages))
+
+    def tokens_past(self, limit: int, messages: Sequence[Message], bare_for_base: bool = False) -> int | None:
+        """The length of a prompt, or of a whole conversation, if it reaches the limit."""
+        if messages[-1].role == "assistant":
+            length = max(len(transcript.tokens) for transcript in self.transcripts(messages))
+        elif 2 * len(self.text(messages).encode()) < limit:  # far too short to need counting
+            return None
+        else:
+            length = len(self.prompt(messages, bare_for_base))
+        return length if length >= limit else None
 
     def transcripts(self, messages: Sequence[Message]) -> list[Transcript]:
-        """Every assistant turn after exactly the prompt that it would be generated from, with its stop token.
+        """Every supervised turn after exactly the prompt that it would be generated from, with its stop token.
 
         Turns share a transcript for as long as the template leaves the earlier ones as they were.
         """
         found: list[Transcript] = []
         for turn, message in enumerate(messages):
-            if message.role == "assistant":
-                prompt, reply = self._turn(messages[:turn], message.content)
+            if message.is_target:
+                prompt, reply = self._turn(messages[:turn], message)
                 continues = found and prompt[: len(found[-1].tokens)] == found[-1].tokens
                 spans = found.pop().spans if continues else ()
                 found.append(Transcript(prompt + reply, (*spans, (len(prompt), len(prompt) + len(reply)))))
@@ -110,36 +137,98 @@ class Renderer:
 
     def reply(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
         """The text to grade. Where the template opened the think tag, the reply is shown as having opened it."""
-        thinks = self.tokenizer.decode(list(prompt[-16:])).rstrip().endswith("<think>")
-        return "<think>" * thinks + self.decode(tokens)
+        thinks = self.tokenizer.decode(list(prompt[-16:])).rstrip().endswith(OPEN)
+        return OPEN * thinks + self.decode(tokens)
 
-    def _turn(self, history: Sequence[Message], answer: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        text = self._text(history)
+    def _turn(self, history: Sequence[Message], message: Message) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        text, answer, end = self.text(history), message.content, self.end
+        if message.details or think_opening(text):
+            text, answer, end = self._as_the_template_writes(history, message, text)
         prompt, joined = self._encode(text), self._encode(text + " " * self._plain + answer)
         if joined[: len(prompt)] == prompt:
             reply = joined[len(prompt) :]
         else:  # a token spans the boundary, which no model could generate after this prompt
             reply = tuple(self.tokenizer.encode(answer, add_special_tokens=False))
-        reply += (self.end,)
+        reply += (end,)
         if _visible(self.decode(reply)) != _visible(answer):
             raise InputError(f"the tokenizer does not give back the reply {answer[:60]!r}")
         return prompt, reply
 
-    def _text(self, messages: Sequence[Message], open_turn: bool = True) -> str:
-        if self.chat.system is not None and messages[0].role != "system":
-            messages = [Message("system", self.chat.system), *messages]
+    def _as_the_template_writes(
+        self, history: Sequence[Message], message: Message, prompt: str
+    ) -> tuple[str, str, int]:
+        """The prompt, the reply and its stop token, for a turn with tool calls or a think block. It has at most one."""
+        reasoning, said = split_thinking(message.content)
+        reasoning = message.fields().get("reasoning_content") or reasoning
+        if reasoning:
+            prompt = self.text(history, enable_thinking=True)
+        opening = think_opening(prompt)
+        start, is_open = prompt.removesuffix(opening), bool(opening) and CLOSE not in opening
+        turn, end = message.changed(content=said, reasoning_content=None), self.end
+        if message.calls:
+            said, end = self._written(history, turn, start, thinking=bool(reasoning))
+            said = re.sub(rf"\A\s*(?:{OPEN}\s*)?{CLOSE}\s*", "", said)
+        if not reasoning:
+            return prompt, f"\n{CLOSE}\n\n" * is_open + said, end
+        whole, _ = self._written(history, turn.changed(reasoning_content=reasoning), start, thinking=True)
+        if reasoning not in whole:  # many templates drop it, as they are written for a conversation's past turns
+            whole = f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{said}"
+        return (prompt, whole.lstrip().removeprefix(OPEN).lstrip(), end) if is_open else (start, whole, end)
+
+    def _written(self, history: Sequence[Message], turn: Message, start: str, thinking: bool) -> tuple[str, int]:
+        """What the template writes for a turn after the prompt `start`, up to the token that stops it."""
         if self._plain:
-            forms = {"system": "{}\n\n", "user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
-            return "".join(forms[role].format(content) for role, content in messages) + "Answer:"
+            return turn.content, self.end
+        arguments = {"enable_thinking": True} if thinking else {}
+        whole = self.text([*history, turn], open_turn=False, **arguments)
+        if not whole.startswith(start):  # it lays out the earlier turns differently once a reply follows them
+            start = self.text([*history, Message("assistant", MARK)], open_turn=False, **arguments).partition(MARK)[0]
+            if not whole.startswith(start := start.removesuffix(think_opening(start))):
+                raise InputError("the chat template does not write this reply after the prompt that it would follow")
+        written = whole[len(start) :]
+        stops = [(written.find(text), stop) for stop in self.stop if (text := self.tokenizer.decode([stop])) in written]
+        place, stop = min(stops, default=(len(written.rstrip()), self.end))
+        return written[:place], stop if self.instruct else self.end
+
+    def text(self, messages: Sequence[Message], open_turn: bool = True, **arguments: Any) -> str:
+        turns = [message.fields() for message in messages]
+        tools = turns[0].pop("tools", None)
+        if self.chat.system is not None and messages[0].role != "system":
+            turns.insert(0, {"role": "system", "content": self.chat.system})
+        used = {"tools": tools, "tool calls": any(message.calls for message in messages)}
+        used["tool results"] = any(message.role == "tool" for message in messages)
+        for part in (part for part, is_used in used.items() if is_used and part not in self._tool_parts):
+            raise InputError(f"the chat template leaves out its {part}: set chat.template to one that shows them")
+        return _plain_text(turns) if self._plain else self._templated(turns, tools, open_turn, arguments)
+
+    @cached_property
+    def _tool_parts(self) -> set[str]:
+        """Those that it shows. A template that knows nothing of tools leaves them out without a word."""
+        tool = {"name": "the_offer", "description": "", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": "call12345", "type": "function", "function": {"name": "the_call", "arguments": {}}}
+        turns: list[dict[str, Any]] = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "the_result", "tool_call_id": call["id"], "name": "the_call"},
+        ]
+        text = "" if self._plain else self._templated(turns, [{"type": "function", "function": tool}], True, {})
+        marks = {"tools": "the_offer", "tool calls": "the_call", "tool results": "the_result"}
+        return {part for part, mark in marks.items() if mark in text}
+
+    def _templated(self, turns: list[dict[str, Any]], tools: Any, open_turn: bool, arguments: dict[str, Any]) -> str:
+        for turn in turns:
+            if "reasoning_content" in turn:
+                turn["thinking"] = turn["reasoning_content"]  # as some templates call it
+        fixed = {"enable_thinking": False, "strftime_now": TEMPLATE_DATE.strftime}
         try:
             return self.tokenizer.apply_chat_template(
-                [message._asdict() for message in messages],
+                turns,
                 chat_template=self.chat.template,
                 add_generation_prompt=open_turn,
                 tokenize=False,
-                **{"enable_thinking": False, "strftime_now": TEMPLATE_DATE.strftime, **self.chat.arguments},
+                **fixed | self.chat.arguments | arguments | ({"tools": tools} if tools else {}),
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template failed: {error}") from error
 
     def _encode(self, text: str) -> tuple[int, ...]:
@@ -148,9 +237,14 @@ class Renderer:
     def _closing_token(self) -> int | None:
         if self._plain:
             return None
-        text = self._text([Message("user", "?"), Message("assistant", "@reply@")], open_turn=False)
-        after = self._encode(text.rpartition("@reply@")[2])
+        text = self.text([Message("user", "?"), Message("assistant", MARK)], open_turn=False)
+        after = self._encode(text.rpartition(MARK)[2])
         return next((token for token in after if token in self.tokenizer.added_tokens_decoder), None)
+
+
+def _plain_text(turns: Sequence[dict[str, Any]]) -> str:
+    forms = {"system": "{}\n\n", "user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
+    return "".join(forms[turn["role"]].format(turn["content"]) for turn in turns) + "Answer:"
 
 
 def _visible(text: str) -> str:

@@ -11,6 +11,7 @@ from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
 from arena_ray.planning.planner import plan_arena, plan_trial
 from arena_ray.planning.rates import Rates
+from arena_ray.planning.reading import Reading, read_data
 from arena_ray.store.files import Store
 from arena_ray.tasks.hub import UnreachableError
 from arena_ray.training import memory
@@ -69,6 +70,7 @@ class Estimate:
     storage: str
     trials: list[TrialCost]
     totals: Cost
+    data: list[Reading]
     warnings: list[str]
     assumptions: list[str]
 
@@ -104,10 +106,21 @@ def estimate(finder: Finder, store: Store) -> Estimate:
         )
     if sweep.checkpoints:
         warnings.append(f"{len(sweep.checkpoints)} checkpoints from elsewhere are scored too, and are not counted here")
+    readings: list[Reading] = []
+    for domain, model in {subject.domain: subject.model for subject in reversed(grid.subjects(sweep))}.items():
+        found, about_them = read_data(finder, candidates, domain, model)
+        readings, warnings = found + readings, about_them + warnings
     totals = _total(trials, (sweep.trials or 0) / len(trials) if sweep.searches else 1)
     assumptions = [*dict.fromkeys(map(str, rates.values())), *ASSUMPTIONS]
     return Estimate(
-        sweep.name, finder.config.profile, store.uri, trials, totals, list(dict.fromkeys(warnings)), assumptions
+        sweep.name,
+        finder.config.profile,
+        store.uri,
+        trials,
+        totals,
+        readings,
+        list(dict.fromkeys(warnings)),
+        assumptions,
     )
 
 

@@ -12,7 +12,7 @@ from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source
 from arena_ray.planning.plan import Role
 from arena_ray.tasks.loading import Task
-from arena_ray.tasks.task import Benchmark, BenchmarkSettings, TrainingSet
+from arena_ray.tasks.task import Benchmark, TaskSettings, TrainingSet
 from arena_ray.training.settings import Grpo, Train
 
 
@@ -53,24 +53,30 @@ class Finder:
         return Path(path).read_text(encoding="utf-8-sig")
 
     def domain(self, name: str) -> Domain:
-        """The sweep's own `data` and `target` win over the named domain's."""
+        """The sweep's own `data` and `target` win over the named domain's, and so do rows held out of its own data."""
         sweep = self.sweep
-        if name not in sweep.domains and sweep.target is None:
+        if name not in sweep.domains and not sweep.has_own_target:
             raise unknown("domain", name, sweep.domains)
         named = sweep.domains.get(name, Domain())
-        return Domain(data=sweep.data or named.data, target=named.target if sweep.target is None else sweep.target)
+        return Domain(
+            data=sweep.data or named.data, target=sweep.target or () if sweep.has_own_target else named.target
+        )
+
+    def _targets(self, domain: str) -> list[TaskSettings]:
+        chosen = self.domain(domain)
+        return [*([chosen.data] if chosen.data and chosen.data.holdout else []), *chosen.target]
 
     def tasks(self, domain: str) -> list[Task]:
         """Their names and paths are checked; their rows are not read."""
-        chosen = self.domain(domain)
-        if self.sweep.methods and not (chosen.data and chosen.target):
+        chosen, targets = self.domain(domain), self._targets(domain)
+        if self.sweep.methods and not (chosen.data and targets):
             raise InputError(
                 f"the domain '{domain}' has no {'target' if chosen.data else 'data'}: set it in the sweep file"
             )
-        data = [chosen.data] if chosen.data and self.sweep.methods else []
+        data = [chosen.data] if chosen.data and (self.sweep.methods or chosen.data.holdout) else []
         return [Task(settings, self._locations) for settings in (*data, *chosen.target, *self.sweep.general)]
 
-    def _benchmark(self, settings: BenchmarkSettings) -> Benchmark:
+    def _benchmark(self, settings: TaskSettings) -> Benchmark:
         if (key := settings.model_dump_json()) not in self._benchmarks:
             caps = self.sweep.eval
             self._benchmarks[key] = Task(settings, self._locations).benchmark(caps.limit, caps.max_tokens, caps.samples)
@@ -78,7 +84,7 @@ class Finder:
 
     def benchmarks(self, domain: str) -> dict[Role, list[Benchmark]]:
         return {
-            "target": [self._benchmark(settings) for settings in self.domain(domain).target],
+            "target": [self._benchmark(settings) for settings in self._targets(domain)],
             "general": [self._benchmark(settings) for settings in self.sweep.general],
         }
 

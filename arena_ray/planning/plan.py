@@ -94,6 +94,8 @@ class Arena(_Frozen):
     probe: str | None
     modules: list[str]
     """Those whose spectra are taken."""
+    warning: str | None = None
+    """What whoever reads its answer must know."""
     trials: list[Trial] = []
     work: tuple[InstanceOf[Work[Any]], ...] = Field((), exclude=True)
     """The base's."""

@@ -14,7 +14,7 @@ from arena_ray.planning.inputs import Inputs, Outside
 from arena_ray.planning.plan import Arena, Plan, PlannedBenchmark, PlannedCheckpoint, Point, Trial
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.loading import LIKELIHOOD
+from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.training.job import Job
 from arena_ray.training.settings import Train
 from arena_ray.updates.merge import rounding_in
@@ -26,7 +26,7 @@ from arena_ray.work.grade import Grading
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.probe import ProbeSet, Probing, probe_prompts, probed_modules
 from arena_ray.work.shard import shards_of
-from arena_ray.work.train import KeyedCheckpoint, Training, examples_key, training_key
+from arena_ray.work.train import KeyedCheckpoint, Training, examples_key, training_key, validation_key
 from arena_ray.work.work import Work
 
 
@@ -66,7 +66,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     benchmarks, work = [], []
     with_roles = [(role, benchmark) for role, group in by_role.items() for benchmark in group]
     for role, benchmark in with_roles:
-        shards = [shard for shard, _ in shards_of(benchmark, settings)]
+        shards = [shard for shard, _ in shards_of(benchmark, settings, base.chat)]
         work += [Grading(base_model, shard) for shard in shards]
         benchmarks.append(
             PlannedBenchmark(
@@ -96,6 +96,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
         base=Point(key=base_model.key, label="base", variant="base", alpha=0.0),
         probe=probes.key if probes else None,
         modules=modules if analysis.spectra else [],
+        warning=inputs.config.sweep.stand_in_targets(domain),
         work=tuple(work),
         probes=probes,
     )
@@ -215,6 +216,7 @@ def _job(inputs: Inputs, store: Store, candidate: Candidate, settings: Train) ->
         settings=settings,
         seed=candidate.subject.seed,
         examples=f"examples/{examples_key(data, base.chat, settings)}.parquet",
+        validation=f"examples/{validation_key(data, base.chat, settings)}.parquet" if data.validation else None,
         engine_dtype=inputs.config.sweep.engine_dtype,
         grader=data.grader,
         start=outside.checkpoint if outside else sft,

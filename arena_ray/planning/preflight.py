@@ -3,20 +3,22 @@
 from collections.abc import Callable
 from importlib.util import find_spec
 
+import pyarrow as pa
+
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat, Renderer
+from arena_ray.models.message import Message
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.plan import Arena, Trial
+from arena_ray.planning.reading import warnings_about
 from arena_ray.store.files import Store
-from arena_ray.tasks.overlap import overlap
-from arena_ray.tasks.task import Benchmark
-from arena_ray.training.examples import length_limit, tokenize
+from arena_ray.tasks.task import Benchmark, Example, TrainingSet
+from arena_ray.tasks.turns import read_calls
+from arena_ray.training.examples import length_limit, longest, tokenize
 from arena_ray.training.job import Job
 from arena_ray.work.shard import shards_of
 from arena_ray.work.train import Training
 from arena_ray.work.work import missing
-
-LONGEST_CHECKED = 16
 
 
 class Preflight:
@@ -38,14 +40,19 @@ class Preflight:
         if sweep.engine == "vllm":
             _require("vllm", "engine: vllm")
         renderer, context = self._renderer(base.chat), min(sweep.eval.max_length, base.layout.context or 2**30)
+        if arena.warning:
+            self._say(f"warning: {arena.warning}")
         for benchmark in self._benchmarks(arena):
             if benchmark.dropped:
                 self._say(f"{benchmark.name}: dropped {benchmark.dropped} rows with an empty question or answer")
-            by_length = sorted(benchmark.questions, key=lambda x: sum(len(message.content) for message in x.messages))
-            for question in by_length[-LONGEST_CHECKED:]:
-                if (tokens := len(renderer.prompt(question.messages, benchmark.bare_for_base))) >= context:
-                    raise InputError(f"{question.origin}: its {tokens} tokens do not fit the context of {context}")
-            for shard, questions in shards_of(benchmark, sweep.eval):
+            if benchmark.unused and not benchmark.synthetic:
+                self._say(f"{benchmark.name}: unused columns: {', '.join(benchmark.unused)}")
+            for question in benchmark.questions:
+                try:
+                    _check_question(question, benchmark, renderer, context)
+                except InputError as error:
+                    raise InputError(f"{question.origin}: {error}") from error
+            for shard, questions in shards_of(benchmark, sweep.eval, base.chat):
                 shard.save(self._store, questions)
 
     def prepare_trial(self, arena: Arena, trial: Trial) -> None:
@@ -71,16 +78,40 @@ class Preflight:
 
     def _tokenize(self, job: Job, arena: Arena) -> int:
         data, limit = self._inputs.training_set(arena.domain, job.settings), length_limit(job.settings)
-        if (table := self._store.read_table(job.examples, ["gold"])) is None:
-            table = tokenize(data, self._renderer(job.chat), job.settings)
-            self._store.write_table(job.examples, table)
+        context = self._inputs.bases[arena.model].layout.context
+        table = self._stored_tokens(job.examples, data, job, context)
+        if job.validation:
+            self._stored_tokens(job.validation, data.held_out(), job, context)
         if not len(table):
             raise InputError(f"{data.name}: all {len(data.rows)} rows are longer than the limit of {limit} tokens")
         dropped = f"{len(data.rows) - len(table)} longer than {limit} tokens and {data.dropped} with an empty cell"
         self._say(f"{data.name}: {len(table)} rows for {job.settings.algorithm}; dropped {dropped}")
-        for name, rows in overlap(data, self._benchmarks(arena)).items():
-            self._say(f"warning: {len(rows)} training rows also occur in {name}, such as {rows[0]}")
+        if data.unused:
+            self._say(f"{data.name}: unused columns: {', '.join(data.unused)}")
+        for text in warnings_about(data, self._benchmarks(arena), job.chat):
+            self._say(f"warning: {text}")
         return len(table)
+
+    def _stored_tokens(self, name: str, data: TrainingSet, job: Job, context: int | None) -> pa.Table:
+        """Stored ones may be another model's, with the same tokenizer and a longer context."""
+        table = self._store.read_table(name, ["tokens"])
+        if table is None or (context and longest(table) >= context):
+            table = tokenize(data, self._renderer(job.chat), job.settings, context)
+            self._store.write_table(name, table)
+        return table
+
+
+def _check_question(question: Example, benchmark: Benchmark, renderer: Renderer, context: int) -> None:
+    if tokens := renderer.tokens_past(context, question.messages, benchmark.bare_for_base):
+        raise InputError(f"its {tokens} tokens do not fit the context of {context}")
+    if benchmark.grader and benchmark.grader.name == "tool_call" and question.gold["calls"]:
+        reply = Message.of("assistant", "", tool_calls=read_calls(question.gold["calls"]))
+        *_, written = renderer.transcripts([*question.messages, reply])
+        text = renderer.decode(written.tokens[written.spans[-1][0] :])
+        if not benchmark.grader.score(text, question.gold):
+            raise InputError(
+                f"the grader tool_call cannot read calls as this chat template writes them: {text[:200]!r}"
+            )
 
 
 def _require(module: str, setting: str) -> None:

@@ -32,11 +32,6 @@ class Answer:
 def answer(store: Store, plan: Plan, results: ArenaResults) -> Answer:
     if not (candidates := [row for row in results.pooled if not row.is_base and row.final]):
         return Answer(["No point has been scored, so there is nothing to recommend."])
-    of_base = _generated_by_base(results)
-    cut = sum(row.rates.truncated * row.questions for row in of_base) / max(1, sum(row.questions for row in of_base))
-    if cut > MOST:
-        advice = "so its scores say little and no point is recommended. Raise max_tokens."
-        return Answer([f"{cut:.0f}% of the base's replies were cut off, {advice}"])
     best = best_row(candidates, plan.max_drop)
     found = f"{trial_name(best)} at {point_name(best)}, which changes {_changes(best.target.delta, best.general.delta)}"
     if plan.max_drop is not None and best.general.select_delta < -plan.max_drop - 1e-9:
@@ -63,6 +58,8 @@ def _changes(target: Change, general: Change) -> str:
 
 
 def _caveats(plan: Plan, results: ArenaResults, best: PointRow) -> Iterator[str]:
+    if results.arena.warning:
+        yield results.arena.warning
     if best.target.rest_delta.lo <= 0:
         yield "There its gain over the base cannot be told from noise."
     if plan.max_drop is not None and best.general.rest_delta.value < -plan.max_drop:

@@ -7,6 +7,7 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from arena_ray.errors import printable
 from arena_ray.events import Event, Failed, Graded, Note, Stepped
 from arena_ray.planning.plan import Plan
 from arena_ray.report.naming import number
@@ -71,12 +72,18 @@ class LiveProgress:
     def _show_step(self, event: Stepped, name: str) -> None:
         key, last = event.owner, event.step == event.steps
         metric = next((f"{x} {event.metrics[x]:.3f}" for x in ("reward", "loss") if x in event.metrics), "SFT start")
+        if validated := "validation_loss" in event.metrics:
+            metric += f", validation loss {event.metrics['validation_loss']:.3f}"
         if key not in self._bars:
-            self._bars[key] = self._progress.add_task(name)
+            self._bars[key] = self._progress.add_task(printable(name))
         self._progress.update(
-            self._bars[key], description=name + metric, completed=event.step, total=event.steps, visible=not last
+            self._bars[key],
+            description=printable(name + metric),
+            completed=event.step,
+            total=event.steps,
+            visible=not last,
         )
-        if last or (not self._has_bars and time.monotonic() > self._said_at.get(key, 0) + LINE_SECONDS):
+        if last or validated or (not self._has_bars and time.monotonic() > self._said_at.get(key, 0) + LINE_SECONDS):
             self._said_at[key] = time.monotonic()
             self._say(f"{'trained' if last else 'training'} {name}step {event.step}/{event.steps}: {metric}")
 

@@ -1,6 +1,7 @@
 """The report's tables."""
 
 import csv
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.resources import files
@@ -135,6 +136,18 @@ def benchmarks(results: ArenaResults) -> Table:
     note = "In brackets: the percentage of replies that were cut off / that held no answer. Graders: "
     note += ", ".join(f"{x.name} by {x.grader}" for x in described) + f". {tasks(results.arena)}"
     return Table("benchmarks", "Each benchmark", ["trial", "point", *(x.name for x in described)], rows, note)
+
+
+def labels(results: ArenaResults) -> Table | None:
+    """For the base and each trial's best point."""
+    shown, rows = {row.point: row for row in results.rows if row.is_base or row.chosen}, []
+    for row in results.benchmarks:
+        if row.confusions is not None and (point := shown.get(row.point)):
+            mistakes = [f"{x['gold']} as {x['given']} ({x['count']})" for x in json.loads(row.confusions)[:3]]
+            name = f"{trial_name(point)}{f' seed={point.seed}' if point.seed else ''} {point_name(point)}".strip()
+            rows.append([name, row.benchmark, number(row.score), number(row.extras["macro_f1"]), ", ".join(mistakes)])
+    header = ["point", "benchmark", "accuracy", "macro-F1", "most often mistaken"]
+    return Table("labels", "Labels", header, rows) if rows else None
 
 
 def _measures(results: ArenaResults) -> dict[str, list[tuple[float, float]]]:

@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
+from arena_ray.errors import printable
 from arena_ray.report.formats import Table
 
 
@@ -48,14 +49,14 @@ class Terminal:
             self._stack.enter_context(redirect_stderr(file))
 
     def say(self, text: str) -> None:
-        self.console.print("".join(x if x.isprintable() or x == "\n" else " " for x in text), soft_wrap=True)
+        self.console.print(printable(text), soft_wrap=True)
 
     def table(self, table: Table) -> None:
         drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for place, title in enumerate(table.header):
-            drawn.add_column(title, justify="left" if place < 2 else "right", overflow="fold")
+            drawn.add_column(printable(title), justify="left" if place < 2 else "right", overflow="fold")
         for place, row in enumerate(table.rows):
-            drawn.add_row(*row, style="bold" if place in table.marked else None)
+            drawn.add_row(*map(printable, row), style="bold" if place in table.marked else None)
         self.console.print(drawn)
         if table.note:
             self.say(table.note + "\n")

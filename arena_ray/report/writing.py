@@ -84,6 +84,7 @@ def _blocks(
     pictures = Curves(results, best).pictures()
     yield next(pictures, None)
     yield tables.points(results, full=True)
+    yield tables.labels(results)
     yield tables.fronts(results) if results.arena.tasks("target") else None
     yield from pictures
     if results.spectra:

@@ -1,5 +1,6 @@
 """A sweep's results, from its plan and the store."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -120,6 +121,7 @@ def _benchmark_rows(scorer: Scorer, row: PointRow, result: PointResult) -> Itera
             score=scorer.benchmark_score(result, benchmark.name, benchmark.weights),
             rates=verdicts.rates,
             response_tokens=verdicts.response_tokens,
+            confusions=json.dumps(list(map(vars, verdicts.confusions))) if benchmark.grader == "label" else None,
             extras=verdicts.extras,
         )
 

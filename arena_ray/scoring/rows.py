@@ -147,6 +147,7 @@ class BenchmarkRow:
     score: Annotated[float, "The point's score on it, in percent"]
     rates: Annotated[ReplyRates, "{}"]
     response_tokens: Annotated[float, "The mean length of a reply"]
+    confusions: Annotated[str | None, "For labels, the commonest mistakes as JSON: `gold`, `given` and `count`"] = None
     extras: dict[str, float] = field(default_factory=dict)
     """A column each, for the benchmarks that have them."""
 

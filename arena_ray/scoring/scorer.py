@@ -12,7 +12,7 @@ from arena_ray.analysis.intervals import Bootstrap, PerQuestion, Scale
 from arena_ray.planning.plan import ROLES, Arena, Role
 from arena_ray.scoring.verdicts import ReplyRates, Verdicts, read_verdicts
 from arena_ray.store.files import Store
-from arena_ray.tasks.loading import LIKELIHOOD
+from arena_ray.tasks.graders.inference import LIKELIHOOD
 
 
 @dataclass(frozen=True)

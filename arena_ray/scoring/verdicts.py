@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from arena_ray.analysis.intervals import pass_at
+from arena_ray.analysis.labels import Confusion, confusions, macro_f1
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders.batch import mean_extras
-from arena_ray.tasks.loading import LIKELIHOOD
+from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.work.grade import verdicts_name
 
 _COLUMNS = ["score", "answered", "extras", "error", "stop_reason", "tokens", "rounding_error"]
@@ -40,6 +41,7 @@ class Verdicts:
     rounding_error: float = nan
     failure: str | None = None
     """Set if the grader failed on every reply, so that the values say nothing."""
+    confusions: tuple[Confusion, ...] = ()
 
     @property
     def answered(self) -> np.ndarray:
@@ -49,8 +51,9 @@ class Verdicts:
 def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, stamp: str | None) -> Verdicts:
     """From whatever shards there are."""
     values, tables = np.full(len(benchmark.weights), nan), []
+    columns = _COLUMNS + ["gold", "label"] * (benchmark.grader == "label")
     for number, shard in enumerate(benchmark.shards):
-        if (table := store.read_table(verdicts_name(point_key, shard), _COLUMNS, stamp)) is not None:
+        if (table := store.read_table(verdicts_name(point_key, shard), columns, stamp)) is not None:
             means = table["score"].to_numpy().reshape(-1, benchmark.samples).mean(1)
             is_last = number == len(benchmark.shards) - 1  # all others are of one size
             start = len(values) - len(means) if is_last else number * len(means)
@@ -67,7 +70,12 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, sta
     )
     failure = None if graded else f"the grader {benchmark.grader} failed on every reply: {table['error'][0]}"
     tokens, rounding_error = float(table["tokens"].to_numpy().mean()), table["rounding_error"][0].as_py()
-    return Verdicts(values, rates, tokens, _extras(table, benchmark, weights), rounding_error, failure)
+    extras, confused = _extras(table, benchmark, weights), list[Confusion]()
+    if benchmark.grader == "label":
+        golds = [json.loads(gold)["answer"] for gold in table["gold"].to_pylist()]
+        pairs = list(zip(golds, table["label"].to_pylist(), strict=True))
+        extras["macro_f1"], confused = macro_f1(pairs), confusions(pairs)
+    return Verdicts(values, rates, tokens, extras, rounding_error, failure, tuple(confused))
 
 
 def _extras(table: pa.Table, benchmark: PlannedBenchmark, weights: np.ndarray) -> dict[str, float]:

@@ -1,9 +1,10 @@
 """Rows from Parquet, JSON Lines, JSON and CSV files."""
 
-import csv
 import gzip
 import json
 import re
+import sys
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -14,7 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from arena_ray.errors import InputError
-from arena_ray.tasks.row import Row, fold, is_blank
+from arena_ray.tasks.delimited import records_in
+from arena_ray.tasks.row import FileFacts, Row, RowError, is_blank, require_unicode
 
 MAX_ROW_CHARACTERS = 1_000_000
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -28,24 +30,33 @@ def read_rows(path: Path) -> Iterator[Row]:
     """Rows with nothing in them are passed over."""
     if suffix_of(path) not in SUFFIXES:
         raise InputError(f"{path}: the name must end in one of {', '.join(SUFFIXES)}")
+    facts, place = FileFacts(pads_records=suffix_of(path) == ".parquet"), None
     try:
-        for place, cells in _records(path):
-            if (row := checked_row(cells, f"{path}, {place}")) is not None:
+        for place, cells in _records(path, facts):
+            if (row := checked_row(cells, f"{path}, {place}", facts)) is not None:
                 yield row
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x}): save it as UTF-8"
         ) from error
-    except (OSError, EOFError, pa.ArrowException, RecursionError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+    except (zlib.error, gzip.BadGzipFile, EOFError) as error:
+        where = f"after {place}" if place else "from line 1"
+        raise InputError(
+            f"cannot read {path} {where}: its gzip compression is damaged or cut short ({error})"
+        ) from error
+    except (OSError, pa.ArrowException, RecursionError) as error:
+        raise InputError(f"cannot read {path}{f' after {place}' if place else ''}: {error}") from error
 
 
-def checked_row(cells: Any, origin: str) -> Row | None:
+def checked_row(cells: Any, origin: str, facts: FileFacts) -> Row | None:
     if not isinstance(cells, dict):
         raise InputError(f"{origin}: expected a record with named fields, not {type(cells).__name__}")
-    if _characters(cells) > MAX_ROW_CHARACTERS:
-        raise _too_long(origin)
-    if len(row := Row(cells, origin)) < len(cells):
+    try:
+        if _characters(cells) > MAX_ROW_CHARACTERS:
+            raise _too_long(origin)
+    except RowError as error:
+        raise InputError(f"{origin}: {error}") from error
+    if len(row := Row(cells, origin, facts)) < len(cells):
         raise InputError(f"{origin}: two columns differ only in case or spacing")
     return None if all(map(is_blank, cells.values())) else row
 
@@ -55,12 +66,16 @@ def _too_long(origin: str) -> InputError:
 
 
 def _characters(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1
+    if isinstance(value, dict):
+        require_unicode("".join(value))
+        return sum(map(_characters, value.values()))
+    if isinstance(value, str):
+        require_unicode(value)
+        return len(value)
+    return sum(map(_characters, value)) if isinstance(value, list) else 1
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
+def _records(path: Path, facts: FileFacts) -> Iterator[tuple[str, Any]]:
     suffix = suffix_of(path)
     if suffix == ".parquet":
         records = chain.from_iterable(batch.to_pylist() for batch in pq.ParquetFile(path).iter_batches(256))
@@ -68,7 +83,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
         return
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
         if suffix in (".csv", ".tsv"):
-            yield from _table(_lines(file, path), path)
+            yield from records_in(_lines(file, path), path, facts, MAX_ROW_CHARACTERS)
         elif suffix == ".json":
             yield from _document(file.read(), path)
         else:
@@ -91,6 +106,10 @@ def _parse(text: str, path: Path, line: int = 1) -> Any:
     except json.JSONDecodeError as error:
         hint = " (a file with one record a line must end in .jsonl)" if error.msg == "Extra data" else ""
         raise InputError(f"{path}, line {line + error.lineno - 1}: not JSON: {error.msg}{hint}") from error
+    except ValueError as error:  # Python's limit on an integer's digits
+        number = re.search(rf"(?<!\d)\d{{{sys.get_int_max_str_digits() + 1},}}", text)
+        line += text.count("\n", 0, number.start() if number else 0)
+        raise InputError(f"{path}, line {line}: a number has too many digits to read; put it in quotes") from error
 
 
 def _document(text: str, path: Path) -> Iterator[tuple[str, Any]]:
@@ -101,40 +120,3 @@ def _document(text: str, path: Path) -> Iterator[tuple[str, Any]]:
     if not isinstance(records, list):
         raise InputError(f"{path}: expected a list of records")
     return ((f"record {number}", record) for number, record in enumerate(records, 1))
-
-
-def _table(lines: Iterator[str], path: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    start = []
-    for line in lines:
-        start.append(line)
-        if line.strip(" \t,;\n") and not line.lower().startswith("sep="):
-            break
-    delimiter = max(",;\t|", key=start[-1].count) if start else ","
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    reader = csv.reader(chain(start[-1:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        header = [fold(column) for column in next(reader, [])]
-        if len(names := [name for name in header if name]) > len(set(names)):
-            raise InputError(f"{path}: the header names a column twice")
-        for cells in reader:
-            place = f"line {reader.line_num + len(start) - 1}"
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise InputError(
-                    f"{path}, {place}: {len(cells)} cells under a header of {len(header)} ({', '.join(names)})"
-                )
-            if delimiter == ";":
-                cells = [_with_decimal_point(cell, f"{path}, {place}") for cell in cells]
-            if [fold(cell) for cell in cells] != header:  # files that were joined repeat it
-                yield (
-                    place,
-                    {name: cell for name, cell in zip(header, cells + [""] * len(header), strict=False) if name},
-                )
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num + len(start) - 1}: {error}") from error
-
-
-def _with_decimal_point(cell: str, origin: str) -> str:
-    """Where spreadsheets separate cells with semicolons, they write 3.5 as 3,5."""
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell.strip()):
-        raise InputError(f"{origin}: {cell} could be a decimal or a thousand; write it with a point or with no comma")
-    return cell.replace(",", ".") if re.fullmatch(r"-?\d+,\d+", cell.strip()) else cell

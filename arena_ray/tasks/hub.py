@@ -7,7 +7,7 @@ from pathlib import Path
 
 from arena_ray.errors import InputError, cause
 from arena_ray.tasks.files import checked_row, read_rows
-from arena_ray.tasks.row import Row
+from arena_ray.tasks.row import FileFacts, Row
 
 
 class UnreachableError(InputError):
@@ -43,5 +43,6 @@ class Hub:
                 f"the Hub did not give the dataset {self.repository} ({cause(error)[:160]}); "
                 "without a network, name a folder that holds it as --data-dir"
             ) from error
-        rows = (checked_row(cells, f"{self.repository}, row {n}") for n, cells in enumerate(records, 1))
+        facts = FileFacts(pads_records=True)
+        rows = (checked_row(cells, f"{self.repository}, row {n}", facts) for n, cells in enumerate(records, 1))
         return (row for row in rows if row is not None)

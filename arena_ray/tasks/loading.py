@@ -1,152 +1,100 @@
 """From a sweep file's few lines to a training set or a benchmark."""
 
-import json
-import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from arena_ray.errors import InputError, unknown
+from arena_ray.models.message import Message, as_data
+from arena_ray.models.thinking import split_thinking
 from arena_ray.store.keys import key_of
-from arena_ray.tasks import schemas
-from arena_ray.tasks.catalog import BENCHMARKS, TRAINING_SETS, Entry
-from arena_ray.tasks.files import SUFFIXES, read_rows, suffix_of
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.graders.batch import weight_of
-from arena_ray.tasks.graders.verdict import ANSWERS
-from arena_ray.tasks.hub import Hub
-from arena_ray.tasks.row import BlankError, Row, RowError, is_blank
-from arena_ray.tasks.task import Benchmark, BenchmarkSettings, DataSettings, Example, TrainingSet
+from arena_ray.tasks.graders.inference import LIKELIHOOD, grader_for
+from arena_ray.tasks.holdout import groups_of, hold_out
+from arena_ray.tasks.names import ANSWERS, CHATS, CLASSES, CONVERSATION_IDS, RESPONSES
+from arena_ray.tasks.options import with_options
+from arena_ray.tasks.row import BlankError, Row, RowError, fold, is_blank
+from arena_ray.tasks.schemas import NoReplyError, RowReader
+from arena_ray.tasks.sources import Locations, RowSource
+from arena_ray.tasks.task import Benchmark, BenchmarkSettings, DataSettings, Example, TaskSettings, TrainingSet
 
-LIKELIHOOD = "likelihood"
+T = TypeVar("T")
 
 # Columns that would otherwise be read in place of one that the user has named.
 _RIVALS: dict[str, tuple[str, ...]] = {
-    "prompt": (*schemas.CHATS, "extra_info"),
+    "prompt": (*CHATS, "extra_info"),
     "messages": ("extra_info",),
     "response": ("completion",),
     "answer": ("answer_idx", "target"),
     "options": (),
 }
-
-
-@dataclass(frozen=True)
-class Locations:
-    """Where relative paths are looked for."""
-
-    folders: tuple[Path, ...] = ()
-    data_dir: Path | None = None
-
-    def find(self, path: str) -> Path | None:
-        folders = (*self.folders, Path.cwd(), *filter(None, [self.data_dir]))
-        return next((found for folder in folders if (found := folder / Path(path).expanduser()).exists()), None)
+_GOLD_COLUMNS = (*ANSWERS, "answers", "answer_idx", "instruction_id_list")
 
 
 class Task:
-    """A task whose name or path is known to be good. Its rows are read on request."""
-
-    def __init__(self, settings: DataSettings, locations: Locations) -> None:
-        self.settings, self._data_dir = settings, locations.data_dir
-        training = not isinstance(settings, BenchmarkSettings)
-        catalog, kind = (TRAINING_SETS, "training set") if training else (BENCHMARKS, "benchmark")
+    def __init__(self, settings: TaskSettings, locations: Locations) -> None:
+        self.settings, self.source = settings, RowSource(settings, locations)
         self.name = settings.name or Path(str(settings.path)).name.partition(".")[0]
-        self._copy: str | None = None  # its place in a data folder that `fetch` has filled
-        if (path := settings.path) is None:
-            if self.name not in catalog:
-                raise unknown(kind, self.name, catalog)
-            self.entry = catalog[self.name]
-            self._copy = None if self.entry.synthetic else f"{self.name}.{'train' if training else 'test'}"
-        elif found := locations.find(path):
-            self.entry = Entry(lambda: read_rows(found), None, max_tokens=512)
-        elif suffix_of(Path(path)) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
-            split = settings.split or ("train" if training else "test")
-            hub = Hub(path, split, settings.config, settings.file, revision=settings.revision)
-            self.entry, self._copy = Entry(hub.rows, None, max_tokens=512), f"{path}.{key_of(vars(hub))[:8]}"
-        else:
-            nearby = [file.name for file in Path(path).parent.glob("*") if suffix_of(file) in SUFFIXES]
-            raise (
-                unknown(f"{kind} file", path, nearby) if nearby else InputError(f"{kind} file '{path}' does not exist")
-            )
+        self._entry, self._holdout = self.source.entry, getattr(settings, "holdout", None)
+        self._reader = RowReader(settings.prompt or self._entry.prompt, as_typed=settings.path is not None)
         if settings.grader not in (None, LIKELIHOOD):
             Grader.named(str(settings.grader))
 
-    def _at_hand(self) -> Iterable[Row] | None:
-        if not (self._data_dir and self._copy):
-            return None
-        copy = self._data_dir / "datasets" / f"{self._copy}.jsonl"
-        return read_rows(copy) if copy.exists() else self.entry.local(self._data_dir)
-
-    def fetch(self) -> None:
-        """Copy it from the Hub into the data folder, unless it is there."""
-        if self._data_dir and self._copy and self._at_hand() is None:
-            copy = self._data_dir / "datasets" / f"{self._copy}.jsonl"
-            lines = [json.dumps(dict(row), default=str) + "\n" for row in self.entry.source()]
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.with_suffix(".part").write_text("".join(lines))
-            copy.with_suffix(".part").replace(copy)
-
     def rows(self) -> list[Row]:
-        rows = list(self.entry.complete(self._at_hand() or self.entry.source()))
-        if not rows:
+        """With their columns under the usual names."""
+        if not (rows := self.source.rows()):
             raise InputError(f"{self.settings.path or self.name} has no rows")
-        if not self.settings.columns:
-            return rows
-        for column in self.settings.columns.values():
-            if column not in rows[0]:
+        named: dict[str, str] = {str(role): column for role, column in self.settings.columns.items()}
+        for column in named.values():
+            if not any(column in row for row in rows):
                 raise unknown(f"{rows[0].origin}: column", column, rows[0])
-        rivals = {rival for role in self.settings.columns for rival in _RIVALS[role]}
-        named = self.settings.columns.items()
-        kept = ({k: v for k, v in row.items() if k not in rivals} | {k: row.get(v) for k, v in named} for row in rows)
-        return [Row(cells, row.origin) for cells, row in zip(kept, rows, strict=True)]
-
-    def _examples(self, rows: Sequence[Row], grader: Grader | None) -> tuple[list[Example], int]:
-        """With a grader the examples end before the reply; without one they hold it."""
-        examples, blank = [], ""
-        for row in rows:
-            try:
-                messages, question = schemas.conversation(
-                    row, self.settings.prompt or self.entry.prompt, grader is None
-                )
-                group = row[self.entry.group_by] if self.entry.group_by else ""
-                examples.append(Example(messages, grader.gold(row) if grader else {}, question, row.origin, group))
-            except BlankError as error:
-                blank = blank or f"{row.origin}: {error}"
-            except RowError as error:
-                raise InputError(f"{row.origin}: {error}") from error
-        if not examples:
-            raise InputError(f"no row can be used; {blank}")
-        return examples, len(rows) - len(examples)
-
-    def _grader(self, rows: Sequence[Row], name: str | None = None) -> Grader | None:
-        name = name or self.settings.grader or self.entry.grader or _grader_for(rows)
-        return None if name == LIKELIHOOD else Grader.named(name)
+        columns = {*rows[0].file.columns, *named}
+        has_answers = columns.intersection((*_GOLD_COLUMNS, *RESPONSES, *CHATS, "reward_model", "extra_info"))
+        if not has_answers and (classes := [column for column in CLASSES if column in columns]):
+            named["answer"] = classes[0]
+        if named:
+            rows = [_renamed(row, named) for row in rows]
+        return with_options(rows) if self.settings.path else rows
 
     def training_set(self, rewarded: bool, reward: str | None = None) -> TrainingSet:
         rows = self.rows()
-        grader = self._grader(rows, reward) if rewarded else None
-        if rewarded and grader is None:
-            raise InputError(f"GRPO needs a reward, and {self.name} has no answers: set grpo.reward to module:function")
-        examples, dropped = self._examples(rows, grader)
+        held, grader = self._held_out(rows), None
+        if rewarded:
+            rows, grader = self._graded(rows, reward)
+            if grader is None:
+                raise InputError(
+                    f"GRPO needs a reward, and {self.name} has no answers: set grpo.reward to module:function"
+                )
+        kept = [row for place, row in enumerate(rows) if place not in held]
+        examples, unused = self._examples(kept, grader)
+        dropped, validation = len(kept) - len(examples), []
+        if held and not rewarded:
+            validation = _sample(self._examples([rows[place] for place in sorted(held)], None)[0], None)
         if self.settings.limit:
             examples = _sample(examples, self.settings.limit)
-        return TrainingSet(self.name, tuple(examples), grader, dropped)
+        return TrainingSet(self.name, tuple(examples), grader, dropped, unused, tuple(validation))
 
     def benchmark(
         self, limit: int | None = None, max_tokens: int | None = None, samples: int | None = None
     ) -> Benchmark:
-        """The arguments cap the task's defaults; its own settings win over both."""
-        settings, entry, rows = self.settings, self.entry, self.rows()
+        """The arguments cap the task's defaults; its own settings win over both. Of `data`, its held-out rows."""
+        rows, entry, settings = self.rows(), self._entry, self.settings
+        held = self._held_out(rows)
+        rows, grader = self._graded(rows)
+        default_tokens = (max_tokens or entry.max_tokens) if settings.path else entry.max_tokens
+        if isinstance(settings, DataSettings):
+            settings, limit, default_tokens = BenchmarkSettings(name=f"{self.name}_holdout"), None, max_tokens or 512
+            rows = [rows[place] for place in sorted(held)]
         assert isinstance(settings, BenchmarkSettings)
-        grader = self._grader(rows)
-        examples, dropped = self._examples(rows, grader)
+        examples, unused = self._examples(rows, grader)
         questions = _sample(examples, settings.limit or limit)
         temperature = entry.temperature if settings.temperature is None else settings.temperature
         if (settings.samples or 1) > 1 and not temperature:
             raise InputError(f"{self.name}: {settings.samples} samples at temperature 0 would all be the same")
-        default_tokens = (max_tokens or entry.max_tokens) if settings.path else entry.max_tokens
         return Benchmark(
-            self.name,
+            settings.name or self.name,
             tuple(questions),
             weights_of(questions),
             grader,
@@ -155,8 +103,100 @@ class Task:
             settings.max_tokens or min(default_tokens, max_tokens or default_tokens),
             entry.bare_for_base,
             entry.synthetic,
-            dropped,
+            len(rows) - len(examples),
+            unused,
         )
+
+    def _examples(self, rows: Sequence[Row], grader: Grader | None) -> tuple[list[Example], tuple[str, ...]]:
+        """And the fields that they leave unused. With a grader they end before the reply; without one they hold it."""
+
+        def example(row: Row) -> Example:
+            takes_calls = grader is not None and grader.name == "tool_call" and not row.sources("tool_calls")
+            messages, question = self._reader.conversation(row, with_reply=grader is None or takes_calls)
+            messages = messages[: _graded_turn(messages)] if takes_calls else messages
+            group = row[self._entry.group_by] if self._entry.group_by else ""
+            return Example(messages, grader.gold(row) if grader else {}, question, row.origin, group)
+
+        for row in rows:  # what is unused is what this reading leaves
+            row.read.clear()
+            row.read.update(CONVERSATION_IDS if self._holdout else ())
+        usable = dict(_usable(rows, example))
+        return list(usable.values()), _unused([rows[place] for place in usable])
+
+    def _graded(self, rows: list[Row], name: str | None = None) -> tuple[list[Row], Grader | None]:
+        """The grader, and the rows with all that it needs. In a file with no answers, the replies can be those."""
+        name = name or self.settings.grader or self._entry.grader
+        of_replies = False
+        if ":" not in (name or "") and name != LIKELIHOOD and not any(x in row for row in rows for x in _GOLD_COLUMNS):
+            calls_tools = any("tools" in row or "functions" in row for row in rows)
+            has_solutions = name == "math" and "solution" in rows[0]
+            if of_replies := bool(self._holdout or name or calls_tools) and not has_solutions:
+                answered = dict(_usable(rows, self._with_reply_as_answer))
+                rows = [answered.get(place, row.with_cell("answer", None, ())) for place, row in enumerate(rows)]
+        if (name := name or grader_for(rows, of_replies)) == LIKELIHOOD:
+            return rows, None
+        grader = Grader.named(name)
+        return list(grader.completed(rows)), grader
+
+    def _with_reply_as_answer(self, row: Row) -> Row:
+        messages, _ = self._reader.conversation(row, with_reply=True)
+        row = row.with_cell("tool_calls", messages[_graded_turn(messages)].calls, ())
+        reply = messages[-1].content if messages[-1].is_target else ""
+        return row.with_cell("answer", split_thinking(reply)[1], [column for column in RESPONSES if column in row][:1])
+
+    def _held_out(self, rows: Sequence[Row]) -> set[int]:
+        """Their places. They are the same for SFT, for GRPO and for the benchmark."""
+        if not self._holdout:
+            return set()
+
+        def chat(row: Row) -> tuple[Message, ...]:
+            try:
+                return self._reader.conversation(row, with_reply=True)[0]
+            except NoReplyError:  # it can still be a prompt for GRPO
+                return self._reader.conversation(row, with_reply=False)[0]
+
+        places, chats = zip(*_usable(rows, chat), strict=True)
+        if self._holdout >= len(places):
+            raise InputError(f"data.holdout is {self._holdout}, and {self.name} has only {len(places)} usable rows")
+        ids = [None if is_blank(found := rows[place].peek(*CONVERSATION_IDS)) else str(found) for place in places]
+        if not (held := hold_out(groups_of(chats, ids), self._holdout)):
+            raise InputError(
+                f"data.holdout: each row of {self.name} repeats, or shares a conversation with, {self._holdout} others "
+                "or more, so none can be set aside; raise it, or name a `target`"
+            )
+        return {places[number] for number in held}
+
+
+def _usable(rows: Sequence[Row], read: Callable[[Row], T]) -> Iterator[tuple[int, T]]:
+    """What is read of each row, with its place. One with an empty cell is left out; any other fault is an error."""
+    first_blank, found = "", False
+    for place, row in enumerate(rows):
+        try:
+            yield place, read(row)
+            found = True
+        except BlankError as error:
+            first_blank = first_blank or f"{row.origin}: {error}"
+        except RowError as error:
+            raise InputError(f"{row.origin}: {error}") from error
+    if not found:
+        raise InputError(f"no row can be used; {first_blank}")
+
+
+def _renamed(row: Row, named: dict[str, str]) -> Row:
+    view = row
+    for role, column in named.items():
+        view = view.with_cell(role, row.peek(column), [column if column in list(row) else fold(column)], _RIVALS[role])
+    return view
+
+
+def _graded_turn(messages: Sequence[Message]) -> int:
+    """The place of the last supervised turn that calls a tool, or else of the last one of all."""
+    targets = [place for place, message in enumerate(messages) if message.is_target]
+    return max(targets, key=lambda place: (bool(messages[place].calls), place))
+
+
+def _unused(rows: Sequence[Row]) -> tuple[str, ...]:
+    return tuple(sorted({*(field for row in rows for field in row.unused()), *rows[0].file.unnamed}))
 
 
 def weights_of(questions: Sequence[Example]) -> tuple[float, ...]:
@@ -169,24 +209,7 @@ def _sample(examples: Sequence[Example], limit: int | None) -> list[Example]:
     """A shuffle that depends on the content alone and takes from each group in turn."""
     seen: Counter[str] = Counter()
     turns = []
-    for example in sorted(examples, key=lambda example: key_of(example.messages)):
+    for example in sorted(examples, key=lambda example: key_of(as_data(example.messages))):
         turns.append((seen[example.group], example))
         seen[example.group] += 1
     return [example for _, example in sorted(turns, key=lambda turn: turn[0])][:limit]
-
-
-def _grader_for(rows: Sequence[Row]) -> str:
-    """What the columns imply. The choice is shown with the plan and in the report."""
-    if "instruction_id_list" in rows[0]:
-        return "ifeval"
-    if "options" in rows[0] or "answer_idx" in rows[0]:
-        return "choice"
-    if not (column := next((column for column in (*ANSWERS, "answers") if column in rows[0]), None)):
-        return LIKELIHOOD
-    answers = [str(row.get(column)).strip() for row in rows if not is_blank(row.get(column))]
-    if all(re.fullmatch(r"[A-J]", answer) for answer in answers):
-        return "choice"
-    mathematical = sum(
-        bool(re.search(r"^[-+$\d.,/%\s]+([eE][-+]?\d+)?$|####|\\[a-z]{2,}", answer)) for answer in answers
-    )
-    return "math" if 2 * mathematical > len(answers) else "nq"

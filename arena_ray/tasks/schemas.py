@@ -1,101 +1,140 @@
 """The layouts that rows come in: chat messages, ShareGPT, Alpaca, verl's, and prompt and response columns."""
 
+import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from arena_ray.models.chat import Message
-from arena_ray.tasks.graders.choice import options_in
-from arena_ray.tasks.row import Row, RowError, as_structure, as_text, is_blank
+from arena_ray.models.message import Message
+from arena_ray.tasks.names import CHATS, CONTEXTS, PROMPTS, RESPONSES
+from arena_ray.tasks.options import options_in
+from arena_ray.tasks.row import BlankError, Row, RowError, as_structure, as_text, fold, is_blank
+from arena_ray.tasks.turns import read_tools, read_turns, reasoning_in
 
-CHATS = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input")
-RESPONSES = ("response", "completion", "output", "solution")
-ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-
-
-def conversation(row: Row, template: str | None, with_reply: bool) -> tuple[tuple[Message, ...], str]:
-    """The row's messages, ending with a reply or just before one, and its bare question."""
-    messages = _messages(row, template, with_reply)
-    if with_reply and messages[-1].role != "assistant":
-        if any(column in row for column in (*RESPONSES, "extra_info.answer", "answer")):
-            messages.append(
-                Message("assistant", as_text(row.first(*RESPONSES, "extra_info.answer", "answer"), "response"))
-            )
-        elif not any(message.role == "assistant" for message in messages):
-            raise RowError(f"it has no reply: no assistant turn and no column 'response', only {', '.join(row)}")
-    while not with_reply and messages and messages[-1].role == "assistant":
-        messages.pop()
-    asked = [place for place, message in enumerate(messages) if message.role == "user"]
-    if not asked or any(message.role == "assistant" for message in messages[: asked[0]]):
-        raise RowError("its conversation does not start with a user's turn")
-    question = messages[asked[-1]].content
-    if template is not None:
-        content, question = _fill(template, row, question)
-        messages[asked[-1]] = Message("user", content)
-    return tuple(messages), question
+REPLIES = (*RESPONSES, "extra_info.answer", "answer", "label", "target", "answer_idx")
+_SLOT = re.compile(r"(\\[a-zA-Z]+)?\{(\w[\w .-]*)\}")
 
 
-def _messages(row: Row, template: str | None, with_reply: bool) -> list[Message]:
-    if with_reply and "extra_info.question" in row:
-        return [Message("user", as_text(row["extra_info.question"], "question"))]
-    system = [] if is_blank(row.get("system")) else [Message("system", as_text(row["system"], "system prompt"))]
-    if any(column in row for column in CHATS):
-        turns = _turns(as_structure(row.first(*CHATS)))
-        return turns if turns[0].role == "system" else system + turns
-    if template is not None and not any(column in row for column in PROMPTS):
-        return [*system, Message("user", "")]
-    prompt = row.first(*PROMPTS)
-    if (
-        isinstance(turns := as_structure(prompt), list)
-        and turns
-        and isinstance(turns[0], Mapping)
-        and "role" in turns[0]
-    ):
-        reply = as_structure(row.get("completion"))
-        return _turns(turns + reply if isinstance(reply, list) else turns)
-    question = as_text(prompt, "prompt")
-    if prompt is row.get("instruction") and not is_blank(row.get("input")):
-        question += "\n\n" + as_text(row["input"], "input")
-    if not is_blank(row.get("options")):
-        question += "".join(f"\n{letter}. {text}" for letter, text in options_in(row).items())
-    return [*system, Message("user", question)]
+class NoReplyError(RowError):
+    pass
 
 
-def _turns(turns: Any) -> list[Message]:
-    if is_blank(turns) or turns == []:
-        as_text(None, "conversation")
-    if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
-        raise RowError("its conversation is not a list of turns")
-    messages = []
-    for turn in map(Row, turns):
-        if (role := str(turn.first("role", "from")).lower()) not in ROLES or turn.get("tool_calls"):
-            raise RowError(f"it has a turn of role '{role}' or a tool call; the roles are system, user and assistant")
-        content = turn.first("content", "value")
-        if ROLES[role] != "system" or not is_blank(content):
-            messages.append(Message(ROLES[role], as_text(content, f"{role} turn")))
-    if not messages:
-        raise RowError("its conversation has no turns")
-    return messages
+@dataclass(frozen=True)
+class RowReader:
+    template: str | None
+    """For the last user turn. `{column}` takes a cell, and `{prompt}` the row's own question."""
+    as_typed: bool
+    """For a user's file: indentation is kept, and every column that can have a part in the chat gets it."""
+
+    def conversation(self, row: Row, with_reply: bool) -> tuple[tuple[Message, ...], str]:
+        """The row's messages, ending with a reply or just before one, and all that the user asks in them."""
+        messages = self._messages(row, with_reply)
+        if with_reply and messages[-1].role != "assistant":
+            if any(column in row or column in row.file.columns for column in REPLIES):
+                messages.append(self._reply(row))
+            elif not any(message.role == "assistant" for message in messages):
+                raise NoReplyError(
+                    f"it has no reply: no assistant turn and no column 'response', only {', '.join(row)}"
+                )
+        if with_reply and not any(message.is_target for message in messages):
+            raise BlankError("none of its turns is to be trained on")
+        while not with_reply and messages and messages[-1].role == "assistant":
+            messages.pop()
+        asked = [place for place, message in enumerate(messages) if message.role == "user"]
+        if not asked or any(message.role in ("assistant", "tool") for message in messages[: asked[0]]):
+            raise RowError("its conversation does not start with a user's turn")
+        questions = [messages[place].content for place in asked]
+        if self.template is not None:
+            content, questions[-1] = self._fill(self.template, row, questions[-1])
+            messages[asked[-1]] = Message("user", content)
+        if tools := read_tools(row):
+            messages[0] = messages[0].changed(tools=tools)
+        return tuple(messages), "\n".join(questions)
+
+    def _text(self, value: Any, what: str) -> str:
+        return as_text(value, what, indented=self.as_typed)
+
+    def _reply(self, row: Row) -> Message:
+        reply = row.first(*REPLIES)
+        text = json.dumps(reply, ensure_ascii=False) if isinstance(reply, dict) else self._text(reply, "response")
+        return Message.of("assistant", text, reasoning_content=reasoning_in(row) if self.as_typed else None)
+
+    def _messages(self, row: Row, with_reply: bool) -> list[Message]:
+        if with_reply and "extra_info.question" in row:
+            return [Message("user", as_text(row["extra_info.question"], "question"))]
+        if any(column in row for column in CHATS) or _lacks_the_files_chat(row):
+            column = next((column for column in CHATS if column in row), "")
+            turns = read_turns(as_structure(row.first(*CHATS)), row, column, self.as_typed)
+        elif self.template is not None and not self._reads_a_prompt(row):
+            turns = [Message("user", "")]
+        elif _are_turns(prompt := as_structure(row.first(*PROMPTS))):
+            reply = as_structure(row["completion"]) if _are_turns(as_structure(row.peek("completion"))) else []
+            turns = read_turns(prompt + reply, row, "prompt", self.as_typed)
+        else:
+            turns = [Message("user", self._question(row))]
+        if turns[0].role == "system" or is_blank(row.get("system")):
+            return turns
+        return [Message("system", as_text(row["system"], "system prompt")), *turns]
+
+    @cached_property
+    def _slots(self) -> set[str]:
+        return {fold(column) for _, column in _SLOT.findall(self.template or "")}
+
+    def _reads_a_prompt(self, row: Row) -> bool:
+        """A template without `{prompt}` takes the place of the row's own question, unless that is a chat."""
+        prompt = row.peek(*PROMPTS)
+        return any(column in row for column in PROMPTS) and (
+            "prompt" in self._slots or _are_turns(as_structure(prompt))
+        )
+
+    def _question(self, row: Row) -> str:
+        """With its context and its options, unless the template places those itself."""
+        question = self._text(row.first(*PROMPTS), "prompt")
+        taken = {*row.sources(next(column for column in PROMPTS if column in row)), *self._slots}
+        taken.update(source for role in ("response", "answer") for source in row.sources(role))
+        for column in CONTEXTS if self.as_typed else ():
+            if column not in taken and not is_blank(context := row.get(column)):
+                passages = context if isinstance(context, list) else [context]
+                question += "".join(f"\n\n{self._text(passage, column)}" for passage in passages)
+        if not self._slots.intersection(row.sources("options")) and not is_blank(row.get("options")):
+            question += _listed(row)
+        return question
+
+    def _fill(self, template: str, row: Row, question: str) -> tuple[str, str]:
+        """The turn, and its bare question: `{prompt}`, or else all from the first cell to the last.
+
+        LaTeX's braces stay.
+        """
+        filled: list[re.Match[str]] = []
+
+        def value(found: re.Match[str]) -> str:
+            command, column = found[1] or "", found[2]
+            if column == "prompt" and question:
+                return command + question
+            if command and column not in row:
+                return found[0]
+            filled.append(found)
+            if fold(column) in ("options", "choices") and not is_blank(row.peek("options")):
+                return command + _listed(row).lstrip()
+            cell = row.first(column)
+            if is_blank(cell) and fold(column) == next((name for name in PROMPTS if name in row), None):
+                raise BlankError("its prompt is empty")
+            return command + ("" if is_blank(cell) else self._text(cell, column))
+
+        text = _SLOT.sub(value, template)
+        part = text[filled[0].start() : len(text) - len(template) + filled[-1].end()] if filled else text
+        return self._text(text, "prompt"), question if question and "{prompt}" in template else part
 
 
-def _fill(template: str, row: Row, question: str) -> tuple[str, str]:
-    """The turn, and its bare question: `{prompt}`, or else all from the first cell to the last.
+def _lacks_the_files_chat(row: Row) -> bool:
+    return bool(row.file.columns.intersection(CHATS)) and not any(column in row for column in PROMPTS)
 
-    `{column}` takes a cell, and `{prompt}` the row's own question. LaTeX's braces stay.
-    """
-    filled: list[re.Match[str]] = []
 
-    def value(found: re.Match[str]) -> str:
-        command, column = found[1] or "", found[2]
-        if column == "prompt" and question:
-            return command + question
-        if command and column not in row:
-            return found[0]
-        filled.append(found)
-        cell = row.first(column)
-        return command + ("" if is_blank(cell) else as_text(cell, column))
+def _are_turns(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping) and "role" in value[0]
 
-    text = re.sub(r"(\\[a-zA-Z]+)?\{(\w[\w .-]*)\}", value, template)
-    part = text[filled[0].start() : len(text) - len(template) + filled[-1].end()] if filled else text
-    return as_text(text, "prompt"), question if question and "{prompt}" in template else part
+
+def _listed(row: Row) -> str:
+    return "".join(f"\n{letter}. {text}" for letter, text in options_in(row).items())

@@ -1,18 +1,20 @@
 """What a sweep file says of a task, and what a loaded task is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
-from arena_ray.models.chat import Message
+from arena_ray.models.message import Message, as_data
 from arena_ray.settings import Settings
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
 
+VALIDATION_ROWS = 256
 
-class DataSettings(Settings):
+
+class TaskSettings(Settings):
     name: str | None = None
     """A shipped task; with `path`, only a label."""
     path: str | None = None
@@ -34,7 +36,12 @@ class DataSettings(Settings):
         return self
 
 
-class BenchmarkSettings(DataSettings):
+class DataSettings(TaskSettings):
+    holdout: PositiveInt | None = None
+    """So many rows are set aside, to be a target benchmark and to give a validation loss."""
+
+
+class BenchmarkSettings(TaskSettings):
     samples: PositiveInt | None = None
     temperature: NonNegativeFloat | None = None
     max_tokens: PositiveInt | None = None
@@ -58,14 +65,21 @@ class TrainingSet:
     rows: tuple[Example, ...]
     grader: Grader | None
     dropped: int
+    unused: tuple[str, ...] = ()
+    """The file's fields that have no part in it."""
+    validation: tuple[Example, ...] = ()
+    """The rows that were held out."""
+
+    def held_out(self) -> "TrainingSet":
+        return replace(self, rows=self.validation[:VALIDATION_ROWS], validation=())
 
     @cached_property
     def digest(self) -> str:
-        return key_of([key_of(row.messages, row.gold) for row in self.rows])
+        return key_of([key_of(as_data(row.messages), row.gold) for row in self.rows])
 
     @cached_property
     def mean_characters(self) -> float:
-        return sum(len(message.content) for row in self.rows for message in row.messages) / len(self.rows)
+        return sum(len(turn.content) + len(turn.details) for row in self.rows for turn in row.messages) / len(self.rows)
 
 
 @dataclass(frozen=True)
@@ -83,3 +97,4 @@ class Benchmark:
     """A base model gets the prompt without a chat template."""
     synthetic: bool
     dropped: int
+    unused: tuple[str, ...] = ()

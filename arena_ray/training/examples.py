@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from actors.engine import Completion
 from actors.grading import GradingPool
@@ -29,7 +30,7 @@ def length_limit(settings: Train) -> int:
     return settings.max_length if isinstance(settings, Sft) else settings.max_prompt_tokens
 
 
-def tokenize(data: TrainingSet, renderer: Renderer, settings: Train) -> pa.Table:
+def tokenize(data: TrainingSet, renderer: Renderer, settings: Train, context: int | None = None) -> pa.Table:
     """SFT gets each row's transcripts and GRPO its prompt. A row past the limit is dropped, never cut."""
     tables = []
     for start in range(0, len(data.rows), _CHUNK_ROWS):
@@ -40,11 +41,21 @@ def tokenize(data: TrainingSet, renderer: Renderer, settings: Train) -> pa.Table
                 found = renderer.transcripts(row.messages) if sft else [Transcript(renderer.prompt(row.messages), ())]
             except InputError as error:
                 raise InputError(f"{row.origin}: {error}") from error
-            if all(len(transcript.tokens) <= length_limit(settings) for transcript in found):
+            if (length := max(len(transcript.tokens) for transcript in found)) <= length_limit(settings):
+                if context and length > (room := context - (not sft)):
+                    setting = "train.max_length" if sft else "grpo.max_prompt_tokens"
+                    raise InputError(
+                        f"{row.origin}: its {length} tokens do not fit the model's context of {context}; "
+                        f"set {setting} to {room} or less to drop such rows"
+                    )
                 tokens, spans = [one.tokens for one in found], [one.spans for one in found]
                 kept.append({"tokens": tokens, "spans": spans, "gold": json.dumps(row.gold)})
         tables.append(pa.Table.from_pylist(kept, _SCHEMA))
     return pa.concat_tables(tables)
+
+
+def longest(table: pa.Table) -> int:
+    return pc.max(pc.list_value_length(pc.list_flatten(table["tokens"]))).as_py() or 0
 
 
 def transcripts_of(table: pa.Table, row: int) -> Sequence[Transcript]:

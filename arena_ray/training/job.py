@@ -24,6 +24,8 @@ class Job:
     seed: int
     examples: str
     """The name in the store of the tokenized rows."""
+    validation: str | None = None
+    """That of the held-out rows. They have no part in the key, as they change no weight."""
     engine_dtype: str = "float32"
     grader: Grader | None = None
     start: "Job | Checkpoint | None" = None

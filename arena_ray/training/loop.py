@@ -1,5 +1,6 @@
 """A training run from its job to its checkpoint: the one loop of every method and both algorithms."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,8 +26,10 @@ from arena_ray.training.job import Job
 from arena_ray.training.learner import Learner
 from arena_ray.training.rollout import Rollouts, Sampler
 from arena_ray.training.settings import Grpo
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import SftObjective, validation_loss
 from arena_ray.training.snapshots import Snapshots
+
+VALIDATIONS = 4
 
 OnStep = Callable[[int, int, dict[str, float]], None]
 """Takes the step, the number of steps and the step's metrics."""
@@ -43,7 +46,8 @@ def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = No
         raise ArenaError(f"{job.store.address(job.examples)} is missing")
     steps = settings.total_steps(len(examples))
     learner = new_learner(job, steps * settings.updates_per_step, zero)
-    snapshots = Snapshots(job, learner)
+    snapshots, held_out = Snapshots(job, learner), _held_out(job)
+    validated = {math.ceil(steps * part / VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
     with _objective(job, learner, examples, sampler) as objective:
         history = snapshots.resume()
         for step in range(len(history) + 1, steps + 1):
@@ -51,6 +55,8 @@ def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = No
             torch.manual_seed(seed_of("dropout", job.seed, step, learner.ranks.rank))  # no random state to save
             metrics = objective.step(step, rows_of_step(step, len(examples), settings.batch_size, job.seed), rate)
             history.append(metrics | {"lr": rate, "seconds": time.perf_counter() - started})
+            if held_out and step in validated:
+                history[-1]["validation_loss"] = validation_loss(learner, held_out)
             if step in settings.eval_steps:
                 snapshots.save_checkpoint(history, step)
             if step % settings.checkpoint_every == 0 and step < steps:
@@ -59,6 +65,11 @@ def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = No
                 on_step(step, steps, history[-1])
     snapshots.save_checkpoint(history)
     snapshots.discard_states()
+
+
+def _held_out(job: Job) -> list[Transcript]:
+    table = job.store.read_table(job.validation) if job.validation else None
+    return [] if table is None else [one for row in range(len(table)) for one in transcripts_of(table, row)]
 
 
 def _load_base(job: Job, dtype: str) -> Any:

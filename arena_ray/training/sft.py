@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from arena_ray.models.chat import Transcript
@@ -21,3 +22,12 @@ class SftObjective:
         tokens = sum(end - start for transcript in batch for start, end in transcript.spans)
         passes = [([batch[index] for index in indices], cross_entropy) for indices in self._learner.deal(batch)]
         return self._learner.update(passes, tokens, rate) | {"tokens": sum(len(one.tokens) for one in batch)}
+
+
+def validation_loss(learner: Learner, batch: Sequence[Transcript]) -> float:
+    """The same mean on rows that are not trained on, without dropout."""
+    learner.model.eval()
+    passes = [learner.logprobs([batch[index] for index in indices]).sum() for indices in learner.deal(batch)]
+    learner.model.train()
+    total = learner.ranks.sum(sum(passes, torch.zeros((), device=learner.model.device)))
+    return -float(total) / sum(len(transcript.supervised) for transcript in batch)

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from actors.engine import Request
 from arena_ray.models.chat import Renderer
+from arena_ray.models.message import as_data
 from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store
 from arena_ray.store.keys import seed_of
@@ -54,7 +55,7 @@ class Generator:
         for number, question in enumerate(questions):
             prompt = renderer.prompt(question.messages, shard.bare_for_base)
             for sample in range(shard.samples):
-                seed = seed_of("evaluation", shard.seed, question.messages, sample)
+                seed = seed_of("evaluation", shard.seed, as_data(question.messages), sample)
                 requests.append(Request(prompt, shard.max_tokens, renderer.stop, shard.temperature, seed))
                 places.append((number, sample))
         for place, request, completion in zip(places, requests, self.engine.generate(requests), strict=True):

@@ -23,6 +23,7 @@ _ADDED = {
     "answered": pa.bool_(),
     "extras": pa.string(),
     "error": pa.string(),
+    "label": pa.string(),
 }
 SCHEMA = pa.schema([*generate.SCHEMA, *_ADDED.items()])
 
@@ -49,7 +50,15 @@ class Grading(Work[GradingPool]):
     def is_done(self, store: Store) -> bool:
         """A reply that the grader failed on counts as wrong for now, and is graded again by the next run."""
         table = store.read_table(self.name, stamp=self.model.stamp(store))
-        return table is not None and table["error"].null_count == len(table)
+        return table is not None and not self._to_grade_again(table)
+
+    def _to_grade_again(self, table: pa.Table) -> list[int]:
+        """Those that the grader failed on, or that the first release, which stored no `label`, may have misread."""
+        places = {place for place, error in enumerate(table["error"].to_pylist()) if error}
+        if (grader := self.shard.grader) and "label" not in table.column_names:
+            responses = enumerate(table["response"].to_pylist())
+            places.update(place for place, response in responses if grader.differs_from_first_release(response))
+        return sorted(places)
 
     def tools(self, store: Store) -> GradingPool:
         return GradingPool(1, TIME_LIMIT)
@@ -63,7 +72,7 @@ class Grading(Work[GradingPool]):
         rows, questions = replies.to_pylist(), self.shard.questions(store)
         if not all(math.isfinite(row["mean_logprob"]) for row in rows):
             raise ArenaError("the model's log-probabilities are not finite")
-        ungraded = [row for row in rows if earlier is None or row["error"]]
+        ungraded = rows if earlier is None else [rows[place] for place in self._to_grade_again(earlier)]
         golds = [questions[row["question"]].gold for row in ungraded]
         if grader := self.shard.grader:
             graded = list(grade_all(tools, grader, zip((row["response"] for row in ungraded), golds, strict=True)))
@@ -71,5 +80,5 @@ class Grading(Work[GradingPool]):
             graded = [(Verdict(row["mean_logprob"]), None) for row in ungraded]
         for row, gold, (verdict, error) in zip(ungraded, golds, graded, strict=True):
             row.update(gold=json.dumps(gold, ensure_ascii=False), extras=json.dumps(verdict.extras))
-            row.update(score=verdict.score, answered=verdict.answered, error=error)
+            row.update(score=verdict.score, answered=verdict.answered, error=error, label=verdict.label)
         store.write_table(self.name, pa.Table.from_pylist(rows, SCHEMA), replace=earlier is not None, stamp=stamp)

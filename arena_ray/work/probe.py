@@ -9,8 +9,9 @@ from itertools import zip_longest
 from actors.engine import Request
 from actors.transformers_engine import TransformersEngine
 from arena_ray.analysis.probe import Probe, ProbeMeasures
-from arena_ray.models.chat import Message, Renderer, Transcript
+from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.layout import ModelLayout
+from arena_ray.models.message import Message, as_data
 from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
@@ -35,7 +36,8 @@ class ProbeSet:
 
     @cached_property
     def key(self) -> str:
-        return key_of(RECIPE, self.prompts, self.tokens, self.modules)
+        prompts = {role: list(map(as_data, chats)) for role, chats in self.prompts.items()}
+        return key_of(RECIPE, prompts, self.tokens, self.modules)
 
 
 def probe_prompts(benchmarks: Sequence[Benchmark], count: int) -> list[Prompt]:

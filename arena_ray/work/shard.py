@@ -6,7 +6,8 @@ from typing import Any
 
 from arena_ray.config.schema import Evaluation
 from arena_ray.errors import ArenaError
-from arena_ray.models.chat import Message
+from arena_ray.models.chat import Chat
+from arena_ray.models.message import Message, as_data
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
@@ -39,7 +40,7 @@ class Shard:
 
     def save(self, store: Store, questions: Sequence[Example]) -> None:
         if store.read_json(self._name) is None:
-            store.write_json(self._name, {"questions": [[x.messages, x.gold] for x in questions]})
+            store.write_json(self._name, {"questions": [[as_data(x.messages), x.gold] for x in questions]})
 
     def questions(self, store: Store) -> list[Question]:
         if (stored := store.read_json(self._name)) is None:
@@ -47,12 +48,14 @@ class Shard:
         return [Question(tuple(Message(*turn) for turn in turns), gold) for turns, gold in stored["questions"]]
 
 
-def shards_of(benchmark: Benchmark, settings: Evaluation) -> Iterator[tuple[Shard, Sequence[Example]]]:
+def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterator[tuple[Shard, Sequence[Example]]]:
     grader, temperature, bare = benchmark.grader, float(benchmark.temperature), benchmark.bare_for_base
     decoding = benchmark.samples, temperature, benchmark.max_tokens
     for start in range(0, len(benchmark.questions), settings.shard_size):
         questions = benchmark.questions[start : start + settings.shard_size]
         seed = settings.seed if temperature else 0
-        prompts_key = key_of([x.messages for x in questions], bare, (*decoding, seed) if grader else None)
+        asked = [as_data(question.messages) for question in questions]
+        revision = () if grader else chat.revision_for(question.messages for question in questions)
+        prompts_key = key_of(asked, bare, (*decoding, seed) if grader else None, *revision)
         key = key_of(prompts_key, grader and grader.key, [x.gold for x in questions])
         yield Shard(key, prompts_key, grader, *decoding, bare, settings.seed), questions

@@ -25,7 +25,12 @@ RECIPE = 1  # raised by a fix that changes what training computes
 
 def examples_key(data: TrainingSet, chat: Chat, settings: Train) -> str:
     """Of a training set as tokens."""
-    return key_of(RECIPE, data.digest, chat.key, settings.algorithm, length_limit(settings))
+    revision = () if data.grader else chat.revision_for(row.messages for row in data.rows)
+    return key_of(RECIPE, data.digest, chat.key, settings.algorithm, length_limit(settings), *revision)
+
+
+def validation_key(data: TrainingSet, chat: Chat, settings: Train) -> str:
+    return examples_key(data.held_out(), chat, settings)
 
 
 def training_key(

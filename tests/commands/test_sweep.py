@@ -43,7 +43,7 @@ def swept(cluster, base, tmp_path_factory):
     )
     described["train"] |= {"eval_steps": [4]}
     tiny.write_rows(
-        described["general"][0],
+        described["general"][0]["path"],
         [{"prompt": f"{HOSTILE} {n}", "answer": list("bcdefghijklmnopqrstuvwxyz")} for n in range(12)],
     )
     (folder / "tiny.yaml").write_text(json.dumps(described))
@@ -170,7 +170,7 @@ def test_the_page_renders_offline_and_text_stays_text(swept):
         assert (
             HOSTILE in page.inner_text("table")
             and HOSTILE in page.inner_text(".lost")
-            and "no point is recommended" in page.inner_text(".answer")
+            and "were cut off" in page.inner_text(".answer")
         )
         assert (
             page.evaluate("[...document.images].filter(image => image.naturalWidth).length")

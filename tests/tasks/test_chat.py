@@ -5,7 +5,8 @@ from transformers.utils import chat_template_utils
 
 import tiny
 from arena_ray import InputError
-from arena_ray.models.chat import Chat, Message, Renderer
+from arena_ray.models.chat import Chat, Renderer
+from arena_ray.models.message import Message
 from arena_ray.models.source import Source
 from arena_ray.tasks.graders import Grader
 from arena_ray.training.examples import transcripts_of
@@ -22,7 +23,7 @@ def test_a_transcript_is_the_templates_own_with_the_reply_and_its_stop_supervise
     chat = renderer(base)
     assert chat.tokenizer.pad_token_id == chat.tokenizer.eos_token_id
     (found,) = chat.transcripts(messages := [ASK, REPLY, Message("user", "more"), Message("assistant", "no")])
-    assert list(found.tokens) == chat.tokenizer.apply_chat_template([m._asdict() for m in messages], return_dict=False)
+    assert list(found.tokens) == chat.tokenizer.apply_chat_template([m.fields() for m in messages], return_dict=False)
     assert [chat.tokenizer.decode(found.tokens[a:b]) for a, b in found.spans] == ["sept é<|end|>", "no<|end|>"]
     assert found.tokens[: found.spans[0][0]] == chat.prompt([ASK])
 
@@ -66,7 +67,7 @@ def test_the_clock_does_not_reach_a_prompt_and_thinking_is_off(base, monkeypatch
         clock = type("Clock", (), {"now": staticmethod(lambda year=year: datetime.datetime(year, 1, 1))})
         monkeypatch.setattr(chat_template_utils, "datetime", clock)
         chat = renderer(base, template=template)
-        assert str(year) in chat.tokenizer.apply_chat_template([ASK._asdict()], chat_template=template, tokenize=False)
+        assert str(year) in chat.tokenizer.apply_chat_template([ASK.fields()], chat_template=template, tokenize=False)
         texts.add(chat.decode(chat.prompt([ASK])))
     assert len(texts) == 1 and texts.pop().startswith("26 Jul 2024 False")
     assert " True" in chat.decode(renderer(base, template=template, arguments={"enable_thinking": True}).prompt([ASK]))

@@ -10,11 +10,12 @@ import pytest
 
 import tiny
 from arena_ray import InputError
-from arena_ray.models.chat import Message
+from arena_ray.models.message import Message
 from arena_ray.tasks import bbh
 from arena_ray.tasks.catalog import BENCHMARKS, TRAINING_SETS
-from arena_ray.tasks.loading import Locations, Task
+from arena_ray.tasks.loading import Task
 from arena_ray.tasks.overlap import overlap
+from arena_ray.tasks.sources import Locations
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings
 
 
@@ -51,12 +52,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
     [
         ("a.jsonl", b'{"question": "a", "answer": 1}\n{"question": ', r"a.jsonl, line 2: not JSON"),
         ("a.jsonl", b'{"question": "a", "answer": 1}\n[1]', r"line 2: expected a record"),
-        ("a.jsonl", b'{"text": "a", "answer": 1}', r"line 1: it has no column 'prompt'.*only text, answer"),
+        ("a.jsonl", b'{"body": "a", "answer": 1}', r"line 1: it has no column 'prompt'.*only body, answer"),
         ("a.jsonl", b'{"question": "a", "options": ["x"], "answer": "Q"}', r"line 1: its answer 'Q' is not one"),
-        ("a.jsonl", b'{"messages": [{"role": "tool", "content": "x"}]}', r"line 1: .*role 'tool'"),
+        ("a.jsonl", b'{"messages": [{"role": "critic", "content": "x"}]}', r"line 1: .*role 'critic'"),
         ("a.csv", b"question,answer\na,1\nb,1,200\n", r"line 3: 3 cells"),
         ("a.csv", b"question;answer\na;1,234\n", r"line 2: 1,234 could be"),
-        ("a.csv", b'question,answer\n"a,1\nb,2\n', r"a.csv, line 3"),
+        ("a.csv", b'question,answer\n"a,1\nb,2\n', r"a.csv, line 2: .*must end with one"),
         ("a.csv", b"question,answer\ncaf\xe9,1\n", r"a.csv is not UTF-8"),
         ("a.csv", b"question,answer\n", r"has no rows"),
         ("a.parquet", b"PAR1", r"cannot read .*a.parquet"),
@@ -263,7 +264,7 @@ def test_every_hub_source_reads_its_documented_schema_and_is_fetched_for_use_wit
         if not catalog[name].synthetic
     ]
     for kind, name in real:
-        Task(kind(name=name), Locations(data_dir=tmp_path)).fetch()
+        Task(kind(name=name), Locations(data_dir=tmp_path)).source.fetch()
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     monkeypatch.setattr(datasets, "load_dataset", None)
     for kind, name in real:

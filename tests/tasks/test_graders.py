@@ -43,6 +43,9 @@ def grade(name, response, **row):
         ("The answer is A drug that I forget", None),
         ("I think it depends.", None),
         ("<think>\\boxed{A}", None),
+        ("<answer>C</answer>", "C"),
+        ("**C. Heparin**\n\nIt acts at once.", "C"),
+        ("A. Aspirin\nB. Nitrates\nC. Heparin", None),
         ("\\boxed{Z}", None),
     ],
 )

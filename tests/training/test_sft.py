@@ -11,8 +11,9 @@ from arena_ray import InputError, apply_variant, export
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import METHODS
 from arena_ray.models import kernels
-from arena_ray.models.chat import Message, Renderer
+from arena_ray.models.chat import Renderer
 from arena_ray.models.layout import ModelLayout
+from arena_ray.models.message import Message
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.training import head, loop

@@ -48,7 +48,7 @@ def trained(cluster, base, tmp_path_factory):
 
     def run(job, zero=0):
         spec = EngineSpec("transformers", "float32", job.base, True, 512)
-        loop.train(job, lambda *_: None, zero, RolloutEngine(spec) if job.algorithm == "grpo" else None)
+        loop.train(job, lambda *_: None, zero, RolloutEngine(spec) if job.settings.algorithm == "grpo" else None)
 
     def work():
         import torch.distributed

@@ -1,10 +1,12 @@
 """Graders, by name. Each is a module with `gold(row)` and `grade(response, gold)`, imported when it is first used."""
 
 import importlib
-import json
-import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from json import dumps, loads  # by name, as the graders `json` and `math` become attributes of this package
+from math import isfinite
 from numbers import Real
 from typing import Any
 
@@ -12,9 +14,11 @@ import numpy as np
 
 from arena_ray import plugins
 from arena_ray.errors import InputError, unknown
+from arena_ray.models.thinking import CLOSE, OPEN, after_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.verdict import Verdict
-from arena_ray.tasks.row import Row
+from arena_ray.tasks.names import ANSWERS
+from arena_ray.tasks.row import Row, RowError
 
 TIME_LIMIT = 20.0
 
@@ -22,17 +26,16 @@ GRADERS: dict[str, tuple[int, tuple[str, ...]]] = {
     # A recipe number, which a fix raises, and the libraries whose version decides a verdict.
     "math": (1, ("math-verify", "latex2sympy2_extended", "sympy")),
     "choice": (1, ()),
+    "label": (1, ()),
+    "exact": (1, ()),
+    "json": (1, ()),
+    "tool_call": (1, ()),
     "nq": (1, ()),
     "bbh": (1, ()),
     "ifeval": (1, ("lm-eval", "nltk", "langdetect")),
 }
-
-
-def after_thinking(response: str) -> str:
-    """What follows the closing think tag. A reply that is still thinking has said nothing."""
-    if "</think>" in response:
-        return response.rpartition("</think>")[2].lstrip()
-    return "" if response.lstrip().startswith("<think>") else response
+AS_TYPED = ("exact", "json", "tool_call", "label")
+"""Their answers are text, in which a comma is a comma."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,19 @@ class Grader:
         recipe, libraries = GRADERS[name]
         return cls(name, key_of(name, recipe, [version(library) for library in libraries]))
 
+    def completed(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """A file's rows, each with what its `gold` needs to know of the others."""
+        return self._module().with_label_set(rows) if self.name == "label" else rows
+
+    def differs_from_first_release(self, response: str) -> bool:
+        """Whether that release's stored verdict may be wrong. Its key stays, since it also names GRPO's checkpoints."""
+        return self.name in ("math", "choice", "bbh") or (CLOSE in response and OPEN in response.rpartition(CLOSE)[2])
+
     def gold(self, row: Row) -> dict[str, Any]:
+        if row.file.decimal_comma and self.name not in AS_TYPED:
+            row = _with_decimal_points(row, list(row) if ":" in self.name else ANSWERS)
         if ":" in self.name:
-            return json.loads(json.dumps(dict(row), default=str))
+            return loads(dumps(dict(row), default=str))
         return self._module().gold(row)
 
     def prepare(self) -> None:
@@ -72,7 +85,7 @@ class Grader:
         score = plugins.resolve(self.name)(response, Row(gold))
         if score is None:
             return Verdict(0.0, answered=False)
-        if not isinstance(score, Real | np.bool_) or not math.isfinite(score):
+        if not isinstance(score, Real | np.bool_) or not isfinite(score):
             raise TypeError(f"{self.name} returned {score!r}, not a number")
         return Verdict(float(score))
 
@@ -81,6 +94,15 @@ class Grader:
 
     def _module(self) -> Any:
         return importlib.import_module(f"{__name__}.{self.name}")
+
+
+def _with_decimal_points(row: Row, columns: Sequence[str]) -> Row:
+    for column in columns:
+        if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell := str(row.peek(column)).strip()):
+            raise RowError(f"{cell} could be a decimal or a thousand; write it with a point or with no comma")
+        if re.fullmatch(r"-?\d+,\d+", cell):
+            row = row.with_cell(column, cell.replace(",", "."), row.sources(column))
+    return row
 
 
 __all__ = ["GRADERS", "TIME_LIMIT", "Grader", "Verdict"]

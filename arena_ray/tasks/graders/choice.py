@@ -1,24 +1,23 @@
-"""Multiple choice: the last box, else the last stated answer, else no answer."""
+"""Multiple choice: the last tag or box, else the last stated answer, else an option that stands alone."""
 
 import re
-from collections.abc import Mapping
 from string import ascii_uppercase
 from typing import Any
 
-from arena_ray.tasks.graders.verdict import ANSWERS, Verdict, last_box, names_another_option, own_turn
-from arena_ray.tasks.row import Row, RowError, as_structure, as_text, is_blank
+from arena_ray.tasks.graders.extraction import (
+    marked_answer,
+    names_another_option,
+    own_turn,
+    statements,
+    with_ascii_signs,
+)
+from arena_ray.tasks.graders.verdict import Verdict
+from arena_ray.tasks.names import ANSWERS
+from arena_ray.tasks.options import options_in
+from arena_ray.tasks.row import Row, RowError, as_text
 
-_STATED = re.compile(r"(?i:\b(?:answer|correct (?:option|choice))\b\W{0,4}(?:is\b|would be\b|should be\b|:))")
 _LETTER = re.compile(r"(?i:(?:option|choice)\s+)?(?:[(\[]([A-Za-z])[)\]]|([A-Z])(?![\w'/+-])|([a-z])\.?$)")
 _OPENS_A_SENTENCE = re.compile(r"[AI] (?!is\b|because\b|since\b|as\b|and\b)[a-z\d]")
-
-
-def options_in(row: Row) -> dict[str, str]:
-    options = as_structure(row["options"])
-    if not isinstance(options, list | Mapping):
-        raise RowError("its options are neither a list nor a mapping from letters")
-    pairs = options.items() if isinstance(options, Mapping) else zip(ascii_uppercase, options, strict=False)
-    return {str(letter).upper(): as_text(text, "option") for letter, text in pairs if not is_blank(text)}
 
 
 def gold(row: Row) -> dict[str, Any]:
@@ -34,7 +33,7 @@ def gold(row: Row) -> dict[str, Any]:
 
 
 def _plain(text: str) -> str:
-    return re.sub(r"\\[a-zA-Z]+|\\[()\[\] ]|[{}$*`]", "", text).strip(" \t\n:\"'")
+    return re.sub(r"\\[a-zA-Z]+|\\[()\[\] ]|[{}$*`]", "", text).strip(" \t\n:#_\"'")
 
 
 def _letter(text: str, options: dict[str, str]) -> str | None:
@@ -49,11 +48,24 @@ def _letter(text: str, options: dict[str, str]) -> str | None:
     return letter if letter in options else None
 
 
+def _standing_alone(response: str, options: dict[str, str]) -> str:
+    """The first or last line, if it is the only one that is an option's letter with nothing or its text after it."""
+
+    def is_an_option(line: str) -> bool:
+        found = re.fullmatch(r"\(?([A-Z])(?:[.):]\s*(.*?))?\.?", _plain(line))
+        if found is None or found[1] not in options:
+            return False
+        return not found[2] or _plain(options[found[1]]).rstrip(".").casefold() in ("", found[2].casefold())
+
+    lines = response.strip().splitlines()
+    found = {_plain(line): line for line in lines if is_an_option(line)}
+    return next((line for line in found.values() if len(found) == 1 and line in (lines[0], lines[-1])), "")
+
+
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
-    response, options = own_turn(response), gold["options"]
-    statements = [response[found.end() : found.end() + 500] for found in _STATED.finditer(response)]
-    candidates = [last_box(response) or "", *reversed(statements)]
-    if "\n" not in response.strip():  # a reply that is nothing but an option states it too
-        candidates.append(response)
+    response = with_ascii_signs(own_turn(response))
+    options = {letter: with_ascii_signs(text) for letter, text in gold["options"].items()}
+    alone = _standing_alone(response, options) if "\n" in response.strip() else response
+    candidates = [marked_answer(response) or "", *statements(response), alone]
     letter = next(filter(None, (_letter(candidate, options) for candidate in candidates)), None)
     return Verdict(float(letter == gold["answer_idx"]), answered=letter is not None)

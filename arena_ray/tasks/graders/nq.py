@@ -4,7 +4,8 @@ import re
 import string
 from typing import Any
 
-from arena_ray.tasks.graders.verdict import ANSWERS, Verdict
+from arena_ray.tasks.graders.verdict import Verdict
+from arena_ray.tasks.names import ANSWERS
 from arena_ray.tasks.row import Row, as_structure, as_text, is_blank
 
 

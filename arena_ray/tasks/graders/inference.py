@@ -1,0 +1,77 @@
+"""The grader that a file's columns and answers imply. The choice is shown by `plan` and in the report."""
+
+import re
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+from arena_ray.tasks.graders.extraction import last_box
+from arena_ray.tasks.names import ANSWERS, CLASSES
+from arena_ray.tasks.row import Row, as_structure, is_blank
+
+LIKELIHOOD = "likelihood"
+MOST_LABELS = 500
+SHORT_WORDS, SHORT_CHARACTERS = 8, 100
+_NUMERIC = r"[-+$\d.,/%\s]*\d[-+$\d.,/%\s]*([eE][-+]?\d+)?"
+
+
+def grader_for(rows: Sequence[Row], of_replies: bool = False) -> str:
+    """With `of_replies`, the answers are the replies that a model is trained to write."""
+    if any("instruction_id_list" in row for row in rows):
+        return "ifeval"
+    if _most([bool(row.peek("tool_calls")) for row in rows], more_than=0.25):
+        return "tool_call"
+    answers = [answer for row in rows if not is_blank(answer := row.peek(*ANSWERS, "answers"))]
+    if any("answer_idx" in row for row in rows) or (
+        answers and not of_replies and any("options" in row for row in rows)
+    ):
+        return "choice"
+    if not answers:
+        return LIKELIHOOD
+    texts = [str(answer).strip() for answer in answers]
+    if all(re.fullmatch(r"[A-J]", text) for text in texts):
+        return "choice"
+    if all(_is_json(answer, of_replies) for answer in answers):
+        return "json"
+    if _answer_column(rows[0]) in ("label", *CLASSES) and _are_labels(answers, repeats=1):
+        return "label"
+    if _most([_is_mathematical(text, of_replies) for text in texts]):
+        return "math"
+    if _are_labels(answers, repeats=2):
+        return "label"
+    return "exact" if isinstance(as_structure(answers[0]), list) or _are_short(texts) else LIKELIHOOD
+
+
+def _answer_column(row: Row) -> str | None:
+    """As the file calls it."""
+    return next((source for column in ANSWERS if column in row for source in row.sources(column)), None)
+
+
+def _most(flags: Sequence[bool], more_than: float = 0.5) -> bool:
+    return sum(flags) > more_than * len(flags)
+
+
+def _is_json(answer: Any, of_replies: bool) -> bool:
+    """In a column of answers, a list of words holds the answers that are all right."""
+    value = as_structure(re.sub(r"\A```\w*\n|```\Z", "", answer.strip()) if isinstance(answer, str) else answer)
+    if isinstance(value, list):
+        return of_replies or any(isinstance(part, list | dict) for part in value)
+    return isinstance(value, dict)
+
+
+def _is_mathematical(text: str, of_replies: bool) -> bool:
+    """A reply must mark its result, or be a plain number: `2,3` may be a list, and a backslash may be a path's."""
+    if of_replies:
+        return bool(re.search(r"\A-?\d+(\.\d+)?\Z|#### *-?\$?\d[\d.,]*\Z", text) or last_box(text))
+    return bool(re.search(rf"\A{_NUMERIC}\Z|####|\\[a-z]{{2,}}", text))
+
+
+def _are_short(texts: Sequence[str]) -> bool:
+    return median(map(len, texts)) <= SHORT_CHARACTERS and median(len(text.split()) for text in texts) <= SHORT_WORDS
+
+
+def _are_labels(answers: Sequence[Any], repeats: int) -> bool:
+    if any(isinstance(as_structure(answer), list | dict) for answer in answers):
+        return False
+    distinct = list({str(answer).strip().casefold() for answer in answers})
+    return 2 <= len(distinct) <= min(MOST_LABELS, len(answers) / repeats) and _are_short(distinct)

@@ -1,0 +1,57 @@
+"""Structured answers: the reply's JSON equals the gold's after parsing."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from arena_ray.tasks.graders.extraction import last_tag
+from arena_ray.tasks.graders.verdict import Verdict
+from arena_ray.tasks.names import ANSWERS
+from arena_ray.tasks.row import Row, RowError, as_structure, as_text
+
+
+def gold(row: Row) -> dict[str, Any]:
+    answer = as_structure(row.first(*ANSWERS))
+    if isinstance(answer, dict | list | int):
+        return {"answer": json.loads(json.dumps(answer, default=str))}
+    if len(values := _answers_in(text := as_text(answer, "answer"))) != 1:
+        raise RowError(f"its answer {text[:40]!r} is not JSON")
+    return {"answer": values[0]}
+
+
+def values_in(text: str) -> Iterator[tuple[int, Any]]:
+    """Each outermost JSON object or array, with where it starts. What lies within a broken one is passed over."""
+    place = 0
+    while opening := re.compile(r"[{\[]").search(text, place):
+        try:
+            value, place = json.JSONDecoder().raw_decode(text, opening.start())
+            yield opening.start(), value
+        except json.JSONDecodeError as error:
+            place = max(error.pos, opening.end())
+        except (ValueError, RecursionError):  # too long a number, or too deep
+            return
+
+
+def same(a: Any, b: Any) -> bool:
+    """As JSON, in which 1 is 1.0 and is not true."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same(a[name], b[name]) for name in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(same, a, b))
+    return isinstance(a, bool) == isinstance(b, bool) and a == b
+
+
+def _answers_in(response: str) -> list[Any]:
+    fenced = re.findall(r"(?s)```(?:\w*\n)?(.*?)```", response)
+    text = last_tag(response) or (fenced[-1] if fenced else response)
+    with suppress(ValueError, RecursionError):
+        return [json.loads(text)]
+    return [value for _, value in values_in(text)]
+
+
+def grade(response: str, gold: dict[str, Any]) -> Verdict:
+    """Prose or a fence may stand around it. A reply that offers several values has not answered."""
+    values = _answers_in(response)
+    return Verdict(float(len(values) == 1 and same(values[0], gold["answer"])), answered=len(values) == 1)

@@ -1,0 +1,114 @@
+"""Tool calls: the reply calls the gold functions, in any order, with equal arguments, and no other."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from arena_ray.tasks.graders.json import same, values_in
+from arena_ray.tasks.graders.verdict import Verdict
+from arena_ray.tasks.names import ANSWERS
+from arena_ray.tasks.row import Row
+from arena_ray.tasks.turns import read_calls
+
+Call = tuple[str, dict[str, Any]]
+
+_NAME_BEFORE_JSON = re.compile(
+    r"(?:\[TOOL_CALLS\]|<function=|to=functions\.|tool\u2581sep\uff5c>|tool\u2581call\u2581begin\uff5c>(?!function<))([\w.-]+)[^{]{0,80}\Z"
+)
+_TAGGED = (  # a function with its body, and an argument with its value
+    (r"<function=([\w.-]+)>((?:\s*<parameter=.*?)?)\s*</function>", r"<parameter=([\w.-]+)>\n?(.*?)\n?</parameter>"),
+    (
+        r"<tool_call>([\w.-]+)\s*((?:<arg_key>.*?)?)</tool_call>",
+        r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
+    ),
+)
+
+
+class _Untyped(str):
+    """A value between tags, which does not show whether it is text or JSON."""
+
+
+def gold(row: Row) -> dict[str, Any]:
+    """With no calls, the right reply calls nothing."""
+    return {
+        "calls": [call["function"] for call in read_calls(row.first("tool_calls", *ANSWERS), row.file.pads_records)]
+    }
+
+
+def _in_tags(text: str) -> Iterator[Call]:
+    """As Qwen3.5 and GLM write them."""
+    for function, argument in _TAGGED:
+        for name, body in re.findall(function, text, re.DOTALL):
+            yield name, {key: _Untyped(value) for key, value in re.findall(argument, body, re.DOTALL)}
+
+
+def _in_json(text: str) -> Iterator[Call]:
+    """As Qwen, Hermes and Llama write them; or with the name before the arguments, as Mistral and DeepSeek do."""
+    for start, value in values_in(text):
+        if isinstance(value, dict) and (named := _NAME_BEFORE_JSON.search(text[max(0, start - 200) : start])):
+            yield named[1], value
+            continue
+        for record in value if isinstance(value, list) else [value]:
+            record = record.get("function", record) if isinstance(record, dict) else None
+            if isinstance(record, dict) and isinstance(record.get("name"), str):
+                arguments = record.get("arguments", record.get("parameters"))
+                with suppress(ValueError):
+                    if isinstance(
+                        arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict
+                    ):
+                        yield record["name"], arguments
+
+
+def _in_python(text: str) -> Iterator[Call]:
+    """As LFM2 and OLMo write them. The text is parsed, never run."""
+    marked = re.search(
+        r"(?s)(?:<\|tool_call_start\|>|<function_calls>)(.*?)(?:<\|tool_call_end\|>|</function_calls>)", text
+    )
+    calls = []
+    with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+        tree = ast.parse((marked[1] if marked else text).strip())
+        for statement in tree.body:
+            value = getattr(statement, "value", None)
+            for node in value.elts if isinstance(value, ast.List) else [value]:
+                if not isinstance(node, ast.Call) or node.args:
+                    return
+                calls.append((ast.unparse(node.func), {str(x.arg): _literal(x.value) for x in node.keywords}))
+        yield from calls
+
+
+def _literal(node: ast.expr) -> Any:
+    return json.loads(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
+
+
+def _equal(given: Any, expected: Any) -> bool:
+    if isinstance(given, _Untyped) and not isinstance(expected, str):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                return same(parse(given), expected)
+    return same(given, expected)
+
+
+def _matches(call: Call, expected: dict[str, Any]) -> bool:
+    (name, given), arguments = call, expected["arguments"]
+    return (
+        name == expected["name"]
+        and given.keys() == arguments.keys()
+        and all(_equal(given[x], arguments[x]) for x in given)
+    )
+
+
+def grade(response: str, gold: dict[str, Any]) -> Verdict:
+    calls = next(filter(None, (list(read(response)) for read in (_in_tags, _in_python, _in_json))), [])
+    if not gold["calls"]:
+        return Verdict(
+            float(not calls and bool(response.strip())), bool(response.strip()), {"right_function": float(not calls)}
+        )
+    unmatched = list(calls)
+    for expected in gold["calls"]:
+        if match := next((call for call in unmatched if _matches(call, expected)), None):
+            unmatched.remove(match)
+    right_function = sorted(name for name, _ in calls) == sorted(call["name"] for call in gold["calls"])
+    return Verdict(float(right_function and not unmatched), bool(calls), {"right_function": float(right_function)})

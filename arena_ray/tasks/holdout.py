@@ -1,0 +1,69 @@
+"""Setting rows aside by their content, with no duplicate and no part of one conversation on both sides."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from arena_ray.models.message import Message
+from arena_ray.store.keys import key_of
+
+TELLING_WORDS = 4
+"""An opening of fewer words, such as a greeting, does not show that two chats are one."""
+STOCK_EXCHANGE = 10
+"""A question with its answer that more rows than this share is a stock phrase."""
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+
+
+def _words(turn: Message) -> tuple[str, ...]:
+    text = turn.content.casefold() + "".join(map(str, turn.calls))
+    return tuple(_WORD.findall(text)) or (text,)
+
+
+def _histories(chat: Sequence[Message]) -> list[tuple[str, int]]:
+    """For each point at which the assistant is to speak: the key of all that was said before, and its user's words."""
+    turns, found, said, words = [turn for turn in chat if turn.role != "system"], [], "", 0
+    for turn, following in zip(turns, [*turns[1:], None], strict=True):
+        said, words = key_of(said, _words(turn)), words + len(_words(turn)) * (turn.role == "user")
+        if turn.role != "assistant" and (following is None or following.role == "assistant"):
+            found.append((said, words))
+    return found
+
+
+def _exchanges(chat: Sequence[Message]) -> set[Hashable]:
+    pairs = pairwise(chat)
+    return {(_words(a), _words(b)) for a, b in pairs if a.role == "user" and len(_words(a)) >= 2 * TELLING_WORDS}
+
+
+def groups_of(chats: Sequence[Sequence[Message]], conversation_ids: Sequence[str | None]) -> list[list[int]]:
+    """The rows that must stay together, in an order that follows from their content.
+
+    Rows belong together if they have one id, ask the same thing, start alike, or are windows on one conversation.
+    """
+    from scipy.sparse import coo_array, csgraph
+
+    histories, exchanges = list(map(_histories, chats)), list(map(_exchanges, chats))
+    asked, counts = {history[-1][0] for history in histories}, Counter(x for own in exchanges for x in own)
+    nodes, links = dict[Hashable, int](), []
+    for row, conversation in enumerate(conversation_ids):
+        marks: list[Hashable] = [said for said, words in histories[row] if said in asked or words >= TELLING_WORDS]
+        marks += [exchange for exchange in exchanges[row] if counts[exchange] <= STOCK_EXCHANGE]
+        marks += [("id", conversation)] * (conversation is not None)
+        links += [(row, nodes.setdefault(mark, len(chats) + len(nodes))) for mark in marks]
+    size = len(chats) + len(nodes)
+    graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), shape=(size, size))
+    groups = defaultdict(list)
+    for row, group in enumerate(csgraph.connected_components(graph, directed=False)[1][: len(chats)]):
+        groups[group].append(row)
+    return sorted(groups.values(), key=lambda rows: min(histories[row][-1][0] for row in rows))
+
+
+def hold_out(groups: Sequence[Sequence[int]], count: int) -> set[int]:
+    """Whole groups, as near to `count` rows as they allow."""
+    held: set[int] = set()
+    for group in groups:
+        if len(held) + len(group) <= count:
+            held.update(group)
+    return held

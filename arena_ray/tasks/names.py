@@ -1,0 +1,12 @@
+"""The usual names of a data file's columns, by what they hold. Of several in one row, the first counts."""
+
+CHATS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input", "text", "sentence")
+CONTEXTS = ("input", "context", "passage")
+RESPONSES = ("response", "completion", "output", "solution")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+ANSWERS = ("answer", "reward_model.ground_truth.target", "reward_model.ground_truth", "ground_truth", "target", "label")
+CLASSES = ("category", "intent", "class", "sentiment", "label_text")
+"""These hold the answer only in a file that has neither an answer nor a reply."""
+OPTION_ANSWERS = ("answer_idx", *ANSWERS, "answerkey", "answer_index")
+CONVERSATION_IDS = ("conversation_id", "thread_id", "chat_id", "session_id", "dialogue_id", "ticket_id")

@@ -1,0 +1,335 @@
+"""Every field of a user's file is used, or is named as unused."""
+
+import gzip
+import json
+import random
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import tiny
+from arena_ray import InputError
+from arena_ray.commands import rewind
+from arena_ray.models.message import Message
+from arena_ray.tasks.loading import Task
+from arena_ray.tasks.sources import Locations
+from arena_ray.tasks.task import BenchmarkSettings, DataSettings
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(content, name):
+    if isinstance(content, list):
+        return tiny.write_rows(name, content)
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+def benchmark(content, file="rows.jsonl", **settings):
+    return Task(BenchmarkSettings(path=saved(content, file), **settings), Locations()).benchmark()
+
+
+def data(content, file="rows.jsonl", **settings):
+    return Task(DataSettings(path=saved(content, file), **settings), Locations())
+
+
+def chat(*texts, **columns):
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)], **columns}
+
+
+METALS = ["iron", "tin", "lead", "zinc"]
+
+
+@pytest.mark.parametrize(
+    ("content", "file"),
+    [
+        ("question,A,B,C,D,answer\nSn?,iron,tin,lead,zinc,B\n", "a.csv"),
+        ("question,option_a,option_b,option_c,option_d,answer\nSn?,iron,tin,lead,zinc,tin\n", "a.csv"),
+        ([{"question": "Sn?", "choices": METALS, "answer": 1}], "a.jsonl"),
+        ([{"question": "Sn?", "options": METALS, "label": "1"}], "a.jsonl"),
+        ([{"question": "Sn?", "choices": {"text": METALS, "label": list("1234")}, "answerKey": "2"}], "a.jsonl"),
+    ],
+)
+def test_options_are_shown_and_graded_as_a_choice_in_any_layout(content, file):
+    (question,) = (found := benchmark(content, file)).questions
+    assert question.messages[0].content == "Sn?\nA. iron\nB. tin\nC. lead\nD. zinc"
+    assert (found.grader.name, question.gold["answer_idx"], found.unused) == ("choice", "B", ())
+
+
+def test_a_file_shows_where_its_options_numbers_start_and_whether_they_are_numbers_at_all():
+    def letters(answers, column="choices", options=METALS):
+        found = benchmark([{"question": str(n), column: options, "answer": x} for n, x in enumerate(answers)])
+        return "".join(x.gold["answer_idx"] for x in sorted(found.questions, key=lambda x: x.question))
+
+    assert (letters([1, 0]), letters([1, 4])) == ("BA", "AD")
+    assert (letters([1, 2], options=list("1234")), letters([1, 2], "options", list("1234"))) == ("BC", "AB")
+    with pytest.raises(InputError, match=r"line 1 counts its options from 0, and .*line 2 from 1"):
+        letters([0, 4])
+    sums = benchmark([{"question": "3 + 40?", "a": 3, "b": 40, "answer": 43}])
+    assert (sums.grader.name, sums.unused) == ("math", ("a", "b"))
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        ({"instruction": "Who?", "context": "Ann came.", "response": "Ann"}, {}),
+        ({"question": "Who?", "input": "Ann came.", "answer": "Ann"}, {}),
+        ({"q": "Who?", "passage": "Ann came.", "input": "Ann"}, {"columns": {"prompt": "q", "response": "input"}}),
+        ({"question": "Who?", "context": "Ann came.", "output": "Ann"}, {"prompt": "{prompt}\n\n{context}"}),
+    ],
+)
+def test_a_context_is_in_the_prompt_once(row, settings):
+    found = data([row], **settings).training_set(False)
+    assert found.rows[0].messages == (Message("user", "Who?\n\nAnn came."), Message("assistant", "Ann"))
+    assert found.unused == ()
+
+
+def test_unused_fields_are_named_at_any_depth():
+    row = chat("a", "b", id=1, meta={"system": "x", "rating": 5}, empty=None)
+    row["messages"][0]["sent_at"] = "noon"
+    assert data([row], prompt="{prompt} {meta.system}").training_set(False).unused == (
+        "id",
+        "messages.sent_at",
+        "meta.rating",
+    )
+    assert benchmark(",question,answer,note\n0,a,1,x\n", "a.csv").unused == ("column 1", "note")
+    dolly = benchmark([{"instruction": "a", "response": "b", "category": "qa"}])
+    assert (dolly.grader, dolly.unused) == (None, ("category",))
+
+
+@pytest.mark.parametrize(("answer", "right", "wrong"), [(1.6e-19, "1.6e-19", "0"), (6.02e23, "6.02e23", "6.03e23")])
+def test_a_number_with_an_exponent_is_that_number(answer, right, wrong):
+    (question,) = (found := benchmark([{"question": "q", "answer": answer}])).questions
+    assert float(question.gold["answer"]) == answer
+    spelt = [right, right.replace("e", r" \times 10^{") + "}", wrong, right.replace("6", "7")]
+    assert [found.grader.score(rf"\boxed{{{text}}}", question.gold) for text in spelt] == [1, 1, 0, 0]
+
+
+def test_text_stays_as_typed():
+    rows = data("prompt;response\n1,5;2,3\n", "a.csv").training_set(False).rows
+    assert rows[0].messages == (Message("user", "1,5"), Message("assistant", "2,3"))
+    for row in ({"prompt": "  if x:", "response": "    return 1\n"}, chat("  if x:", "    return 1")):
+        assert [turn.content for turn in data([row]).training_set(False).rows[0].messages] == [
+            "  if x:",
+            "    return 1",
+        ]
+
+
+@pytest.mark.parametrize("lacking", range(3))
+def test_a_row_without_an_answer_is_dropped_wherever_it_stands(lacking):
+    found = benchmark([{"question": f"q{n}"} | ({} if n == lacking else {"answer": n}) for n in range(3)])
+    assert (found.grader.name, len(found.questions), found.dropped) == ("math", 2, 1)
+
+
+GOOD = b'{"question": "a", "answer": 1}\n'
+PACKED = gzip.compress(b"".join(GOOD.replace(b'"a"', b'"%f"' % random.Random(n).random()) for n in range(5000)))
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("a.tsv", 'question\tanswer\n"Big\t1\nb\t2\n5"\t3\n', r"a.tsv, line 2: a quote that opens here is not closed"),
+        ("a.tsv", 'question\tanswer\na\t1\n"Big\t1\nb\t2\n', r"a.tsv, line 3: .*must end with one"),
+        ("a.jsonl", GOOD + rb'{"question": "\ud83d", "answer": 1}', r"a.jsonl, line 2: it holds \\ud83d, half of"),
+        ("a.csv", 'messages\n"[{""role"": ""user"", ""content"": ""\\ud83d""}]"', r"a.csv, line 2: it holds \\ud83d"),
+        ("a.jsonl.gz", PACKED[:-500], r"a.jsonl.gz after line \d+: its gzip compression is damaged"),
+        (
+            "a.jsonl.gz",
+            PACKED[:20] + bytes([255] * 50) + PACKED[70:],
+            r"a.jsonl.gz .*line.*gzip compression is damaged",
+        ),
+        (
+            "a.jsonl",
+            GOOD + b'{"question": "a", "answer": ' + b"9" * 5000 + b"}",
+            r"a.jsonl, line 2: a number has too many",
+        ),
+        ("a.json", b'[\n{"question": "a",\n"answer": ' + b"9" * 5000 + b"}]", r"a.json, line 3: a number has too many"),
+        ("a.csv", "Quiz, March\n\nquestion;answer\na;1\n", r"a.csv, line 1: a title stands above the header in line 3"),
+        ("a.csv", "Quiz\nq,a\nx,1\n", r"if line 1 is a title, remove it"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_fault_is_named_with_its_file_row_and_cause(file, content, message):
+    with pytest.raises(InputError, match=message):
+        benchmark(content, file)
+
+
+def test_a_split_of_a_local_file_is_refused():
+    with pytest.raises(InputError, match="`split` is only for a Hub id"):
+        data([chat("a", "b")], split="train[:50%]")
+
+
+@pytest.mark.parametrize(
+    ("answers", "column", "grader"),
+    [
+        (["safe", "unsafe"] * 2, "answer", "label"),
+        ([0, 1, 1], "label", "label"),
+        (["top_up", "card_arrival", "lost_card"], "intent", "label"),
+        ([1, 2, 1, 2], "answer", "math"),
+        (["Paris", "Rome", "Oslo"], "answer", "exact"),
+        ([["Paris"], ["Rome", "Roma"]], "answer", "exact"),
+        ([{"city": "Paris"}, '{"city": "Rome"}'], "answer", "json"),
+        (["a long answer " * 9, "another answer " * 9], "answer", None),
+    ],
+)
+def test_the_answers_choose_the_grader(answers, column, grader):
+    found = benchmark([{"text": f"q{n}", column: answer} for n, answer in enumerate(answers)])
+    assert (found.grader and found.grader.name, found.unused) == (grader, ())
+
+
+def conversations(seed):
+    """Some are saved once for each of their replies, some again in capitals, and some as windows of two exchanges."""
+    draw, rows = random.Random(seed), []
+    for number in range(80):
+        opening = ["hi", "Hello, how can I help?"] * draw.randrange(2)
+        texts = [
+            f"{who} {number} says the {n}th thing about an order today" for n in range(3) for who in ("ann", "bob")
+        ]
+        kind = draw.randrange(4)
+        saved_as = [
+            [opening + texts],
+            [opening + texts[:end] for end in (2, 4, 6)],
+            [opening + texts, [text.upper() + "!" for text in opening + texts]],
+            [texts[:4], texts[2:]],
+        ][kind]
+        rows += [chat(*turns) for turns in saved_as]
+    draw.shuffle(rows)
+    return rows
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_held_out_rows_share_no_conversation_with_the_training_rows_and_follow_from_content(seed):
+    rows = conversations(seed)
+    task = data(rows, holdout=30)
+    training, target = task.training_set(False), task.benchmark(limit=4)
+    assert (len(target.questions), len(training.rows), target.grader) == (30, len(rows) - 30, None)
+    sides = [
+        {example.messages[-1].content.split()[1] for example in side} for side in (training.rows, target.questions)
+    ]
+    assert sides[0].isdisjoint(sides[1])
+    assert {x.messages for x in training.validation} == {x.messages for x in target.questions}
+    assert {x.messages for x in data(rows[::-1], holdout=30).benchmark().questions} == {
+        x.messages for x in target.questions
+    }
+
+
+def test_rows_with_one_conversation_id_stay_together_and_a_holdout_must_be_possible():
+    rows = [chat(f"question {n}", f"reply {n}", conversation_id=n // 5) for n in range(50)]
+    held = data(rows, holdout=12).benchmark().questions
+    assert len(held) == 10 and len({int(x.question.split()[1]) // 5 for x in held}) == 2
+    for holdout, message in ((50, "only 50 usable rows"), (4, "none can be set aside")):
+        with pytest.raises(InputError, match=message):
+            data(rows, holdout=holdout).benchmark()
+
+
+@pytest.mark.parametrize(
+    ("reply", "grader"),
+    [
+        (lambda n: ("billing", "login")[n % 2], "label"),
+        (lambda n: f"<think>hm</think>SKU-{n}", "exact"),
+        (lambda n: json.dumps({"id": n}), "json"),
+        (lambda n: f"So it is \\boxed{{{n}}}.", "math"),
+    ],
+)
+def test_held_out_replies_get_a_grader_that_finds_them_right(reply, grader):
+    for row in (lambda n: chat(f"q {n}", reply(n)), lambda n: {"prompt": f"q {n}", "completion": reply(n)}):
+        task = data([row(n) for n in range(20)], holdout=5)
+        target, prompts = task.benchmark(), task.training_set(True)
+        assert (target.grader.name, prompts.grader.name, target.unused) == (grader, grader, ())
+        assert {x.messages for x in target.questions}.isdisjoint(x.messages for x in prompts.rows)
+        for question in target.questions:
+            number = int(question.question.split()[1])
+            assert [target.grader.score(reply(n), question.gold) for n in (number, number + 1)] == [1, 0]
+
+
+def test_banking77_needs_no_more_than_its_path(real_data):
+    task = Task(DataSettings(path=str(real_data / "support/banking77/train.csv"), holdout=300), Locations())
+    training, target = task.training_set(False), task.benchmark(limit=48)
+    assert (len(training.rows), len(target.questions), target.grader.name, training.unused) == (9703, 300, "label", ())
+    assert len(target.questions[0].gold["labels"]) == 77
+    assert {x.question.lower() for x in training.rows}.isdisjoint(x.question.lower() for x in target.questions)
+
+
+def test_chats_as_apis_save_them():
+    call = {"id": "c1", "type": "function", "function": {"name": "find", "arguments": '{"order": 7}'}}
+    turns = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]},
+        {"role": "user", "content": "Where is it?"},
+        {"role": "assistant", "content": None, "tool_calls": [call], "weight": 0},
+        {"role": "tool", "tool_call_id": "c1", "content": {"at": "Oslo"}},
+        {"role": "assistant", "content": "In Oslo.", "reasoning_content": "It says Oslo.", "loss": True},
+    ]
+    row = {"messages": turns, "tools": [{"name": "find", "parameters": {}}]}
+    found = data([row, chat("a", "b") | {"messages": [*turns[1:3]]}]).training_set(False)
+    (example,) = found.rows
+    assert (found.dropped, found.unused) == (1, ())
+    assert [turn.is_target for turn in example.messages] == [False] * 4 + [True]
+    assert [turn.fields() for turn in example.messages] == [
+        {"role": "system", "content": "Be brief.", "tools": [{"type": "function", "function": row["tools"][0]}]},
+        turns[1],
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [call | {"function": {"name": "find", "arguments": {"order": 7}}}],
+        },
+        {"role": "tool", "content": '{"at": "Oslo"}', "tool_call_id": "c1"},
+        {"role": "assistant", "content": "In Oslo.", "reasoning_content": "It says Oslo."},
+    ]
+    for turn, message in (({"weight": 0.5}, "weight is 0.5"), ({"content": [{"type": "image_url"}]}, "'image_url'")):
+        with pytest.raises(InputError, match=f"line 1: .*{message}"):
+            data([{"messages": [turns[1], turns[-1] | turn]}]).training_set(False)
+
+
+def test_parquet_does_not_give_one_call_the_arguments_of_another():
+    calls = [{"name": "f", "arguments": {"a": 1}}, {"name": "g", "arguments": {"b": "x"}}]
+    rows = [{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "tool_calls": [x]}]} for x in calls]
+    pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    found = Task(DataSettings(path="a.parquet"), Locations()).training_set(False)
+    assert [row.messages[-1].calls for row in found.rows] == [[call] for call in calls]
+
+
+def test_plan_shows_what_it_understood(cli, base):
+    rows = [{"text": f"say {n}", "category": "ab"[n % 2] * 2, "agent": "x"} for n in range(30)]
+    sweep = {"model": str(base), "data": {"path": saved(rows, "t.jsonl")}, "methods": ["lora"], "general": ["facts"]}
+    Path("s.yaml").write_text(json.dumps(sweep))
+    status, said = cli("plan", "s.yaml")
+    assert status == 0 and "The target is not your task" in said and "word_problems" in said
+    assert "<|bos|>u:say 0<|end|>a:«aa<|end|>»" in said
+    status, said = cli("plan", "s.yaml", "--set=data.holdout=10", "--set=target=[{path: t.jsonl}]")
+    lines = [line.split() for line in said.splitlines()]
+    assert ["t", "sft", "20", "0", "agent"] in lines and ["t_holdout", "target", "10", "0", "label", "agent"] in lines
+    assert "20 training rows also occur in t," in said and "not your task" not in said and "<|end|>a:\n" in said
+
+
+@pytest.mark.parametrize("role", ["target", "data"])
+def test_a_row_past_the_models_context_is_named_before_ray_starts(cli, base, monkeypatch, role):
+    """It has far fewer characters than its neighbours, and more tokens."""
+    monkeypatch.setattr("arena_ray.commands.sweep.connect", None)
+    rows = [{"prompt": f"{n} " + "a" * 900, "answer": 1} for n in range(20)] + [{"prompt": "漢" * 400, "answer": 1}]
+    Path("s.yaml").write_text(json.dumps(tiny.sweep(base, ".", **{role: saved(rows, "long.jsonl")})))
+    status, said = cli("sweep", "s.yaml", "--set=train.max_length=4096")
+    assert status == 2 and "long.jsonl, line 21: its 12" in said and "context of 1024" in said
+
+
+def test_an_escape_character_is_shown_as_text(cli, base):
+    rows = [{"prompt": "\x1b[2Ja", "answer": 1, "\x1b[31m": 1}]
+    target = [{"path": saved(rows, "a.jsonl"), "name": "\x1b]0;name\x07"}]
+    Path("s.yaml").write_text(json.dumps(tiny.sweep(base, ".", target=target)))
+    for arguments in (("plan", "s.yaml"), ("plan", "s.yaml", '--set=data="\\e[2J.csv"'), ("fetch", "s.yaml")):
+        _, said = cli(*arguments)
+        assert "\\x1b" in said and "\x1b" not in said
+
+
+def test_rewind_takes_a_sweep_files_entries(base):
+    tiny.stock_checkpoint(base, "lora", "lora")
+    target = ["{path: a.csv, columns: {prompt: q, answer: a}, grader: exact}"]
+    sweep = rewind.describe(
+        "lora", None, target, ["facts,puzzles", "[{name: bbh, limit: 9}]"], 1, "cpu", [], None
+    ).sweep
+    assert sweep.target == (BenchmarkSettings(path="a.csv", columns={"prompt": "q", "answer": "a"}, grader="exact"),)
+    assert [(x.name, x.limit) for x in sweep.general] == [("facts", None), ("puzzles", None), ("bbh", 9)]
