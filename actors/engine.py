@@ -43,6 +43,13 @@ class Completion:
     version: str
 
 
+@dataclass(frozen=True)
+class Scored:
+    logprobs: list[float]
+    greedy: bool
+    """Whether greedy decoding would have written these tokens."""
+
+
 class Engine(ABC):
     device: torch.device
     dtype: torch.dtype
@@ -80,12 +87,12 @@ class Engine(ABC):
         completions = dict(self.stream(requests))
         return [completions[index] for index in range(len(requests))]
 
-    def score(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
-        """The log-probability of every token but the first, at temperature 1."""
+    def score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int] | None = None) -> list[Scored]:
+        """Each sequence's tokens from its start on, at temperature 1. By default those are all but the first."""
         self._loaded_version()
         for sequence in sequences:
             self._room_after(sequence)
-        return self._score(sequences)
+        return self._score(sequences, starts or [1] * len(sequences))
 
     def sleep(self) -> None:
         """Give the device's memory back. The weights are lost; the next load wakes the engine."""
@@ -119,4 +126,4 @@ class Engine(ABC):
     def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]: ...
 
     @abstractmethod
-    def _score(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]: ...
+    def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Scored]: ...

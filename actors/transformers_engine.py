@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from actors.engine import Engine, EngineSetup, Request
+from actors.engine import Engine, EngineSetup, Request, Scored
 from arena_ray.models.decoder import default_device, hidden_states, load_decoder, logits, run_layers
-from arena_ray.models.packing import AttentionRule, Pack
+from arena_ray.models.packing import AttentionRule, Pack, shared_prefix
 
 CACHE_TOKENS = 32768
 SCORE_TOKENS = 2048
@@ -144,13 +144,34 @@ class TransformersEngine(Engine):
             hidden = cache.step(self.model, tokens[rows])
 
     @torch.inference_mode()
-    def _score(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
-        scores = []
-        for batch in _batches([len(sequence) for sequence in sequences], range(len(sequences)), SCORE_TOKENS):
-            pack = Pack([sequences[index] for index in batch], self.device)
-            hidden = hidden_states(self.model, pack)
-            for path in pack.paths:
-                chunks = zip(path[:-1].split(LOGIT_ROWS), pack.tokens[0, path[1:]].split(LOGIT_ROWS), strict=True)
-                losses = [nn.functional.cross_entropy(self._logits(hidden[x]), y, reduction="none") for x, y in chunks]
-                scores.append((-torch.cat(losses)).tolist())
-        return scores
+    def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Scored]:
+        scores = {}
+        for batch in _packs(sequences, SCORE_TOKENS):
+            pack = Pack([sequences[index][:-1] for index in batch], self.device)
+            slots = [path[starts[index] - 1 :] for path, index in zip(pack.paths, batch, strict=True)]
+            targets = torch.tensor([token for index in batch for token in sequences[index][starts[index] :]])
+            hidden = hidden_states(self.model, pack)[torch.cat(slots)]
+            chunks = zip(hidden.split(LOGIT_ROWS), targets.to(self.device).long().split(LOGIT_ROWS), strict=True)
+            judged = torch.cat([_judge(self._logits(states), tokens) for states, tokens in chunks]).cpu()
+            for index, rows in zip(batch, judged.split(list(map(len, slots))), strict=True):
+                scores[index] = Scored(rows[:, 0].tolist(), bool(rows[:, 1].all()))
+        return [scores[index] for index in range(len(sequences))]
+
+
+def _judge(scores: Tensor, tokens: Tensor) -> Tensor:
+    """[tokens, 2]: each one's log-probability, and whether it is the likeliest."""
+    logprobs = -nn.functional.cross_entropy(scores, tokens, reduction="none")
+    return torch.stack([logprobs, (scores.argmax(-1) == tokens).float()], 1)
+
+
+def _packs(sequences: Sequence[Sequence[int]], budget: int) -> Iterator[list[int]]:
+    """In sorted order, in which a prefix that neighbours share is computed and counted once."""
+    batch, size = list[int](), 0
+    for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
+        added = len(sequences[index]) - (shared_prefix(sequences[batch[-1]], sequences[index]) if batch else 0)
+        if batch and size + added > budget:
+            yield batch
+            batch, size, added = [], 0, len(sequences[index])
+        batch, size = [*batch, index], size + added
+    if batch:
+        yield batch

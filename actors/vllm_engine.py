@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actors.engine import Engine, EngineSetup, Request
+from actors.engine import Engine, EngineSetup, Request, Scored
 from arena_ray.models.decoder import default_device
 
 CPU_CACHE_BYTES = 2**31
@@ -133,12 +133,18 @@ class VllmEngine(Engine):
                     (reply,) = output.outputs
                     yield indices[output.request_id], reply.token_ids, _chosen(reply.logprobs, reply.token_ids)
 
-    def _score(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
+    def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Scored]:
         from vllm import SamplingParams
 
         sampling = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
         outputs = self._llm.generate([{"prompt_token_ids": list(x)} for x in sequences], sampling, use_tqdm=False)
-        return [_chosen(output.prompt_logprobs[1:], output.prompt_token_ids[1:]) for output in outputs]
+        scores = []
+        for output, start in zip(outputs, starts, strict=True):
+            rows, tokens = output.prompt_logprobs[start:], output.prompt_token_ids[start:]
+            scores.append(
+                Scored(_chosen(rows, tokens), all(row[x].rank == 1 for row, x in zip(rows, tokens, strict=True)))
+            )
+        return scores
 
 
 def _chosen(candidates: Sequence[Any], tokens: Sequence[int]) -> list[float]:

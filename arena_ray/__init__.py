@@ -10,13 +10,24 @@ from typing import TYPE_CHECKING, Any
 from arena_ray.errors import ArenaError, InputError
 
 if TYPE_CHECKING:
-    from arena_ray.api import apply_variant, export, load_results, read_updates, run_sweep
+    from arena_ray.api import apply_variant, compare, export, load_results, read_updates, run_sweep
     from arena_ray.methods import Method
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
-__all__ = ["ArenaError", "InputError", "Method", "apply_variant", "export", "load_results", "read_updates", "run_sweep"]
+__all__ = [
+    "ArenaError",
+    "InputError",
+    "Method",
+    "apply_variant",
+    "compare",
+    "export",
+    "load_results",
+    "read_updates",
+    "run_sweep",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from torch import nn
 
+    from arena_ray.scoring.comparison import Comparison
     from arena_ray.updates import Update
 
 StrPath = str | PathLike[str]
@@ -50,6 +51,18 @@ def load_results(name: str, *, storage: StrPath | None = None, table: str = "res
     if (found := store.read_table(f"sweeps/{name}/{table}.parquet")) is None:
         raise InputError(f"{store.address(f'sweeps/{name}/{table}.parquet')} does not exist")
     return found
+
+
+def compare(a: str, b: str, *, storage: StrPath | None = None) -> Comparison:
+    """`a` less `b` on their shared questions. Each is a sweep, or a trial or point in one: `"mine:lora alpha=0.5"`.
+
+    The result's `differences` and `flipped` are pyarrow tables.
+    """
+    from arena_ray.commands.storage import open_store
+    from arena_ray.scoring import comparison, lookup
+
+    store = open_store(_text(storage))
+    return comparison.compare(store, lookup.look_up(store, a), lookup.look_up(store, b))
 
 
 def read_updates(checkpoint: StrPath, *, base: StrPath | None = None) -> dict[str, Update]:

@@ -89,6 +89,19 @@ def report(
 
 
 @app.command()
+def compare(
+    a: Annotated[str, Argument(help="SWEEP, or a trial or point in it, such as 'quickstart:lora alpha=0.5'.")],
+    b: Annotated[str, Argument(help="Another. 'SWEEP:base' is the base model.")],
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object, with every question that flipped.")] = False,
+    storage: Storage = None,
+) -> None:
+    """Compare two points, trials or sweeps on the questions that they share."""
+    from arena_ray.commands.compare import run
+
+    run(a, b, _store(storage), as_json)
+
+
+@app.command()
 def ui(storage: Storage = None, port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 0) -> None:
     """Open MLflow on the store, on loopback."""
     from arena_ray.commands.ui import run

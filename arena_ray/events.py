@@ -13,7 +13,7 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Graded:
-    """Every verdict of a point is in the store."""
+    """Every verdict that was asked of a point is in the store."""
 
     owner: str
     point: str

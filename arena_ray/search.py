@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from arena_ray.analysis.race import has_answered
 from arena_ray.config import grid
 from arena_ray.config.grid import Range
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.plan import Plan, Trial
 from arena_ray.planning.planner import plan_trial
-from arena_ray.scoring.ranking import best_of
+from arena_ray.scoring.decision import best_of, looks_of
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
@@ -58,14 +59,13 @@ class Search:
 
     def objectives(self) -> list[tuple[float, float] | None]:
         """For each trial so far, the target and general scores of its best point on the selection half."""
-        self._scorer.refresh(self.plan.arenas[0])
+        scorer, (selection,) = self._scorer, looks_of(self.plan, self.plan.arenas[0])
+        scorer.refresh(self.plan.arenas[0])
         found: list[tuple[float, float] | None] = []
         for _, trial in self._tried:
-            results = [self._scorer.score(point.key) for point in trial.points if point.step is None]
-            scored = [result for result in results if result.complete and not result.failure]
-            best = (
-                scored[best_of([(x.target, x.general, None) for x in scored], self.plan.max_drop)] if scored else None
-            )
+            final = [point for point in trial.points if point.step is None and not scorer.failure(point.key)]
+            scored = [[point] for point in final if has_answered(scorer.answers(point.key), selection)]
+            best = scorer.score(scored[best_of(scorer, self.plan, scored)][0].key) if scored else None
             found.append((best.target.select, best.general.select) if best else None)
         return found
 

@@ -20,7 +20,7 @@ from benchmarks import inputs
 from benchmarks.orchestration import PROGRAM
 
 RATES, STEPS = {"lora": 3e-3, "oft": 6e-4}, 24
-TARGET, GENERAL, SCREENED = "word_problems", "facts,instructions,puzzles", 16
+TARGET, GENERAL = "word_problems", "facts,instructions,puzzles"
 
 
 def overtrain(method, folder):
@@ -56,18 +56,16 @@ def compare(adapter, folder):
     subprocess.run([PROGRAM, "rewind", adapter, *options], check=True, stdout=sys.stderr)
     _, loading = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(loading.values()), loading
-    final, screening = Store(storage).names("sweeps")
-    grid = rewind.describe(
-        adapter, None, [TARGET], [GENERAL], 1, None, ["name=grid", f"eval.shard_size={SCREENED}"], None
-    )
+    (final,) = Store(storage).names("sweeps")
+    spent = generations(final, storage)
+    grid = rewind.describe(adapter, None, [TARGET], [GENERAL], 1, None, ["name=grid", "eval.race=false"], None)
     sweep.run(grid, Store(storage))
     picked, full = (load_results(name, storage=storage).to_pylist() for name in (final, "grid"))
     points = {
         "checkpoint": next(row for row in full if row["alpha"] == 1),
-        "rewound": next(row for row in picked if row["chosen"]),
-        "best_of_grid": next(row for row in full if row["chosen"]),
+        "rewound": next(row for row in picked if row["recommended"]),
+        "best_of_grid": next(row for row in full if row["recommended"]),
     }
-    spent = generations(screening, storage) | generations(final, storage)
     columns = ("point_label", "target_delta", "general_delta", "target_select_delta", "general_select_delta")
     return {name: {column: row[column] for column in columns} for name, row in points.items()} | {
         "share_of_generations": sum(spent.values()) / sum(generations("grid", storage).values())

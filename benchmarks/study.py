@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-import numpy as np
-
 from arena_ray import run_sweep
+from arena_ray.analysis import intervals
 from arena_ray.commands.storage import open_store
 from arena_ray.planning.plan import Plan
 from arena_ray.report.formats import Table
@@ -40,10 +39,10 @@ def contrasts(rows):
 def difference(store, arena, groups, role):
     """Between the groups' means, with its paired interval over questions."""
     scorer = Scorer(store, arena)
-    first, second = (scorer.score(*(row["point"] for row in group)) for group in groups)
-    low, high = np.quantile(scorer.draws(first, role) - scorer.draws(second, role), [0.025, 0.975])
-    change = getattr(first, role).value - getattr(second, role).value
-    return [f"{change:+z.1f}", f"[{low:+z.1f}, {high:+z.1f}]"]
+    answers = [scorer.answers(*(row["point"] for row in group)) for group in groups]
+    means = [{name: values.mean(0, keepdims=True) for name, values in group.items()} for group in answers]
+    found = intervals.difference(*means, scorer.terms(arena.of_role(role)))
+    return [f"{found.value:+z.1f}", f"[{found.low:+z.1f}, {found.high:+z.1f}]"]
 
 
 def main():

@@ -7,6 +7,7 @@ train: {lr: [1e-4, 2e-4]}
 variants:
   - {name: interpolate, alpha: [0.2, 0.4, 0.6, 0.8, 1.0]}
   - {name: safe_rho}
+eval: {race: true}
 profiles:
   cpu:
     methods:

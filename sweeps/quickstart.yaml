@@ -5,9 +5,13 @@ methods:
   - {name: oft, block_size: 32}
 variants:
   - {name: interpolate, alpha: [0.25, 0.5, 1.0]}
+eval: {race: true}
 profiles:
   cpu:
     methods:
       - {name: lora, rank: 8, train: {lr: 2e-3}}
       - {name: oft, block_size: 32, train: {lr: 4e-4}}
+    domains: {math: {target: [word_problems_large]}}
+    general: [facts_large, instructions_large, puzzles_large]
+    eval: {limit: null}
     analysis: {layers: [0, 10, 20, 29]}

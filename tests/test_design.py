@@ -42,10 +42,11 @@ def test_each_librarys_private_api_is_used_in_one_file_and_nothing_is_mocked():
     assert [path for path, text in SOURCES.items() if "unittest" in text] == []
 
 
-def test_mypy_knows_a_misspelt_column():
+def test_mypy_knows_a_misspelt_column(tmp_path):
     program = (
         "from arena_ray.scoring.rows import PointRow\ndef gain(row: PointRow) -> float:\n    return row.target.detla.lo"
     )
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", program]
+    (tmp_path / "misspelt.py").write_text(program)
+    command = [sys.executable, "-m", "mypy", tmp_path / "misspelt.py"]
     checked = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert '"RoleScore" has no attribute "detla"' in checked.stdout

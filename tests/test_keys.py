@@ -57,7 +57,10 @@ SECTIONS = {
             "max_length": (500, POINT),
             "seed": (5, REPLIES),
             "shard_size": (5, REPLIES),
-            "max_drop": (2, NOTHING),
+            **dict.fromkeys(("max_drop", "tolerance"), (2, NOTHING)),
+            "max_drop_of": ("bound", NOTHING),
+            "race": (True, NOTHING),
+            "probabilities": (False, NOTHING),
             "probe_prompts": (3, {"probes"}),
             "probe_tokens": (5, {"probes"}),
         },
@@ -107,6 +110,7 @@ SECTIONS = {
             "limit": (1, POINT),
             "samples": (2, REPLIES),
             "temperature": (0.9, REPLIES),
+            "max_drop": (2, NOTHING),
             "max_tokens": (3, REPLIES),
         },
     ),
@@ -127,6 +131,7 @@ SECTIONS = {
     ),
 }
 PICK_THE_ROWS = {"config", "split", "file", "revision"}  # of a Hub id; the rows then count by their content
+OF_THE_HARNESS = {"harness", "shots", "metric"}  # tests/tasks/test_harness.py has these
 HOLD_OTHERS = {"sft", "grpo", "eval", "chat", "analysis", "resources", "data", "target", "general", "domains"}
 ADD_TRIALS = {"checkpoints", "search", "trials"}
 CHANGES = {f"{name}.{key}".lstrip("."): change for name, (_, own) in SECTIONS.items() for key, change in own.items()}
@@ -165,7 +170,9 @@ def changed(before, after):
 def test_every_setting_is_accounted_for(section):
     """A new setting fails this until it is listed above with what it decides."""
     kind, listed = SECTIONS[section]
-    passed_over = {"": HOLD_OTHERS | ADD_TRIALS, "data": PICK_THE_ROWS, "target.0": PICK_THE_ROWS}.get(section, set())
+    passed_over = {"": HOLD_OTHERS | ADD_TRIALS, "data": PICK_THE_ROWS, "target.0": PICK_THE_ROWS | OF_THE_HARNESS}.get(
+        section, set()
+    )
     assert set(kind.model_fields) == set(listed) | passed_over
 
 

@@ -35,7 +35,7 @@ def test_its_tables_open_and_are_rebuilt_the_same_from_its_record(old, cli):
         after = load_results("tiny", storage=old / "store", table=name).to_pylist()
         assert len(after) == len(rows) > 0
         for was, now in zip(rows, after, strict=True):
-            # Where the store lies has changed, and resamples follow NumPy's generator.
+            # Where the store lies has changed, and so has the method of the intervals.
             steady = [
                 key for key in was if key not in ("checkpoint", "front_share") and not key.endswith(("_lo", "_hi"))
             ]

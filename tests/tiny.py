@@ -21,6 +21,7 @@ from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
 from arena_ray.planning.planner import make_plan
 from arena_ray.planning.preflight import Preflight
+from arena_ray.scoring.racing import wanted
 from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
 from arena_ray.training.learner import Learner
@@ -219,7 +220,7 @@ def jobs(described, storage, *overrides):
 def finish(store, work):
     """Do in this process what the store lacks of some work, and of all that it needs. Returns what was done."""
     done = []
-    for kind in dict.fromkeys(map(type, work)):
+    for kind in sorted(dict.fromkeys(map(type, work)), key=lambda kind: kind is not Training):
         if lacking := missing(store, (piece for piece in work if type(piece) is kind)):
             done += finish(store, [need for piece in lacking for need in piece.needs])
             for batch in batches(missing(store, lacking)):
@@ -231,7 +232,9 @@ def finish(store, work):
 def swept(described, storage, *overrides):
     """The results of a sweep of one model and domain, run in this process, and the work that it took."""
     store, planned = prepared(described, storage, *overrides)
-    done = finish(store, planned.work)
+    done = []
+    while more := finish(store, wanted(store, planned).work if not done or planned.evaluation.race else []):
+        done += more
     planned.save(store)
     (results,) = collect(store, planned)
     return results, done

@@ -1,64 +1,133 @@
-"""Means over benchmarks, and their paired bootstrap over questions."""
+"""Scores as means over benchmarks, and intervals for the paired difference of two.
+
+An interval is a t interval on the questions' differences. Two made-up questions on which the points disagree, one each
+way, keep its level when there are few questions or all answers are equal (Bonett and Price). Seeds widen it.
+"""
 
 import warnings
-from collections.abc import Callable, Mapping
-from math import comb
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import comb, nan
 
 import numpy as np
+from scipy.special import stdtrit
 
-from arena_ray.analysis.pareto import DIGITS
-from arena_ray.store.keys import seed_of
+RESAMPLES = 1000
+TWO_SIDED = 0.025
 
-RESAMPLES = 2000
-
-PerQuestion = Mapping[str, np.ndarray]
-"""By benchmark, one value for each question. A question's samples are already averaged, and so stay together."""
-
-
-Scale = Callable[[np.ndarray], np.ndarray]
-"""Turns a benchmark's mean over its questions into its score."""
+Answers = Mapping[str, np.ndarray]
+"""One point's values by benchmark, as [seeds, questions]. A question that it has not answered is NaN."""
 
 
-class Bootstrap:
-    """Resamples questions within each benchmark. Every point meets the same resamples, so differences are paired."""
+@dataclass(frozen=True)
+class Term:
+    """One benchmark's part in a score."""
 
-    def __init__(self, weights: PerQuestion, parts: PerQuestion | None = None, seed: int = 0) -> None:
-        """`parts` has the indices of the questions that count; by default all do."""
-        self._parts = parts or {name: np.arange(len(weights[name])) for name in weights}
-        self._weights = {name: weights[name][part] for name, part in self._parts.items() if len(part)}
-        self._seed = seed
-        self._resampled: dict[str, np.ndarray] = {}
-
-    def mean(self, values: PerQuestion, scales: Mapping[str, Scale] | None = None) -> float:
-        """The unweighted mean over benchmarks; NaN if there are no questions."""
-        means = {name: np.average(values[name][self._parts[name]], weights=w) for name, w in self._weights.items()}
-        return float(_over_benchmarks(means, scales or {})) if means else np.nan
-
-    def draws(self, values: PerQuestion, scales: Mapping[str, Scale] | None = None) -> np.ndarray:
-        """The mean in each resample."""
-        means = {name: self._resample(name) @ values[name][self._parts[name]] for name in self._weights}
-        return _over_benchmarks(means, scales or {}) if means else np.full(RESAMPLES, np.nan)
-
-    def change(
-        self, values: PerQuestion, base: PerQuestion, scales: Mapping[str, Scale] | None = None
-    ) -> tuple[float, float, float]:
-        """The change from the base, and the ends of its 95% interval."""
-        low, high = np.quantile(self.draws(values, scales) - self.draws(base, scales), [0.025, 0.975]).round(DIGITS)
-        return self.mean(values, scales) - self.mean(base, scales), float(low), float(high)
-
-    def _resample(self, name: str) -> np.ndarray:
-        """[resamples, questions], each row summing to 1. Drawing n - 1 of n makes the variance unbiased."""
-        if name not in self._resampled:
-            weights, place = self._weights[name], list(self._weights).index(name)
-            generator = np.random.default_rng(seed_of(self._seed, place, weights.tolist()))
-            counts = generator.multinomial(max(1, len(weights) - 1), np.full(len(weights), 1 / len(weights)), RESAMPLES)
-            self._resampled[name] = counts * weights / (counts @ weights)[:, None]
-        return self._resampled[name]
+    name: str
+    weights: np.ndarray
+    """Of its questions. Those of weight 0 do not count."""
+    share: float = 1.0
+    spread: float = 100.0
+    """By how much two points can differ on a question; 0 where values are continuous."""
+    scale: Callable[[np.ndarray], np.ndarray] | None = None
+    """Turns the mean over its questions into its score."""
 
 
-def _over_benchmarks(means: Mapping[str, Any], scales: Mapping[str, Scale]) -> np.ndarray:
-    return np.mean([scales[name](mean) if name in scales else mean for name, mean in means.items()], axis=0)
+@dataclass(frozen=True)
+class Difference:
+    value: float = nan
+    low: float = nan
+    high: float = nan
+    questions: int = 0
+
+
+class Standings:
+    """Several points' scores on the questions that all of them have answered. Without any, the scores are NaN."""
+
+    def __init__(self, points: Sequence[Answers], terms: Sequence[Term]) -> None:
+        self.scores = np.zeros(len(points)) if terms else np.full(len(points), nan)
+        self.questions, self._made_up = 0, 0.0
+        self._seeds = np.array([len(next(iter(point.values()))) for point in points])
+        self._seed_scores, self._seed_noise = [np.zeros(count) for count in self._seeds], np.zeros(len(points))
+        parts = [self._add(term, [point[term.name] for point in points], len(terms)) for term in terms]
+        self._residuals = np.hstack([np.zeros((len(points), 0)), *parts])
+        sizes = np.array([max(2, part.shape[1]) for part in parts])
+        variances = np.array([term.share for term in terms]) ** 2 / sizes
+        self._freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum() if terms else nan  # Satterthwaite's
+
+    def _add(self, term: Term, points: Sequence[np.ndarray], terms: int) -> np.ndarray:
+        """Returns [points, questions]: what each question adds to a score's error."""
+        values = np.stack([seeds[0] if len(seeds) == 1 else seeds.mean(0) for seeds in points])
+        shared = np.flatnonzero((term.weights > 0) & ~np.isnan(values).any(0))
+        if not len(shared):
+            self.scores += nan
+            return values[:, :0]
+        values, weights = values[:, shared], term.weights[shared] / term.weights[shared].sum()
+        means = values @ weights
+        residuals = (values - means[:, None]) * weights * np.sqrt(len(shared) / max(1, len(shared) - 1))
+        slopes = np.full(len(points), term.share)
+        if term.scale:  # its slope across the mean's own uncertainty, as a cap is flat on one side
+            reach = 2 * np.linalg.norm(residuals, axis=1) + 1e-9
+            slopes *= (term.scale(means + reach) - term.scale(means - reach)) / (2 * reach)
+        self.scores += term.share * (term.scale(means) if term.scale else means)
+        self.questions += len(shared)
+        made_up = 2 / terms * (term.share * term.spread * (weights @ weights)) ** 2
+        self._made_up += made_up if term.spread or len(shared) > 1 else np.inf
+        for place in np.flatnonzero(self._seeds > 1):
+            by_seed = slopes[place] * (points[place][:, shared] - values[place])
+            self._seed_scores[place] += by_seed @ weights
+            self._seed_noise[place] += (by_seed - (by_seed @ weights)[:, None]).var(0, ddof=1) @ weights**2
+        return slopes[:, None] * residuals
+
+    @property
+    def errors(self) -> np.ndarray:
+        """What each shared question adds to the error of the first point's difference from the second."""
+        return self._residuals[0] - self._residuals[1]
+
+    def margins(self, rivals: Sequence[int], error_rate: float = TWO_SIDED) -> np.ndarray:
+        """[points, rivals]: a true difference exceeds the one seen by more than this at the given rate."""
+        sizes = np.square(self._residuals).sum(1)
+        variances = sizes[:, None] + sizes[rivals] - 2 * self._residuals @ self._residuals[rivals].T
+        of_questions = stdtrit(self._freedom, error_rate) ** 2 * (variances.clip(0) + self._made_up)
+        of_seeds = np.zeros(len(sizes))
+        for place in np.flatnonzero(self._seeds > 1):  # what the seeds vary by beyond the noise of the questions
+            excess = max(0, self._seed_scores[place].var(ddof=1) - self._seed_noise[place])
+            of_seeds[place] = stdtrit(self._seeds[place] - 1, error_rate) ** 2 * excess / self._seeds[place]
+        return np.sqrt(of_questions + of_seeds[:, None] + of_seeds[rivals])
+
+
+def difference(a: Answers, b: Answers, terms: Sequence[Term]) -> Difference:
+    """`a` less `b` on the questions that both have answered, with its 95% interval."""
+    standings = Standings([a, b], terms)
+    value, margin = float(standings.scores[0] - standings.scores[1]), float(standings.margins([1])[0, 0])
+    if not np.isfinite(margin):
+        return Difference(value, questions=standings.questions)
+    most = 100 if all(term.spread for term in terms) and abs(value) <= 100 + 1e-9 else np.inf
+    return Difference(value, max(-most, value - margin), min(most, value + margin), standings.questions)
+
+
+def resampled_changes(points: Sequence[Answers], base: Answers, terms: Sequence[Term], seed: int) -> np.ndarray:
+    """[points, resamples]: each one's change from the base, with every question's error times a shared normal draw."""
+    draws = np.zeros((len(points), RESAMPLES // 2))
+    generator = np.random.default_rng(seed)
+    for term in terms:
+        pairs = [Standings([point, base], [term]) for point in points]
+        errors = np.zeros((len(points), len(term.weights)))
+        for row, point, pair in zip(errors, points, pairs, strict=True):
+            row[(term.weights > 0) & ~np.isnan((point[term.name].mean(0)) + base[term.name][0])] = pair.errors
+        draws += np.array([pair.scores[0] - pair.scores[1] for pair in pairs])[:, None]
+        for start in range(0, errors.shape[1], 1024):
+            chunk = errors[:, start : start + 1024]
+            draws += chunk @ generator.standard_normal((chunk.shape[1], draws.shape[1]))
+    return draws
+
+
+def detectable(terms: Sequence[Term], disagreement: float) -> float:
+    """The difference that an interval shows four times in five, if two points disagree on that share of questions."""
+    variances = [
+        (x.share * x.spread) ** 2 * disagreement * (x.weights @ x.weights) / x.weights.sum() ** 2 for x in terms
+    ]
+    return 2.8 * sum(variances) ** 0.5
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -70,7 +139,7 @@ def rank_correlation(x: np.ndarray, y: np.ndarray) -> tuple[float, float, float]
     """Spearman's rho and its 95% interval, from resampling the pairs."""
     from scipy import stats  # it takes most of a second
 
-    picks = np.vstack([np.arange(len(x)), np.random.default_rng(0).integers(len(x), size=(RESAMPLES // 2, len(x)))])
+    picks = np.vstack([np.arange(len(x)), np.random.default_rng(0).integers(len(x), size=(RESAMPLES, len(x)))])
     with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):
         whole, *resampled = stats.spearmanrho(x[picks], y[picks], axis=1).statistic
     if np.isnan(whole):

@@ -33,6 +33,16 @@ class ProbeMeasures:
 
 
 @dataclass(frozen=True)
+class ByPrompt:
+    """Along the base's reply to each prompt."""
+
+    tokens: list[int]
+    kl: list[float]
+    kept: list[float]
+    """Percent of the base's own next tokens that are still the likeliest."""
+
+
+@dataclass(frozen=True)
 class _Capture:
     logprobs: Tensor
     inputs: dict[str, Tensor]
@@ -46,6 +56,7 @@ class Probe:
         self._pack = Pack([transcript.tokens[:-1] for transcript in transcripts], model.device)
         pairs = zip(self._pack.paths, transcripts, strict=True)
         self._replies = torch.cat([path[start - 1 : end - 1] for path, one in pairs for start, end in one.spans])
+        self._lengths = [len(transcript.supervised) for transcript in transcripts]
         # A first token's activations are far larger than the rest and the same for every text, so they are left out.
         later = self._pack.positions[0].nonzero()[:, 0]
         self._rows = later[torch.linspace(0, len(later) - 1, min(MAX_ROWS, len(later))).long()]
@@ -65,7 +76,7 @@ class Probe:
             hook.remove()
         return _Capture(logits(self._model.config, hidden, head.weight, head.bias).log_softmax(-1), inputs, outputs)
 
-    def measure(self, updates: Updates, base: Mapping[str, Tensor]) -> ProbeMeasures:
+    def measure(self, updates: Updates, base: Mapping[str, Tensor]) -> tuple[ProbeMeasures, ByPrompt]:
         tuned, found = self._capture(), defaultdict(list)
         for module in self._modules:
             weight = base[name := f"{module}.weight"].to(self._model.device).float()
@@ -79,4 +90,7 @@ class Probe:
             for measure, value in measures.items():
                 found[measure].append(value)
         means = {measure: fmean(values) for measure, values in found.items()}
-        return ProbeMeasures(kl=drift.divergence(self._base.logprobs, tuned.logprobs), **means)
+        replies = list(zip(*(x.logprobs.split(self._lengths) for x in (self._base, tuned)), strict=True))
+        kept = [100 * float((before.argmax(1) == after.argmax(1)).float().mean()) for before, after in replies]
+        by_prompt = ByPrompt(self._lengths, [drift.divergence(*reply) for reply in replies], kept)
+        return ProbeMeasures(kl=fmean(by_prompt.kl, by_prompt.tokens), **means), by_prompt

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from threading import Thread
+from threading import Semaphore, Thread
 
 import ray
 import torch
@@ -24,6 +24,7 @@ from arena_ray.store.files import Store
 from arena_ray.work.work import missing, ready
 
 Notify = Callable[[Event], None]
+_MARK = "caught up"
 
 
 def choose_slot(resources: Resources, to_train: Iterable[Method], notify: Notify) -> Slot:
@@ -35,25 +36,50 @@ def choose_slot(resources: Resources, to_train: Iterable[Method], notify: Notify
     return slot
 
 
-def train_and_grade(
-    store: Store, slot: Slot, resources: Resources, bases: Sequence[Arena], trials: Iterator[Trial], notify: Notify
-) -> None:
-    with _context(store, slot, resources, notify) as context:
-        threads = [_background(partial(grade, arena, context)) for arena in bases]
+class Execution:
+    """When one of its stages returns, every event of it has been told."""
+
+    def __init__(self, context: Context, notify: Notify) -> None:
+        self._context, self._notify, self._caught_up = context, notify, Semaphore(0)
+
+    def relay(self) -> None:
+        try:
+            while event := self._context.events.get():
+                if event == _MARK:
+                    self._caught_up.release()
+                else:
+                    self._notify(event)
+        finally:  # if telling fails, nobody is left waiting for it
+            self._caught_up.release(2**20)
+
+    def _catch_up(self) -> None:
+        self._context.events.put(_MARK)
+        self._caught_up.acquire()
+
+    def train_and_grade(self, bases: Sequence[Arena], trials: Iterator[Trial]) -> None:
+        threads = [_background(partial(grade, [arena], self._context)) for arena in bases]
         if first := next(trials, None):
-            run_trials(context, chain([first], trials))
+            run_trials(self._context, chain([first], trials))
         for thread in threads:
             thread.join()
+        self._catch_up()
 
+    def analyse(self, trials: Sequence[Trial]) -> None:
+        """The work that runs as tasks, of the trials that have their checkpoints."""
+        store = self._context.store
+        owned = [(trial.key, piece) for trial in trials for piece in trial.work if piece.runs_on == "task"]
+        if work := ready(store, missing(store, (piece for _, piece in owned))):
+            self._notify(Note(f"analysing: {len(work)} probes and spectra"))
+        owners = {piece.name: owner for owner, piece in owned}
+        for batch, failure in run_tasks(store, self._context.slot, work):
+            self._notify(Failed(owners[batch[0].name], f"analysis: {failure}"))
 
-def analyse(store: Store, slot: Slot, trials: Sequence[Trial], notify: Notify) -> None:
-    """The work that runs as tasks, of the trials that have their checkpoints."""
-    owned = [(trial.key, piece) for trial in trials for piece in trial.work if piece.runs_on == "task"]
-    if work := ready(store, missing(store, (piece for _, piece in owned))):
-        notify(Note(f"analysing: {len(work)} probes and spectra"))
-    owners = {piece.name: owner for owner, piece in owned}
-    for batch, failure in run_tasks(store, slot, work):
-        notify(Failed(owners[batch[0].name], f"analysis: {failure}"))
+    def grade_rounds(self, rounds: Iterator[Sequence[Trial]]) -> None:
+        """The engines stay up between rounds."""
+        ray.get(self._context.pool.expect_more.remote())
+        for trials in rounds:
+            grade(trials, self._context)
+            self._catch_up()
 
 
 def _background(work: Callable[[], None]) -> Thread:
@@ -70,21 +96,17 @@ def _background(work: Callable[[], None]) -> Thread:
 
 
 @contextmanager
-def _context(store: Store, slot: Slot, resources: Resources, notify: Notify) -> Iterator[Context]:
+def start(store: Store, slot: Slot, resources: Resources, notify: Notify) -> Iterator[Execution]:
     events = Queue(actor_options=on_this_node())
     options = on_this_node() | {"max_restarts": 3, "max_task_retries": 3, "max_concurrency": 100_000}
     pool = ray.remote(EnginePool).options(**options).remote(store, slot, resources, events)
     pool.keep_announcing.remote()
     if isinstance(resources.workers, tuple):
         pool.keep_declaring.remote()
-
-    def relay() -> None:
-        while event := events.get():
-            notify(event)
-
-    thread = _background(relay)
+    execution = Execution(Context(store, slot, resources, pool, events), notify)
+    thread = _background(execution.relay)
     try:
-        yield Context(store, slot, resources, pool, events)
+        yield execution
     finally:
         ray.kill(pool)
         events.put(None)

@@ -23,7 +23,7 @@ from arena_ray.events import Note
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.generate import Generation
+from arena_ray.work.generate import EngineWork
 from arena_ray.work.work import Work
 
 ATTEMPTS = 4
@@ -33,7 +33,7 @@ DECLARE_SECONDS = 2.0
 
 @dataclass(eq=False)
 class _Unit:
-    work: Generation
+    work: EngineWork
     done: asyncio.Future[None]
     attempts: int = 0
 
@@ -45,11 +45,11 @@ class EngineActor:
     def ping(self) -> None:
         """Returns once it has its slot."""
 
-    def start(self, work: Generation) -> None:
+    def start(self, work: EngineWork) -> None:
         with starting(self._store):
             self._tools = self._stack.enter_context(work.tools(self._store))
 
-    def serve(self, work: Generation) -> None:
+    def serve(self, work: EngineWork) -> None:
         work.run(self._store, self._tools)
 
 
@@ -64,6 +64,7 @@ class EnginePool:
         self._placed: set[Any] = set()
         self._bad_nodes, self._failed_starts = BadNodes(slot), Counter[EngineSpec]()
         self._say = lambda text: events.put(Note(f"scoring {text}"))
+        self._expects_more = False
         self._begun: set[str] = set()
         self._running: dict[str, asyncio.Task[None]] = {}
 
@@ -81,6 +82,10 @@ class EnginePool:
             )
             await asyncio.sleep(DECLARE_SECONDS)
 
+    async def expect_more(self) -> None:
+        """From now on nothing else needs the slots, so an idle engine waits for the next round of a race."""
+        self._expects_more = True
+
     async def finish(self, work: Sequence[Work[Any]]) -> str | None:
         """Do what the store lacks of some gradings, and the generations that they need. Returns a failure's cause."""
         errors = [error for error in await asyncio.gather(*map(self._once, work), return_exceptions=True) if error]
@@ -96,7 +101,7 @@ class EnginePool:
     async def _do(self, work: Work[Any]) -> None:
         if work.is_done(self._store):
             return
-        if isinstance(work, Generation):
+        if isinstance(work, EngineWork):
             unit = _Unit(work, asyncio.get_running_loop().create_future())
             self._waiting[work.batch].append(unit)
             self._scale()
@@ -167,6 +172,8 @@ class EnginePool:
         """Weights that the engine holds come first, and then those that no other engine has begun on."""
         if not units:
             await asyncio.sleep(LINGER_SECONDS)
+        while self._expects_more and not any(self._waiting.values()):
+            await asyncio.sleep(0.05)
         if not units:
             return None
         same = (unit for unit in units if last and unit.work.model.key == last.work.model.key)

@@ -2,6 +2,7 @@
 
 import traceback
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from arena_ray.errors import ArenaError
 from arena_ray.events import Failed, Graded, Note, Stepped
 from arena_ray.planning.plan import Arena, Trial
 from arena_ray.store.files import Store
+from arena_ray.work.generate import EngineWork
 from arena_ray.work.grade import Grading
 from arena_ray.work.train import Training
 
@@ -35,7 +37,7 @@ def run_trial(trial: Trial, context: Context) -> None:
     try:
         for training in (piece for piece in trial.work if isinstance(piece, Training)):
             _train(training, trial.key, context)
-        grade(trial, context)
+        grade([trial], context)
     except Exception as error:
         traceback.print_exc()
         context.events.put(Failed(trial.key, root_cause(error)))
@@ -56,15 +58,18 @@ def _train(training: Training, owner: str, context: Context, is_start: bool = Fa
         raise ArenaError("training ended without its checkpoint")
 
 
-def grade(owner: Arena | Trial, context: Context) -> None:
-    """A trial's points, or an arena's base. A failure is reported, and the other points go on."""
-    gradings = defaultdict(list)
-    for piece in owner.work:
-        if isinstance(piece, Grading):
-            gradings[piece.model.key].append(piece)
-    points = owner.points if isinstance(owner, Trial) else [owner.base]
-    waiting = {context.pool.finish.remote(gradings[point.key]): point for point in points}
+def grade(owners: Sequence[Arena | Trial], context: Context) -> None:
+    """Trials' points, or an arena's base. A failure is reported, and the other points go on."""
+    waiting = {}
+    for owner in owners:
+        by_point = defaultdict(list)
+        for piece in owner.work:
+            if isinstance(piece, Grading | EngineWork):
+                by_point[piece.model.key].append(piece)
+        for point in owner.points if isinstance(owner, Trial) else [owner.base]:
+            if point.key in by_point:
+                waiting[context.pool.finish.remote(by_point[point.key])] = owner.key, point
     while waiting:
         (done,), _ = ray.wait(list(waiting))
-        point, error = waiting.pop(done), ray.get(done)
-        context.events.put(Failed(owner.key, f"{point.label}: {error}") if error else Graded(owner.key, point.key))
+        (key, point), error = waiting.pop(done), ray.get(done)
+        context.events.put(Failed(key, f"{point.label}: {error}") if error else Graded(key, point.key))

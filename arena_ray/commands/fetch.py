@@ -28,6 +28,5 @@ def run(config: Config) -> None:
             draft.rename(folder)
         print(f"model {printable(name)}" + (f" at {source.commit}" if source.commit else " is on disk"))
     for task in tasks:
-        task.source.fetch()
-        print(f"data {printable(task.name)}: {len(task.rows())} rows")
+        print(f"data {printable(task.name)}: {task.fetch()} rows")
     print(f"run it with --data-dir {printable(data_dir)}")

@@ -1,4 +1,4 @@
-"""`arena-ray rewind`: every candidate on a few questions, then the finalists on all."""
+"""`arena-ray rewind`: a race of one checkpoint's rewound points, and the export of its winner."""
 
 import json
 import os
@@ -21,20 +21,17 @@ from arena_ray.errors import ArenaError
 from arena_ray.planning.checks import checked_candidates
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
-from arena_ray.planning.plan import Plan
 from arena_ray.report import tables
 from arena_ray.report.answer import answer
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.writing import write_report
-from arena_ray.scoring.ranking import finalists
-from arena_ray.scoring.results import ArenaResults, collect
+from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 
 GENERAL = ("ifeval", "nq_open", "bbh")
 QUESTIONS = 256
-SCREENED_SHARE = 8
-FEWEST_SCREENED = 8
+FIRST_BLOCK = 32
 
 
 def describe(
@@ -47,7 +44,7 @@ def describe(
     overrides: Sequence[str],
     data_dir: Path | None,
 ) -> Config:
-    """The sweep of every candidate on every question, of which a rewind runs a part."""
+    """The sweep that a rewind is."""
     checkpoint = Checkpoint.open(path, base, data_dir)
     chat, profile = checkpoint.chat(), profile or os.environ.get("ARENA_PROFILE")
     gpu = profile is None and torch.cuda.is_available()
@@ -69,6 +66,8 @@ def describe(
             "limit": QUESTIONS,
             "max_tokens": 4096 if gpu or profile else 512,
             "max_drop": max_drop,
+            "race": True,
+            "shard_size": FIRST_BLOCK,
             "probe_prompts": 0,
         },
         "analysis": {"spectra": False},
@@ -97,35 +96,21 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
         config = replace(config, sweep=config.sweep.model_copy(update={"engine_dtype": dtype}))
     sweep, finder = config.sweep, Finder(config)
     inputs = read_inputs(finder, checked_candidates(finder))
-    sizes = [len(benchmark.questions) for group in finder.benchmarks(sweep.domain).values() for benchmark in group]
-    # The screened questions are the first shard, and lie within every benchmark's selection part.
-    few = min(max(FEWEST_SCREENED, max(sizes) // SCREENED_SHARE), (min(sizes) + 1) // 2)
-    with Terminal() as terminal, ExitStack() as stack:
-
-        def play(name: str, limit: int | None, variants: Sequence[Any]) -> tuple[Plan, ArenaResults]:
-            settings = sweep.eval.model_copy(update={"limit": limit, "shard_size": few})
-            changed = sweep.model_copy(update={"name": name, "eval": settings, "variants": tuple(variants)})
-            plan = compute(
-                read_inputs(Finder(replace(config, sweep=changed)), inputs.candidates), store, terminal, stack
-            )
-            (results,) = collect(store, plan)
-            if failed := [row for row in results.rows if row.status != "ok"]:
-                raise ArenaError(f"{failed[0].point_label} has no result: {failed[0].error}")
-            return plan, results
-
-        terminal.say(f"profile {config.profile}: every candidate on {few} questions of each benchmark")
-        _, screened = play(f"{sweep.name}-screening", few, sweep.variants)
-        chosen = finalists(screened.rows, sweep.eval.max_drop or 0)
-        best = [{"name": row.variant, **json.loads(row.variant_options)} for row in chosen]
-        terminal.say("the finalists and the checkpoint itself on every question")
-        plan, results = play(sweep.name, sweep.eval.limit, [*best, {"name": "interpolate"}])
-        stack.close()
-        files, verdict = write_report(store, plan, [results], screened), answer(store, plan, results)
+    with Terminal() as terminal:
+        terminal.say(f"profile {config.profile}: a race of the rewound points, in {store.uri}")
+        with ExitStack() as stack:
+            plan = compute(inputs, store, terminal, stack)
+        (results,) = collect(store, plan)
+        if failed := [row for row in results.rows if row.status != "ok"]:
+            raise ArenaError(f"{failed[0].point_label} has no result: {failed[0].error}")
+        files, verdict = write_report(store, plan, [results]), answer(store, plan, results)
         terminal.table(tables.points(results))
         terminal.say(" ".join(verdict.sentences))
         if point := verdict.point:
             variant = one_variant(point.variant, json.loads(point.variant_options))
             export(inputs.outside[0].checkpoint, variant, out, sweep.engine_dtype)
             terminal.say(f"wrote {variant.label} to {out}, in {sweep.engine_dtype} as it was scored")
-        Store(str(out)).write("report.html", files["report.html"])
-        terminal.say(f"report: {out / 'report.html'}")
+            Store(str(out)).write("report.html", files["report.html"])
+        terminal.say(f"report: {out / 'report.html' if point else store.address(f'sweeps/{plan.name}/report.html')}")
+    if not point:
+        raise ArenaError("nothing was exported: allow a larger --max-drop, or keep the base")

@@ -18,6 +18,7 @@ from arena_ray.planning.preflight import Preflight
 from arena_ray.report.progress import LiveProgress
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
+from arena_ray.scoring.racing import opening, wanted
 from arena_ray.search import Search
 from arena_ray.store.files import Store
 from arena_ray.work.work import missing
@@ -42,7 +43,7 @@ def compute(inputs: Inputs, store: Store, terminal: Terminal, stack: ExitStack) 
     plan = make_plan(inputs, store)
     search = Search(inputs, store, plan) if inputs.config.sweep.searches else None
     plan = search.plan if search else plan
-    lacking = missing(store, plan.work)
+    lacking = missing(store, wanted(store, plan).work)
     if lacking or (search and search.trials_left):
         unscored = {piece.name for piece in lacking if piece.runs_on != "task"}
         plan = _Run(inputs, store, plan, search, terminal).finish(unscored, stack)
@@ -81,8 +82,12 @@ class _Run:
 
             methods = [candidate.method for candidate in self._inputs.candidates] if trials or to_suggest else []
             slot = execution.choose_slot(resources, methods, notify)
-            execution.train_and_grade(store, slot, resources, bases, chain(trials, self._suggestions()), notify)
-            execution.analyse(store, slot, self._plan.trials, notify)
+            with execution.start(store, slot, resources, notify) as running:
+                running.train_and_grade(bases, chain(trials, self._suggestions()))
+                running.analyse(self._plan.trials)
+                if self._plan.evaluation.race:
+                    tried = {piece.name for trial in trials for piece in trial.work}
+                    running.grade_rounds(self._rounds(tried, errors))
         return self._plan.model_copy(update={"errors": errors})
 
     def _prepare(self, unscored: set[str]) -> tuple[list[Arena], list[Trial]]:
@@ -92,7 +97,7 @@ class _Run:
             self._preflight.prepare_arena(arena)
             if any(piece.name in unscored for piece in arena.work):
                 bases.append(arena)
-            for trial in arena.trials:
+            for trial in (opening(self._plan, arena, trial) for trial in arena.trials):
                 if any(piece.name in unscored for piece in trial.work):
                     self._preflight.prepare_trial(arena, trial)
                     trials.append(trial)
@@ -105,4 +110,17 @@ class _Run:
                 self._plan = self._search.plan
                 self._preflight.prepare_trial(self._plan.arenas[0], trial)
                 self._plan.save(self._store)
-                yield trial
+                yield opening(self._plan, self._plan.arenas[0], trial)
+
+    def _rounds(self, tried: set[str], errors: dict[str, str]) -> Iterator[list[Trial]]:
+        """The trials of each further round of the race, with the work that it wants of them. Each is tried once."""
+        while True:
+            trials, plan = [], wanted(self._store, self._plan.model_copy(update={"errors": errors}))
+            for trial in plan.trials:
+                untried = [x for x in trial.work if x.runs_on in ("graders", "engine") and x.name not in tried]
+                if (work := missing(self._store, untried)) and not missing(self._store, trial.trainings):
+                    trials.append(trial.model_copy(update={"work": tuple(work)}))
+                tried.update(piece.name for piece in untried)
+            if not trials:
+                return
+            yield trials

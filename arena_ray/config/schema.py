@@ -40,6 +40,11 @@ class Evaluation(Settings):
     seed: int = 0
     shard_size: PositiveInt = 256
     max_drop: NonNegativeFloat | None = None
+    max_drop_of: Literal["estimate", "bound"] = "estimate"
+    """Which must keep each `max_drop`: a change's estimate, or the lower end of its interval."""
+    tolerance: NonNegativeFloat = 1.0
+    race: bool = False
+    probabilities: bool = True
     probe_prompts: NonNegativeInt = 32
     probe_tokens: PositiveInt = 32
 

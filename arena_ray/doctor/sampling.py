@@ -19,6 +19,7 @@ from arena_ray.training.settings import Train
 CONTEXT = 512
 REPLIES = {"cuda": (256, 128), "cpu": (16, 32)}  # how many, and how long
 COMPARED = 8
+MOST_STEPS = 12
 
 
 def _requests(learner: Learner) -> list[Request]:
@@ -34,8 +35,21 @@ def _sample(learner: Learner, rollouts: Rollouts, version: str, dtype: str) -> N
     ]
     sampled = torch.tensor([logprob for reply in replies for logprob in reply.logprobs])
     gap = float((learner.logprobs(rows).cpu() - sampled).abs().mean())
-    tolerance = max(TOLERANCES[dtype], TOLERANCES[learner.settings.dtype])
-    require_close("the engine's log-probabilities differ from the trainer's", gap, tolerance)
+    require_close("the engine's log-probabilities differ from the trainer's", gap, _tolerance(learner, dtype))
+
+
+def _tolerance(learner: Learner, dtype: str) -> float:
+    return max(TOLERANCES[dtype], TOLERANCES[learner.settings.dtype])
+
+
+def _move_far(learner: Learner, distance: float) -> None:
+    """Train until the log-probabilities have moved so far that an engine with the old weights cannot pass."""
+    rows, watched = (random_rows(CONTEXT, learner.model.config.vocab_size, seed) for seed in range(2))
+    before = learner.logprobs(watched)
+    for _ in range(MOST_STEPS):
+        step(learner, rows, rate=3e-3)
+        if (learner.logprobs(watched) - before).abs().mean() > distance:
+            return
 
 
 def _sample_twice(
@@ -45,7 +59,7 @@ def _sample_twice(
     learner = new_learner(method, settings)
     rollouts = Rollouts(learner, sampler, Weights.of_model(folder), getattr(torch, dtype))
     _sample(learner, rollouts, "before", dtype)
-    step(learner, random_rows(CONTEXT, learner.model.config.vocab_size, 0), rate=3e-3)
+    _move_far(learner, 4 * _tolerance(learner, dtype))
     _sample(learner, rollouts, "after", dtype)
     return learner, rollouts.metrics
 

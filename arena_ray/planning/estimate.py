@@ -12,6 +12,7 @@ from arena_ray.planning.inputs import read_inputs
 from arena_ray.planning.planner import plan_arena, plan_trial
 from arena_ray.planning.rates import Rates
 from arena_ray.planning.reading import Reading, read_data
+from arena_ray.planning.resolution import Resolution, resolutions
 from arena_ray.store.files import Store
 from arena_ray.tasks.hub import UnreachableError
 from arena_ray.training import memory
@@ -71,6 +72,7 @@ class Estimate:
     trials: list[TrialCost]
     totals: Cost
     data: list[Reading]
+    resolution: list[Resolution]
     warnings: list[str]
     assumptions: list[str]
 
@@ -104,6 +106,8 @@ def estimate(finder: Finder, store: Store) -> Estimate:
         warnings.append(
             f"a search runs {sweep.trials} trials; the totals are so many times the mean of the corners listed"
         )
+    if sweep.eval.race:
+        warnings.append("a race scores most points on only a part of the questions, so generation is at most as listed")
     if sweep.checkpoints:
         warnings.append(f"{len(sweep.checkpoints)} checkpoints from elsewhere are scored too, and are not counted here")
     readings: list[Reading] = []
@@ -119,6 +123,7 @@ def estimate(finder: Finder, store: Store) -> Estimate:
         trials,
         totals,
         readings,
+        resolutions(finder, {reading.domain for reading in readings}),
         list(dict.fromkeys(warnings)),
         assumptions,
     )

@@ -11,8 +11,9 @@ from arena_ray.models.chat import PLAIN, Chat
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source
 from arena_ray.planning.plan import Role
+from arena_ray.tasks.harness import HarnessTask
 from arena_ray.tasks.loading import Task
-from arena_ray.tasks.task import Benchmark, TaskSettings, TrainingSet
+from arena_ray.tasks.task import Benchmark, BenchmarkSettings, TaskSettings, TrainingSet
 from arena_ray.training.settings import Grpo, Train
 
 
@@ -66,7 +67,7 @@ class Finder:
         chosen = self.domain(domain)
         return [*([chosen.data] if chosen.data and chosen.data.holdout else []), *chosen.target]
 
-    def tasks(self, domain: str) -> list[Task]:
+    def tasks(self, domain: str) -> list[Task | HarnessTask]:
         """Their names and paths are checked; their rows are not read."""
         chosen, targets = self.domain(domain), self._targets(domain)
         if self.sweep.methods and not (chosen.data and targets):
@@ -74,12 +75,17 @@ class Finder:
                 f"the domain '{domain}' has no {'target' if chosen.data else 'data'}: set it in the sweep file"
             )
         data = [chosen.data] if chosen.data and (self.sweep.methods or chosen.data.holdout) else []
-        return [Task(settings, self._locations) for settings in (*data, *chosen.target, *self.sweep.general)]
+        return [self._task(settings) for settings in (*data, *chosen.target, *self.sweep.general)]
+
+    def _task(self, settings: TaskSettings) -> Task | HarnessTask:
+        if isinstance(settings, BenchmarkSettings) and settings.harness:
+            return HarnessTask(settings, self._locations)
+        return Task(settings, self._locations)
 
     def _benchmark(self, settings: TaskSettings) -> Benchmark:
         if (key := settings.model_dump_json()) not in self._benchmarks:
             caps = self.sweep.eval
-            self._benchmarks[key] = Task(settings, self._locations).benchmark(caps.limit, caps.max_tokens, caps.samples)
+            self._benchmarks[key] = self._task(settings).benchmark(caps.limit, caps.max_tokens, caps.samples)
         return self._benchmarks[key]
 
     def benchmarks(self, domain: str) -> dict[Role, list[Benchmark]]:
@@ -92,7 +98,9 @@ class Finder:
         return self._training_set(domain, isinstance(settings, Grpo), getattr(settings, "reward", None))
 
     def _training_set(self, domain: str, rewarded: bool, reward: str | None) -> TrainingSet:
-        return self.tasks(domain)[0].training_set(rewarded, reward)
+        task = self.tasks(domain)[0]
+        assert isinstance(task, Task)
+        return task.training_set(rewarded, reward)
 
     def checkpoint(self, entry: OutsideCheckpoint, models: tuple[str, ...]) -> tuple[Checkpoint, str]:
         """The checkpoint and its base's name: the entry's, else the one it names, else the sweep's only model."""

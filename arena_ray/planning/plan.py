@@ -3,14 +3,16 @@
 All but the work is stored as `sweep.json`. With the store, that is all that scores and reports are made from.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import count
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
+from arena_ray.config.schema import Evaluation
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
+from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.work.probe import ProbeSet
 from arena_ray.work.work import Work
 
@@ -30,11 +32,17 @@ class PlannedBenchmark(_Frozen):
     samples: int
     weights: list[float]
     shards: list[str]
+    max_drop: float | None = None
 
     @property
     def selection(self) -> int:
         """So many of the first questions choose between points. The rest only report."""
         return (len(self.weights) + 1) // 2
+
+    @property
+    def spread(self) -> float:
+        """About how far two points' values on one question lie apart when they differ; 0 for a likelihood."""
+        return 0 if self.grader == LIKELIHOOD else 100 / self.samples**0.5
 
 
 class Point(_Frozen):
@@ -79,6 +87,10 @@ class Trial(_Frozen):
     def name(self) -> str:
         return self.label + " (grpo)" * (self.algorithm == "grpo") + (f" seed={self.seed}" if self.seed else "")
 
+    @property
+    def trainings(self) -> list[Work[Any]]:
+        return [piece for piece in self.work if piece.runs_on == "workers"]
+
     def checkpoint_of(self, point: Point) -> PlannedCheckpoint:
         return next(checkpoint for checkpoint in self.checkpoints if checkpoint.step == point.step)
 
@@ -107,6 +119,14 @@ class Arena(_Frozen):
     def tasks(self, role: Role) -> str:
         return ", ".join(f"{x.name} ({len(x.weights)}{', synthetic' * x.synthetic})" for x in self.of_role(role))
 
+    def pooled_points(self) -> list[list[tuple[Trial, Point]]]:
+        """Each point of each experiment, as its seeds."""
+        groups = defaultdict(list)
+        for trial in self.trials:
+            for point in trial.points:
+                groups[trial.experiment, point.variant, key_of(point.options), point.step].append((trial, point))
+        return list(groups.values())
+
     def with_trials(self, trials: list[Trial]) -> Self:
         """One that it has already stays as it is. Experiments that read alike are numbered."""
         by_key, labels, taken = dict[str, Trial](), dict[str, str](), set[tuple[str, str]]()
@@ -127,7 +147,6 @@ class Plan(_Frozen):
     arenas: list[Arena]
     rounding: list[str] = []
     """As in its points' names."""
-    max_drop: float | None = None
     published: bool = False
     errors: dict[str, str] = {}
     """Of its last run, by the key of a trial or an arena."""
@@ -135,6 +154,10 @@ class Plan(_Frozen):
     @property
     def engine_dtype(self) -> str:
         return self.config["engine_dtype"]
+
+    @property
+    def evaluation(self) -> Evaluation:
+        return Evaluation.model_validate(self.config["eval"])
 
     @property
     def trials(self) -> list[Trial]:

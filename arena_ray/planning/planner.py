@@ -25,8 +25,9 @@ from arena_ray.work.engines import EngineSpec
 from arena_ray.work.grade import Grading
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.probe import ProbeSet, Probing, probe_prompts, probed_modules
-from arena_ray.work.shard import shards_of
+from arena_ray.work.shard import Shard, shards_of
 from arena_ray.work.train import KeyedCheckpoint, Training, examples_key, training_key, validation_key
+from arena_ray.work.weigh import WEIGHED, Weighing
 from arena_ray.work.work import Work
 
 
@@ -49,7 +50,6 @@ def make_plan(inputs: Inputs, store: Store) -> Plan:
         versions=versions(),
         arenas=[arena.with_trials(trials[place]) for place, arena in arenas.items()],
         rounding=list(rounding_in(sweep.engine_dtype)),
-        max_drop=sweep.eval.max_drop,
         published=sweep.published,
     )
 
@@ -67,7 +67,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     with_roles = [(role, benchmark) for role, group in by_role.items() for benchmark in group]
     for role, benchmark in with_roles:
         shards = [shard for shard, _ in shards_of(benchmark, settings, base.chat)]
-        work += [Grading(base_model, shard) for shard in shards]
+        work += _scoring(base_model, shards, settings.probabilities)
         benchmarks.append(
             PlannedBenchmark(
                 name=benchmark.name,
@@ -77,6 +77,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
                 samples=benchmark.samples,
                 weights=list(benchmark.weights),
                 shards=[shard.key for shard in shards],
+                max_drop=benchmark.max_drop,
             )
         )
     for name, count in Counter(benchmark.name for benchmark in benchmarks).items():
@@ -100,6 +101,11 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
         work=tuple(work),
         probes=probes,
     )
+
+
+def _scoring(model: PointModel, shards: Sequence[Shard], weighs: bool) -> list[Work[Any]]:
+    weighed = [shard for shard in shards if weighs and shard.grader and shard.grader.name in WEIGHED]
+    return [*(Grading(model, shard) for shard in shards), *(Weighing(model, shard) for shard in weighed)]
 
 
 def plan_trial(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate) -> Trial:
@@ -161,7 +167,7 @@ def _points(
         for variant in suited([Interpolate()] if step else _variants(inputs, arena), method):
             model = PointModel.of(digest, engine, chat, (keyed, variant))
             points.append(_point(model.key, variant, step))
-            work += [Grading(model, shard) for shard in shards]
+            work += _scoring(model, shards, inputs.config.sweep.eval.probabilities)
             work += [Probing(model, arena.probes, trial)] if arena.probes else []
         work += [Decomposition(keyed, digest, module) for module in arena.modules]
     return points, work

@@ -8,6 +8,7 @@ import pyarrow as pa
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.message import Message
+from arena_ray.models.raw_text import RawText, is_raw
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.plan import Arena, Trial
 from arena_ray.planning.reading import warnings_about
@@ -102,7 +103,11 @@ class Preflight:
 
 
 def _check_question(question: Example, benchmark: Benchmark, renderer: Renderer, context: int) -> None:
-    if tokens := renderer.tokens_past(context, question.messages, benchmark.bare_for_base):
+    if is_raw(question.messages):
+        tokens = length if (length := RawText(renderer).longest(question.messages[0])) >= context else None
+    else:
+        tokens = renderer.tokens_past(context, question.messages, benchmark.bare_for_base)
+    if tokens:
         raise InputError(f"its {tokens} tokens do not fit the context of {context}")
     if benchmark.grader and benchmark.grader.name == "tool_call" and question.gold["calls"]:
         reply = Message.of("assistant", "", tool_calls=read_calls(question.gold["calls"]))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from arena_ray.config.grid import Candidate
 from arena_ray.models.chat import Chat, Renderer, Transcript
+from arena_ray.models.raw_text import is_raw
 from arena_ray.models.source import matching
 from arena_ray.models.thinking import CLOSE, split_thinking
 from arena_ray.planning.finder import Finder
@@ -73,6 +74,9 @@ def warnings_about(data: TrainingSet, benchmarks: Iterable[Benchmark], chat: Cha
 
 def _shown(renderer: Renderer, task: TrainingSet | Benchmark) -> str:
     messages = (task.rows if isinstance(task, TrainingSet) else task.questions)[0].messages
+    if is_raw(messages):
+        endings = messages[0].fields().get("continuations", ())
+        return messages[0].content + " or ".join(rest + ending.join(MARKS) for rest, ending in endings)
     if task.grader is None:
         return "\n".join(_marked(renderer, transcript) for transcript in renderer.transcripts(messages))
     return _marked(renderer, Transcript(renderer.prompt(messages, getattr(task, "bare_for_base", False)), ()))

@@ -37,6 +37,12 @@ class Curves:
             else pen | {"label": f"{pen['label']}, {path}", "linestyle": ("-", "--", ":")[paths.index(path)]}
         )
 
+    def _place(self, row: PointRow) -> tuple[float, float]:
+        return self._results.level(row, "general"), self._results.level(row, "target")
+
+    def _plane(self, rows: Sequence[PointRow]) -> list[list[float]]:
+        return [[self._results.level(row, role) for row in rows] for role in ("general", "target")]
+
     def pictures(self) -> Iterator[Picture]:
         both, traced = len(self._roles) == 2, any(len(rows) > 2 for rows in self._lines.values())
         if both:
@@ -52,7 +58,7 @@ class Curves:
 
     def trade_off(self) -> Picture:
         figure, (axes,) = style.panels(1, size=(9, 4.4))
-        front = sorted((row.general.value, row.target.value) for row in self._results.pooled if row.pareto)
+        front = sorted(self._place(row) for row in self._results.pooled if row.pareto)
         axes.plot(
             *zip(*front, strict=True),
             color="#DDDDDD",
@@ -63,18 +69,18 @@ class Curves:
             zorder=1,
         )
         for (trial, path), rows in self._lines.items():
-            axes.plot(*_plane(rows), **self._pen(trial, path))
+            axes.plot(*self._plane(rows), **self._pen(trial, path))
             for row in rows[1:] if len(self._lines) <= MAX_ANNOTATED else ():
                 options = {"textcoords": "offset points", "fontsize": 7, "color": self._pens[trial]["color"]}
-                axes.annotate(f"{row.alpha:g}", (row.general.value, row.target.value), (4, 4), **options)
+                axes.annotate(f"{row.alpha:g}", self._place(row), (4, 4), **options)
         others = [row for row in self._tuned if row.alpha is None]
         for marker, variant in zip("*X<>p" * 4, dict.fromkeys(row.variant for row in others), strict=False):
             rows = [row for row in others if row.variant == variant]
             axes.scatter(
-                *_plane(rows), s=50, marker=marker, c=[self._pens[row.trial]["color"] for row in rows], zorder=3
+                *self._plane(rows), s=50, marker=marker, c=[self._pens[row.trial]["color"] for row in rows], zorder=3
             )
             axes.scatter([], [], s=50, marker=marker, c="#888888", label=variant)
-        axes.scatter(*_plane([self._base]), color="black", s=60, label="base", zorder=4)
+        axes.scatter(*self._plane([self._base]), color="black", s=60, label="base", zorder=4)
         if best := self._best:
             changes = best.target.delta, best.general.delta
             spans = [[[max(0, change.value - change.lo)], [max(0, change.hi - change.value)]] for change in changes]
@@ -86,7 +92,7 @@ class Curves:
                 "elinewidth": 0.7,
                 "capsize": 2,
             }
-            axes.errorbar(*_plane([best]), *spans, **bars, label="best, with 95% intervals")
+            axes.errorbar(*self._plane([best]), *spans, **bars, label="recommended, with 95% intervals")
         axes.set(xlabel="general score (%): more is kept", ylabel="target score (%): more is gained")
         caption = "Each line runs from the base to a tuned model as alpha grows. Up and to the right is better."
         caption += " The best point is chosen on half of the questions, so it can lie off the front of all of them."
@@ -114,8 +120,8 @@ class Curves:
         figure, panels = style.panels(min(len(lines), MAX_PANELS), size=(3.7, 2.5))
         for axes, (key, rows) in zip(panels, lines, strict=False):
             alphas, pen, twin = [row.alpha for row in rows], self._pen(*key), axes.twinx()
-            axes.plot(alphas, [row.target.value for row in rows], "o-", color=pen["color"], markersize=4)
-            twin.plot(alphas, [row.general.value for row in rows], "s--", color="black", markersize=3, linewidth=1)
+            axes.plot(alphas, self._plane(rows)[1], "o-", color=pen["color"], markersize=4)
+            twin.plot(alphas, self._plane(rows)[0], "s--", color="black", markersize=3, linewidth=1)
             axes.set_title(pen["label"], fontsize=9)
             axes.set_xlabel("alpha")
             axes.set_ylabel("target (%), solid", color=pen["color"])
@@ -130,7 +136,7 @@ class Curves:
         for axes, trial in zip(panels, trials, strict=True):
             steps = sorted({x.step or 0: x for x in self._tuned if x.trial == trial and x.alpha == 1}.items())
             axes.plot(
-                *_plane([self._base, *(row for _, row in steps)]),
+                *self._plane([self._base, *(row for _, row in steps)]),
                 "s--",
                 color="black",
                 markersize=3,
@@ -138,12 +144,10 @@ class Curves:
                 label="training, by step",
             )
             for step, row in steps:
-                axes.annotate(
-                    str(step), (row.general.value, row.target.value), (3, 3), textcoords="offset points", fontsize=7
-                )
+                axes.annotate(str(step), self._place(row), (3, 3), textcoords="offset points", fontsize=7)
             for key in (key for key in self._lines if key[0] == trial):
                 axes.plot(
-                    *_plane(self._lines[key]),
+                    *self._plane(self._lines[key]),
                     **self._pen(*key) | {"label": f"interpolation, {self._pen(*key)['label']}"},
                 )
             axes.set(xlabel="general score (%)", ylabel="target score (%)")
@@ -169,7 +173,3 @@ class Curves:
 
 def _alpha(row: PointRow) -> float:
     return row.alpha or 0.0
-
-
-def _plane(rows: Sequence[PointRow]) -> tuple[list[float], list[float]]:
-    return [row.general.value for row in rows], [row.target.value for row in rows]

@@ -30,6 +30,7 @@ class LiveProgress:
             refresh_per_second=2,
         )
         self._points = self._progress.add_task("points scored", total=points)
+        self._graded: set[tuple[str, str]] = set()
         self._bars: dict[str, TaskID] = {}
         self._said_at: dict[str, float] = {}
         self._scorers: dict[str, Scorer] = {}
@@ -54,7 +55,8 @@ class LiveProgress:
             case Stepped():
                 self._show_step(event, name)
             case Graded():
-                self._progress.advance(self._points)
+                self._graded.add((event.owner, event.point))
+                self._progress.update(self._points, completed=len(self._graded))
                 self._show_scores(event, plan)
 
     def _show_scores(self, event: Graded, plan: Plan) -> None:
@@ -64,8 +66,8 @@ class LiveProgress:
             self._scorers[arena.key] = Scorer(self._store, arena)
         scorer = self._scorers[arena.key]
         self._unshown[arena.key].append(event)
+        scorer.refresh(arena)
         if scorer.score(arena.base.key).complete:
-            scorer.refresh(arena)
             for graded in self._unshown.pop(arena.key):
                 self._say(_score_line(scorer, plan, graded))
 
@@ -102,4 +104,5 @@ def _score_line(scorer: Scorer, plan: Plan, event: Graded) -> str:
         return f"no score so far for {name}: {result.failure}"
     target = (number(result.target.value) or "-") + " (of the largest gain so far)" * bool(scorer.gains)
     ungraded = "; the grader failed on some replies" * result.has_grader_errors
+    name += "" if result.complete else f" on {result.questions} questions"
     return f"scored {name}: target {target}, general {number(result.general.value)}{ungraded}"

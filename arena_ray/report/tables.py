@@ -23,15 +23,24 @@ from arena_ray.store.columns import columns_of
 FEWEST_TO_CORRELATE = 5
 
 
-def _with_change(score: RoleScore) -> str:
-    return number(score.value, ".2f") and f"{number(score.value, '.2f')} ({number(score.delta.value, '+.2f')})"
+def _with_change(score: RoleScore, partial: bool) -> str:
+    return (
+        number(score.value, ".2f")
+        and f"{number(score.value, '.2f')} ({number(score.delta.value, '+.2f')}){'*' * partial}"
+    )
 
 
 def points(results: ArenaResults, full: bool = False) -> Table:
-    header = ["trial", "point", "target", "change", "95%", "general", "change", "95%", "cut off %", "front"]
+    header = ["trial", "point", "target", "change", "95%", "general", "change", "95%", "cut off %", "front", "verdict"]
     seeded = any(row.seeds > 1 for row in results.pooled)
     rounded = any(row.rounding_error for row in results.pooled)
-    header += ["seeds", "sd"] * seeded + ["no answer %", "on front %", "KL"] * full + ["rounding noise %"] * rounded
+    raced = any(row.partial for row in results.pooled)
+    header += (
+        ["questions"] * raced
+        + ["seeds", "sd"] * seeded
+        + ["no answer %", "on front %", "KL", "kept %"] * full
+        + ["rounding noise %"] * rounded
+    )
     rows = []
     for row in results.pooled:
         cells, target, general = [trial_name(row), point_name(row)], row.target, row.general
@@ -39,13 +48,18 @@ def points(results: ArenaResults, full: bool = False) -> Table:
             change = ["", ""] if row.is_base else [number(score.delta.value, "+.1f"), interval(score.delta)]
             cells += [number(score.value), *change]
         cells += [_pair(target.rates.truncated, general.rates.truncated), "yes" if row.pareto else ""]
+        cells.append("recommended" if row.recommended else "contender" if row.contender else "")
+        cells += [f"first {row.questions}" if row.partial else "all"] * raced
         if seeded:
             cells += [str(row.seeds), _pair(row.target_sd, row.general_sd, ".1f")]
         if full:
             cells += [_pair(target.rates.no_answer, general.rates.no_answer), number(100 * row.front_share, ".0f")]
             cells.append(_pair(row.target_probe.kl, row.general_probe.kl, ".3f"))
+            cells.append(number(row.general_drift.kept_general, ".0f"))
         rows.append(cells + [number(100 * row.rounding_error)] * rounded)
     note = "Pairs are target / general. Bold is each trial's best point on the selection half."
+    note += " A contender cannot be ruled out as the best."
+    note += " A point that a race stopped has scores on its first questions only." * raced
     note += " On front % is how often a point is on the front when questions are resampled." * full
     marked = {place for place, row in enumerate(results.pooled) if row.chosen}
     return Table("points", "Every point", header, rows, f"{tasks(results.arena)} {note}", marked)
@@ -78,8 +92,13 @@ def _wide(
                 cells.append(count(by_label[key].trainable_params) if key in by_label else "")
         header += [f"{model}{results.arena.domain} {role}" for role in ROLES]
         for cells, key in zip(rows, labels, strict=True):
-            cells += [_with_change(by_label[key].score(role)) if key in by_label else "" for role in ROLES]
-    note = "Percent on every question, with the change from the base. " + " ".join(tasks(x.arena) for x in arenas)
+            cells += [
+                _with_change(by_label[key].score(role), by_label[key].partial) if key in by_label else ""
+                for role in ROLES
+            ]
+    note = "Percent on every question, with the change from the base. "
+    note += "* On the first questions only, as a race stopped it. " * any(x.partial for rows in chosen for x in rows)
+    note += " ".join(tasks(results.arena) for results in arenas)
     return Table(name, title, header, rows, note)
 
 
@@ -107,7 +126,7 @@ def fronts(results: ArenaResults) -> Table:
     rows = []
     for method, algorithm in dict.fromkeys((row.method, row.algorithm) for row in tuned):
         own = [row for row in tuned if (row.method, row.algorithm) == (method, algorithm)]
-        volume = hypervolume(*(np.array([row.score(role).value for row in (base, *own)]) for role in ROLES))
+        volume = hypervolume(*(np.array([results.level(row, role) for row in (base, *own)]) for role in ROLES))
         rows.append(
             [method, algorithm.upper(), str(len(own)), str(sum(row.pareto for row in own)), number(volume, ".2f")]
         )
@@ -127,13 +146,15 @@ def benchmarks(results: ArenaResults) -> Table:
     for row in results.benchmarks:
         rates = f"{number(row.rates.truncated, '.0f')}/{number(row.rates.no_answer, '.0f')}"
         errors = f", {number(row.rates.grader_errors)}% grader errors" if row.rates.grader_errors else ""
+        change = "" if row.labels.algorithm == "base" else f"{number(row.delta.value, '+.1f')} {interval(row.delta)} "
         name = trial_name(row.labels) + (f" seed={row.labels.seed}" if row.labels.seed else "")
-        cells[name, row.point_label, row.point][row.benchmark] = f"{number(row.score)} ({rates}{errors})"
+        cells[name, row.point_label, row.point][row.benchmark] = f"{number(row.score)} {change}({rates}{errors})"
     rows = [
         [name, "" if name == "base" else point, *(scores[x.name] for x in described)]
         for (name, point, _), scores in cells.items()
     ]
-    note = "In brackets: the percentage of replies that were cut off / that held no answer. Graders: "
+    note = "Each score has its change from the base with a 95% interval. "
+    note += "In round brackets: the percentage of replies that were cut off / that held no answer. Graders: "
     note += ", ".join(f"{x.name} by {x.grader}" for x in described) + f". {tasks(results.arena)}"
     return Table("benchmarks", "Each benchmark", ["trial", "point", *(x.name for x in described)], rows, note)
 
@@ -145,8 +166,17 @@ def labels(results: ArenaResults) -> Table | None:
         if row.confusions is not None and (point := shown.get(row.point)):
             mistakes = [f"{x['gold']} as {x['given']} ({x['count']})" for x in json.loads(row.confusions)[:3]]
             name = f"{trial_name(point)}{f' seed={point.seed}' if point.seed else ''} {point_name(point)}".strip()
-            rows.append([name, row.benchmark, number(row.score), number(row.extras["macro_f1"]), ", ".join(mistakes)])
-    header = ["point", "benchmark", "accuracy", "macro-F1", "most often mistaken"]
+            rows.append(
+                [
+                    name,
+                    row.benchmark,
+                    number(row.score),
+                    number(row.extras["macro_f1"]),
+                    number(row.probability.value),
+                    ", ".join(mistakes),
+                ]
+            )
+    header = ["point", "benchmark", "accuracy", "macro-F1", "right label's probability", "most often mistaken"]
     return Table("labels", "Labels", header, rows) if rows else None
 
 

@@ -4,7 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader
 
@@ -38,9 +38,7 @@ class _Section:
     lost: list[Lost]
 
 
-def write_report(
-    store: Store, plan: Plan, arenas: Sequence[ArenaResults], screening: ArenaResults | None = None
-) -> dict[str, bytes]:
+def write_report(store: Store, plan: Plan, arenas: Sequence[ArenaResults]) -> dict[str, bytes]:
     """Returns the files that were written beside the Parquet ones, by name."""
     folder, stored, files, sections = f"sweeps/{plan.name}", as_tables(arenas), dict[str, bytes](), []
     for name, table in stored.items():
@@ -50,7 +48,7 @@ def write_report(
     for number, results in enumerate(arenas, 1):
         arena, verdict = results.arena, answer(store, plan, results)
         prefix = re.sub(r"[^\w.-]", "_", f"{number}-{arena.model.rpartition('/')[2]}-{arena.domain}-")
-        blocks = _blocks(results, verdict.point, screening) if len(results.pooled) > 1 else ()
+        blocks = _blocks(results, verdict.point) if len(results.pooled) > 1 else ()
         shown = _place(blocks, prefix if len(arenas) > 1 else "", files)
         sections.append(
             _Section(arena, tasks(arena), verdict, results.failures(), shown, lost_examples(store, results))
@@ -75,12 +73,7 @@ def _overview(plan: Plan, arenas: Sequence[ArenaResults]) -> Iterable[Table | No
         yield tables.published(table.name, algorithms) if plan.published else None
 
 
-def _blocks(
-    results: ArenaResults, best: PointRow | None, screening: ArenaResults | None
-) -> Iterable[Table | Picture | None]:
-    if screening:
-        caption = f"Every candidate, on the first few questions only. {tasks(screening.arena)}"
-        yield replace(Curves(screening).alpha_curves(), name="screening", title="The first round", caption=caption)
+def _blocks(results: ArenaResults, best: PointRow | None) -> Iterable[Table | Picture | None]:
     pictures = Curves(results, best).pictures()
     yield next(pictures, None)
     yield tables.points(results, full=True)

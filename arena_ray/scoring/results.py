@@ -1,7 +1,6 @@
 """A sweep's results, from its plan and the store."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
@@ -9,11 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from arena_ray.analysis.probe import ProbeMeasures
+from arena_ray.analysis.race import has_answered
 from arena_ray.checkpoints.checkpoint import MANIFEST
-from arena_ray.planning.plan import Arena, Plan, Trial
+from arena_ray.planning.plan import Arena, Plan, Point, Role, Trial
+from arena_ray.scoring.decision import Decision, Seeds, decide
+from arena_ray.scoring.finer import drift_of, probability_of
 from arena_ray.scoring.ranking import ranked
 from arena_ray.scoring.rows import BenchmarkRow, Labels, PointRow, PooledRow, SpectrumRow, describe_point, with_result
-from arena_ray.scoring.scorer import PointResult, Scorer
+from arena_ray.scoring.scorer import Scorer, mean_of
 from arena_ray.store.columns import to_table
 from arena_ray.store.files import Store
 from arena_ray.training.snapshots import History
@@ -30,6 +32,18 @@ class ArenaResults:
     benchmarks: list[BenchmarkRow]
     spectra: list[SpectrumRow]
     histories: Mapping[str, History]
+    decision: Decision
+    scorer: Scorer
+
+    def level(self, row: PointRow, role: Role) -> float:
+        """Its score. A partial one is placed among the others as the base's full score plus its change."""
+        return self.rows[0].score(role).value + row.score(role).delta.value if row.partial else row.score(role).value
+
+    def pooled_row(self, seeds: Seeds) -> PooledRow:
+        """Of one of the decision's entrants."""
+        trial, point = seeds[0]
+        described = trial.algorithm, trial.label, point.key, json.dumps(point.options)
+        return next(x for x in self.pooled if (x.algorithm, x.trial_label, x.point, x.variant_options) == described)
 
     def failures(self) -> list[tuple[str, str]]:
         """The trials that lack a point, each with the cause."""
@@ -57,24 +71,22 @@ def as_tables(results: Sequence[ArenaResults]) -> dict[str, pa.Table]:
 
 def _collect(store: Store, plan: Plan, arena: Arena) -> ArenaResults:
     scorer, histories = Scorer(store, arena), {trial.key: _history(store, trial) for trial in arena.trials}
-    rows = [describe_point(store, arena, None, arena.base, None)]
-    for trial in arena.trials:
-        rows += [
-            describe_point(store, arena, trial, point, len(histories[trial.key]) or None) for point in trial.points
-        ]
-    has_base, scored = scorer.score(arena.base.key).complete, {}
-    for place, row in enumerate(rows):
-        result = scorer.score(row.point)
-        error = result.failure if result.complete else plan.errors.get(row.trial if has_base else arena.key)
-        if result.complete and not error:
-            scored[place] = with_result(store, scorer, row, result), result
-        elif error:
-            rows[place] = replace(row, status="failed", error=error)
-    for place, row in zip(scored, ranked(scorer, list(scored.values()), plan.max_drop), strict=True):
-        rows[place] = row
-    pooled = ranked(scorer, list(_pooled(scorer, [row for row, _ in scored.values()])), plan.max_drop)
-    benchmarks = [found for row, result in scored.values() for found in _benchmark_rows(scorer, row, result)]
-    return ArenaResults(arena, rows, pooled, benchmarks, list(_spectrum_rows(store, arena, rows)), histories)
+    decision, has_base = decide(scorer, plan), scorer.score(arena.base.key).complete
+    points = [(None, arena.base), *((trial, point) for trial in arena.trials for point in trial.points)]
+    rows = {}
+    for trial, point in points:
+        row = describe_point(store, arena, trial, point, len(histories[trial.key]) or None if trial else None)
+        result, asked = scorer.score(point.key), decision.asked.get(point.key)
+        is_done = result.complete or (has_base and asked is not None and has_answered(result.values, asked))
+        if error := result.failure if is_done else plan.errors.get(row.trial if has_base else arena.key):
+            row = replace(row, status="failed", error=error)
+        rows[id(point)] = with_result(scorer, row, result) if is_done and not error else row
+    scored = [(rows[id(point)], [point]) for _, point in points if rows[id(point)].status == "ok"]
+    pooled = ranked(scorer, plan, decision, list(_pooled(scorer, rows)))
+    rows |= {id(point): row for (_, (point,)), row in zip(scored, ranked(scorer, plan, decision, scored), strict=True)}
+    benchmarks = [found for row, _ in scored for found in _benchmark_rows(scorer, row)]
+    spectra = list(_spectrum_rows(store, arena, list(rows.values())))
+    return ArenaResults(arena, list(rows.values()), pooled, benchmarks, spectra, histories, decision, scorer)
 
 
 def _history(store: Store, trial: Trial) -> History:
@@ -83,33 +95,38 @@ def _history(store: Store, trial: Trial) -> History:
     return manifest["history"] if manifest else []
 
 
-def _pooled(scorer: Scorer, rows: Sequence[PointRow]) -> Iterator[tuple[PooledRow, PointResult]]:
-    """A question's scores are averaged over seeds, so an interval covers the questions, and `_sd` the seeds."""
-    experiments = {trial.key: trial.experiment for trial in scorer.arena.trials}
-    groups, first_trials = defaultdict(list), dict[str | None, str]()
-    for row in rows:
-        first_trials.setdefault(experiments.get(row.trial), row.trial)
-        groups[experiments.get(row.trial), row.variant, row.variant_options, row.final or row.point_label].append(row)
-    for (experiment, *_), seeds in groups.items():
-        result = scorer.score(*(row.point for row in seeds))
-        pooled = replace(PooledRow(**vars(seeds[0]), seeds=len(seeds)), trial=first_trials[experiment])
+def _pooled(scorer: Scorer, rows: Mapping[int, PointRow]) -> Iterator[tuple[PooledRow, list[Point]]]:
+    """Of the rows, by the id of their point. A question's scores are averaged over the seeds."""
+    first_trials = dict[str | None, str]()
+    groups: list[Sequence[tuple[Trial | None, Point]]] = [[(None, scorer.arena.base)], *scorer.arena.pooled_points()]
+    for group in groups:
+        if not (points := [point for _, point in group if rows[id(point)].status == "ok"]):
+            continue
+        seeds, keys, trial = [rows[id(point)] for point in points], [point.key for point in points], group[0][0]
+        first = first_trials.setdefault(trial.experiment if trial else None, seeds[0].trial)
+        pooled = replace(PooledRow(**vars(seeds[0]), seeds=len(seeds)), trial=first)
         if len(seeds) > 1:
+            result = scorer.score(*keys)
             pooled = replace(
                 pooled,
                 seed=None,
                 target=result.target,
                 general=result.general,
+                partial=not result.complete,
+                questions=result.questions,
                 target_sd=float(np.std([row.target.value for row in seeds], ddof=1)),
                 general_sd=float(np.std([row.general.value for row in seeds], ddof=1)),
+                general_drift=drift_of(scorer, keys),
                 general_probe=ProbeMeasures(*np.mean([astuple(row.general_probe) for row in seeds], axis=0).tolist()),
                 target_probe=ProbeMeasures(*np.mean([astuple(row.target_probe) for row in seeds], axis=0).tolist()),
             )
-        yield pooled, result
+        yield pooled, points
 
 
-def _benchmark_rows(scorer: Scorer, row: PointRow, result: PointResult) -> Iterator[BenchmarkRow]:
+def _benchmark_rows(scorer: Scorer, row: PointRow) -> Iterator[BenchmarkRow]:
+    answers = scorer.answers(row.point)
     for benchmark in scorer.arena.benchmarks:
-        verdicts = scorer.verdicts(row.point)[benchmark.name]
+        verdicts, terms = scorer.verdicts(row.point)[benchmark.name], scorer.terms([benchmark])
         yield BenchmarkRow(
             labels=Labels.of(row),
             point=row.point,
@@ -117,8 +134,10 @@ def _benchmark_rows(scorer: Scorer, row: PointRow, result: PointResult) -> Itera
             benchmark=benchmark.name,
             role=benchmark.role,
             grader=benchmark.grader,
-            questions=len(benchmark.weights),
-            score=scorer.benchmark_score(result, benchmark.name, benchmark.weights),
+            questions=int(verdicts.answered.sum()),
+            score=mean_of(answers, terms),
+            delta=scorer.change([row.point], answers, terms),
+            probability=probability_of(scorer, row.point, benchmark),
             rates=verdicts.rates,
             response_tokens=verdicts.response_tokens,
             confusions=json.dumps(list(map(vars, verdicts.confusions))) if benchmark.grader == "label" else None,

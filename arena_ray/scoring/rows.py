@@ -11,10 +11,10 @@ from typing import Annotated
 from arena_ray.analysis.probe import ProbeMeasures
 from arena_ray.analysis.spectra import Spectrum
 from arena_ray.planning.plan import Arena, Point, Role, Trial
-from arena_ray.scoring.scorer import PointResult, RoleScore, Scorer
+from arena_ray.scoring.finer import Drift, Probability, drift_of
+from arena_ray.scoring.scorer import Change, PointResult, RoleScore, Scorer
 from arena_ray.scoring.verdicts import ReplyRates
 from arena_ray.store.files import Store
-from arena_ray.work.probe import read_probe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +39,15 @@ class PointRow:
     rounding_error: Annotated[float, "The noise of rounding to the engine's dtype, over the size of the update"] = nan
     general_probe: Annotated[ProbeMeasures, "{}_general"] = ProbeMeasures()
     target_probe: Annotated[ProbeMeasures, "{}_target"] = ProbeMeasures()
+    general_drift: Annotated[Drift, "{}"] = Drift()
     pareto: Annotated[bool, "Whether it is on the Pareto front of its model and domain"] = False
     chosen: Annotated[bool, "Whether it is its trial's best point"] = False
+    recommended: Annotated[bool, "Whether it is the point to ship. Of several seeds, only the first is marked."] = False
+    contender: Annotated[bool, "Whether it cannot be ruled out as the best point, at 95%"] = False
+    partial: Annotated[bool, "Whether a race stopped it early, so that its scores are on the first questions only"] = (
+        False
+    )
+    questions: Annotated[int, "How many questions it has answered"] = 0
     final: Annotated[bool, "Whether its checkpoint is the last of its run"]
     status: Annotated[str, "`ok`, `failed` or `pending`"] = "pending"
     error: Annotated[str | None, "Why it failed"] = None
@@ -93,15 +100,17 @@ def describe_point(store: Store, arena: Arena, trial: Trial | None, point: Point
     )
 
 
-def with_result(store: Store, scorer: Scorer, row: PointRow, result: PointResult) -> PointRow:
+def with_result(scorer: Scorer, row: PointRow, result: PointResult) -> PointRow:
     """The columns that the point's own results give."""
-    probe = scorer.arena.probe
-    probed = read_probe(store, row.point, probe, scorer.stamp(row.point)) if probe else {}
+    probed = scorer.probed(row.point).measures
     return replace(
         row,
         status="ok",
         target=result.target,
         general=result.general,
+        partial=not result.complete,
+        questions=result.questions,
+        general_drift=drift_of(scorer, [row.point]),
         rounding_error=next(iter(scorer.verdicts(row.point).values())).rounding_error,
         general_probe=probed.get("general", ProbeMeasures()),
         target_probe=probed.get("target", ProbeMeasures()),
@@ -143,8 +152,10 @@ class BenchmarkRow:
     benchmark: Annotated[str, "The benchmark's name"]
     role: Annotated[str, "`target` or `general`"]
     grader: Annotated[str, "Its grader"]
-    questions: Annotated[int, "How many questions it has"]
+    questions: Annotated[int, "How many of its questions the point has answered"]
     score: Annotated[float, "The point's score on it, in percent"]
+    delta: Change
+    probability: Probability
     rates: Annotated[ReplyRates, "{}"]
     response_tokens: Annotated[float, "The mean length of a reply"]
     confusions: Annotated[str | None, "For labels, the commonest mistakes as JSON: `gold`, `given` and `count`"] = None

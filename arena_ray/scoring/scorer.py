@@ -1,6 +1,6 @@
 """The one way in which a point is scored. The terminal, the search, rewind and the report all come here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import nan
@@ -8,11 +8,14 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from arena_ray.analysis.intervals import Bootstrap, PerQuestion, Scale
-from arena_ray.planning.plan import ROLES, Arena, Role
+from arena_ray.analysis.intervals import Answers, Difference, Standings, Term, difference
+from arena_ray.planning.plan import ROLES, Arena, PlannedBenchmark, Role
 from arena_ray.scoring.verdicts import ReplyRates, Verdicts, read_verdicts
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders.inference import LIKELIHOOD
+from arena_ray.work.probe import Probed, read_probe
+
+Part = Literal["every", "selection", "rest"]
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,16 @@ class Change:
     lo: Annotated[float, "The lower end of that change's 95% interval"] = nan
     hi: Annotated[float, "The upper end"] = nan
 
+    @classmethod
+    def of(cls, found: Difference) -> "Change":
+        return cls(found.value, found.low, found.high)
+
 
 @dataclass(frozen=True)
 class RoleScore:
     """The unweighted mean over the target benchmarks, or over the general ones. NaN where there is none."""
 
-    value: Annotated[float, "The score in percent, on every question: the paper's figure"] = nan
+    value: Annotated[float, "The score in percent, on every question unless it is `partial`: the paper's figure"] = nan
     delta: Change = Change()
     select: Annotated[float, "The score on the selection half of the questions"] = nan
     select_delta: Annotated[float, "Its change from the base, which picks the best point"] = nan
@@ -42,10 +49,10 @@ class PointResult:
     questions: int
     """Those that both the point and the base have answered. Every figure is over these."""
     complete: bool
-    """Whether those are all. A report shows no other result."""
+    """Whether those are all. A report shows another result only where a race wanted no more."""
     failure: str | None
     """Why its figures must not be used."""
-    values: PerQuestion
+    values: Answers
     """Each question's score in percent; for a likelihood, its change from the base in nats a token."""
 
     @property
@@ -64,26 +71,26 @@ def share_kept(change: np.ndarray) -> np.ndarray:
 
 
 class Scorer:
-    """For the points of one arena. It keeps the verdicts that can no longer change."""
+    """For the points of one arena. It keeps the verdicts that it has read; after `refresh`, only the final ones."""
 
     def __init__(self, store: Store, arena: Arena) -> None:
         self._store = store
         self._settled: dict[tuple[str, str | None], Mapping[str, Verdicts]] = {}
-        self._bootstraps: dict[object, Bootstrap] = {}
         self.refresh(arena)
 
     def refresh(self, arena: Arena) -> None:
         """Take in the arena's new trials, and the fine-tunes that have been scored since the last call."""
         self.arena = arena
+        self._read: dict[str, Mapping[str, Verdicts]] = {}
         points = [(trial, point) for trial in arena.trials for point in trial.points if point.alpha != 0]
         self._checkpoints = {point.key: trial.checkpoint_of(point).stored for trial, point in points}
         tuned = [point.key for _, point in points if point.alpha == 1 and point.step is None]
-        self._scales: dict[str, Scale] = {
+        self._scales: dict[str, Callable[[np.ndarray], np.ndarray]] = {
             x.name: share_kept for x in arena.of_role("general") if x.grader == LIKELIHOOD
         }
         self.gains: dict[str, float] = {}
         for name in (x.name for x in arena.of_role("target") if x.grader == LIKELIHOOD):
-            changes = [float(self._values(key)[name].mean()) for key in tuned]
+            changes = [float(self.answers(key)[name].mean()) for key in tuned]
             self.gains[name] = max((change for change in changes if not np.isnan(change)), default=0.0)
             self._scales[name] = partial(share_of_gain, gain=self.gains[name])
 
@@ -93,70 +100,82 @@ class Scorer:
 
     def verdicts(self, point_key: str) -> Mapping[str, Verdicts]:
         """By benchmark."""
-        stamp = self.stamp(point_key)
-        if (point_key, stamp) in self._settled:
-            return self._settled[point_key, stamp]
-        found = {x.name: read_verdicts(self._store, x, point_key, stamp) for x in self.arena.benchmarks}
-        if all(x.answered.all() and not x.rates.grader_errors for x in found.values()):
-            self._settled[point_key, stamp] = found
+        if point_key not in self._read:
+            stamp, benchmarks = self.stamp(point_key), self.arena.benchmarks
+            settled = self._settled.get((point_key, stamp))
+            found = settled or {x.name: read_verdicts(self._store, x, point_key, stamp) for x in benchmarks}
+            if all(x.answered.all() and not x.rates.grader_errors for x in found.values()):
+                self._settled[point_key, stamp] = found
+            self._read[point_key] = found
+        return self._read[point_key]
+
+    def probed(self, point_key: str) -> Probed:
+        return read_probe(self._store, point_key, self.arena.probe, self.stamp(point_key))
+
+    def answers(self, *point_keys: str) -> Answers:
+        """Of the seeds of one point. A question that the base has not answered counts as unanswered."""
+        seeds, base, found = list(map(self.verdicts, point_keys)), self.verdicts(self.arena.base.key), {}
+        for benchmark in self.arena.benchmarks:
+            own, of_base = np.stack([seed[benchmark.name].values for seed in seeds]), base[benchmark.name].values
+            found[benchmark.name] = own - of_base if benchmark.grader == LIKELIHOOD else own + 0 * of_base
         return found
 
-    def _values(self, point_key: str) -> dict[str, np.ndarray]:
-        own, base = self.verdicts(point_key), self.verdicts(self.arena.base.key)
-        return {
-            x.name: own[x.name].values - (base[x.name].values if x.grader == LIKELIHOOD else 0 * base[x.name].values)
-            for x in self.arena.benchmarks
+    def probabilities(self, *point_keys: str) -> Answers:
+        """Of the right answers, on the benchmarks that have them."""
+        seeds = {
+            x.name: [self.verdicts(key)[x.name].probabilities for key in point_keys] for x in self.arena.benchmarks
         }
+        known = {name: [seed for seed in found if seed is not None] for name, found in seeds.items()}
+        return {name: np.stack(found) for name, found in known.items() if len(found) == len(point_keys)}
+
+    def terms(self, benchmarks: Sequence[PlannedBenchmark], part: Part = "every") -> list[Term]:
+        """The unweighted mean over those of the benchmarks that have questions in that part."""
+        weights = {}
+        for benchmark in benchmarks:
+            selects = np.arange(len(benchmark.weights)) < benchmark.selection
+            counts = {"every": 1, "selection": selects, "rest": ~selects}[part]
+            weights[benchmark.name] = np.array(benchmark.weights) * counts
+        present = [benchmark for benchmark in benchmarks if weights[benchmark.name].any()]
+        return [Term(x.name, weights[x.name], 1 / len(present), x.spread, self._scales.get(x.name)) for x in present]
+
+    def failure(self, *point_keys: str) -> str | None:
+        verdicts = map(self.verdicts, (self.arena.base.key, *point_keys))
+        failures = [one.failure for found in verdicts for one in found.values()]
+        if point_keys != (self.arena.base.key,):
+            failures += [f"no fine-tune raised the likelihood of {x}" for x, gain in self.gains.items() if gain <= 0]
+        return next(filter(None, failures), None)
 
     def score(self, *point_keys: str) -> PointResult:
-        """From whatever shards there are. Several keys are the seeds of one point, averaged question by question."""
-        seeds, base = [self._values(key) for key in point_keys], self._values(self.arena.base.key)
-        values = {name: np.mean([seed[name] for seed in seeds], axis=0) for name in base}
-        verdicts = [self.verdicts(key) for key in point_keys]
-        target, general = (self._score_role(role, values, base, verdicts) for role in ROLES)
-        answered = np.concatenate([~np.isnan(x) for x in values.values()])
-        failures = [x.failure for found in (self.verdicts(self.arena.base.key), *verdicts) for x in found.values()]
-        if point_keys != (self.arena.base.key,):
-            failures += [
-                f"no fine-tune raised the likelihood of {name}" for name, gain in self.gains.items() if gain <= 0
-            ]
-        return PointResult(
-            target, general, int(answered.sum()), bool(answered.all()), next(filter(None, failures), None), values
-        )
+        """From whatever shards there are. Several keys are the seeds of one point."""
+        values = self.answers(*point_keys)
+        answered = np.concatenate([~np.isnan(seeds).any(0) for seeds in values.values()])
+        complete = bool(answered.all())
+        target, general = (self._score_role(role, point_keys, values, complete) for role in ROLES)
+        return PointResult(target, general, int(answered.sum()), complete, self.failure(*point_keys), values)
 
-    def _score_role(
-        self, role: Role, values: PerQuestion, base: PerQuestion, seeds: list[Mapping[str, Verdicts]]
-    ) -> RoleScore:
-        names, scales = [benchmark.name for benchmark in self.arena.of_role(role)], self._scales
-        if not names or any(np.isnan(values[name]).all() for name in names):  # a mean of the others is another score
+    def change(self, point_keys: Sequence[str], values: Answers, terms: Sequence[Term]) -> Change:
+        """From the base. Its own is exactly 0."""
+        found = difference(values, self.answers(self.arena.base.key), terms)
+        return Change(*[found.value] * 3) if set(point_keys) == {self.arena.base.key} else Change.of(found)
+
+    def _score_role(self, role: Role, point_keys: Sequence[str], values: Answers, complete: bool) -> RoleScore:
+        benchmarks = self.arena.of_role(role)
+        every, selection = self.terms(benchmarks), self.terms(benchmarks, "selection")
+        rest = self.terms(benchmarks, "rest") if complete else []
+        if np.isnan(value := mean_of(values, every)):  # a mean of the other benchmarks would be another score
             return RoleScore()
-        every, selection, rest = (self._bootstrap(role, part, values) for part in ("every", "selection", "rest"))
-        rates = np.mean([list(vars(seed[name].rates).values()) for seed in seeds for name in names], axis=0)
+        seeds = map(self.verdicts, point_keys)
+        rates = np.mean([list(vars(seed[x.name].rates).values()) for seed in seeds for x in benchmarks], axis=0)
         return RoleScore(
-            value=every.mean(values, scales),
-            delta=Change(*every.change(values, base, scales)),
-            select=selection.mean(values, scales),
-            select_delta=selection.mean(values, scales) - selection.mean(base, scales),
-            rest=rest.mean(values, scales),
-            rest_delta=Change(*rest.change(values, base, scales)),
+            value=value,
+            delta=self.change(point_keys, values, every),
+            select=mean_of(values, selection),
+            select_delta=self.change(point_keys, values, selection).value,
+            rest=mean_of(values, rest),
+            rest_delta=self.change(point_keys, values, rest),
             rates=ReplyRates(*rates.tolist()),
         )
 
-    def _bootstrap(self, role: Role, part: Literal["every", "selection", "rest"], values: PerQuestion) -> Bootstrap:
-        weights, parts = {}, {}
-        for benchmark in self.arena.of_role(role):
-            answered = np.flatnonzero(~np.isnan(values[benchmark.name]))
-            selects = answered < benchmark.selection
-            parts[benchmark.name] = {"every": answered, "selection": answered[selects], "rest": answered[~selects]}[
-                part
-            ]
-            weights[benchmark.name] = np.array(benchmark.weights)
-        key = role, *(indices.tobytes() for indices in parts.values())
-        return self._bootstraps.setdefault(key, Bootstrap(weights, parts, ROLES.index(role)))
 
-    def draws(self, result: PointResult, role: Role) -> np.ndarray:
-        """The role's score in each resample of the questions."""
-        return self._bootstrap(role, "every", result.values).draws(result.values, self._scales)
-
-    def benchmark_score(self, result: PointResult, name: str, weights: list[float]) -> float:
-        return Bootstrap({name: np.array(weights)}).mean(result.values, self._scales)
+def mean_of(values: Answers, terms: Sequence[Term]) -> float:
+    return float(Standings([values], terms).scores[0])

@@ -13,8 +13,10 @@ from arena_ray.analysis.labels import Confusion, confusions, macro_f1
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders.batch import mean_extras
+from arena_ray.tasks.graders.harness import HARNESS
 from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.work.grade import verdicts_name
+from arena_ray.work.weigh import WEIGHED, probabilities_name
 
 _COLUMNS = ["score", "answered", "extras", "error", "stop_reason", "tokens", "rounding_error"]
 
@@ -42,6 +44,8 @@ class Verdicts:
     failure: str | None = None
     """Set if the grader failed on every reply, so that the values say nothing."""
     confusions: tuple[Confusion, ...] = ()
+    probabilities: np.ndarray | None = None
+    """Of each question's right answer, in percent, where that is known."""
 
     @property
     def answered(self) -> np.ndarray:
@@ -51,6 +55,7 @@ class Verdicts:
 def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, stamp: str | None) -> Verdicts:
     """From whatever shards there are."""
     values, tables = np.full(len(benchmark.weights), nan), []
+    probabilities = values.copy()
     columns = _COLUMNS + ["gold", "label"] * (benchmark.grader == "label")
     for number, shard in enumerate(benchmark.shards):
         if (table := store.read_table(verdicts_name(point_key, shard), columns, stamp)) is not None:
@@ -59,6 +64,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, sta
             start = len(values) - len(means) if is_last else number * len(means)
             values[start : start + len(means)] = means * (1 if benchmark.grader == LIKELIHOOD else 100)
             tables.append(table)
+            probabilities[start : start + len(means)] = _probabilities(store, benchmark, table, point_key, shard, stamp)
     if not tables:
         return Verdicts(values)
     table, weights = pa.concat_tables(tables), np.array(benchmark.weights)[~np.isnan(values)]
@@ -75,7 +81,19 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, sta
         golds = [json.loads(gold)["answer"] for gold in table["gold"].to_pylist()]
         pairs = list(zip(golds, table["label"].to_pylist(), strict=True))
         extras["macro_f1"], confused = macro_f1(pairs), confusions(pairs)
-    return Verdicts(values, rates, tokens, extras, rounding_error, failure, tuple(confused))
+    extras.pop("probability", None)
+    known = None if np.isnan(probabilities).all() else probabilities
+    return Verdicts(values, rates, tokens, extras, rounding_error, failure, tuple(confused), known)
+
+
+def _probabilities(
+    store: Store, benchmark: PlannedBenchmark, verdicts: pa.Table, point_key: str, shard: str, stamp: str | None
+) -> np.ndarray | float:
+    """A harness's grader gives them with its verdicts."""
+    if benchmark.grader.startswith(f"{HARNESS} "):
+        return 100 * np.array([json.loads(text).get("probability", nan) for text in verdicts["extras"].to_pylist()])
+    table = store.read_table(probabilities_name(point_key, shard), stamp=stamp) if benchmark.grader in WEIGHED else None
+    return nan if table is None else 100 * table["probability"].to_numpy()
 
 
 def _extras(table: pa.Table, benchmark: PlannedBenchmark, weights: np.ndarray) -> dict[str, float]:

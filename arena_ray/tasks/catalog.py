@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from arena_ray.tasks import bbh, general_suite, synthetic
+from arena_ray.tasks import bbh, general_suite, large_suite, synthetic
 from arena_ray.tasks.files import read_rows
 from arena_ray.tasks.hub import Hub
 from arena_ray.tasks.row import Row
@@ -97,6 +97,10 @@ BENCHMARKS: dict[str, Entry] = {
     "facts": _built_in(general_suite.facts, "nq", BRIEFLY, 32),
     "instructions": _built_in(general_suite.instructions, "ifeval", None, 64),
     "puzzles": _built_in(general_suite.puzzles, "nq", BRIEFLY, 32),
+    "word_problems_large": _built_in(synthetic.word_problems_large, "math", None, 160),
+    "facts_large": _built_in(large_suite.facts, "nq", BRIEFLY, 32),
+    "instructions_large": _built_in(large_suite.instructions, "ifeval", None, 64),
+    "puzzles_large": _built_in(large_suite.puzzles, "nq", BRIEFLY, 32),
     "math500": _competition(Hub("HuggingFaceH4/MATH-500", "test"), "math500"),
     "amc23": _competition(Hub("math-ai/amc23", "test"), "amc23"),
     "aime24": _competition(Hub("Maxwell-Jia/AIME_2024"), "aime24"),

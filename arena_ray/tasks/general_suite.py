@@ -1,6 +1,6 @@
 """The built-in general tasks: short facts, checkable instructions and small puzzles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -37,8 +37,8 @@ _RULES: tuple[tuple[str, str, Cells], ...] = (
     ("Use at least 15 words.", "length_constraints:number_words", {"relation": "at least", "num_words": 15}),
 )
 
-_DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-_MONTHS = (
+DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+MONTHS = (
     "January",
     "February",
     "March",
@@ -66,14 +66,14 @@ _KINDS = {
 }
 
 
-def facts() -> Iterator[Cells]:
-    for question, pairs in _FACTS.items():
+def facts(known: Mapping[str, str] = _FACTS) -> Iterator[Cells]:
+    for question, pairs in known.items():
         for subject, answers in (pair.split("=") for pair in pairs.split(", ")):
             yield {"question": question.format(subject), "answer": answers.split("|")}
 
 
-def instructions() -> Iterator[Cells]:
-    for topic, (rule, kind, arguments) in product(_TOPICS, _RULES):
+def instructions(topics: Sequence[str] = _TOPICS) -> Iterator[Cells]:
+    for topic, (rule, kind, arguments) in product(topics, _RULES):
         prompt = f"Write one sentence about {topic}. {rule}"
         yield {"prompt": prompt, "instruction_id_list": [kind], "kwargs": [arguments]}
 
@@ -81,8 +81,8 @@ def instructions() -> Iterator[Cells]:
 def puzzles() -> Iterator[Cells]:
     """No answer occurs in its question, and none needs a format that a target's replies could teach."""
     for cycle, questions in (
-        (_DAYS, ("Today is {}. What day is it tomorrow?", "Today is {}. What day was it yesterday?")),
-        (_MONTHS, ("It is {} now. Which month comes next?", "It is {} now. Which month has just ended?")),
+        (DAYS, ("Today is {}. What day is it tomorrow?", "Today is {}. What day was it yesterday?")),
+        (MONTHS, ("It is {} now. Which month comes next?", "It is {} now. Which month has just ended?")),
     ):
         for (place, now), (question, step) in product(enumerate(cycle), zip(questions, (1, -1), strict=True)):
             yield {"question": question.format(now), "answer": [cycle[(place + step) % len(cycle)]]}

@@ -1,6 +1,5 @@
 """Setting rows aside by their content, with no duplicate and no part of one conversation on both sides."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
@@ -9,17 +8,16 @@ import numpy as np
 
 from arena_ray.models.message import Message
 from arena_ray.store.keys import key_of
+from arena_ray.tasks.overlap import occurrences, words_of
 
 TELLING_WORDS = 4
 """An opening of fewer words, such as a greeting, does not show that two chats are one."""
 STOCK_EXCHANGE = 10
 """A question with its answer that more rows than this share is a stock phrase."""
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 
 
 def _words(turn: Message) -> tuple[str, ...]:
-    text = turn.content.casefold() + "".join(map(str, turn.calls))
-    return tuple(_WORD.findall(text)) or (text,)
+    return words_of(turn.content + "".join(map(str, turn.calls)))
 
 
 def _histories(chat: Sequence[Message]) -> list[tuple[str, int]]:
@@ -37,10 +35,13 @@ def _exchanges(chat: Sequence[Message]) -> set[Hashable]:
     return {(_words(a), _words(b)) for a, b in pairs if a.role == "user" and len(_words(a)) >= 2 * TELLING_WORDS}
 
 
-def groups_of(chats: Sequence[Sequence[Message]], conversation_ids: Sequence[str | None]) -> list[list[int]]:
+def groups_of(
+    chats: Sequence[Sequence[Message]], questions: Sequence[str], conversation_ids: Sequence[str | None]
+) -> list[list[int]]:
     """The rows that must stay together, in an order that follows from their content.
 
-    Rows belong together if they have one id, ask the same thing, start alike, or are windows on one conversation.
+    Rows belong together if they have one id, start alike, are windows on one conversation, or if one holds the
+    other's whole question.
     """
     from scipy.sparse import coo_array, csgraph
 
@@ -52,6 +53,9 @@ def groups_of(chats: Sequence[Sequence[Message]], conversation_ids: Sequence[str
         marks += [exchange for exchange in exchanges[row] if counts[exchange] <= STOCK_EXCHANGE]
         marks += [("id", conversation)] * (conversation is not None)
         links += [(row, nodes.setdefault(mark, len(chats) + len(nodes))) for mark in marks]
+    links += [
+        (row, nodes.setdefault(words, len(chats) + len(nodes))) for row, words in occurrences(questions, questions)
+    ]
     size = len(chats) + len(nodes)
     graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), shape=(size, size))
     groups = defaultdict(list)

@@ -35,16 +35,21 @@ _GOLD_COLUMNS = (*ANSWERS, "answers", "answer_idx", "instruction_id_list")
 
 class Task:
     def __init__(self, settings: TaskSettings, locations: Locations) -> None:
-        self.settings, self.source = settings, RowSource(settings, locations)
+        self.settings, self._source = settings, RowSource(settings, locations)
         self.name = settings.name or Path(str(settings.path)).name.partition(".")[0]
-        self._entry, self._holdout = self.source.entry, getattr(settings, "holdout", None)
+        self._entry, self._holdout = self._source.entry, getattr(settings, "holdout", None)
         self._reader = RowReader(settings.prompt or self._entry.prompt, as_typed=settings.path is not None)
         if settings.grader not in (None, LIKELIHOOD):
             Grader.named(str(settings.grader))
 
+    def fetch(self) -> int:
+        """Copy it into the data folder. Returns its number of rows."""
+        self._source.fetch()
+        return len(self.rows())
+
     def rows(self) -> list[Row]:
         """With their columns under the usual names."""
-        if not (rows := self.source.rows()):
+        if not (rows := self._source.rows()):
             raise InputError(f"{self.settings.path or self.name} has no rows")
         named: dict[str, str] = {str(role): column for role, column in self.settings.columns.items()}
         for column in named.values():
@@ -71,9 +76,9 @@ class Task:
         examples, unused = self._examples(kept, grader)
         dropped, validation = len(kept) - len(examples), []
         if held and not rewarded:
-            validation = _sample(self._examples([rows[place] for place in sorted(held)], None)[0], None)
+            validation = sample(self._examples([rows[place] for place in sorted(held)], None)[0], None)
         if self.settings.limit:
-            examples = _sample(examples, self.settings.limit)
+            examples = sample(examples, self.settings.limit)
         return TrainingSet(self.name, tuple(examples), grader, dropped, unused, tuple(validation))
 
     def benchmark(
@@ -89,7 +94,7 @@ class Task:
             rows = [rows[place] for place in sorted(held)]
         assert isinstance(settings, BenchmarkSettings)
         examples, unused = self._examples(rows, grader)
-        questions = _sample(examples, settings.limit or limit)
+        questions = sample(examples, settings.limit or limit)
         temperature = entry.temperature if settings.temperature is None else settings.temperature
         if (settings.samples or 1) > 1 and not temperature:
             raise InputError(f"{self.name}: {settings.samples} samples at temperature 0 would all be the same")
@@ -105,6 +110,7 @@ class Task:
             entry.synthetic,
             len(rows) - len(examples),
             unused,
+            settings.max_drop,
         )
 
     def _examples(self, rows: Sequence[Row], grader: Grader | None) -> tuple[list[Example], tuple[str, ...]]:
@@ -149,17 +155,18 @@ class Task:
         if not self._holdout:
             return set()
 
-        def chat(row: Row) -> tuple[Message, ...]:
+        def chat(row: Row) -> tuple[tuple[Message, ...], str]:
             try:
-                return self._reader.conversation(row, with_reply=True)[0]
+                return self._reader.conversation(row, with_reply=True)
             except NoReplyError:  # it can still be a prompt for GRPO
-                return self._reader.conversation(row, with_reply=False)[0]
+                return self._reader.conversation(row, with_reply=False)
 
-        places, chats = zip(*_usable(rows, chat), strict=True)
+        usable = dict(_usable(rows, chat))
+        places, (chats, questions) = list(usable), zip(*usable.values(), strict=True)
         if self._holdout >= len(places):
             raise InputError(f"data.holdout is {self._holdout}, and {self.name} has only {len(places)} usable rows")
         ids = [None if is_blank(found := rows[place].peek(*CONVERSATION_IDS)) else str(found) for place in places]
-        if not (held := hold_out(groups_of(chats, ids), self._holdout)):
+        if not (held := hold_out(groups_of(chats, questions, ids), self._holdout)):
             raise InputError(
                 f"data.holdout: each row of {self.name} repeats, or shares a conversation with, {self._holdout} others "
                 "or more, so none can be set aside; raise it, or name a `target`"
@@ -205,7 +212,7 @@ def weights_of(questions: Sequence[Example]) -> tuple[float, ...]:
     return tuple(weight_of(x.gold) / sizes[x.group] for x in questions)
 
 
-def _sample(examples: Sequence[Example], limit: int | None) -> list[Example]:
+def sample(examples: Sequence[Example], limit: int | None) -> list[Example]:
     """A shuffle that depends on the content alone and takes from each group in turn."""
     seen: Counter[str] = Counter()
     turns = []

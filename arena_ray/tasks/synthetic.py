@@ -81,6 +81,11 @@ def word_problems(test: bool) -> Iterator[Cells]:
     return iter(_generate(_word_problem, test, 256 if test else 1024))
 
 
+def word_problems_large() -> Iterator[Cells]:
+    """The test problems of `word_problems`, and as many again."""
+    return iter(_generate(_word_problem, True, 512))
+
+
 def clinical(test: bool) -> Iterator[Cells]:
     """Naming one measurement. The cases are invented and are no medical advice."""
     return iter(_generate(_clinical_case, test, 256 if test else 1024))

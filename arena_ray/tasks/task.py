@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from arena_ray.models.message import Message, as_data
 from arena_ray.settings import Settings
@@ -31,7 +31,7 @@ class TaskSettings(Settings):
 
     @model_validator(mode="after")
     def _is_somewhere(self) -> Self:
-        if not (self.name or self.path):
+        if not (self.name or self.path or getattr(self, "harness", None)):
             raise ValueError("give the name of a shipped task, or a path")
         return self
 
@@ -45,6 +45,24 @@ class BenchmarkSettings(TaskSettings):
     samples: PositiveInt | None = None
     temperature: NonNegativeFloat | None = None
     max_tokens: PositiveInt | None = None
+    max_drop: NonNegativeFloat | None = None
+    harness: str | None = None
+    """A task or group of lm-evaluation-harness, or the path of its YAML."""
+    shots: NonNegativeInt | None = None
+    metric: str | None = None
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        of_files = [
+            key
+            for key in ("path", "config", "split", "file", "revision", "columns", "prompt", "grader")
+            if getattr(self, key)
+        ]
+        if self.harness and (given := of_files + [key for key in ("samples", "temperature") if getattr(self, key)]):
+            raise ValueError(f"`{given[0]}` does not go with `harness`, whose task decides that")
+        if not self.harness and (self.shots is not None or self.metric):
+            raise ValueError("`shots` and `metric` are for a `harness` task")
+        return self
 
 
 @dataclass(frozen=True)
@@ -98,3 +116,4 @@ class Benchmark:
     synthetic: bool
     dropped: int
     unused: tuple[str, ...] = ()
+    max_drop: float | None = None

@@ -1,6 +1,7 @@
 """Generation: a point's replies to a shard, or the likelihood of the replies that it gives."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
@@ -8,9 +9,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from actors.engine import Request
-from arena_ray.models.chat import Renderer
+from actors.engine import Request, Scored
+from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import as_data
+from arena_ray.models.raw_text import RawText, is_raw
 from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store
 from arena_ray.store.keys import seed_of
@@ -63,28 +65,50 @@ class Generator:
             stop_reason = "length" if completion.truncated else "stop"
             yield Reply(*place, *texts, len(completion.tokens), stop_reason, fmean(completion.logprobs))
 
+    def scored(self, groups: Sequence[Sequence[Transcript]]) -> list[list[Scored]]:
+        """The supervised tokens of each question's transcripts."""
+        flat = [transcript for group in groups for transcript in group]
+        scores = iter(self.engine.score([one.tokens for one in flat], [one.spans[0][0] for one in flat]))
+
+        def supervised(one: Transcript, scored: Scored) -> Scored:
+            return Scored([scored.logprobs[position - one.spans[0][0]] for position in one.supervised], scored.greedy)
+
+        return [[supervised(one, next(scores)) for one in group] for group in groups]
+
     def score(self, questions: Sequence[Question], renderer: Renderer) -> Iterator[Reply]:
         chats = [renderer.transcripts(question.messages) for question in questions]
-        scores = iter(self.engine.score([transcript.tokens for chat in chats for transcript in chat]))
-        for number, chat in enumerate(chats):
-            logprobs = []
-            for transcript, of_tokens in zip(chat, scores, strict=False):
-                logprobs += [of_tokens[position - 1] for position in transcript.supervised]
+        for number, (chat, scores) in enumerate(zip(chats, self.scored(chats), strict=True)):
+            logprobs = [logprob for scored in scores for logprob in scored.logprobs]
             tokens, start = chat[-1].tokens, chat[-1].spans[-1][0]
             texts = renderer.decode(tokens[:start]), renderer.decode(tokens[start:])
             yield Reply(number, 0, *texts, len(logprobs), "given", fmean(logprobs))
 
+    def continue_raw(self, shard: Shard, questions: Sequence[Question], text: RawText) -> list[Reply]:
+        """A harness's questions: each has continuations to score, or is written on until some text."""
+        messages, replies = dict(enumerate(question.messages[0] for question in questions)), []
+        given = {number: message for number, message in messages.items() if "continuations" in message.fields()}
+        for number, scores in zip(given, self.scored(list(map(text.continuations, given.values()))), strict=True):
+            response = json.dumps([(sum(scored.logprobs), scored.greedy) for scored in scores])
+            logprobs = [logprob for scored in scores for logprob in scored.logprobs]
+            replies.append(Reply(number, 0, given[number].content, response, len(logprobs), "given", fmean(logprobs)))
+        written = {number: message for number, message in messages.items() if number not in given}
+        requests = [Request(text.prompt(x.content), shard.max_tokens, text.stop(x)) for x in written.values()]
+        for (number, message), completion in zip(written.items(), self.engine.generate(requests), strict=True):
+            response, was_cut = text.reply(message, completion.tokens)
+            stop_reason = "length" if completion.truncated and not was_cut else "stop"
+            tokens, logprob = len(completion.tokens), fmean(completion.logprobs)
+            replies.append(Reply(number, 0, message.content, response, tokens, stop_reason, logprob))
+        return sorted(replies)
+
 
 @dataclass(frozen=True)
-class Generation(Work[Generator]):
+class EngineWork(Work[Generator]):
+    """What a point's engine does with a shard."""
+
     model: PointModel
     shard: Shard
 
     runs_on = "engine"
-
-    @property
-    def name(self) -> str:
-        return f"generations/{self.model.key}/{self.shard.prompts_key}.parquet"
 
     @property
     def needs(self) -> tuple[Training, ...]:
@@ -101,10 +125,20 @@ class Generation(Work[Generator]):
     def tools(self, store: Store) -> Iterator[Generator]:
         yield Generator(self.model.engine)
 
+
+class Generation(EngineWork):
+    @property
+    def name(self) -> str:
+        return f"generations/{self.model.key}/{self.shard.prompts_key}.parquet"
+
     def run(self, store: Store, tools: Generator) -> None:
         renderer, questions = tools.become(self.model), self.shard.questions(store)
-        replies = (
-            tools.generate(self.shard, questions, renderer) if self.shard.grader else tools.score(questions, renderer)
-        )
+        replies: Iterable[Reply]
+        if is_raw(questions[0].messages):
+            replies = tools.continue_raw(self.shard, questions, RawText(renderer))
+        elif self.shard.grader:
+            replies = tools.generate(self.shard, questions, renderer)
+        else:
+            replies = tools.score(questions, renderer)
         rows = [reply._asdict() | {"rounding_error": tools.rounding_error} for reply in replies]
         store.write_table(self.name, pa.Table.from_pylist(rows, SCHEMA), stamp=self.model.stamp(store))

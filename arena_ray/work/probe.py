@@ -8,10 +8,11 @@ from itertools import zip_longest
 
 from actors.engine import Request
 from actors.transformers_engine import TransformersEngine
-from arena_ray.analysis.probe import Probe, ProbeMeasures
+from arena_ray.analysis.probe import ByPrompt, Probe, ProbeMeasures
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.message import Message, as_data
+from arena_ray.models.raw_text import is_raw
 from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
@@ -44,6 +45,7 @@ def probe_prompts(benchmarks: Sequence[Benchmark], count: int) -> list[Prompt]:
     """From each benchmark in turn, passing over long prompts while there are short ones."""
     turns = zip_longest(*(benchmark.questions[:count] for benchmark in benchmarks))
     chats = [question.messages for turn in turns for question in turn if question]
+    chats = [(Message("user", chat[0].content),) if is_raw(chat) else chat for chat in chats]
     prompts = [chat[: max(i for i, message in enumerate(chat) if message.role == "user") + 1] for chat in chats]
     return sorted(prompts, key=lambda x: max(SHORT_PROMPT_CHARACTERS, sum(len(m.content) for m in x)))[:count]
 
@@ -58,14 +60,26 @@ def _name(point_key: str, probe_key: str) -> str:
     return f"probes/{point_key}/{probe_key}.json"
 
 
-def read_probe(store: Store, point_key: str, probe_key: str, stamp: str | None) -> dict[str, ProbeMeasures]:
-    """By role; empty if the point was not probed."""
-    stored = store.read_json(_name(point_key, probe_key))
+@dataclass(frozen=True)
+class Probed:
+    """By role."""
+
+    measures: dict[str, ProbeMeasures]
+    by_prompt: dict[str, ByPrompt]
+    """The first release stored none."""
+
+
+def read_probe(store: Store, point_key: str, probe_key: str | None, stamp: str | None) -> Probed:
+    """Empty if the point was not probed."""
+    stored = store.read_json(_name(point_key, probe_key)) if probe_key else None
     if stored is None or stamp not in (None, stored.get("stamp", "")):
-        return {}
+        return Probed({}, {})
     measures = stored["measures"]
     roles = [name.removeprefix("kl_") for name in measures if name.startswith("kl_")]
-    return {role: ProbeMeasures(*(measures[f"{x.name}_{role}"] for x in fields(ProbeMeasures))) for role in roles}
+    return Probed(
+        {role: ProbeMeasures(*(measures[f"{x.name}_{role}"] for x in fields(ProbeMeasures))) for role in roles},
+        {role: ByPrompt(**values) for role, values in stored.get("by_prompt", {}).items()},
+    )
 
 
 @dataclass(frozen=True)
@@ -97,7 +111,7 @@ class Probing(Work[ProbeTools]):
         return self.trial
 
     def is_done(self, store: Store) -> bool:
-        return bool(read_probe(store, self.model.key, self.probes.key, self.model.stamp(store)))
+        return bool(read_probe(store, self.model.key, self.probes.key, self.model.stamp(store)).measures)
 
     @contextmanager
     def tools(self, store: Store) -> Iterator[ProbeTools]:
@@ -115,8 +129,11 @@ class Probing(Work[ProbeTools]):
         yield ProbeTools(engine, base, by_role)
 
     def run(self, store: Store, tools: ProbeTools) -> None:
-        updates, measures = self.model.updates(tools.base), dict[str, float]()
+        updates, measures, by_prompt = self.model.updates(tools.base), dict[str, float](), {}
         self.model.load_into(tools.engine, tools.base, updates)
         for role, probe in tools.by_role.items():
-            measures |= {f"{name}_{role}": value for name, value in vars(probe.measure(updates, tools.base)).items()}
-        store.write_json(self.name, {"measures": measures, "stamp": self.model.stamp(store) or ""})
+            means, of_prompts = probe.measure(updates, tools.base)
+            measures |= {f"{name}_{role}": value for name, value in vars(means).items()}
+            by_prompt[role] = vars(of_prompts)
+        stamp = self.model.stamp(store) or ""
+        store.write_json(self.name, {"measures": measures, "by_prompt": by_prompt, "stamp": stamp})

@@ -1,5 +1,6 @@
 """A fixed part of a benchmark's questions, with how they are asked and graded."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,11 @@ class Question:
     messages: tuple[Message, ...]
     gold: dict[str, Any]
 
+    @property
+    def text(self) -> str:
+        """The user's last turn."""
+        return next(turn.content for turn in reversed(self.messages) if turn.role == "user")
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -34,18 +40,30 @@ class Shard:
     bare_for_base: bool
     seed: int
 
-    @property
-    def _name(self) -> str:
-        return f"questions/{self.key}.json"
-
     def save(self, store: Store, questions: Sequence[Example]) -> None:
-        if store.read_json(self._name) is None:
-            store.write_json(self._name, {"questions": [[as_data(x.messages), x.gold] for x in questions]})
+        if store.read_json(_name(self.key)) is None:
+            store.write_json(_name(self.key), {"questions": [[as_data(x.messages), x.gold] for x in questions]})
 
     def questions(self, store: Store) -> list[Question]:
-        if (stored := store.read_json(self._name)) is None:
-            raise ArenaError(f"{store.address(self._name)} is missing or torn")
-        return [Question(tuple(Message(*turn) for turn in turns), gold) for turns, gold in stored["questions"]]
+        if (found := stored_questions(store, self.key)) is None:
+            raise ArenaError(f"{store.address(_name(self.key))} is missing or torn")
+        return found
+
+
+def _name(shard_key: str) -> str:
+    return f"questions/{shard_key}.json"
+
+
+def stored_questions(store: Store, shard_key: str) -> list[Question] | None:
+    if (stored := store.read_json(_name(shard_key))) is None:
+        return None
+    return [Question(tuple(Message(*turn) for turn in turns), gold) for turns, gold in stored["questions"]]
+
+
+def answer_in(gold: dict[str, Any]) -> str | None:
+    """For a person to read. A benchmark of instructions has none."""
+    answer = next((gold[key] for key in ("answer_idx", "answer", "target", "calls", "right") if key in gold), None)
+    return answer if answer is None or isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
 def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterator[tuple[Shard, Sequence[Example]]]:

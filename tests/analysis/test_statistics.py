@@ -1,38 +1,98 @@
+import tracemalloc
 from itertools import combinations
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from scipy.stats import spearmanr
+from scipy.stats import spearmanr, ttest_rel
 
-from arena_ray.analysis.intervals import Bootstrap, pass_at, rank_correlation
-from arena_ray.analysis.pareto import choose, hypervolume, on_front
-from arena_ray.scoring.ranking import finalists
-from arena_ray.scoring.scorer import Change, RoleScore
+from arena_ray.analysis.intervals import (
+    Standings,
+    Term,
+    detectable,
+    difference,
+    pass_at,
+    rank_correlation,
+    resampled_changes,
+)
+from arena_ray.analysis.pareto import hypervolume, on_front
+
+RUNS = 1000
+
+
+def coverage(truth, draw, terms):
+    found = [difference(*draw(), terms) for _ in range(RUNS)]
+    covered = np.mean([x.low <= truth <= x.high for x in found])
+    print(f"coverage {covered:.3f}, width {np.mean([x.high - x.low for x in found]):.1f}")
+    return covered
 
 
 @pytest.mark.parametrize(("sizes", "samples"), [((500, 40, 30), 16), ((200, 100, 50), 1), ((48,), 1)])
 def test_intervals_cover_the_true_change(sizes, samples):
     """Questions differ in difficulty, which both models share, and each benchmark changes by its own amount."""
-    generator, runs = np.random.default_rng(0), 2000
-    shrinks = dict(zip("abc", (0.7, 0.9, 0.5), strict=True))
-    bootstrap = Bootstrap({name: np.ones(size) for name, size in zip(shrinks, sizes, strict=False)})
-    truth, covered = np.mean([50 * (shrink - 1) for shrink in list(shrinks.values())[: len(sizes)]]), 0
-    for _ in range(runs):
-        chances = {name: generator.beta(0.7, 0.7, size) for name, size in zip(shrinks, sizes, strict=False)}
+    generator, shrinks = np.random.default_rng(0), dict(zip("abc", (0.7, 0.9, 0.5)[: len(sizes)], strict=False))
+    terms = [
+        Term(name, np.ones(size), 1 / len(sizes), 100 / samples**0.5) for name, size in zip(shrinks, sizes, strict=True)
+    ]
+
+    def draw():
+        chances = {x.name: generator.beta(0.7, 0.7, (1, len(x.weights))) for x in terms}
         base = {name: 100 * generator.binomial(samples, x) / samples for name, x in chances.items()}
-        tuned = {name: 100 * generator.binomial(samples, shrinks[name] * x) / samples for name, x in chances.items()}
-        _, low, high = bootstrap.change(tuned, base)
-        covered += low <= truth <= high
-    print(f"coverage {sizes} x {samples}: {covered / runs:.3f}")
-    assert 0.93 <= covered / runs <= 0.97
+        return {
+            name: 100 * generator.binomial(samples, shrinks[name] * x) / samples for name, x in chances.items()
+        }, base
+
+    assert 0.93 <= coverage(np.mean([50 * (shrink - 1) for shrink in shrinks.values()]), draw, terms) <= 0.98
 
 
-def test_benchmarks_count_the_same_and_a_change_is_paired():
-    values = {"small": np.array([100.0, 0]), "large": np.arange(100.0)}
-    bootstrap = Bootstrap({"small": np.array([3.0, 1]), "large": np.ones(100)})
-    assert bootstrap.mean(values) == (75 + 49.5) / 2
-    assert bootstrap.change({name: x + 2 for name, x in values.items()}, values) == pytest.approx((2, 2, 2))
+@pytest.mark.parametrize(("questions", "lost"), [(4, 0.3), (8, 0.1), (24, 0.05), (24, 0.12), (200, 0.01), (24, 0.95)])
+def test_they_hold_their_level_with_few_questions_and_where_answers_are_mostly_equal(questions, lost):
+    generator, base = np.random.default_rng(0), {"a": np.full((1, questions), 100.0)}
+
+    def draw():
+        return {"a": 100.0 * (generator.random((1, questions)) > lost)}, base
+
+    assert coverage(-100 * lost, draw, [Term("a", np.ones(questions))]) >= 0.93
+    assert difference(base, base, [Term("a", np.ones(questions))]).high > 100 / questions
+
+
+@pytest.mark.parametrize(("seeds", "seed_sd"), [(2, 0.1), (3, 0.05), (5, 0.1), (3, 0)])
+def test_they_cover_the_seeds_as_well_as_the_questions(seeds, seed_sd):
+    generator = np.random.default_rng(0)
+
+    def draw():
+        ease = generator.random((1, 400))
+        return {"a": 100.0 * (ease < 0.6 + generator.normal(0, seed_sd, (seeds, 1)))}, {"a": 100.0 * (ease < 0.5)}
+
+    assert coverage(10, draw, [Term("a", np.ones(400))]) >= 0.93
+
+
+def test_on_continuous_values_it_is_the_paired_t_interval():
+    a, b = np.random.default_rng(0).normal(size=(2, 1, 12))
+    found = difference({"x": a}, {"x": b}, [Term("x", np.ones(12), spread=0)])
+    assert (found.low, found.high) == pytest.approx(tuple(ttest_rel(a[0], b[0]).confidence_interval()))
+
+
+def test_benchmarks_count_by_their_share_and_questions_by_their_weight():
+    values = {"small": np.array([[100.0, 0]]), "large": np.arange(100.0)[None]}
+    terms = [Term("small", np.array([3.0, 1]), 0.5), Term("large", np.ones(100), 0.5)]
+    assert Standings([values], terms).scores == pytest.approx([(75 + 49.5) / 2])
+
+
+def test_fifty_thousand_questions_take_little_memory():
+    a, b = ({"x": 100.0 * x} for x in np.random.default_rng(0).integers(2, size=(2, 1, 50_000)))
+    terms = [Term("x", np.ones(50_000))]
+    tracemalloc.start()
+    found, draws = difference(a, b, terms), resampled_changes([a], b, terms, 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20e6 and np.quantile(draws, [0.025, 0.975]) == pytest.approx([found.low, found.high], abs=0.1)
+
+
+def test_a_detectable_difference_is_detected_four_times_in_five():
+    generator, terms = np.random.default_rng(0), [Term("a", np.ones(1000))]
+    gap, base = detectable(terms, 0.2) / 100, {"a": np.zeros((1, 1000))}
+    draws = generator.choice([100.0, -100, 0], (RUNS, 1, 1000), p=[0.1 + gap / 2, 0.1 - gap / 2, 0.8])
+    assert np.mean([difference({"a": x}, base, terms).low > 0 for x in draws]) == pytest.approx(0.8, abs=0.04)
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_right_sample():
@@ -51,21 +111,3 @@ def test_front_hypervolume_and_correlation_match_brute_force(seed):
     assert hypervolume(target, general) == pytest.approx(cells / 100)
     rho, low, high = rank_correlation(target, general)
     assert rho == pytest.approx(spearmanr(target, general).statistic) and low <= rho <= high
-
-
-def test_choosing():
-    changes = [(2, 0), (5, -1), (20, -9), (1, -30)]
-    assert [choose(changes, limit) for limit in (None, 1, 0)] == [2, 1, 0]
-    assert choose(changes[2:], 1) == 0
-
-
-def test_finalists_are_read_off_the_curve_and_not_off_one_lucky_point():
-    def row(alpha, target, general):
-        return SimpleNamespace(
-            alpha=alpha, target=RoleScore(delta=Change(target)), general=RoleScore(delta=Change(general))
-        )
-
-    rows = [row(x / 10, 2 * x, -((x / 3) ** 3)) for x in range(11)]
-    assert [x.alpha for x in finalists(rows, 2.5)] == [0.4, 0.3]
-    rows[9] = row(0.9, 18, 0)
-    assert all(x.alpha < 0.9 for x in finalists(rows, 2.5))

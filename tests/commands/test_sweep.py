@@ -77,7 +77,7 @@ def test_every_point_is_scored_once_against_one_base(swept):
             for x in (base, *rows)
         )
         assert row["pareto"] != beaten
-    assert sum(row["chosen"] for row in rows) == 3
+    assert sum(row["chosen"] for row in rows) == 3 and sum(row["recommended"] for row in rows) == 1
     assert not [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 
 
@@ -92,7 +92,8 @@ def test_the_plan_run_in_one_process_without_ray_gives_the_same_tables(swept, tm
         assert table.schema.equals(on_ray.schema) and len(table) == len(on_ray)
         for column in set(table.column_names) - {"checkpoint"}:  # it names the store
             for ours, theirs in zip(table[column].to_pylist(), on_ray[column].to_pylist(), strict=True):
-                assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-6), (name, column)
+                close = pytest.approx(theirs, rel=1e-3, abs=1e-6) if isinstance(theirs, float | list) else theirs
+                assert ours == close, (name, column)
 
 
 def test_a_stored_reply_is_what_stock_transformers_says_for_the_exported_point(swept, tmp_path):
@@ -272,7 +273,7 @@ def test_analyze_takes_checkpoints_from_anywhere(swept, base, cli):
     assert {"sva.png", "layers.pdf"} <= set(os.listdir("out/figures"))
 
 
-def test_rewind_screens_confirms_and_exports(swept, base, cli, tmp_path):
+def test_rewind_races_confirms_and_exports(swept, base, cli, tmp_path):
     """The general task is to go on writing what the base writes, which has no answers and so is never cut off."""
     model, tokenizer = tiny.stock(base), tiny.PreTrainedTokenizerFast.from_pretrained(base)
     chats = []
@@ -287,18 +288,27 @@ def test_rewind_screens_confirms_and_exports(swept, base, cli, tmp_path):
     checkpoint = swept[1][1]["checkpoint"]
     tiny.write_rows("chats.jsonl", chats)
     arguments = "rewind", checkpoint, "--general=chats.jsonl", "--max-drop=60", "--out=out", "--set=resources.engines=1"
+    arguments += ("--set=eval.shard_size=4",)
     status, said = cli(*arguments, "--dtype=flaot16")
     assert status == 2 and "did you mean 'float16'" in said and not Store("arena-results").names("sweeps")
     status, said = cli(*arguments, "--dtype=float16")
-    assert status == 0 and "Best on the selection half" in said, said
-    store = Store("arena-results")
-    final, screening = (Plan.load(store, name).arenas[0] for name in store.names("sweeps"))
-    assert (len(screening.trials[0].points), len(final.trials[0].points)) == (12, 3)
-    assert screening.benchmarks[0].shards == final.benchmarks[0].shards[:1]
-    (best,) = [row for row in load_results(store.names("sweeps")[0]).to_pylist() if row["chosen"]]
+    assert status == 0 and "Recommended: lora at" in said, said
+    (name,) = Store("arena-results").names("sweeps")
+    rows = load_results(name).to_pylist()
+    (best,) = [row for row in rows if row["recommended"]]
+    assert len(rows) == 13 and any(row["partial"] for row in rows) and not best["partial"]
     assert best["general_select_delta"] >= -60 and Path("out/report.html").exists()
     expected = tiny.stock(export(checkpoint, "expected", alpha=best["alpha"], dtype="float16"))
     assert tiny.logits(tiny.stock("out")).equal(tiny.logits(expected))
+    status, said = cli(
+        *arguments,
+        "--dtype=float16",
+        "--max-drop=0",
+        "--out=none",
+        "--set=eval.max_drop_of=bound",
+        "--set=variants=[interpolate]",
+    )
+    assert status == 1 and "nothing was exported" in said and not Path("none").exists()
 
 
 def test_the_command_in_the_answer_exports_its_point(swept, cli):

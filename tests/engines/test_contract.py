@@ -62,7 +62,7 @@ def test_a_reply_ends_with_its_stop_token_or_at_the_context(engine):
 
 
 def test_scores_are_those_of_stock_transformers(engine, reference):
-    for prompt, scores in zip(PROMPTS, engine.score(PROMPTS), strict=True):
+    for prompt, scores in zip(PROMPTS, [x.logprobs for x in engine.score(PROMPTS)], strict=True):
         torch.testing.assert_close(torch.tensor(scores), tiny.stock_logprobs(reference, prompt), atol=1e-4, rtol=0)
 
 
@@ -123,7 +123,7 @@ def test_after_an_update_and_a_sync_the_engine_is_the_trainer(sampler, name):
         SftObjective(learner, lambda row: [batch[row]]).step(step, range(8), 1e-2)
     rollouts.metrics.clear()
     rollouts.sync("1")
-    scores = sampler.engine.score([one.tokens for one in batch])
+    scores = [x.logprobs for x in sampler.engine.score([one.tokens for one in batch])]
     found = torch.tensor([x[position - 1] for one, x in zip(batch, scores, strict=True) for position in one.supervised])
     assert (learner.logprobs(batch) - before).abs().max() > 5e-3
     torch.testing.assert_close(found, learner.logprobs(batch).cpu(), atol=1e-3, rtol=0)

@@ -31,7 +31,7 @@ def test_packed_and_cached_passes_equal_separate_eager_ones(tmp_path, family):
     engine.load(reference.state_dict().items(), "base")
     draw = random.Random(0)
     sequences = [tuple(draw.choices(range(3), k=draw.randint(2, 12))) for _ in range(12)] + [(1, 2), (1, 2), (1, 2, 0)]
-    for sequence, scores in zip(sequences, engine.score(sequences), strict=True):
+    for sequence, scores in zip(sequences, [x.logprobs for x in engine.score(sequences)], strict=True):
         torch.testing.assert_close(torch.tensor(scores), tiny.stock_logprobs(reference, sequence), atol=1e-4, rtol=0)
     requests = [Request(sequence, draw.randint(1, 9), (), 1.0, seed) for seed, sequence in enumerate(sequences)]
     for request, reply in zip(requests, engine.generate(requests), strict=True):

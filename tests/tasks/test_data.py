@@ -140,6 +140,10 @@ def test_a_question_of_several_columns_overlaps_only_as_a_whole(tmp_path):
     assert [origin[-6:] for origin in found["b"]] == ["line 2"]
 
 
+def test_the_large_word_problems_are_apart_from_their_training_too():
+    assert not overlap(training(name="word_problems"), [benchmark(name="word_problems_large")])
+
+
 @pytest.mark.parametrize("name", ["word_problems", "clinical"])
 def test_built_in_targets_are_right_and_apart_from_their_training(name):
     assert not overlap(training(name=name), [benchmark(name=name)])
@@ -150,8 +154,10 @@ def test_built_in_targets_are_right_and_apart_from_their_training(name):
     )
 
 
-def test_no_puzzle_gives_its_answer_away():
-    puzzles = benchmark(name="puzzles")
+@pytest.mark.parametrize("name", ["puzzles", "puzzles_large", "facts_large"])
+def test_no_question_is_asked_twice_or_gives_its_answer_away(name):
+    puzzles = benchmark(name=name)
+    assert len({x.question for x in puzzles.questions}) == len(puzzles.questions)
     assert not any(puzzles.grader.score(x.question, x.gold) for x in puzzles.questions)
 
 
@@ -264,7 +270,7 @@ def test_every_hub_source_reads_its_documented_schema_and_is_fetched_for_use_wit
         if not catalog[name].synthetic
     ]
     for kind, name in real:
-        Task(kind(name=name), Locations(data_dir=tmp_path)).source.fetch()
+        Task(kind(name=name), Locations(data_dir=tmp_path)).fetch()
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     monkeypatch.setattr(datasets, "load_dataset", None)
     for kind, name in real:

@@ -14,6 +14,7 @@ from arena_ray import InputError
 from arena_ray.commands import rewind
 from arena_ray.models.message import Message
 from arena_ray.tasks.loading import Task
+from arena_ray.tasks.overlap import overlap
 from arena_ray.tasks.sources import Locations
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings
 
@@ -253,6 +254,7 @@ def test_banking77_needs_no_more_than_its_path(real_data):
     assert (len(training.rows), len(target.questions), target.grader.name, training.unused) == (9703, 300, "label", ())
     assert len(target.questions[0].gold["labels"]) == 77
     assert {x.question.lower() for x in training.rows}.isdisjoint(x.question.lower() for x in target.questions)
+    assert not overlap(training, [target])
 
 
 def test_chats_as_apis_save_them():

@@ -181,7 +181,7 @@ def test_a_thousand_syncs_in_bf16_leave_both_bases_bit_identical(tmp_path):
     assert all(torch.equal(x, first[name]) for name, x in sampler.engine.model.named_parameters())
     frozen = {name.replace(".base_layer", ""): x for name, x in learner.model.named_parameters() if not x.requires_grad}
     assert tiny.distance(frozen, start) == 0 < tiny.distance(first, start)
-    gap = torch.tensor(sampler.engine.score([BATCH[1].tokens])[0][-20:]) - learner.logprobs([BATCH[1]]).cpu()
+    gap = torch.tensor(sampler.engine.score([BATCH[1].tokens])[0].logprobs[-20:]) - learner.logprobs([BATCH[1]]).cpu()
     assert gap.abs().mean() < 0.02
 
 

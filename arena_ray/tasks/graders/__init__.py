@@ -71,6 +71,10 @@ class Grader:
             return loads(dumps(dict(row), default=str))
         return self._module().gold(row)
 
+    def for_question(self, gold: dict[str, Any]) -> "Grader":
+        """As little of itself as has to travel to a grading process."""
+        return self
+
     def prepare(self) -> None:
         """Import all that grading needs, which on a cold disk can take longer than the time limit."""
         if ":" in self.name:

@@ -13,7 +13,7 @@ def grade_all(
     pool: GradingPool, grader: Grader, replies: Iterable[tuple[str, dict[str, Any]]]
 ) -> Iterator[tuple[Verdict, str | None]]:
     """Each (response, gold) pair's verdict. One that the grader failed on scores 0 and carries the cause."""
-    for future in [pool.submit(grader.grade, *reply) for reply in replies]:
+    for future in [pool.submit(grader.for_question(gold).grade, response, gold) for response, gold in replies]:
         try:
             yield future.result(), None
         except GradingError as error:

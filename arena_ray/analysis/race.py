@@ -1,0 +1,95 @@
+"""A race: look at ever more of the selection half, and drop the points that are ruled out.
+
+It is a pure function of the answers so far. It reads only the questions of each look, so it resumes the same, and it
+can be simulated without a model. The error rate is shared among all looks and all points.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from arena_ray.analysis.contest import Contest, Entrant, Rules
+from arena_ray.analysis.intervals import Answers
+
+GROWTH = 1.5
+FINALISTS = 2
+
+Look = Mapping[str, int]
+"""How many of each benchmark's first questions have been asked."""
+
+
+def looks_at(selections: Look, shard_size: int) -> list[Look]:
+    """Whole shards, half as many again each time, up to the end of each benchmark's selection half."""
+    shards = [1]
+    while shards[-1] * shard_size < max(selections.values()):
+        shards.append(math.ceil(GROWTH * shards[-1]))
+    return [{name: min(size, count * shard_size) for name, size in selections.items()} for count in shards]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Entrants are named by their places."""
+
+    asked: list[Look]
+    """What each entrant has to answer, as far as is known now."""
+    survivors: list[int] = field(default_factory=list)
+    """Those that have not been ruled out, the best first."""
+    best: int | None = None
+    """None while answers are missing."""
+    recommended: int | None = None
+    keeps_limits: bool = True
+    rival: int | None = None
+    """The best of the other survivors."""
+    times_more_questions: float = math.nan
+    """That would tell the best point from its rival, or show that they are within the tolerance."""
+
+
+def has_answered(answers: Answers, look: Look) -> bool:
+    return not any(np.isnan(answers[name][:, :count]).any() for name, count in look.items())
+
+
+def race(
+    rules: Rules, looks: Sequence[Look], base: Answers, entrants: Sequence[Entrant], withdrawn: Sequence[bool]
+) -> Outcome:
+    """A `withdrawn` entrant leaves when it lacks an answer, and the race waits for any other."""
+    every = {name: values.shape[1] for name, values in base.items()}
+    asked, alive = [looks[0]] * len(entrants), list(range(len(entrants)))
+    tests = len(looks) * (len(entrants) - 1 + len(rules.limits()))
+
+    def contest_of(places: list[int], look: Look) -> Contest | None:
+        """Those that fail to answer are taken out of `places`."""
+        for place in places:
+            asked[place] = look
+        lacking = {place for place in places if not has_answered(entrants[place].answers, look)}
+        places[:] = [place for place in places if not (place in lacking and withdrawn[place])]
+        if not places or lacking.intersection(places) or not has_answered(base, look):
+            return None
+        return Contest(rules.on_first(look), base, [entrants[place] for place in places], tests)
+
+    for look in looks:
+        if (contest := contest_of(alive, look)) is None:
+            return Outcome(asked, alive)
+        entered, out = list(alive), contest.ruled_out()
+        kept = [place for place in contest.order if not out[place]]
+        if contest.is_settled(kept):
+            break
+        alive = sorted(entered[place] for place in kept)
+    assert contest is not None
+    survivors = [entered[place] for place in kept]
+    leaders = list(dict.fromkeys([survivors[0], entered[contest.preferred()], *survivors]))
+    final, finalists = None, list[int]()
+    while leaders and not finalists:  # if they all fail, the next ones step in
+        finalists, leaders = sorted(leaders[:FINALISTS]), leaders[FINALISTS:]
+        final = contest_of(finalists, every)
+    if final is None:
+        return Outcome(asked, survivors)
+    best, recommended = finalists[final.order[0]], finalists[final.preferred()]
+    rival = next((place for place in survivors if place != best), None)
+    more = math.nan
+    if rival is not None:
+        lead, margin = (float(x[entered.index(rival), 0]) for x in contest.leads([entered.index(best)]))
+        more = (margin / max(abs(lead), rules.tolerance, 1e-9)) ** 2 * contest.questions / max(1, final.questions)
+    survivors = list(dict.fromkeys([recommended, best, *survivors]))
+    return Outcome(asked, survivors, best, recommended, bool(final.keeps_limits[final.order[0]]), rival, more)

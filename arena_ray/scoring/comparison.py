@@ -1,0 +1,188 @@
+"""One point against another, on the questions that both have answered, even if they are of different sweeps."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import numpy as np
+import pyarrow as pa
+
+from arena_ray.analysis.intervals import Answers, Term, difference
+from arena_ray.errors import InputError
+from arena_ray.planning.plan import ROLES, PlannedBenchmark
+from arena_ray.scoring.finer import general_prompts
+from arena_ray.scoring.lookup import Side
+from arena_ray.scoring.scorer import Scorer, mean_of
+from arena_ray.store.columns import to_table
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
+from arena_ray.tasks.graders.inference import LIKELIHOOD
+from arena_ray.work.grade import verdicts_name
+from arena_ray.work.shard import answer_in, stored_questions
+
+
+@dataclass(frozen=True)
+class DifferenceRow:
+    role: Annotated[str, "`target` or `general`"]
+    benchmark: Annotated[str | None, "The benchmark, or none for the mean of the role's"]
+    measure: Annotated[str, "`score`, or one of the finer measures"]
+    questions: Annotated[int, "How many questions both points have answered"]
+    a: Annotated[float, "The first point's value on those"]
+    b: Annotated[float, "The second point's"]
+    difference: Annotated[float, "The first less the second"]
+    lo: Annotated[float, "The lower end of its 95% interval"]
+    hi: Annotated[float, "The upper end"]
+
+
+@dataclass(frozen=True)
+class FlippedRow:
+    benchmark: Annotated[str, "The benchmark"]
+    winner: Annotated[str, "`a` or `b`: which point scores at least 50 more on the question"]
+    question: Annotated[str, "The question"]
+    gold: Annotated[str | None, "Its right answer"]
+    reply_a: Annotated[str, "The first point's reply; of several seeds or samples, the first"]
+    reply_b: Annotated[str, "The second point's"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: str
+    b: str
+    differences: pa.Table
+    flipped: pa.Table
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """A benchmark as each side has it, with the places of the questions that they share."""
+
+    benchmarks: tuple[PlannedBenchmark, PlannedBenchmark]
+    places: tuple[np.ndarray, np.ndarray]
+
+    @property
+    def name(self) -> str:
+        return self.benchmarks[0].name
+
+    def aligned(self, a: Answers, b: Answers) -> list[Answers]:
+        both = zip((a, b), self.benchmarks, self.places, strict=True)
+        return [{self.name: values[benchmark.name][:, places]} for values, benchmark, places in both]
+
+
+def compare(store: Store, a: Side, b: Side) -> Comparison:
+    if not (pairs := list(_pairs(store, a, b))):
+        raise InputError(f"{a.name} and {b.name} have no question in common that is graded in the same way")
+    notes = []
+    if a.was_picked or b.was_picked:
+        if a.is_complete and b.is_complete and all(len(_unselected(pair, a, b).places[0]) for pair in pairs):
+            pairs = [_unselected(pair, a, b) for pair in pairs]
+            notes.append("The questions that chose a best point are left out, as they would flatter it.")
+        else:
+            notes.append("These questions also chose a best point, so they flatter it.")
+    if left_out := {x.name for side in (a, b) for x in side.scorer.arena.benchmarks} - {
+        x.name for pair in pairs for x in pair.benchmarks
+    }:
+        notes.append(f"Not shared, and so left out: {', '.join(sorted(left_out))}.")
+    differences = to_table(DifferenceRow, _differences(pairs, a, b))
+    return Comparison(a.name, b.name, differences, to_table(FlippedRow, _flipped(store, pairs, a, b)), notes)
+
+
+def _identities(store: Store, benchmark: PlannedBenchmark) -> dict[tuple[str, int], int]:
+    """Each question's place, by its content and which repeat of that it is. The first release stored no questions."""
+    seen, found = Counter[str](), dict[tuple[str, int], int]()
+    for shard in benchmark.shards:
+        if (questions := stored_questions(store, shard)) is None:
+            return {}
+        for question in questions:
+            seen[key := key_of([turn.content for turn in question.messages], answer_in(question.gold))] += 1
+            found[key, seen[key]] = len(found)
+    return found
+
+
+def _pairs(store: Store, a: Side, b: Side) -> Iterator[_Pair]:
+    """A likelihood is a change from the base, so it is shared only by points of one base."""
+    one_base = a.scorer.arena.base.key == b.scorer.arena.base.key
+    for ours in (x for x in a.scorer.arena.benchmarks if one_base or x.grader != LIKELIHOOD):
+        alike = [theirs for theirs in b.scorer.arena.benchmarks if theirs.grader == ours.grader]
+        for theirs in sorted(alike, key=lambda theirs: (theirs.shards != ours.shards, theirs.name != ours.name)):
+            if theirs.shards == ours.shards:
+                shared = [(place, place) for place in range(len(ours.weights))]
+            else:
+                here, there = _identities(store, ours), _identities(store, theirs)
+                shared = [(place, there[identity]) for identity, place in here.items() if identity in there]
+            if shared:
+                in_a, in_b = np.array(shared).T
+                yield _Pair((ours, theirs), (in_a, in_b))
+                break
+
+
+def _unselected(pair: _Pair, *sides: Side) -> _Pair:
+    parts = zip(sides, pair.benchmarks, pair.places, strict=True)
+    kept = np.all([places >= benchmark.selection for side, benchmark, places in parts if side.was_picked], axis=0)
+    return replace(pair, places=(pair.places[0][kept], pair.places[1][kept]))
+
+
+def _row(
+    role: str, benchmark: str | None, measure: str, a: Answers, b: Answers, terms: Sequence[Term]
+) -> DifferenceRow:
+    found = difference(a, b, terms)
+    shared = {term.name: a[term.name] + 0 * b[term.name].sum(0) for term in terms}
+    of_a = mean_of(shared, terms)
+    return DifferenceRow(
+        role, benchmark, measure, found.questions, of_a, of_a - found.value, found.value, found.low, found.high
+    )
+
+
+def _differences(pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[DifferenceRow]:
+    answers, probabilities = (
+        [read(x.scorer, *x.keys) for x in (a, b)] for read in (Scorer.answers, Scorer.probabilities)
+    )
+    for role in ROLES:
+        of_a, of_b, terms, rows = dict[str, np.ndarray](), dict[str, np.ndarray](), [], []
+        for pair in (pair for pair in pairs if pair.benchmarks[0].role == role):
+            (whole,), (own, other) = a.scorer.terms(pair.benchmarks[:1]), pair.aligned(*answers)
+            terms.append(term := replace(whole, weights=whole.weights[pair.places[0]]))
+            of_a, of_b = {**of_a, **own}, {**of_b, **other}
+            rows.append(_row(role, pair.name, "score", own, other, [term]))
+            if all(benchmark.name in found for benchmark, found in zip(pair.benchmarks, probabilities, strict=True)):
+                own, other = pair.aligned(*probabilities)
+                rows.append(_row(role, pair.name, "probability", own, other, [replace(term, spread=0)]))
+        if terms:
+            yield _row(role, None, "score", of_a, of_b, [replace(term, share=1 / len(terms)) for term in terms])
+        yield from rows
+    probes = {(side.scorer.arena.base.key, side.scorer.arena.probe) for side in (a, b)}
+    if (
+        len(probes) == 1
+        and (own_drift := general_prompts(a.scorer, a.keys))
+        and (other_drift := general_prompts(b.scorer, b.keys))
+    ):
+        yield from (_row("general", None, term.name, own_drift[0], other_drift[0], [term]) for term in own_drift[1])
+
+
+def _flipped(store: Store, pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[FlippedRow]:
+    for pair in (pair for pair in pairs if pair.benchmarks[0].grader != LIKELIHOOD):
+        own, other = (x[pair.name].mean(0) for x in pair.aligned(a.scorer.answers(*a.keys), b.scorer.answers(*b.keys)))
+        of_a, of_b = (_replies(store, side, benchmark) for side, benchmark in zip((a, b), pair.benchmarks, strict=True))
+        for number in np.flatnonzero(abs(own - other) >= 50):
+            (question, gold, reply_a), (_, _, reply_b) = of_a[pair.places[0][number]], of_b[pair.places[1][number]]
+            yield FlippedRow(pair.name, "a" if own[number] > other[number] else "b", question, gold, reply_a, reply_b)
+
+
+def _replies(store: Store, side: Side, benchmark: PlannedBenchmark) -> dict[int, tuple[str, str | None, str]]:
+    """By the question's place: it, its answer and the reply."""
+    found = {}
+    for number, shard in enumerate(benchmark.shards):
+        table = store.read_table(
+            verdicts_name(side.keys[0], shard), ["question", "sample", "prompt", "response", "gold"]
+        )
+        questions = stored_questions(store, shard)
+        for row in (row for row in (table.to_pylist() if table is not None else ()) if row["sample"] == 0):
+            asked = questions[row["question"]].text if questions else row["prompt"]
+            found[number * side.shard_size + row["question"]] = (
+                asked,
+                answer_in(json.loads(row["gold"])),
+                row["response"],
+            )
+    return found

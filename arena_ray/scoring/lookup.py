@@ -1,0 +1,87 @@
+"""The point that a few words stand for: `SWEEP`, `SWEEP:lora rank=8`, `SWEEP:lora alpha=0.5`, or a key."""
+
+import re
+from dataclasses import dataclass
+
+from arena_ray.errors import InputError, unknown
+from arena_ray.planning.plan import Plan
+from arena_ray.scoring.results import ArenaResults, collect
+from arena_ray.scoring.rows import PointRow, PooledRow
+from arena_ray.scoring.scorer import Scorer
+from arena_ray.store.files import Store
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    scorer: Scorer
+    keys: list[str]
+    """Of its seeds."""
+    shard_size: int
+    is_complete: bool
+    was_picked: bool
+    """Whether the selection half chose it, as the best of a trial or a sweep."""
+
+
+def look_up(store: Store, reference: str) -> Side:
+    """A trial stands for its best point, and a sweep for its recommended one. Seeds are pooled unless one is named."""
+    sweep, _, text = reference.partition(":")
+    words, sweeps = re.findall(r"[^\s,]+", text), store.names("sweeps")
+    if sweep not in sweeps and re.fullmatch("[0-9a-f]{24}", reference):
+        holders = [
+            name for name in sweeps if f'"{reference}"'.encode() in (store.read(f"sweeps/{name}/sweep.json") or b"")
+        ]
+        sweep, words = next(iter(holders), sweep), [reference]
+    if (plan := Plan.load(store, sweep) if sweep in sweeps else None) is None:
+        raise unknown(f"{store.uri}: sweep", sweep, sweeps) if sweeps else InputError(f"{store.uri} holds no sweep")
+    by_seed = any(re.fullmatch(r"seed=.*|[0-9a-f]{24}", word) for word in words)
+    rows = [(arena, row) for arena in collect(store, plan) for row in (arena.rows if by_seed else arena.pooled)]
+    rows = [(arena, row) for arena, row in rows if row.status == "ok"]
+    found = [(arena, row) for arena, row in rows if set(map(_plain, words)) <= _words_of(row)]
+    was_picked = len({row.point for _, row in found}) > 1 or not words
+    if was_picked:
+        one_trial = len({row.trial for _, row in found}) == 1
+        picked = [(arena, row) for arena, row in found if (row.chosen if one_trial else row.recommended)]
+        whole = {row.trial for _, row in found}
+        is_whole = sum(row.trial in whole and row.final for _, row in rows) <= len(found)
+        found = picked if len(picked) == 1 and is_whole else found
+    if len({row.point for _, row in found}) != 1 or (not words and not found[0][1].recommended):
+        choices = "; ".join(_name(row) for _, row in (found or rows)[:8])
+        raise InputError(f"'{reference}' names {len(found) or 'no'} scored points; name one, such as: {choices}")
+    arena, row = found[0]
+    return Side(
+        f"{sweep}: {_name(row)}",
+        arena.scorer,
+        _keys(arena, row),
+        plan.evaluation.shard_size,
+        not row.partial,
+        was_picked,
+    )
+
+
+def _name(row: PointRow) -> str:
+    return "base" if row.is_base else f"{row.trial_label}{' grpo' * (row.algorithm == 'grpo')} {row.point_label}"
+
+
+def _plain(word: str) -> str:
+    """So that `alpha=1.0` is `alpha=1`."""
+    key, _, value = word.partition("=")
+    try:
+        return f"{key}={float(value):.4g}"
+    except ValueError:
+        return word
+
+
+def _words_of(row: PointRow) -> set[str]:
+    named = [f"seed={row.seed}", f"path={row.path}", row.model, row.model.rpartition("/")[2], row.domain]
+    return set(
+        map(_plain, [*_name(row).replace(",", " ").split(), *named, row.algorithm, row.method, row.trial, row.point])
+    )
+
+
+def _keys(results: ArenaResults, row: PointRow) -> list[str]:
+    if not isinstance(row, PooledRow) or row.seeds == 1:
+        return [row.point]
+    scored = {one.point for one in results.rows if one.status == "ok"}
+    groups = ([point.key for _, point in seeds] for seeds in results.arena.pooled_points())
+    return [key for key in next(keys for keys in groups if row.point in keys) if key in scored]

@@ -1,0 +1,55 @@
+"""Weighing: the probability that a point gives the right label or option. It moves long before accuracy does."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arena_ray.models.chat import Renderer, Transcript
+from arena_ray.models.message import Message
+from arena_ray.store.files import Store
+from arena_ray.work.generate import EngineWork, Generator
+from arena_ray.work.shard import Question
+
+RECIPE = 1
+WEIGHED = ("label", "choice")
+"""The graders whose answers can be listed."""
+
+
+def probabilities_name(point_key: str, shard_key: str) -> str:
+    return f"probabilities/{point_key}/{shard_key}-{RECIPE}.parquet"
+
+
+class Weighing(EngineWork):
+    """A label's is that of the whole reply. An option's is that of its letter among all, stated with no reasoning."""
+
+    @property
+    def name(self) -> str:
+        return probabilities_name(self.model.key, self.shard.key)
+
+    def run(self, store: Store, tools: Generator) -> None:
+        renderer, questions = tools.become(self.model), self.shard.questions(store)
+        groups = [_replies(question, renderer, tools.engine.max_length) for question in questions]
+        found = [
+            _probability(np.array([sum(scored.logprobs) for scored in scores]), question.gold)
+            for question, scores in zip(questions, tools.scored(groups), strict=True)
+        ]
+        store.write_table(self.name, pa.table({"probability": found}), stamp=self.model.stamp(store))
+
+
+def _replies(question: Question, renderer: Renderer, context: int) -> list[Transcript]:
+    """None if they do not fit the context."""
+    gold, found = question.gold, []
+    for text in [f"The answer is {letter}" for letter in gold["options"]] if "options" in gold else [gold["answer"]]:
+        *_, whole = renderer.transcripts([*question.messages, Message("assistant", text)])
+        start, end = whole.spans[-1][0], len(whole.tokens) - ("options" in gold)  # a letter need not end the reply
+        found.append(Transcript.of_reply(whole.tokens[:start], whole.tokens[start:end]))
+    return found if all(len(transcript.tokens) < context for transcript in found) else []
+
+
+def _probability(logprobs: np.ndarray, gold: dict[str, Any]) -> float:
+    if not len(logprobs):
+        return np.nan
+    if "options" not in gold:
+        return float(np.exp(logprobs[0]))
+    return float(np.exp(logprobs[list(gold["options"]).index(gold["answer_idx"])] - np.logaddexp.reduce(logprobs)))
