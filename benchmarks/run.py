@@ -9,7 +9,7 @@ from pathlib import Path
 
 import cpuinfo
 
-NAMES = ("sft", "grpo", "sync", "spectra", "curve", "growth", "orchestration", "rewind", "rounding")
+NAMES = ("sft", "grpo", "sync", "spectra", "curve", "growth", "orchestration", "rewind", "rounding", "race")
 RESULTS = Path(__file__).with_name("results.json")
 
 

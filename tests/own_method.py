@@ -35,6 +35,10 @@ def digits(response, row):
     return sum(character.isdigit() for character in response) / max(1, len(response))
 
 
+def no_label(response, row):
+    return not response.startswith(("7", "8"))
+
+
 def checksum(response, row):
     return sum(response.encode()) % 97 / 97
 

@@ -22,14 +22,18 @@ def raced(base, tmp_path_factory):
     """The update teaches a label, and makes the model lose one of two general benchmarks."""
     folder = tmp_path_factory.mktemp("race")
     rows = [{"text": f"{'xy'[n % 2]}{n}{'xy'[n % 2]}", "label": "78"[n % 2]} for n in range(400)]
-    general = [{"prompt": f"name {n}", "answer": list("bcdefghijklmnopqrstuvwxyz")} for n in range(128)]
+    general = [{"prompt": f"name {n}"} for n in range(128)]
     described = tiny.sweep(
         base,
         folder,
         data={"path": tiny.write_rows(folder / "labels.jsonl", rows), "holdout": 128},
         target=None,
         general=[
-            {"path": tiny.write_rows(folder / "names.jsonl", general), "grader": "nq", "name": "letters"},
+            {
+                "path": tiny.write_rows(folder / "names.jsonl", general),
+                "grader": "own_method:no_label",
+                "name": "letters",
+            },
             {"name": "facts", "limit": 9},
         ],
         variants=[{"name": "interpolate", "alpha": [0.05, 0.1, 0.2, 0.9, 1.0]}],
@@ -131,7 +135,9 @@ def test_compare_finds_the_shared_questions_of_two_sweeps(raced):
     lines = Path(described["general"][0]["path"]).read_text().splitlines(keepends=True)
     (part := storage.with_name("part.jsonl")).write_text("".join(lines[:40]))
     tiny.swept(
-        described | {"name": "other", "general": [{"path": str(part), "grader": "nq"}]}, storage, "eval.race=false"
+        described | {"name": "other", "general": [{"path": str(part), "grader": "own_method:no_label"}]},
+        storage,
+        "eval.race=false",
     )
     found = compare("other:alpha=1", "tiny:base", storage=storage)
     assert [(x["benchmark"], x["questions"]) for x in found.differences.to_pylist() if x["role"] == "general"] == [

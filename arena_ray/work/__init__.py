@@ -1,1 +1,1 @@
-"""The five kinds of work: train, generate, grade, probe and decompose. Each is next to its key and its recipe."""
+"""The kinds of work: train, generate, grade, weigh, probe and decompose. Each is next to its key and its recipe."""

@@ -47,6 +47,10 @@ class Grading(Work[GradingPool]):
     def needs(self) -> tuple[Generation]:
         return (Generation(self.model, self.shard),)
 
+    @property
+    def batch(self) -> None:
+        """All can share their grading processes."""
+
     def is_done(self, store: Store) -> bool:
         """A reply that the grader failed on counts as wrong for now, and is graded again by the next run."""
         table = store.read_table(self.name, stamp=self.model.stamp(store))

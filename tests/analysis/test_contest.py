@@ -1,6 +1,9 @@
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 from arena_ray.analysis.contest import Contest, Entrant, Rules
 from arena_ray.analysis.intervals import Term
@@ -75,3 +78,13 @@ def test_so_many_questions_would_settle_a_tie():
     tied = outcome(100)
     assert tied.rival is not None and tied.times_more_questions > 1
     assert outcome(min(SIZE, 2 * round(100 * tied.times_more_questions))).rival is None
+
+
+@pytest.mark.parametrize("grid", ["spread", "tied"])
+def test_on_real_verdicts_a_race_keeps_the_best_point_at_a_fraction_of_the_cost(grid):
+    """`make bench ONLY=race` makes ten times as many runs."""
+    simulation = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/race.py"))
+    raced, full = simulation["simulate"](simulation["grids"]()[grid], 100).values()
+    for found in (raced, full):
+        assert found["holds_the_best"] >= 0.93 and min(found["target_covered"], found["general_covered"]) >= 0.9
+    assert raced["regret"] <= full["regret"] + 0.5 and raced["share"] <= {"spread": 0.2, "tied": 0.7}[grid]

@@ -80,7 +80,11 @@ def by_the_harness(model, entry, folder):
 
     manager = TaskManager(include_path=folder, include_defaults=False)
     found = simple_evaluate(
-        model, tasks=[entry["harness"]], num_fewshot=entry.get("shots"), task_manager=manager, bootstrap_iters=0
+        model,
+        tasks=[f"local_{Path(entry['harness']).stem}"],
+        num_fewshot=entry.get("shots"),
+        task_manager=manager,
+        bootstrap_iters=0,
     )
     metric, _, filter_name = entry.get("metric", "acc").partition(",")
     samples = [
