@@ -65,7 +65,7 @@ class Search:
         for _, trial in self._tried:
             final = [point for point in trial.points if point.step is None and not scorer.failure(point.key)]
             scored = [[point] for point in final if has_answered(scorer.answers(point.key), selection)]
-            best = scorer.score(scored[best_of(scorer, self.plan, scored)][0].key) if scored else None
+            best = scorer.score(scored[best_of(scorer, self.plan, scored, {})][0].key) if scored else None
             found.append((best.target.select, best.general.select) if best else None)
         return found
 

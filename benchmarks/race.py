@@ -64,7 +64,7 @@ def one_run(verdicts, generator):
     base, *points = ({name: x[place, None] for name, x in drawn.items()} for place in range(len(drawn[TARGET])))
     truth, selections = merits(verdicts)[1:], {name: size // 2 for name, size in SIZES.items()}
     for mode, looks in (("race", looks_at(selections, SHARD_SIZE)), ("grid", [selections])):
-        outcome = race(Rules(*terms(True)), looks, base, list(map(Entrant, points)), [False] * len(points))
+        outcome = race(Rules(*terms(True)), looks, base, list(map(Entrant, points)))
         shards = [
             min(SIZES[x], -(-count // SHARD_SIZE) * SHARD_SIZE) for look in outcome.asked for x, count in look.items()
         ]

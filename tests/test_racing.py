@@ -36,7 +36,7 @@ def raced(base, tmp_path_factory):
             },
             {"name": "facts", "limit": 9},
         ],
-        variants=[{"name": "interpolate", "alpha": [0.05, 0.1, 0.2, 0.9, 1.0]}],
+        variants=[{"name": "interpolate", "alpha": [0.01, 0.02, 0.03, 0.9, 1.0]}],
         train={"lr": 1e-2, "steps": 40, "batch_size": 8},
         eval={"max_tokens": 3, "probe_prompts": 4, "probe_tokens": 4, "shard_size": 16, "race": True, "limit": None},
     )
@@ -109,7 +109,7 @@ def test_the_finer_measures_are_those_of_stock_transformers(raced, base, tmp_pat
 
 def test_compare_pairs_two_points_on_what_both_answered(raced, cli):
     _, storage, results, _ = raced
-    found = compare("tiny:lora alpha=1.0", "tiny:alpha=0.05", storage=storage)
+    found = compare("tiny:lora alpha=1.0", "tiny:alpha=0.01", storage=storage)
     target, labels, probability, *others = found.differences.to_pylist()
     assert target["lo"] > 0 and target["questions"] < 128 and probability["measure"] == "probability"
     assert {row["measure"] for row in others} == {"score", "KL on general prompts", "next tokens kept"}
@@ -145,3 +145,29 @@ def test_compare_finds_the_shared_questions_of_two_sweeps(raced):
         ("part", 40),
     ]
     assert found.notes == ["Not shared, and so left out: facts."]
+
+
+def test_a_race_goes_on_with_the_seeds_and_points_that_did_not_fail(raced, tmp_path):
+    """The first seed answers its first shard, and then no more."""
+    store, plan = tiny.prepared(raced[0], tmp_path, "seed=[0, 1]", "variants.0.alpha=[0, 0.01, 0.02, 1]")
+    tiny.finish(store, wanted(store, plan).work)
+    first, second = plan.trials
+    plan = plan.model_copy(update={"errors": {first.key: "the engine failed"}})
+    while tiny.finish(store, list(wanted(store, plan).trials[1].work)):
+        pass
+    (results,) = collect(store, plan)
+    found = answer(store, plan, results).point
+    assert (found.seed, found.alpha) == (1, 1) and results.failures() == [(second.label, "the engine failed")]
+    assert [row.trial for row in results.rows if row.recommended] == [second.key]
+
+
+def test_points_with_the_same_weights_enter_once_and_alpha_0_is_not_a_dropped_trials_best(raced, tmp_path):
+    methods = "methods=[{name: oft, block_size: 8, train: {lr: 2e-3, steps: 4}}, {name: oft, block_size: 8}]"
+    variants = "variants=[{name: interpolate, alpha: [0, 1], path: [generator, strength, dense]}]"
+    results, _ = tiny.swept(raced[0], tmp_path, methods, variants)
+    outcome = results.decision.outcome
+    assert len(results.decision.entrants) == 3 and outcome.recommended is not None
+    for trial in results.arena.trials:
+        own = [row for row in results.rows if row.trial == trial.key]
+        (chosen,) = [row for row in own if row.chosen]
+        assert chosen.alpha == 1 or own[-1].target.select_delta + own[-1].general.select_delta <= 0

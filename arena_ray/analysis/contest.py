@@ -74,10 +74,6 @@ class Contest:
         self.order = sorted(range(len(entrants)), key=keys.__getitem__, reverse=True)
         """The best first. Of equals the first stays first."""
 
-    @property
-    def questions(self) -> int:
-        return self._merit.questions
-
     def _slack(self, sign: int, error_rate: float) -> np.ndarray:
         """By how much each point keeps its tightest limit, with its margin added, left out or taken away."""
         slack = np.full(len(self._entrants), np.inf)
@@ -109,8 +105,21 @@ class Contest:
         """Whether the leader clearly keeps the limits, and no survivor can be better by more than the tolerance."""
         best = self.order[0]
         lead, margin = (x[:, 0] for x in self.leads([best]))
-        others = [place for place in survivors if place != best]
-        return bool(self._slack(-1, self._rate)[best] >= 0 and (margin - lead <= self._rules.tolerance)[others].all())
+        others, tolerance = (
+            [place for place in survivors if place != best],
+            self._rules.tolerance * bool(self._rules.target),
+        )
+        return bool(self._slack(-1, self._rate)[best] >= 0 and (margin - lead <= tolerance)[others].all())
+
+    def times_more_questions(self, best: int, rival: int) -> float:
+        """To show their gap, or that it is within the tolerance; and whether the higher one keeps the limits."""
+        least, (lead, margin) = max(self._rules.tolerance, 1e-9), (float(x[rival, 0]) for x in self.leads([best]))
+        ratios = [margin / max(abs(lead), least)]
+        if self._limited:
+            higher = best if lead >= 0 else rival
+            slack, lowest = (self._slack(sign, self._rate)[higher] for sign in (0, -1))
+            ratios.append((slack - lowest) / max(abs(slack), least))
+        return float(max(ratios) ** 2)
 
     def preferred(self) -> int:
         """Of the best and those shown to be within the tolerance of it, the one with the least general KL."""

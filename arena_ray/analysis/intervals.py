@@ -90,8 +90,10 @@ class Standings:
         variances = sizes[:, None] + sizes[rivals] - 2 * self._residuals @ self._residuals[rivals].T
         of_questions = stdtrit(self._freedom, error_rate) ** 2 * (variances.clip(0) + self._made_up)
         of_seeds = np.zeros(len(sizes))
-        for place in np.flatnonzero(self._seeds > 1):  # what the seeds vary by beyond the noise of the questions
-            excess = max(0, self._seed_scores[place].var(ddof=1) - self._seed_noise[place])
+        for place in np.flatnonzero(self._seeds > 1):
+            # The questions' noise is in both parts. With few seeds, taking all of it out would often leave nothing.
+            counted_twice = (1 - 1 / (self._seeds[place] - 1)) * self._seed_noise[place]
+            excess = max(0, self._seed_scores[place].var(ddof=1) - counted_twice)
             of_seeds[place] = stdtrit(self._seeds[place] - 1, error_rate) ** 2 * excess / self._seeds[place]
         return np.sqrt(of_questions + of_seeds[:, None] + of_seeds[rivals])
 

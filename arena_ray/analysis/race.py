@@ -50,46 +50,36 @@ def has_answered(answers: Answers, look: Look) -> bool:
     return not any(np.isnan(answers[name][:, :count]).any() for name, count in look.items())
 
 
-def race(
-    rules: Rules, looks: Sequence[Look], base: Answers, entrants: Sequence[Entrant], withdrawn: Sequence[bool]
-) -> Outcome:
-    """A `withdrawn` entrant leaves when it lacks an answer, and the race waits for any other."""
+def race(rules: Rules, looks: Sequence[Look], base: Answers, entrants: Sequence[Entrant]) -> Outcome:
     every = {name: values.shape[1] for name, values in base.items()}
     asked, alive = [looks[0]] * len(entrants), list(range(len(entrants)))
     tests = len(looks) * (len(entrants) - 1 + len(rules.limits()))
 
-    def contest_of(places: list[int], look: Look) -> Contest | None:
-        """Those that fail to answer are taken out of `places`."""
+    def contest_of(places: Sequence[int], look: Look) -> Contest | None:
+        """None while an answer is missing."""
         for place in places:
             asked[place] = look
-        lacking = {place for place in places if not has_answered(entrants[place].answers, look)}
-        places[:] = [place for place in places if not (place in lacking and withdrawn[place])]
-        if not places or lacking.intersection(places) or not has_answered(base, look):
-            return None
-        return Contest(rules.on_first(look), base, [entrants[place] for place in places], tests)
+        if places and all(has_answered(answers, look) for answers in (base, *(entrants[x].answers for x in places))):
+            return Contest(rules.on_first(look), base, [entrants[place] for place in places], tests)
+        return None
 
     for look in looks:
-        if (contest := contest_of(alive, look)) is None:
+        if (contest := contest_of(entered := alive, look)) is None:
             return Outcome(asked, alive)
-        entered, out = list(alive), contest.ruled_out()
+        out = contest.ruled_out()
         kept = [place for place in contest.order if not out[place]]
+        alive = sorted(entered[place] for place in kept)
         if contest.is_settled(kept):
             break
-        alive = sorted(entered[place] for place in kept)
     assert contest is not None
     survivors = [entered[place] for place in kept]
-    leaders = list(dict.fromkeys([survivors[0], entered[contest.preferred()], *survivors]))
-    final, finalists = None, list[int]()
-    while leaders and not finalists:  # if they all fail, the next ones step in
-        finalists, leaders = sorted(leaders[:FINALISTS]), leaders[FINALISTS:]
-        final = contest_of(finalists, every)
-    if final is None:
+    finalists = sorted(list(dict.fromkeys([survivors[0], entered[contest.preferred()], *survivors]))[:FINALISTS])
+    if (final := contest_of(finalists, every)) is None:
         return Outcome(asked, survivors)
     best, recommended = finalists[final.order[0]], finalists[final.preferred()]
-    rival = next((place for place in survivors if place != best), None)
-    more = math.nan
+    rival, more = next((place for place in survivors if place not in (best, recommended)), None), math.nan
     if rival is not None:
-        lead, margin = (float(x[entered.index(rival), 0]) for x in contest.leads([entered.index(best)]))
-        more = (margin / max(abs(lead), rules.tolerance, 1e-9)) ** 2 * contest.questions / max(1, final.questions)
+        share_asked = sum(look.values()) / sum(looks[-1].values())
+        more = share_asked * contest.times_more_questions(entered.index(best), entered.index(rival))
     survivors = list(dict.fromkeys([recommended, best, *survivors]))
     return Outcome(asked, survivors, best, recommended, bool(final.keeps_limits[final.order[0]]), rival, more)

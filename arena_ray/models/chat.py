@@ -78,7 +78,7 @@ class Chat:
         """Joins the key of whatever is made from their transcripts, if the first release gave those a wrong block."""
         if not self.think_opening:
             return ()
-        thinks = any(CLOSE in turn.content for turns in conversations for turn in turns if turn.is_target)
+        thinks = any("think>" in turn.content for turns in conversations for turn in turns if turn.is_target)
         return ("one think block",) if thinks or CLOSE not in self.think_opening else ()
 
 
@@ -158,8 +158,8 @@ class Renderer:
         self, history: Sequence[Message], message: Message, prompt: str
     ) -> tuple[str, str, int]:
         """The prompt, the reply and its stop token, for a turn with tool calls or a think block. It has at most one."""
-        reasoning, said = split_thinking(message.content)
-        reasoning = message.fields().get("reasoning_content") or reasoning
+        inline, said = split_thinking(message.content, think_opening(prompt).strip() == OPEN)
+        reasoning = "\n\n".join(filter(None, [message.fields().get("reasoning_content"), inline]))
         if reasoning:
             prompt = self.text(history, enable_thinking=True)
         opening = think_opening(prompt)
@@ -168,6 +168,8 @@ class Renderer:
         if message.calls:
             said, end = self._written(history, turn, start, thinking=bool(reasoning))
             said = re.sub(rf"\A\s*(?:{OPEN}\s*)?{CLOSE}\s*", "", said)
+        if not reasoning and OPEN in said and opening:  # it has a block of its own, in some other place
+            return start, said, end
         if not reasoning:
             return prompt, f"\n{CLOSE}\n\n" * is_open + said, end
         whole, _ = self._written(history, turn.changed(reasoning_content=reasoning), start, thinking=True)

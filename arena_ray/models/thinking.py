@@ -11,10 +11,10 @@ def think_opening(prompt: str) -> str:
     return found[0] if found else ""
 
 
-def split_thinking(reply: str) -> tuple[str, str]:
-    """A training reply's reasoning, and what it says after that."""
+def split_thinking(reply: str, is_open: bool = False) -> tuple[str, str]:
+    """A training reply's reasoning, and what it says after that. `is_open` if its prompt has opened the block."""
     reasoning, closed, said = reply.partition(CLOSE)
-    if not closed:
+    if not closed or not (is_open or reasoning.lstrip().startswith(OPEN)):
         return "", reply
     return reasoning.strip().removeprefix(OPEN).strip(), said.lstrip("\n")
 
@@ -22,6 +22,5 @@ def split_thinking(reply: str) -> tuple[str, str]:
 def after_thinking(response: str) -> str:
     """What a model says between its last closed think block and any that it leaves open."""
     _, closed, said = response.rpartition(CLOSE)
-    if closed:
-        return said.partition(OPEN)[0].lstrip()
-    return "" if response.lstrip().startswith(OPEN) else response
+    said = said.partition(OPEN)[0]
+    return said.lstrip() if closed else said

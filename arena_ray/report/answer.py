@@ -55,7 +55,7 @@ def _limits(plan: Plan, results: ArenaResults) -> str:
     settings = plan.evaluation
     limits = [(settings.max_drop, "general"), *((x.max_drop, x.name) for x in results.arena.benchmarks)]
     named = [f"{limit:g} of the base's {name} score" for limit, name in limits if limit is not None]
-    return " and ".join(named) + " at the lower end of its interval" * (settings.max_drop_of == "bound")
+    return " and ".join(named) + " at the lower end of its interval" * bool(named and settings.max_drop_of == "bound")
 
 
 def _estimate(row: PointRow) -> str:
@@ -73,15 +73,19 @@ def _rivals(plan: Plan, results: ArenaResults, row: PointRow) -> Iterator[str]:
         yield f"It is shown to be {best}, and drifts less from the base."
     if others := [place for place in outcome.survivors if place not in (outcome.best, outcome.recommended)]:
         more = f" and {len(others) - NAMED} more" * (len(others) > NAMED)
-        yield f"It cannot be told apart from {', '.join(names[place] for place in others[:NAMED])}{more}."
+        listed = ", ".join(names[place] for place in others[:NAMED]) + more
+        if _limits(plan, results):
+            yield f"It is not sure which points keep the limit, or gain more, so these may still be the best: {listed}."
+        else:
+            yield f"It cannot be told apart from {listed}."
         if outcome.times_more_questions > 1:
             now = sum(len(benchmark.weights) for benchmark in results.arena.benchmarks)
             needed = float(f"{max(outcome.times_more_questions, 1.5) * now:.2g}")
             yield f"Settling the closest call would take about {needed:,.0f} questions, where this sweep has {now:,}."
     elif len(outcome.survivors) == 1 < len(decision.entrants):
-        yield "Every other point is ruled out as the best."
+        yield "Every other point that has a result is ruled out as the best."
     if row.alpha == 1 and len({seeds[0][0].experiment for seeds in decision.entrants}) == 1 < len(decision.entrants):
-        yield "No rewound point scored better than the checkpoint as it is."
+        yield "That is the checkpoint as it is, with nothing rewound."
 
 
 def _falls(results: ArenaResults, seeds: Seeds) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Which point of an arena to recommend, which others it cannot be told from, and what a race wants next."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -38,37 +38,53 @@ def looks_of(plan: Plan, arena: Arena) -> list[Look]:
     return looks_at(selections, plan.evaluation.shard_size) if in_steps else [selections]
 
 
-def best_of(scorer: Scorer, plan: Plan, points: Sequence[Sequence[Point]]) -> int:
+def best_of(scorer: Scorer, plan: Plan, points: Sequence[Sequence[Point]], asked: Mapping[str, Look]) -> int:
     """The place of the best on the selection half, of points given as their seeds.
 
-    Where a race has dropped some, it is among those that have answered the most of that half.
+    In a race it is among those that lasted longest, on the questions that were `asked` of them.
     """
-    entrants = [Entrant(scorer.answers(*(point.key for point in seeds)), seeds[0].alpha or 0) for seeds in points]
-    looks = looks_of(plan, scorer.arena)
-    reached = [sum(has_answered(entrant.answers, look) for look in looks) for entrant in entrants]
-    places = [place for place, count in enumerate(reached) if count == max(reached)]
-    base = scorer.answers(scorer.arena.base.key)
-    return places[Contest(rules_of(scorer, plan), base, [entrants[place] for place in places]).order[0]]
+    whole = looks_of(plan, scorer.arena)[-1]
+    looks = [{name: min(asked.get(seeds[0].key, whole)[name], whole[name]) for name in whole} for seeds in points]
+    last = max(looks, key=lambda look: sum(look.values()))
+    places = [place for place, look in enumerate(looks) if look == last]
+    entrants = [
+        Entrant(scorer.answers(*(x.key for x in points[place])), points[place][0].alpha or 0) for place in places
+    ]
+    return places[
+        Contest(rules_of(scorer, plan).on_first(last), scorer.answers(scorer.arena.base.key), entrants).order[0]
+    ]
 
 
 def decide(scorer: Scorer, plan: Plan) -> Decision:
+    """A point that fails to answer what it is asked leaves, and the race is run again without it."""
     arena, looks, races = scorer.arena, looks_of(plan, scorer.arena), plan.evaluation.race
-    every = {benchmark.name: len(benchmark.weights) for benchmark in arena.benchmarks}
+    final = {point.key for trial in arena.trials for point in trial.points if point.step is None}
+    absent = {key for key in final if scorer.failure(key) or not (races or scorer.is_complete(key))}
+    asked = dict.fromkeys(final, looks[0])
+    while True:
+        groups = _entrants(arena, final - absent)
+        outcome = race(
+            rules_of(scorer, plan), looks, scorer.answers(arena.base.key), [_entrant(scorer, x) for x in groups]
+        )
+        wanted = [(*seed, look) for seeds, look in zip(groups, outcome.asked, strict=True) for seed in seeds]
+        asked |= {point.key: look for _, point, look in wanted}
+        failed = {
+            x.key
+            for trial, x, look in wanted
+            if trial.key in plan.errors and not has_answered(scorer.answers(x.key), look)
+        }
+        if not failed:
+            return Decision(groups, outcome, asked if races else {})
+        absent |= failed
 
-    def enters(trial: Trial, point: Point) -> bool:
-        if point.step is not None or scorer.failure(point.key):
-            return False
-        is_expected = races and trial.key not in plan.errors
-        return is_expected or has_answered(scorer.answers(point.key), looks[0] if races else every)
 
-    groups = [entered for seeds in arena.pooled_points() if (entered := [seed for seed in seeds if enters(*seed)])]
-    withdrawn = [any(trial.key in plan.errors for trial, _ in seeds) for seeds in groups]
-    entrants = [_entrant(scorer, seeds) for seeds in groups]
-    outcome = race(rules_of(scorer, plan), looks, scorer.answers(arena.base.key), entrants, withdrawn)
-    asked = {point.key: looks[0] for trial in arena.trials for point in trial.points if races and point.step is None}
-    for seeds, look in zip(groups, outcome.asked, strict=True) if races else ():
-        asked |= {point.key: look for _, point in seeds}
-    return Decision(groups, outcome, asked)
+def _entrants(arena: Arena, keys: Collection[str]) -> list[Seeds]:
+    """Points with the same weights, such as alpha 1 on every path, enter once."""
+    found: dict[frozenset[str], Seeds] = {}
+    for group in arena.pooled_points():
+        if seeds := [(trial, point) for trial, point in group if point.key in keys]:
+            found.setdefault(frozenset(point.key for _, point in seeds), seeds)
+    return list(found.values())
 
 
 def _entrant(scorer: Scorer, seeds: Seeds) -> Entrant:

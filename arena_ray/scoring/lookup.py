@@ -1,6 +1,7 @@
 """The point that a few words stand for: `SWEEP`, `SWEEP:lora rank=8`, `SWEEP:lora alpha=0.5`, or a key."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from arena_ray.errors import InputError, unknown
@@ -38,15 +39,17 @@ def look_up(store: Store, reference: str) -> Side:
     rows = [(arena, row) for arena in collect(store, plan) for row in (arena.rows if by_seed else arena.pooled)]
     rows = [(arena, row) for arena, row in rows if row.status == "ok"]
     found = [(arena, row) for arena, row in rows if set(map(_plain, words)) <= _words_of(row)]
-    was_picked = len({row.point for _, row in found}) > 1 or not words
+    was_picked = _distinct(found) > 1 or not words
     if was_picked:
         one_trial = len({row.trial for _, row in found}) == 1
         picked = [(arena, row) for arena, row in found if (row.chosen if one_trial else row.recommended)]
         whole = {row.trial for _, row in found}
         is_whole = sum(row.trial in whole and row.final for _, row in rows) <= len(found)
         found = picked if len(picked) == 1 and is_whole else found
-    if len({row.point for _, row in found}) != 1 or (not words and not found[0][1].recommended):
-        choices = "; ".join(_name(row) for _, row in (found or rows)[:8])
+    if _distinct(found) != 1 or (not words and not found[0][1].recommended):
+        choices = "; ".join(
+            f"{row.model} {row.domain} " * (len(plan.arenas) > 1) + _name(row) for _, row in (found or rows)[:8]
+        )
         raise InputError(f"'{reference}' names {len(found) or 'no'} scored points; name one, such as: {choices}")
     arena, row = found[0]
     return Side(
@@ -57,6 +60,10 @@ def look_up(store: Store, reference: str) -> Side:
         not row.partial,
         was_picked,
     )
+
+
+def _distinct(found: Sequence[tuple[ArenaResults, PointRow]]) -> int:
+    return len({(results.arena.key, row.point) for results, row in found})
 
 
 def _name(row: PointRow) -> str:

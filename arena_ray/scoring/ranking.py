@@ -39,9 +39,12 @@ def ranked(scorer: Scorer, plan: Plan, decision: Decision, scored: Sequence[tupl
     for place, row in enumerate(rows):
         if row.final and not row.is_base:
             by_trial[row.trial].append(place)
-    chosen = {places[best_of(scorer, plan, [scored[place][1] for place in places])] for places in by_trial.values()}
+    chosen = {
+        places[best_of(scorer, plan, [scored[place][1] for place in places], decision.asked)]
+        for places in by_trial.values()
+    }
     outcome = decision.outcome
-    contenders = {id(point) for place in outcome.survivors for _, point in decision.entrants[place]}
+    contenders = {point.key for place in outcome.survivors for _, point in decision.entrants[place]}
     recommended = {id(point) for _, point in decision.seeds_of(outcome.recommended)[:1] if outcome.keeps_limits}
     return [
         replace(
@@ -49,7 +52,7 @@ def ranked(scorer: Scorer, plan: Plan, decision: Decision, scored: Sequence[tupl
             pareto=bool(front[place]),
             front_share=float(shares[place]),
             chosen=place in chosen,
-            contender=id(seeds[0]) in contenders,
+            contender=not row.is_base and seeds[0].key in contenders,
             recommended=id(seeds[0]) in recommended,
         )
         for place, (row, seeds) in enumerate(scored)

@@ -138,6 +138,9 @@ class Scorer:
         present = [benchmark for benchmark in benchmarks if weights[benchmark.name].any()]
         return [Term(x.name, weights[x.name], 1 / len(present), x.spread, self._scales.get(x.name)) for x in present]
 
+    def is_complete(self, point_key: str) -> bool:
+        return not any(np.isnan(values).any() for values in self.answers(point_key).values())
+
     def failure(self, *point_keys: str) -> str | None:
         verdicts = map(self.verdicts, (self.arena.base.key, *point_keys))
         failures = [one.failure for found in verdicts for one in found.values()]

@@ -51,8 +51,14 @@ def _require_no_title(start: Sequence[NumberedLine], path: Path) -> None:
     (first, title), *others = start
     if not usual_names(title):
         for number, line in others:
-            if len(usual_names(line)) > 1:
+            if len(usual_names(line)) > 1 and _shape(line) != _shape(title):
                 raise InputError(f"{path}, line {first}: a title stands above the header in line {number}; remove it")
+
+
+def _shape(line: str) -> tuple[str, int]:
+    """Its delimiter, and how many of its cells are filled."""
+    delimiter = max(DELIMITERS, key=line.count)
+    return delimiter, sum(bool(cell.strip()) for cell in line.split(delimiter))
 
 
 def _cells(lines: Iterator[NumberedLine], delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -67,6 +73,8 @@ def _cells(lines: Iterator[NumberedLine], delimiter: str, path: Path) -> Iterato
         for cells in csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True):
             if delimiter == "\t" and _swallowed_rows([line for _, line in taken], len(cells)):
                 raise csv.Error(f"a quote that opens here is not closed until line {taken[-1][0]}")
+            if len(taken) == 1 and '"' not in (line := taken[0][1]):  # only before a quote are spaces mere padding
+                cells = line.removesuffix("\n").split(delimiter)
             yield taken[0][0], cells
             taken.clear()
     except csv.Error as error:

@@ -85,7 +85,7 @@ def _records(path: Path, facts: FileFacts) -> Iterator[tuple[str, Any]]:
         if suffix in (".csv", ".tsv"):
             yield from records_in(_lines(file, path), path, facts, MAX_ROW_CHARACTERS)
         elif suffix == ".json":
-            yield from _document(file.read(), path)
+            yield from _document(file.read(), path, facts)
         else:
             for number, line in enumerate(_lines(file, path), 1):
                 if line.strip():
@@ -112,10 +112,11 @@ def _parse(text: str, path: Path, line: int = 1) -> Any:
         raise InputError(f"{path}, line {line}: a number has too many digits to read; put it in quotes") from error
 
 
-def _document(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+def _document(text: str, path: Path, facts: FileFacts) -> Iterator[tuple[str, Any]]:
     """A list of records, bare or as the only list in an object."""
     records = _parse(text, path)
     if isinstance(records, dict) and len(lists := [x for x in records.values() if isinstance(x, list)]) == 1:
+        facts.unnamed |= {f"{name} (outside the rows)" for name, x in records.items() if x is not lists[0]}
         records = lists[0]
     if not isinstance(records, list):
         raise InputError(f"{path}: expected a list of records")

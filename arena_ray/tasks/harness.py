@@ -3,6 +3,7 @@
 import json
 import os
 import random
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr
 from dataclasses import replace
@@ -72,13 +73,16 @@ class HarnessTask:
         examples = [
             x for task in tasks.values() for x in _examples(task, settings.shots, "" if by_size else task.task_name)
         ]
-        questions = [_with_right_options(x, tasks) for x in sample(examples, settings.limit or limit)]
+        questions = [_with_right_options(x, tasks) for x in _in_proportion(sample(examples, settings.limit or limit))]
+        grader = HarnessGrader.of(tasks, settings.metric)
+        for question in {x.gold["task"]: x for x in questions}.values():
+            grader.require_share(question.gold)
         own_tokens = max(x.messages[0].fields().get("max_tokens", 1) for x in questions)
         return Benchmark(
             name=self.name,
             questions=tuple(questions),
             weights=weights_of(questions),
-            grader=HarnessGrader.of(tasks, settings.metric),
+            grader=grader,
             samples=1,
             temperature=0.0,
             max_tokens=settings.max_tokens or min(own_tokens, max_tokens or own_tokens),
@@ -87,6 +91,15 @@ class HarnessTask:
             dropped=0,
             max_drop=settings.max_drop,
         )
+
+
+def _in_proportion(questions: Sequence[Example]) -> list[Example]:
+    """Every first part holds each group's share, so that a race's rounds and both halves measure the same thing."""
+    sizes, seen, places = Counter(question.group for question in questions), Counter[str](), []
+    for question in questions:
+        places.append((seen[question.group] + 0.5) / sizes[question.group])
+        seen[question.group] += 1
+    return [questions[number] for number in sorted(range(len(questions)), key=places.__getitem__)]
 
 
 def _examples(task: Any, shots: int | None, group: str) -> list[Example]:

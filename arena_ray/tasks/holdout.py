@@ -13,7 +13,7 @@ from arena_ray.tasks.overlap import occurrences, words_of
 TELLING_WORDS = 4
 """An opening of fewer words, such as a greeting, does not show that two chats are one."""
 STOCK_EXCHANGE = 10
-"""A question with its answer that more rows than this share is a stock phrase."""
+"""An opening, or a question with its answer, that more rows than this share is a stock phrase."""
 
 
 def _words(turn: Message) -> tuple[str, ...]:
@@ -36,7 +36,7 @@ def _exchanges(chat: Sequence[Message]) -> set[Hashable]:
 
 
 def groups_of(
-    chats: Sequence[Sequence[Message]], questions: Sequence[str], conversation_ids: Sequence[str | None]
+    chats: Sequence[Sequence[Message]], questions: Sequence[str], conversation_ids: Sequence[Sequence[Hashable]]
 ) -> list[list[int]]:
     """The rows that must stay together, in an order that follows from their content.
 
@@ -47,11 +47,13 @@ def groups_of(
 
     histories, exchanges = list(map(_histories, chats)), list(map(_exchanges, chats))
     asked, counts = {history[-1][0] for history in histories}, Counter(x for own in exchanges for x in own)
+    counts.update(said for history in histories for said, _ in history)
     nodes, links = dict[Hashable, int](), []
     for row, conversation in enumerate(conversation_ids):
-        marks: list[Hashable] = [said for said, words in histories[row] if said in asked or words >= TELLING_WORDS]
+        marks: list[Hashable] = [said for said, _ in histories[row] if said in asked]
+        marks += [said for said, words in histories[row] if words >= TELLING_WORDS and counts[said] <= STOCK_EXCHANGE]
         marks += [exchange for exchange in exchanges[row] if counts[exchange] <= STOCK_EXCHANGE]
-        marks += [("id", conversation)] * (conversation is not None)
+        marks += conversation
         links += [(row, nodes.setdefault(mark, len(chats) + len(nodes))) for mark in marks]
     links += [
         (row, nodes.setdefault(words, len(chats) + len(nodes))) for row, words in occurrences(questions, questions)

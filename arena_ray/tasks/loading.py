@@ -117,9 +117,10 @@ class Task:
         """And the fields that they leave unused. With a grader they end before the reply; without one they hold it."""
 
         def example(row: Row) -> Example:
-            takes_calls = grader is not None and grader.name == "tool_call" and not row.sources("tool_calls")
-            messages, question = self._reader.conversation(row, with_reply=grader is None or takes_calls)
-            messages = messages[: _graded_turn(messages)] if takes_calls else messages
+            of_replies = grader is not None and not row.sources("tool_calls")
+            messages, question = self._reader.conversation(row, with_reply=grader is None or of_replies)
+            if grader and of_replies:
+                messages = messages[: _graded_turn(messages, grader.name == "tool_call")]
             group = row[self._entry.group_by] if self._entry.group_by else ""
             return Example(messages, grader.gold(row) if grader else {}, question, row.origin, group)
 
@@ -132,23 +133,30 @@ class Task:
     def _graded(self, rows: list[Row], name: str | None = None) -> tuple[list[Row], Grader | None]:
         """The grader, and the rows with all that it needs. In a file with no answers, the replies can be those."""
         name = name or self.settings.grader or self._entry.grader
-        of_replies = False
-        if ":" not in (name or "") and name != LIKELIHOOD and not any(x in row for row in rows for x in _GOLD_COLUMNS):
-            calls_tools = any("tools" in row or "functions" in row for row in rows)
-            has_solutions = name == "math" and "solution" in rows[0]
-            if of_replies := bool(self._holdout or name or calls_tools) and not has_solutions:
-                answered = dict(_usable(rows, self._with_reply_as_answer))
-                rows = [answered.get(place, row.with_cell("answer", None, ())) for place, row in enumerate(rows)]
+        if of_replies := self._takes_replies_as_answers(rows, name):
+            answered = dict(_usable(rows, self._with_reply_as_answer))
+            rows = [answered.get(place, row.with_cell("answer", None, ())) for place, row in enumerate(rows)]
         if (name := name or grader_for(rows, of_replies)) == LIKELIHOOD:
             return rows, None
         grader = Grader.named(name)
         return list(grader.completed(rows)), grader
 
+    def _takes_replies_as_answers(self, rows: Sequence[Row], grader: str | None) -> bool:
+        if ":" in (grader or "") or grader == LIKELIHOOD or (grader == "math" and "solution" in rows[0]):
+            return False
+        if not any(column in row for row in rows for column in _GOLD_COLUMNS):
+            return bool(self._holdout or grader or any(row.peek("tools", "functions") for row in rows))
+        # Held-out rows test what training teaches, and a label that the replies do not give is about something else.
+        replied = [row for row in rows if row.peek(*RESPONSES, *CHATS) and not is_blank(row.peek("label"))]
+        given = sum(fold(str(row.peek("label"))) in fold(str(row.peek(*RESPONSES, *CHATS))) for row in replied)
+        has_only_labels = not any(column in row for row in rows for column in _GOLD_COLUMNS if column != "label")
+        return bool(self._holdout and not grader and has_only_labels and 2 * given < len(replied))
+
     def _with_reply_as_answer(self, row: Row) -> Row:
         messages, _ = self._reader.conversation(row, with_reply=True)
-        row = row.with_cell("tool_calls", messages[_graded_turn(messages)].calls, ())
-        reply = messages[-1].content if messages[-1].is_target else ""
-        return row.with_cell("answer", split_thinking(reply)[1], [column for column in RESPONSES if column in row][:1])
+        row = row.with_cell("tool_calls", messages[_graded_turn(messages, True)].calls, ())
+        reply = split_thinking(messages[_graded_turn(messages, False)].content, is_open=True)[1]
+        return row.with_cell("answer", reply, [column for column in RESPONSES if column in row][:1])
 
     def _held_out(self, rows: Sequence[Row]) -> set[int]:
         """Their places. They are the same for SFT, for GRPO and for the benchmark."""
@@ -165,7 +173,10 @@ class Task:
         places, (chats, questions) = list(usable), zip(*usable.values(), strict=True)
         if self._holdout >= len(places):
             raise InputError(f"data.holdout is {self._holdout}, and {self.name} has only {len(places)} usable rows")
-        ids = [None if is_blank(found := rows[place].peek(*CONVERSATION_IDS)) else str(found) for place in places]
+        ids = [
+            [(x, str(rows[place].peek(x))) for x in CONVERSATION_IDS if not is_blank(rows[place].peek(x))]
+            for place in places
+        ]
         if not (held := hold_out(groups_of(chats, questions, ids), self._holdout)):
             raise InputError(
                 f"data.holdout: each row of {self.name} repeats, or shares a conversation with, {self._holdout} others "
@@ -196,10 +207,10 @@ def _renamed(row: Row, named: dict[str, str]) -> Row:
     return view
 
 
-def _graded_turn(messages: Sequence[Message]) -> int:
-    """The place of the last supervised turn that calls a tool, or else of the last one of all."""
+def _graded_turn(messages: Sequence[Message], by_calls: bool) -> int:
+    """The place of the last supervised turn; `by_calls`, of the last that calls a tool if any does."""
     targets = [place for place, message in enumerate(messages) if message.is_target]
-    return max(targets, key=lambda place: (bool(messages[place].calls), place))
+    return max(targets, key=lambda place: (by_calls and bool(messages[place].calls), place))
 
 
 def _unused(rows: Sequence[Row]) -> tuple[str, ...]:

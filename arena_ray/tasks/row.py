@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
+
 
 class RowError(Exception):
     """Something is wrong with a row. Whoever catches this names the file and the row."""
@@ -47,7 +49,8 @@ def as_text(value: Any, what: str, indented: bool = False) -> str:
     if isinstance(value, list | dict):
         raise RowError(f"its {what} is a {type(value).__name__}, not text")
     if isinstance(value, float) and math.isfinite(value):
-        value = format(Decimal(repr(value + 0.0)).normalize(), "f")
+        single = np.float32(value) if abs(value) < 2**24 else np.nan  # a 32-bit column's 2.7 comes as 2.700000047683716
+        value = format(Decimal(str(single + 0) if float(single) == value else repr(value)).normalize(), "f")
     text = unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").rstrip()
     require_unicode(text)
     bare = text.lstrip()
@@ -70,7 +73,7 @@ class FileFacts:
 
     columns: set[str] = field(default_factory=set)
     unnamed: set[str] = field(default_factory=set)
-    """The places of columns that hold something under an empty header."""
+    """What it holds outside the rows' columns, such as cells under an empty header."""
     decimal_comma: bool = False
     """Where spreadsheets separate cells with semicolons, they write 3.5 as 3,5."""
     pads_records: bool = False
@@ -123,7 +126,10 @@ class Row(Mapping[str, Any]):
         for column in columns:
             if column in self:
                 return self[column]
-        if self.file.columns.intersection(columns):
+        if any(
+            column in self.file.columns or column.partition(".")[0] in self.file.columns - set(self)
+            for column in columns
+        ):
             return None
         raise RowError(f"it has no column {' or '.join(map(repr, columns[:3]))}, only {', '.join(self)}")
 

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from arena_ray.models.message import Message
@@ -13,7 +14,9 @@ from arena_ray.tasks.options import options_in
 from arena_ray.tasks.row import BlankError, Row, RowError, as_structure, as_text, fold, is_blank
 from arena_ray.tasks.turns import read_tools, read_turns, reasoning_in
 
-REPLIES = (*RESPONSES, "extra_info.answer", "answer", "label", "target", "answer_idx")
+REPLIES = (*RESPONSES, "extra_info.answer", "answer")
+_LABELS = ("label", "target", "answer_idx")
+"""These are the reply only where a row has no other."""
 _SLOT = re.compile(r"(\\[a-zA-Z]+)?\{(\w[\w .-]*)\}")
 
 
@@ -31,10 +34,14 @@ class RowReader:
     def conversation(self, row: Row, with_reply: bool) -> tuple[tuple[Message, ...], str]:
         """The row's messages, ending with a reply or just before one, and all that the user asks in them."""
         messages = self._messages(row, with_reply)
+        for place, _ in takewhile(lambda turn: turn[1].role != "user", enumerate(messages)):
+            if messages[place].is_target:  # a greeting, which answers nothing
+                messages[place] = replace(messages[place], supervised=False)
         if with_reply and messages[-1].role != "assistant":
-            if any(column in row or column in row.file.columns for column in REPLIES):
+            has_replied = any(message.role == "assistant" for message in messages)
+            if any(column in row or column in row.file.columns for column in REPLIES + _LABELS * (not has_replied)):
                 messages.append(self._reply(row))
-            elif not any(message.role == "assistant" for message in messages):
+            elif not has_replied:
                 raise NoReplyError(
                     f"it has no reply: no assistant turn and no column 'response', only {', '.join(row)}"
                 )
@@ -43,12 +50,14 @@ class RowReader:
         while not with_reply and messages and messages[-1].role == "assistant":
             messages.pop()
         asked = [place for place, message in enumerate(messages) if message.role == "user"]
-        if not asked or any(message.role in ("assistant", "tool") for message in messages[: asked[0]]):
-            raise RowError("its conversation does not start with a user's turn")
+        if not asked:
+            raise RowError("its conversation has no turn of the user's")
         questions = [messages[place].content for place in asked]
         if self.template is not None:
             content, questions[-1] = self._fill(self.template, row, questions[-1])
             messages[asked[-1]] = Message("user", content)
+        if self.as_typed and _lacks_options(messages[asked[-1]].content, row):
+            messages[asked[-1]] = Message("user", messages[asked[-1]].content + _listed(row))
         if tools := read_tools(row):
             messages[0] = messages[0].changed(tools=tools)
         return tuple(messages), "\n".join(questions)
@@ -57,7 +66,7 @@ class RowReader:
         return as_text(value, what, indented=self.as_typed)
 
     def _reply(self, row: Row) -> Message:
-        reply = row.first(*REPLIES)
+        reply = row.first(*REPLIES, *_LABELS)
         text = json.dumps(reply, ensure_ascii=False) if isinstance(reply, dict) else self._text(reply, "response")
         return Message.of("assistant", text, reasoning_content=reasoning_in(row) if self.as_typed else None)
 
@@ -95,9 +104,12 @@ class RowReader:
         taken = {*row.sources(next(column for column in PROMPTS if column in row)), *self._slots}
         taken.update(source for role in ("response", "answer") for source in row.sources(role))
         for column in CONTEXTS if self.as_typed else ():
-            if column not in taken and not is_blank(context := row.get(column)):
-                passages = context if isinstance(context, list) else [context]
-                question += "".join(f"\n\n{self._text(passage, column)}" for passage in passages)
+            passages = context if isinstance(context := row.peek(column), list) else [context]
+            if column not in taken and not any(is_blank(x) or isinstance(x, list | dict) for x in passages):
+                row.read.add(column)
+                texts = [self._text(passage, column) for passage in passages]
+                is_alpaca = column == "input" and "instruction" in taken
+                question += "".join(f"\n\n{text}" for text in texts if is_alpaca or text not in question)
         if not self._slots.intersection(row.sources("options")) and not is_blank(row.get("options")):
             question += _listed(row)
         return question
@@ -134,6 +146,12 @@ def _lacks_the_files_chat(row: Row) -> bool:
 
 def _are_turns(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping) and "role" in value[0]
+
+
+def _lacks_options(question: str, row: Row) -> bool:
+    """A chat or a template need not have listed them."""
+    options = as_structure(row.peek("options"))
+    return isinstance(options, list | Mapping) and not all(text in question for text in options_in(row).values())
 
 
 def _listed(row: Row) -> str:

@@ -15,6 +15,7 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 TEXT_PARTS = ("text", "input_text", "output_text")
+ARGUMENTS = ("arguments", "parameters", "args", "input")
 LOSS_FLAGS = ("weight", "loss", "train")
 
 
@@ -35,14 +36,17 @@ def read_turns(turns: Any, row: Row, column: str, indented: bool) -> list[Messag
 
 def read_tools(row: Row) -> list[dict[str, Any]]:
     """The functions that a row offers, in the form that templates take."""
-    if is_blank(tools := as_structure(row.get("tools") or row.get("functions"))):
+    if (column := next((column for column in ("tools", "functions") if _are_records(row.peek(column))), None)) is None:
         return []
-    if not isinstance(tools, list):
-        raise RowError("its tools are not a list")
-    tools = [_without_nulls(tool) if row.file.pads_records else tool for tool in map(as_structure, tools)]
+    tools = [_without_nulls(x) if row.file.pads_records else x for x in map(as_structure, as_structure(row[column]))]
     if not all(isinstance(tool, Mapping) and _function(tool).get("name") for tool in tools):
         raise RowError("one of its tools is not a record with a name")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def _are_records(value: Any) -> bool:
+    """Or else a column of that name is about something else, and is named as unused."""
+    return isinstance(items := as_structure(value), list) and any(isinstance(as_structure(x), Mapping) for x in items)
 
 
 def read_calls(calls: Any, padded: bool = False) -> list[dict[str, Any]]:
@@ -52,7 +56,9 @@ def read_calls(calls: Any, padded: bool = False) -> list[dict[str, Any]]:
     for call in calls if isinstance(calls, list) else [calls]:
         if not (isinstance(call, Mapping) and (function := _function(call)).get("name")):
             raise RowError("one of its tool calls is not a record with a name")
-        given = function.get("arguments", function.get("parameters"))
+        given = next((function[name] for name in ARGUMENTS if function.get(name) is not None), None)
+        if given is None and (others := [name for name, value in function.items() if isinstance(value, Mapping)]):
+            raise RowError(f"its call of {function['name']} has '{others[0]}' where 'arguments' is expected")
         arguments = {} if is_blank(given) else as_structure(_without_nulls(given) if padded else given)
         if not isinstance(arguments, Mapping):
             raise RowError(f"the arguments of its call of {function['name']} are not a JSON object")
@@ -115,7 +121,11 @@ def _is_text(part: Any) -> bool:
 
 
 def _result(content: Any) -> str:
-    if isinstance(content, list) and content and all(isinstance(part, Mapping) and _is_text(part) for part in content):
+    if (
+        isinstance(content, list)
+        and content
+        and all(isinstance(part, Mapping) and "type" in part and _is_text(part) for part in content)
+    ):
         return _joined(content)
     return content if isinstance(content, str) else "" if content is None else json.dumps(content, ensure_ascii=False)
 

@@ -50,30 +50,24 @@ def test_less_drift_is_preferred_only_where_it_is_shown_to_cost_less_than_the_to
 def test_a_race_asks_for_whole_shards_and_decides_from_them_alone():
     entrants, looks = [entrant(n, 0) for n in (0, 5, 10, 19, 20)], looks_at(dict.fromkeys(EASE, SIZE // 2), 64)
     assert [look["t"] for look in looks] == [64, 128, 192, 320, 512, 768, 1152, 1728, 2000]
-    whole = race(RULES, looks, BASE, entrants, [False] * 5)
+    whole = race(RULES, looks, BASE, entrants)
     asked, outcome = [dict.fromkeys(EASE, 0)] * 5, None
     while outcome is None or outcome.best is None:
         seen = [
             {x: np.where(np.arange(SIZE) < look[x], one.answers[x], np.nan) for x in EASE}
             for one, look in zip(entrants, asked, strict=True)
         ]
-        outcome = race(RULES, looks, BASE, list(map(Entrant, seen)), [False] * 5)
+        outcome = race(RULES, looks, BASE, list(map(Entrant, seen)))
         asked = outcome.asked
     assert (outcome.asked, outcome.survivors, outcome.recommended) == (whole.asked, whole.survivors, 4)
     counts = [look["t"] for look in asked]
     assert counts == sorted(counts) and counts[0] < 200 and counts[-1] == SIZE
 
 
-def test_a_race_goes_on_without_a_point_that_failed_and_waits_for_one_that_has_not():
-    lost = Entrant({name: np.where(np.arange(SIZE) < 64, x, np.nan) for name, x in entrant(20, 0).answers.items()})
-    entrants, looks = [entrant(10, 0), entrant(15, 0), lost], looks_at(dict.fromkeys(EASE, SIZE // 2), 64)
-    assert [race(RULES, looks, BASE, entrants, [False, False, failed]).best for failed in (False, True)] == [None, 1]
-
-
 def test_so_many_questions_would_settle_a_tie():
     def outcome(size):
         rules = RULES.on_first(dict.fromkeys(EASE, size))
-        return race(rules, [dict.fromkeys(EASE, size)], BASE, [entrant(10, 0), entrant(8, 0)], [False] * 2)
+        return race(rules, [dict.fromkeys(EASE, size)], BASE, [entrant(10, 0), entrant(8, 0)])
 
     tied = outcome(100)
     assert tied.rival is not None and tied.times_more_questions > 1

@@ -55,13 +55,14 @@ def test_they_hold_their_level_with_few_questions_and_where_answers_are_mostly_e
     assert difference(base, base, [Term("a", np.ones(questions))]).high > 100 / questions
 
 
-@pytest.mark.parametrize(("seeds", "seed_sd"), [(2, 0.1), (3, 0.05), (5, 0.1), (3, 0)])
+@pytest.mark.parametrize(("seeds", "seed_sd"), [(2, 0.1), (2, 0.05), (3, 0.05), (5, 0.1), (3, 0)])
 def test_they_cover_the_seeds_as_well_as_the_questions(seeds, seed_sd):
     generator = np.random.default_rng(0)
 
     def draw():
         ease = generator.random((1, 400))
-        return {"a": 100.0 * (ease < 0.6 + generator.normal(0, seed_sd, (seeds, 1)))}, {"a": 100.0 * (ease < 0.5)}
+        own = np.where(generator.random((seeds, 400)) < 0.2, generator.random((seeds, 400)), ease)
+        return {"a": 100.0 * (own < 0.6 + generator.normal(0, seed_sd, (seeds, 1)))}, {"a": 100.0 * (ease < 0.5)}
 
     assert coverage(10, draw, [Term("a", np.ones(400))]) >= 0.93
 

@@ -213,3 +213,42 @@ def test_macro_f1_and_confusions_stand_beside_accuracy(cli):
     )
     worst = max({pair for pair in pairs if pair[1] not in (pair[0], "?")}, key=pairs.count)
     assert found["confusions"][0]["count"] == pairs.count(worst)
+
+
+@pytest.mark.parametrize(
+    ("grader", "row", "right", "wrong"),
+    [
+        (
+            "math",
+            {"answer": 7250},
+            [
+                "#### 1. Setup\nThe answer is 7250.",
+                "<answer>7250 dollars</answer>",
+            ],
+            ["Sure. <think>It could be \\boxed{7250} but", "#### 7250. Setup\nThe answer is 1."],
+        ),
+        ("math", {"answer": 7250}, ["The answer is **7,250** dollars. Check: 7250/2 = 3625.", r"\boxed{7 250}"], ["7"]),
+        ("math", {"answer": 0.000005}, [r"\boxed{5e-6}"], [r"\boxed{5e-7}"]),
+        ("math", {"answer": "2e - 1"}, [r"\boxed{2e-1}"], [r"\boxed{0.2}"]),
+        (
+            "choice",
+            {"options": ["iron", "lead", "tin", "zinc"], "answer": "C"},
+            ["Answer: C\n\nIncorrect answer: A", "C) Tin is the metal.\nIt is Sn."],
+            ["C. tin or D. zinc"],
+        ),
+        ("exact", {"answer": "__init__"}, ["`__init__`"], ["init"]),
+        ("exact", {"answer": "cd .."}, ["cd .."], ["cd"]),
+        ("json", {"answer": {"a": "```x```"}}, ['{"a": "```x```"}'], ["{}"]),
+        ("json", {"answer": {"a": 1}}, ['{"a": 1}'], ['```{"a": 2}``` or ```{"a": 1}```']),
+        (
+            "tool_call",
+            {"tool_calls": []},
+            ["No need."],
+            ['<tool_call>{"name": "f", "arguments": {"x": 1', '{"name": "f"}'],
+        ),
+        ("label", {"answer": "safe"}, ["safe"], ["This is not really safe", "I don't think it is safe.", "un-safe"]),
+        ("label", {"answer": "no"}, ["No."], ["I have no idea"]),
+    ],
+)
+def test_what_only_looks_like_an_answer(grader, row, right, wrong):
+    assert misgraded(grader, [(Grader.named(grader).gold(Row(row)), right, wrong)], ["@"]) == []

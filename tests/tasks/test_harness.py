@@ -180,3 +180,30 @@ def test_a_tasks_own_python_reaches_the_grading_process(base, tmp_path):
 def test_a_misspelt_task_is_refused_with_the_nearest(base, tmp_path):
     with pytest.raises(InputError, match="did you mean 'arc_easy'"):
         tiny.inputs(tiny.sweep(base, tmp_path, general=[{"harness": "arc_eazy"}]))
+
+
+def test_every_part_of_a_group_holds_each_tasks_share_and_a_metric_past_1_is_refused(base, tmp_path):
+    (tmp_path / "scales.py").write_text("def judge(doc, results):\n    return {'share': 1, 'percent': 100}\n")
+    for name, size in (("few", 8), ("many", 80)):
+        files = {
+            "data_files": {
+                "test": tiny.write_rows(tmp_path / f"{name}.jsonl", [{"q": f"{name} {n}"} for n in range(size)])
+            }
+        }
+        (tmp_path / f"{name}.yaml").write_text(
+            f"task: {name}\ndataset_path: json\ndataset_kwargs: {files}\ntest_split: test\ndoc_to_text: q\ndoc_to_target: q\n"
+            "process_results: !function scales.judge\nmetric_list: [{metric: share, aggregation: mean, higher_is_better: true},"
+            " {metric: percent, aggregation: mean, higher_is_better: true}]"
+        )
+    (tmp_path / "both.yaml").write_text(
+        "group: both\ntask: [few, many]\naggregate_metric_list: [{metric: share, weight_by_size: false}]"
+    )
+    entry = {"harness": str(tmp_path / "both.yaml"), "limit": 88}
+    (found,) = tiny.inputs(tiny.sweep(base, tmp_path, general=[entry])).benchmarks["custom"]["general"]
+    for start in range(0, 88, 22):
+        part = list(zip(found.questions, found.weights, strict=True))[start : start + 22]
+        assert [sum(weight for x, weight in part if x.group == name) for name in ("few", "many")] == pytest.approx(
+            [0.25] * 2
+        )
+    with pytest.raises(InputError, match="percent = 100"):
+        tiny.inputs(tiny.sweep(base, tmp_path, general=[entry | {"metric": "percent"}]))

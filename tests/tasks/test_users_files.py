@@ -335,3 +335,89 @@ def test_rewind_takes_a_sweep_files_entries(base):
     ).sweep
     assert sweep.target == (BenchmarkSettings(path="a.csv", columns={"prompt": "q", "answer": "a"}, grader="exact"),)
     assert [(x.name, x.limit) for x in sweep.general] == [("facts", None), ("puzzles", None), ("bbh", 9)]
+
+
+SHOWN = "\nA. iron\nB. tin\nC. lead\nD. zinc"
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "asked"),
+    [
+        (chat("Sn?", options=METALS), {}, "Sn?" + SHOWN),
+        (chat("Sn: iron, tin, lead or zinc?", options=METALS), {}, "Sn: iron, tin, lead or zinc?"),
+        ({"question": "Sn?", "choices": METALS}, {"prompt": "Q: {question}"}, "Q: Sn?" + SHOWN),
+    ],
+)
+def test_options_are_shown_once_in_a_chat_and_under_a_template(row, settings, asked):
+    assert benchmark([row | {"answer": "B"}], **settings).questions[0].messages[0].content == asked
+
+
+def test_the_right_option_is_found_or_its_row_is_named():
+    def letter(content, file="a.jsonl"):
+        return min(benchmark(content, file).questions, key=lambda x: x.question).gold["answer_idx"]
+
+    assert letter("question,option1,option2,option3,answer\na,x,y,z,2\nb,x,y,z,1\n", "a.csv") == "B"
+    assert letter([{"question": "1 + 1?", "choices": [1, 2, 3], "answer": 2}]) == "B"
+    assert letter([{"question": x, "choices": ["AB", "O", "A"], "answer": x} for x in "AO"]) == "C"
+    for content, message in (
+        ("question,A,B,C,answer\na,x,y,z,A\nb,x,y,z,B\nc,x,y,z,E\n", "line 4: its answer 'E'"),
+        ('question,choices,answer\na,"[""1"", ""2""]",1\n', "line 2: .* an option's text or its number"),
+    ):
+        with pytest.raises(InputError, match=message):
+            letter(content, "a.csv")
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"a": [1, 2], "b": [3]},
+        {"a": 3, "b": 5},
+        {"context": {"title": "x"}},
+        {"tools": ["saw"]},
+        {"choices": [{"text": "x"}]},
+    ],
+)
+def test_a_column_with_a_usual_name_and_another_meaning_is_only_named(other):
+    found = benchmark([{"question": "Which?", "answer": 5} | other])
+    assert (found.grader.name, found.questions[0].messages, found.unused) == (
+        "math",
+        (Message("user", "Which?"),),
+        tuple(other),
+    )
+
+
+@pytest.mark.parametrize("answer", ["2024-01-05", "03/04/2020", "1.2.3", "555-0100", r"C:\users\ann"])
+def test_dates_versions_and_paths_are_no_mathematics(answer):
+    assert benchmark([{"question": "q", "answer": answer}]).grader.name == "exact"
+
+
+def test_a_csv_keeps_indentation_and_a_context_that_the_prompt_holds_is_not_repeated():
+    assert (
+        data("prompt, response\nfix,    return 1\n", "a.csv").training_set(False).rows[0].messages[1].content
+        == "    return 1"
+    )
+    (row,) = data([{"prompt": "Do x to y", "input": "y", "output": "z"}]).training_set(False).rows
+    assert row.question == "Do x to y"
+
+
+def test_support_chats_with_a_greeting_a_stock_opening_thanks_and_a_rating_are_held_out_by_their_replies():
+    rows = [
+        chat("Hello, I need some help", "Sure.", f"order {n}", f"SKU-{n}", "thanks", label="good") for n in range(40)
+    ]
+    for row in rows:
+        row["messages"].insert(0, {"role": "assistant", "content": "Welcome!"})
+    task = data(rows, holdout=10)
+    training, target = task.training_set(False), task.benchmark()
+    assert [turn.content[:3] for turn in training.rows[0].messages if turn.is_target] == ["Sur", "SKU"]
+    assert (len(target.questions), target.grader.name, target.unused) == (10, "exact", ("label",))
+    assert all(x.gold["answer"] == [x.messages[-1].content.replace("order ", "SKU-")] for x in target.questions)
+
+
+def test_a_calls_arguments_are_read_or_refused():
+    def arguments(call):
+        row = {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "tool_calls": [call]}]}
+        return data([row]).training_set(False).rows[0].messages[-1].calls[0]["arguments"]
+
+    assert arguments({"name": "f", "args": {"x": 1}}) == {"x": 1}
+    with pytest.raises(InputError, match="'with' where 'arguments' is expected"):
+        arguments({"name": "f", "with": {"x": 1}})

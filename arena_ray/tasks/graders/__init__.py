@@ -34,7 +34,7 @@ GRADERS: dict[str, tuple[int, tuple[str, ...]]] = {
     "bbh": (1, ()),
     "ifeval": (1, ("lm-eval", "nltk", "langdetect")),
 }
-AS_TYPED = ("exact", "json", "tool_call", "label")
+AS_TYPED = ("exact", "json", "tool_call", "label", "choice")
 """Their answers are text, in which a comma is a comma."""
 
 
@@ -62,11 +62,13 @@ class Grader:
 
     def differs_from_first_release(self, response: str) -> bool:
         """Whether that release's stored verdict may be wrong. Its key stays, since it also names GRPO's checkpoints."""
-        return self.name in ("math", "choice", "bbh") or (CLOSE in response and OPEN in response.rpartition(CLOSE)[2])
+        after_the_last = response.rpartition(CLOSE)[2]
+        was_ungraded = CLOSE not in response and response.lstrip().startswith(OPEN)
+        return self.name in ("math", "choice", "bbh") or (OPEN in after_the_last and not was_ungraded)
 
     def gold(self, row: Row) -> dict[str, Any]:
         if row.file.decimal_comma and self.name not in AS_TYPED:
-            row = _with_decimal_points(row, list(row) if ":" in self.name else ANSWERS)
+            row = _with_decimal_points(row, list(row) if ":" in self.name else (*ANSWERS, "solution"))
         if ":" in self.name:
             return loads(dumps(dict(row), default=str))
         return self._module().gold(row)

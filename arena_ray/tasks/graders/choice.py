@@ -43,6 +43,8 @@ def _letter(text: str, options: dict[str, str]) -> str | None:
         for letter, option in options.items():
             if option and _plain(option).rstrip(".").casefold() == line.rstrip(".").casefold():
                 return letter
+    if any(text and re.search(rf" or \(?{x}[.)] {re.escape(_plain(text))}", line) for x, text in options.items()):
+        return None
     found = None if _OPENS_A_SENTENCE.match(line) else _LETTER.match(line)
     letter = found[found.lastindex or 0].upper() if found and not names_another_option(line[found.end() :]) else ""
     return letter if letter in options else None
@@ -55,7 +57,7 @@ def _standing_alone(response: str, options: dict[str, str]) -> str:
         found = re.fullmatch(r"\(?([A-Z])(?:[.):]\s*(.*?))?\.?", _plain(line))
         if found is None or found[1] not in options:
             return False
-        return not found[2] or _plain(options[found[1]]).rstrip(".").casefold() in ("", found[2].casefold())
+        return not found[2] or found[2].casefold().startswith(_plain(options[found[1]]).rstrip(".").casefold())
 
     lines = response.strip().splitlines()
     found = {_plain(line): line for line in lines if is_an_option(line)}

@@ -1,5 +1,6 @@
 """Short answers: the reply is a gold answer and no more, whatever its case and dress."""
 
+import re
 from typing import Any
 
 from arena_ray.tasks.graders import nq
@@ -15,14 +16,20 @@ def gold(row: Row) -> dict[str, Any]:
     return {"answer": [as_text(answer, "answer")]} if isinstance(answer, str) and answer[:1] != "[" else nq.gold(row)
 
 
-def _plain(text: str) -> str:
-    text = " ".join(with_ascii_signs(text).casefold().split())
-    return undressed(text) or text
+def _folded(text: str) -> str:
+    return " ".join(with_ascii_signs(text).casefold().split())
+
+
+def _is(answer: str, said: str) -> bool:
+    """What looks like dress can be a part of the answer, as in `__init__` and `cd ..`."""
+    answer, said = _folded(answer), _folded(said)
+    return undressed(said) == undressed(answer) and re.sub(r"(?<=\w)\.\Z", "", answer) in said
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     """An explanation may follow in a paragraph of its own."""
     response = own_turn(response)
     said = marked_answer(response) or next(iter(statements(with_ascii_signs(response))), response)
-    readings = {_plain(response), _plain(said.lstrip(" \n:*").partition("\n\n")[0])}
-    return Verdict(float(any(_plain(answer) in readings for answer in gold["answer"])), answered=bool(response.strip()))
+    readings = response, said.lstrip(" \n:*").partition("\n\n")[0]
+    right = any(_is(answer, reading) for answer in gold["answer"] for reading in readings)
+    return Verdict(float(right), answered=bool(response.strip()))

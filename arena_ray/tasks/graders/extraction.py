@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 STATED = re.compile(
-    r"(?i:\b(?:answer|correct (?:option|choice))\b\W{0,4}(?:is\b|would be\b|should be\b|:))"
+    r"(?i:(?<!incorrect )(?<!wrong )\b(?:answer|correct (?:option|choice))\b\W{0,4}(?:is\b|would be\b|should be\b|:))"
     r"|答案\W{0,2}[是为為:]|答え\W{0,2}[は:]"
 )
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")

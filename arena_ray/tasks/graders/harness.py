@@ -30,6 +30,10 @@ _GRADES_BY = (
 _HOLDS_DATA = ("dataset", "task_docs", "sampler", "_instances", "_training_docs", "_fewshot_docs")
 
 
+class NoShareError(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class HarnessGrader(Grader):
     tasks: Mapping[str, tuple[bytes, str, str]] = field(default_factory=dict, compare=False, repr=False)
@@ -62,7 +66,23 @@ class HarnessGrader(Grader):
         next(ensemble for ensemble in task._filters if ensemble.name == filter_name).apply(instances)
         found = task.process_results(doc, [instance.filtered_resps[filter_name] for instance in instances])
         extras = {} if generates else {"probability": _probability([pair[0] for pair in results], gold)}
-        return Verdict(float(np.mean(found[metric])), bool(response.strip()), extras)
+        if not -1e-6 <= (score := float(np.mean(found[metric]))) <= 1 + 1e-6:
+            raise NoShareError(
+                f"the harness task {gold['task']} gives {metric} = {score:g}; choose a `metric` from 0 to 1"
+            )
+        return Verdict(score, bool(response.strip()), extras)
+
+    def require_share(self, gold: dict[str, Any]) -> None:
+        """Refuse a metric of another scale, such as BLEU's, if a question's own texts as the reply show one."""
+        task = _unpickled(self.tasks[gold["task"]][0])
+        if task.OUTPUT_TYPE == "generate_until":
+            for reply in (str(task.doc_to_target(gold["doc"])), json.dumps(gold["doc"])[:1000]):
+                try:
+                    self.grade(reply, gold)
+                except NoShareError:
+                    raise
+                except Exception:  # a reply that the task cannot read says nothing of the scale
+                    continue
 
 
 def _probability(logprobs: list[Any], gold: dict[str, Any]) -> float:
@@ -75,11 +95,7 @@ def _probability(logprobs: list[Any], gold: dict[str, Any]) -> float:
 
 def _metric_of(task: Any, given: str | None) -> tuple[str, str]:
     """`given` is a metric, with a filter after a comma as in the harness's tables. It must be a mean, to be paired."""
-    means = [
-        name
-        for name, aggregate in task.aggregation().items()
-        if getattr(aggregate, "__name__", "") in ("mean", "nanmean")
-    ]
+    means = [name for name, aggregate in task.aggregation().items() if getattr(aggregate, "__name__", "") == "mean"]
     usable = [name for name in means if task.higher_is_better()[name]]
     filters = [ensemble.name for ensemble in task._filters]
     metric, _, filter_name = (given or next(iter(usable), "")).partition(",")

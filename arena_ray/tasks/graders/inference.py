@@ -12,7 +12,7 @@ from arena_ray.tasks.row import Row, as_structure, is_blank
 LIKELIHOOD = "likelihood"
 MOST_LABELS = 500
 SHORT_WORDS, SHORT_CHARACTERS = 8, 100
-_NUMERIC = r"[-+$\d.,/%\s]*\d[-+$\d.,/%\s]*([eE][-+]?\d+)?"
+_NUMBER = r"[-+]?\$?[-+]?(?=\.?\d)[\d,\s]*(?:\.\d*)?(?:,\d+)?(?:[eE][-+]?\d+|\s*/\s*\d+)?\s*[%$]?"
 
 
 def grader_for(rows: Sequence[Row], of_replies: bool = False) -> str:
@@ -20,6 +20,8 @@ def grader_for(rows: Sequence[Row], of_replies: bool = False) -> str:
     if any("instruction_id_list" in row for row in rows):
         return "ifeval"
     if _most([bool(row.peek("tool_calls")) for row in rows], more_than=0.25):
+        return "tool_call"
+    if _most([bool(row.peek("tools") and row.peek("answers")) for row in rows]):  # as in xLAM
         return "tool_call"
     answers = [answer for row in rows if not is_blank(answer := row.peek(*ANSWERS, "answers"))]
     if any("answer_idx" in row for row in rows) or (
@@ -33,7 +35,7 @@ def grader_for(rows: Sequence[Row], of_replies: bool = False) -> str:
         return "choice"
     if all(_is_json(answer, of_replies) for answer in answers):
         return "json"
-    if _answer_column(rows[0]) in ("label", *CLASSES) and _are_labels(answers, repeats=1):
+    if not of_replies and _answer_column(rows) in ("label", *CLASSES) and _are_labels(answers, repeats=1):
         return "label"
     if _most([_is_mathematical(text, of_replies) for text in texts]):
         return "math"
@@ -42,9 +44,9 @@ def grader_for(rows: Sequence[Row], of_replies: bool = False) -> str:
     return "exact" if isinstance(as_structure(answers[0]), list) or _are_short(texts) else LIKELIHOOD
 
 
-def _answer_column(row: Row) -> str | None:
+def _answer_column(rows: Sequence[Row]) -> str | None:
     """As the file calls it."""
-    return next((source for column in ANSWERS if column in row for source in row.sources(column)), None)
+    return next((source for row in rows for column in ANSWERS if column in row for source in row.sources(column)), None)
 
 
 def _most(flags: Sequence[bool], more_than: float = 0.5) -> bool:
@@ -63,7 +65,8 @@ def _is_mathematical(text: str, of_replies: bool) -> bool:
     """A reply must mark its result, or be a plain number: `2,3` may be a list, and a backslash may be a path's."""
     if of_replies:
         return bool(re.search(r"\A-?\d+(\.\d+)?\Z|#### *-?\$?\d[\d.,]*\Z", text) or last_box(text))
-    return bool(re.search(rf"\A{_NUMERIC}\Z|####|\\[a-z]{{2,}}", text))
+    is_number = len(text) <= SHORT_CHARACTERS and all(re.fullmatch(_NUMBER, part.strip()) for part in text.split(", "))
+    return is_number or bool(re.search(r"####|\\[a-z]{2,}", text) and not re.match(r"[A-Za-z]:\\", text))
 
 
 def _are_short(texts: Sequence[str]) -> bool:

@@ -13,7 +13,7 @@ from arena_ray.tasks.row import Row, RowError, as_structure, as_text
 
 
 def gold(row: Row) -> dict[str, Any]:
-    answer = as_structure(row.first(*ANSWERS))
+    answer = as_structure(row.first(*ANSWERS, "answers"))
     if isinstance(answer, dict | list | int):
         return {"answer": json.loads(json.dumps(answer, default=str))}
     if len(values := _answers_in(text := as_text(answer, "answer"))) != 1:
@@ -44,11 +44,14 @@ def same(a: Any, b: Any) -> bool:
 
 
 def _answers_in(response: str) -> list[Any]:
-    fenced = re.findall(r"(?s)```(?:\w*\n)?(.*?)```", response)
-    text = last_tag(response) or (fenced[-1] if fenced else response)
+    """The whole reply if it is JSON; else what its tag or its fences hold; else what its prose does."""
     with suppress(ValueError, RecursionError):
-        return [json.loads(text)]
-    return [value for _, value in values_in(text)]
+        return [json.loads(response)]
+    if (tagged := last_tag(response)) is not None:
+        return _answers_in(tagged)
+    if fenced := re.findall(r"(?s)```(?:\w*\n)?(.*?)```", response):
+        return [value for text in fenced for value in _answers_in(text)]
+    return [value for _, value in values_in(response)]
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:

@@ -14,10 +14,15 @@ from arena_ray.tasks.row import Row, as_text, is_blank
 Words = tuple[str | Decimal, ...]
 
 _NUMBER = r"(?<![^\W_])(?P<number>-?\d+(?:[.,]\d+)*)(?![^\W_])"
-_WORD = r"[\u3040-\u9fff]|(?:[^\W_\u3040-\u9fff]|[\u0300-\u036f\u0900-\u0963])+(?:'[a-z]+)?"
+_WORD = r"[\u3040-\u9fff\uac00-\ud7a3]|(?:[^\W_\u3040-\u9fff\uac00-\ud7a3]|[\u0300-\u036f\u0900-\u0963])+(?:'[a-z]+)?"
 _SYMBOL = r"[^\w\s*`]|(?<!\w)_(?!\w)"
-_DRESS = re.compile(r"(?i)</?[a-z_]+>|\\[a-z]+(?=\{)|\\(?=_)|\b(?:the )?(?:final |correct )?answer(?: is\b|\W{0,2}:)")
-_NEGATIONS = {"not", "non", "never", "isn't", "aren't", "wasn't", "\u4e0d", "\u975e"}
+_DRESS = re.compile(
+    r"(?i)</?(?:answer|label|b|i|em|strong)>|\\[a-z]+(?=\{)|\\(?=_)|\bno (?:idea|clue)\b"
+    r"|\b(?:the )?(?:final |correct )?answer(?: is\b|\W{0,2}:)"
+)
+_NEGATION = re.compile(r"not|never|cannot|\w+n't|[\u4e0d\u975e]")
+_PREFIXES = ("non", "un")
+NEGATION_REACH = 4
 
 
 def with_label_set(rows: Sequence[Row]) -> list[Row]:
@@ -57,13 +62,19 @@ def _spellings(labels: tuple[str, ...]) -> tuple[dict[Words, str], bool]:
 
 def _named(words: Words, known: dict[Words, str]) -> Iterator[str]:
     """Whole words, the longest label first. One that is denied, as in "not safe", is another answer."""
-    free = [True] * len(words)
+    left: list[str | Decimal | None] = list(words)
+    found = []
     for length in sorted({len(spelling) for spelling in known}, reverse=True):
         for start in range(len(words) - length + 1):
-            if all(free[start : start + length]) and (label := known.get(words[start : start + length])):
-                free[start : start + length] = [False] * length
-                before = [word for word in words[max(0, start - 2) : start] if word not in ("a", "an", "-")]
-                yield f"not {label}" if before and before[-1] in _NEGATIONS else label
+            if None not in left[start : start + length] and (label := known.get(words[start : start + length])):
+                left[start : start + length] = [None] * length
+                found.append((start, label))
+    for start, label in found:
+        before = [
+            word for word in left[max(0, start - NEGATION_REACH) : start] if isinstance(word, str) and word != "-"
+        ]
+        denied = any(map(_NEGATION.fullmatch, before)) or (before and before[-1] in _PREFIXES)
+        yield f"not {label}" if denied else label
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:

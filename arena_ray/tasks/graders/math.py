@@ -24,10 +24,8 @@ ROUNDED_AWAY = Decimal("1e-3")
 """math-verify rounds to six decimals, which would make all very small numbers equal."""
 _SEPARATOR = r"(?:\\[,; ]|\{,\}|,\\! ?|\\thinspace ?|[\u00a0\u2009\u202f])"
 _NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"
-_POWER_OF_TEN = re.compile(  # `2e-1` is left alone, as its e can be Euler's number
-    r"(?<![\w.^])(\d+(?:\.\d+)?)"
-    r"(?:[eE]([-+]\d{2,3}|\d{1,3}|(?:(?<=\.\d[eE])|(?<=\.\d\d[eE]))[-+]\d)\b"
-    r"|\s*(?:[\u00d7x]|\\times|\\cdot)\s*10\^\{?([-+]?\d{1,3})\}?)"
+_POWER_OF_TEN = re.compile(
+    r"(?<![\w.^])(\d+(?:\.\d+)?)(?:[eE]([-+]?\d{1,3})\b|\s*(?:[\u00d7x]|\\times|\\cdot)\s*10\^\{?([-+]?\d{1,3})\}?)"
 )
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+")
 
@@ -81,24 +79,40 @@ def _parse(text: str) -> list[Any]:
     return library().parse(text, parsing_timeout=None)  # the grading process keeps the time
 
 
-def _with_plain_numbers(text: str) -> str:
-    """Without marks between thousands, and with powers of ten written out."""
+def _with_plain_numbers(text: str, gold: str) -> str:
+    """Without marks between thousands. Powers of ten are written out, unless the gold has Euler's e."""
+    text = with_ascii_signs(text)
     text = re.sub(rf"(?<![\d.])\d{{1,3}}(?:{_SEPARATOR}\d{{3}})+(?!\d)", lambda x: re.sub(r"\D", "", x[0]), text)
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+", lambda x: f"^{{{x[0].translate(_RAISED)}}}", text)
+    if re.search(r"(?<![a-zA-Z\\])e(?![a-zA-Z])", gold):
+        return text
     return _POWER_OF_TEN.sub(lambda x: format(Decimal(x[1]).scaleb(int(x[2] or x[3])), "f"), text)
 
 
 def _stated(response: str) -> str | None:
-    """The formula or number of GSM8K's `####`, or of the last "the answer is", if a full stop or nothing follows it."""
-    for statement in (*re.findall(r"(?m)^#### (.+)", response)[-1:], *statements(response)[:1]):
+    """The number after GSM8K's `####`, or the formula or number that ends the last "the answer is", with any unit."""
+    if final := re.findall(rf"(?m)^#### \$?({_NUMBER}) *$", response):
+        return final[-1]
+    for statement in statements(response)[:1]:
+        starts_a_list = re.match(r"[\s:*]*\n\s*1\. \S", statement)
         line = statement.lstrip(" \n:*").partition("\n")[0]
-        found = re.match(
-            rf"[*`]*(\$[^$]+\$|\\\(.+?\\\)|(?:\\?\$)?{_NUMBER})[*`]*(?:$|[.,;!](?:\s|$|\*)|\s+\((?i:check|since|as)\b)",
-            line,
-        )
-        if found:
+        answer = rf"\$[^$]+\$|\\\(.+?\\\)|(?:\\?\$)?{_NUMBER}"
+        unit = r"(?: (?!and\b|[a-z]*illion|thousand|hundred|percent)[a-z]{3,})?"
+        end = unit + r"[*`]*(?:$|[.,;!](?:\s|$|\*)|\s+\()"
+        if not starts_a_list and (found := re.match(rf"[*`]*({answer})[*`]*{end}", line)):
             return re.sub(r"^\\?\$", "", undressed(found[1]))
     return None
+
+
+def _to_parse(response: str) -> str:
+    """A tag can hold a sentence, in which math-verify finds the answer."""
+    marked = marked_answer(response)
+    if marked and last_box(response) is None and re.search(r"(?:^|\s)[A-Za-z]{3,}(?:\s|\.?$)", marked):
+        return marked
+    if (answer := marked or _stated(response)) is None:
+        return response
+    answer = answer.strip("$*` ")
+    return "\\boxed{" + (answer.replace(" ", "") if re.fullmatch(r"-?\d{1,3}( \d{3})+", answer) else answer) + "}"
 
 
 def _differ_though_small(expected: Any, found: Any) -> bool:
@@ -110,10 +124,9 @@ def _differ_though_small(expected: Any, found: Any) -> bool:
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     """The last tag or box, else a stated answer, else the one that math-verify finds in the text."""
-    verify, response = library().verify, _with_plain_numbers(with_ascii_signs(own_turn(response)))
-    marked, answer = marked_answer(response) or _stated(response), _with_plain_numbers(with_ascii_signs(gold["answer"]))
+    verify, answer = library().verify, _with_plain_numbers(gold["answer"], gold["answer"])
     with _nothing_evaluated():
-        found = _parse(response if marked is None else f"\\boxed{{{marked.strip('$*` ')}}}")
+        found = _parse(_to_parse(_with_plain_numbers(own_turn(response), gold["answer"])))
         expected = _parse(f"\\boxed{{{answer.strip('$')}}}")
         right = verify(expected, found, timeout_seconds=None) and not _differ_though_small(expected[0], found[0])
     return Verdict(float(right), answered=bool(found))

@@ -18,13 +18,11 @@ Call = tuple[str, dict[str, Any]]
 _NAME_BEFORE_JSON = re.compile(
     r"(?:\[TOOL_CALLS\]|<function=|to=functions\.|tool\u2581sep\uff5c>|tool\u2581call\u2581begin\uff5c>(?!function<))([\w.-]+)[^{]{0,80}\Z"
 )
-_TAGGED = (  # a function with its body, and an argument with its value
-    (r"<function=([\w.-]+)>((?:\s*<parameter=.*?)?)\s*</function>", r"<parameter=([\w.-]+)>\n?(.*?)\n?</parameter>"),
-    (
-        r"<tool_call>([\w.-]+)\s*((?:<arg_key>.*?)?)</tool_call>",
-        r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
-    ),
+_TAGGED = (  # what opens and closes a call, what opens an argument, what ends its name, and what ends its value
+    ("<function=", "</function>", "<parameter=", ">", "</parameter>"),
+    ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "</arg_value>"),
 )
+_OPENINGS = ("<tool_call>", "<function=", "[TOOL_CALLS]", "<|tool_call_start|>", "<function_calls>")
 
 
 class _Untyped(str):
@@ -34,15 +32,24 @@ class _Untyped(str):
 def gold(row: Row) -> dict[str, Any]:
     """With no calls, the right reply calls nothing."""
     return {
-        "calls": [call["function"] for call in read_calls(row.first("tool_calls", *ANSWERS), row.file.pads_records)]
+        "calls": [
+            call["function"] for call in read_calls(row.first("tool_calls", *ANSWERS, "answers"), row.file.pads_records)
+        ]
     }
 
 
 def _in_tags(text: str) -> Iterator[Call]:
     """As Qwen3.5 and GLM write them."""
-    for function, argument in _TAGGED:
-        for name, body in re.findall(function, text, re.DOTALL):
-            yield name, {key: _Untyped(value) for key, value in re.findall(argument, body, re.DOTALL)}
+    for opening, closing, argument_opening, name_end, value_end in _TAGGED:
+        for call in (part.partition(closing)[0] for part in text.split(opening)[1:] if closing in part):
+            name, *arguments = call.split(argument_opening)
+            if re.fullmatch(r"[\w.-]+", name := name.strip().removesuffix(">")):
+                pairs = (argument.partition(value_end)[0].partition(name_end) for argument in arguments)
+                yield name, {key: _Untyped(_value(value)) for key, _, value in pairs}
+
+
+def _value(text: str) -> str:
+    return text.split("<arg_value>", 1)[-1].removeprefix("\n").removesuffix("\n")
 
 
 def _in_json(text: str) -> Iterator[Call]:
@@ -54,7 +61,7 @@ def _in_json(text: str) -> Iterator[Call]:
         for record in value if isinstance(value, list) else [value]:
             record = record.get("function", record) if isinstance(record, dict) else None
             if isinstance(record, dict) and isinstance(record.get("name"), str):
-                arguments = record.get("arguments", record.get("parameters"))
+                arguments = record.get("arguments", record.get("parameters", {} if len(record) == 1 else None))
                 with suppress(ValueError):
                     if isinstance(
                         arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict
@@ -64,12 +71,11 @@ def _in_json(text: str) -> Iterator[Call]:
 
 def _in_python(text: str) -> Iterator[Call]:
     """As LFM2 and OLMo write them. The text is parsed, never run."""
-    marked = re.search(
-        r"(?s)(?:<\|tool_call_start\|>|<function_calls>)(.*?)(?:<\|tool_call_end\|>|</function_calls>)", text
-    )
+    text = re.split(r"<\|tool_call_start\|>|<function_calls>", text, maxsplit=1)[-1]
+    text = re.split(r"<\|tool_call_end\|>|</function_calls>", text, maxsplit=1)[0]
     calls = []
     with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-        tree = ast.parse((marked[1] if marked else text).strip())
+        tree = ast.parse(text.strip())
         for statement in tree.body:
             value = getattr(statement, "value", None)
             for node in value.elts if isinstance(value, ast.List) else [value]:
@@ -102,6 +108,8 @@ def _matches(call: Call, expected: dict[str, Any]) -> bool:
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     calls = next(filter(None, (list(read(response)) for read in (_in_tags, _in_python, _in_json))), [])
+    if max(map(response.count, _OPENINGS)) > len(calls):  # one is broken or cut off
+        return Verdict(0.0, bool(calls), {"right_function": 0.0})
     if not gold["calls"]:
         return Verdict(
             float(not calls and bool(response.strip())), bool(response.strip()), {"right_function": float(not calls)}
