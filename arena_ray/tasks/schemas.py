@@ -39,7 +39,8 @@ class RowReader:
                 messages[place] = replace(messages[place], supervised=False)
         if with_reply and messages[-1].role != "assistant":
             has_replied = any(message.role == "assistant" for message in messages)
-            if any(column in row or column in row.file.columns for column in REPLIES + _LABELS * (not has_replied)):
+            columns = [column for column in REPLIES + _LABELS * (not has_replied) if row.sources(column)]
+            if any(column in row or column in row.file.columns for column in columns):
                 messages.append(self._reply(row))
             elif not has_replied:
                 raise NoReplyError(
