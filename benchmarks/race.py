@@ -34,11 +34,13 @@ def score_the_grid():
 
 
 def grids():
-    """By benchmark, [the base and then the points, questions]."""
+    """By benchmark, [the base and then the points, questions]. The tied are the closest eight of the better half."""
     if not VERDICTS.exists():
         score_the_grid()
     spread = {name: values.astype(float) for name, values in np.load(VERDICTS).items()}
-    leaders = 1 + np.argsort(-merits(spread)[1:], kind="stable")[:TIED]
+    leading = 1 + np.argsort(-merits(spread)[1:], kind="stable")[:20]
+    windows = [leading[start : start + TIED] for start in range(len(leading) - TIED + 1)]
+    leaders = min(windows, key=lambda places: np.ptp(merits(spread)[places]))
     return {"spread": spread, "tied": {name: values[[0, *np.sort(leaders)]] for name, values in spread.items()}}
 
 

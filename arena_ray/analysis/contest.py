@@ -101,15 +101,12 @@ class Contest:
         out[self.order[0]] = False
         return out
 
-    def is_settled(self, survivors: Sequence[int]) -> bool:
-        """Whether the leader clearly keeps the limits, and no survivor can be better by more than the tolerance."""
-        best = self.order[0]
+    def within_tolerance(self) -> np.ndarray:
+        """Those that cannot beat the leader by more than the tolerance, once it clearly keeps the limits."""
+        best, tolerance = self.order[0], self._rules.tolerance * bool(self._rules.target)
         lead, margin = (x[:, 0] for x in self.leads([best]))
-        others, tolerance = (
-            [place for place in survivors if place != best],
-            self._rules.tolerance * bool(self._rules.target),
-        )
-        return bool(self._slack(-1, self._rate)[best] >= 0 and (margin - lead <= tolerance)[others].all())
+        margin[best] = 0
+        return (margin - lead <= tolerance) & (self._slack(-1, self._rate)[best] >= 0)
 
     def times_more_questions(self, best: int, rival: int) -> float:
         """To show their gap, or that it is within the tolerance; and whether the higher one keeps the limits."""

@@ -53,6 +53,7 @@ def has_answered(answers: Answers, look: Look) -> bool:
 def race(rules: Rules, looks: Sequence[Look], base: Answers, entrants: Sequence[Entrant]) -> Outcome:
     every = {name: values.shape[1] for name, values in base.items()}
     asked, alive = [looks[0]] * len(entrants), list(range(len(entrants)))
+    resting: list[int] = []  # not ruled out, but more questions on them could gain no more than the tolerance
     tests = len(looks) * (len(entrants) - 1 + len(rules.limits()))
 
     def contest_of(places: Sequence[int], look: Look) -> Contest | None:
@@ -65,21 +66,25 @@ def race(rules: Rules, looks: Sequence[Look], base: Answers, entrants: Sequence[
 
     for look in looks:
         if (contest := contest_of(entered := alive, look)) is None:
-            return Outcome(asked, alive)
+            return Outcome(asked, alive + resting)
         out = contest.ruled_out()
         kept = [place for place in contest.order if not out[place]]
-        alive = sorted(entered[place] for place in kept)
-        if contest.is_settled(kept):
+        harmless, leader = contest.within_tolerance(), entrants[entered[kept[0]]]
+        if harmless[kept].all():
             break
+        # One that drifts less goes on, since it may yet be shown to be close enough to be preferred.
+        rests = [entered[x] for x in kept[1:] if harmless[x] and not entrants[entered[x]].kl < leader.kl]
+        alive = sorted({entered[place] for place in kept} - set(rests))
+        resting += rests
     assert contest is not None
     survivors = [entered[place] for place in kept]
     finalists = sorted(list(dict.fromkeys([survivors[0], entered[contest.preferred()], *survivors]))[:FINALISTS])
     if (final := contest_of(finalists, every)) is None:
-        return Outcome(asked, survivors)
+        return Outcome(asked, list(dict.fromkeys(survivors + resting)))
     best, recommended = finalists[final.order[0]], finalists[final.preferred()]
     rival, more = next((place for place in survivors if place not in (best, recommended)), None), math.nan
     if rival is not None:
         share_asked = sum(look.values()) / sum(looks[-1].values())
         more = share_asked * contest.times_more_questions(entered.index(best), entered.index(rival))
-    survivors = list(dict.fromkeys([recommended, best, *survivors]))
+    survivors = list(dict.fromkeys([recommended, best, *survivors, *resting]))
     return Outcome(asked, survivors, best, recommended, bool(final.keeps_limits[final.order[0]]), rival, more)

@@ -46,7 +46,7 @@ class Preflight:
         for benchmark in self._benchmarks(arena):
             if benchmark.dropped:
                 self._say(f"{benchmark.name}: dropped {benchmark.dropped} rows with an empty question or answer")
-            if benchmark.unused and not benchmark.synthetic:
+            if benchmark.unused:
                 self._say(f"{benchmark.name}: unused columns: {', '.join(benchmark.unused)}")
             for question in benchmark.questions:
                 try:

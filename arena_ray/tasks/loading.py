@@ -114,7 +114,7 @@ class Task:
         )
 
     def _examples(self, rows: Sequence[Row], grader: Grader | None) -> tuple[list[Example], tuple[str, ...]]:
-        """And the fields that they leave unused. With a grader they end before the reply; without one they hold it."""
+        """With a grader they end before the reply; without one they hold it. Also gives a file's unused fields."""
 
         def example(row: Row) -> Example:
             of_replies = grader is not None and not row.sources("tool_calls")
@@ -128,7 +128,7 @@ class Task:
             row.read.clear()
             row.read.update(CONVERSATION_IDS if self._holdout else ())
         usable = dict(_usable(rows, example))
-        return list(usable.values()), _unused([rows[place] for place in usable])
+        return list(usable.values()), _unused([rows[place] for place in usable]) if self.settings.path else ()
 
     def _graded(self, rows: list[Row], name: str | None = None) -> tuple[list[Row], Grader | None]:
         """The grader, and the rows with all that it needs. In a file with no answers, the replies can be those."""
