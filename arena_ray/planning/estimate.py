@@ -106,8 +106,6 @@ def estimate(finder: Finder, store: Store) -> Estimate:
         warnings.append(
             f"a search runs {sweep.trials} trials; the totals are so many times the mean of the corners listed"
         )
-    if sweep.eval.race:
-        warnings.append("a race scores most points on only a part of the questions, so generation is at most as listed")
     if sweep.checkpoints:
         warnings.append(f"{len(sweep.checkpoints)} checkpoints from elsewhere are scored too, and are not counted here")
     readings: list[Reading] = []
@@ -116,6 +114,8 @@ def estimate(finder: Finder, store: Store) -> Estimate:
         readings, warnings = found + readings, about_them + warnings
     totals = _total(trials, (sweep.trials or 0) / len(trials) if sweep.searches else 1)
     assumptions = [*dict.fromkeys(map(str, rates.values())), *ASSUMPTIONS]
+    if sweep.eval.race:
+        assumptions.append("every point answers every question; the race will stop most of them sooner")
     return Estimate(
         sweep.name,
         finder.config.profile,
