@@ -305,7 +305,7 @@ def test_rewind_races_confirms_and_exports(swept, base, cli, tmp_path):
         "--dtype=float16",
         "--max-drop=0",
         "--out=none",
-        "--set=eval.max_drop_of=bound",
+        '--general={path: chats.jsonl, name: other, prompt: "say 1{prompt}", grader: "own_method:no_label", max_tokens: 2}',
         "--set=variants=[interpolate]",
     )
     assert status == 1 and "nothing was exported" in said and not Path("none").exists()
