@@ -48,6 +48,8 @@ class Scored:
     logprobs: list[float]
     greedy: bool
     """Whether greedy decoding would have written these tokens."""
+    top: tuple[Tensor, Tensor] | None = None
+    """If asked for: the likeliest tokens at each position and their log-probabilities, each [positions, k]."""
 
 
 class Engine(ABC):
@@ -87,12 +89,14 @@ class Engine(ABC):
         completions = dict(self.stream(requests))
         return [completions[index] for index in range(len(requests))]
 
-    def score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int] | None = None) -> list[Scored]:
+    def score(
+        self, sequences: Sequence[Sequence[int]], starts: Sequence[int] | None = None, top_k: int = 0
+    ) -> list[Scored]:
         """Each sequence's tokens from its start on, at temperature 1. By default those are all but the first."""
         self._loaded_version()
         for sequence in sequences:
             self._room_after(sequence)
-        return self._score(sequences, starts or [1] * len(sequences))
+        return self._score(sequences, starts or [1] * len(sequences), top_k)
 
     def sleep(self) -> None:
         """Give the device's memory back. The weights are lost; the next load wakes the engine."""
@@ -126,4 +130,4 @@ class Engine(ABC):
     def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]: ...
 
     @abstractmethod
-    def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Scored]: ...
+    def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int], top_k: int) -> list[Scored]: ...

@@ -144,7 +144,7 @@ class TransformersEngine(Engine):
             hidden = cache.step(self.model, tokens[rows])
 
     @torch.inference_mode()
-    def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Scored]:
+    def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int], top_k: int) -> list[Scored]:
         scores = {}
         for batch in _packs(sequences, SCORE_TOKENS):
             pack = Pack([sequences[index][:-1] for index in batch], self.device)
@@ -152,16 +152,19 @@ class TransformersEngine(Engine):
             targets = torch.tensor([token for index in batch for token in sequences[index][starts[index] :]])
             hidden = hidden_states(self.model, pack)[torch.cat(slots)]
             chunks = zip(hidden.split(LOGIT_ROWS), targets.to(self.device).long().split(LOGIT_ROWS), strict=True)
-            judged = torch.cat([_judge(self._logits(states), tokens) for states, tokens in chunks]).cpu()
-            for index, rows in zip(batch, judged.split(list(map(len, slots))), strict=True):
-                scores[index] = Scored(rows[:, 0].tolist(), bool(rows[:, 1].all()))
+            judged = zip(*(_judge(self._logits(states), tokens, top_k) for states, tokens in chunks), strict=True)
+            parts = (torch.cat(part).cpu().split(list(map(len, slots))) for part in judged)
+            for index, logprobs, likeliest, top_tokens, top_logprobs in zip(batch, *parts, strict=True):
+                top = (top_tokens, top_logprobs) if top_k else None
+                scores[index] = Scored(logprobs.tolist(), bool(likeliest.all()), top)
         return [scores[index] for index in range(len(sequences))]
 
 
-def _judge(scores: Tensor, tokens: Tensor) -> Tensor:
-    """[tokens, 2]: each one's log-probability, and whether it is the likeliest."""
-    logprobs = -nn.functional.cross_entropy(scores, tokens, reduction="none")
-    return torch.stack([logprobs, (scores.argmax(-1) == tokens).float()], 1)
+def _judge(scores: Tensor, tokens: Tensor, top_k: int) -> tuple[Tensor, ...]:
+    """Each token's log-probability and whether it is the likeliest; and the k likeliest, with theirs."""
+    logprobs = scores.log_softmax(-1)
+    top = logprobs.topk(min(top_k, logprobs.shape[1]))
+    return logprobs.gather(1, tokens[:, None])[:, 0], scores.argmax(-1) == tokens, top.indices, top.values
 
 
 def _packs(sequences: Sequence[Sequence[int]], budget: int) -> Iterator[list[int]]:

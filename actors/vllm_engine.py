@@ -43,6 +43,7 @@ class VllmEngine(Engine):
             skip_tokenizer_init=True,
             generation_config="vllm",  # no sampling defaults from the model's folder
             logprobs_mode="processed_logprobs",
+            max_logprobs=-1,
             distributed_executor_backend="uni",
             disable_log_stats=True,
             **options,
@@ -133,19 +134,26 @@ class VllmEngine(Engine):
                     (reply,) = output.outputs
                     yield indices[output.request_id], reply.token_ids, _chosen(reply.logprobs, reply.token_ids)
 
-    def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Scored]:
+    def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int], top_k: int) -> list[Scored]:
         from vllm import SamplingParams
 
-        sampling = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+        top_k = min(top_k, self._llm.llm_engine.model_config.get_vocab_size())
+        sampling = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=top_k, detokenize=False)
         outputs = self._llm.generate([{"prompt_token_ids": list(x)} for x in sequences], sampling, use_tqdm=False)
         scores = []
         for output, start in zip(outputs, starts, strict=True):
             rows, tokens = output.prompt_logprobs[start:], output.prompt_token_ids[start:]
-            scores.append(
-                Scored(_chosen(rows, tokens), all(row[x].rank == 1 for row, x in zip(rows, tokens, strict=True)))
-            )
+            greedy = all(row[x].rank == 1 for row, x in zip(rows, tokens, strict=True))
+            scores.append(Scored(_chosen(rows, tokens), greedy, _top(rows, top_k) if top_k else None))
         return scores
 
 
 def _chosen(candidates: Sequence[Any], tokens: Sequence[int]) -> list[float]:
     return [row[token].logprob for row, token in zip(candidates, tokens, strict=True)]
+
+
+def _top(candidates: Sequence[Any], k: int) -> tuple[Tensor, Tensor]:
+    """Each row also holds the token that was given, however unlikely."""
+    tokens = [sorted(row, key=lambda token, row=row: -row[token].logprob)[:k] for row in candidates]  # type: ignore[misc]
+    logprobs = [[row[token].logprob for token in kept] for row, kept in zip(candidates, tokens, strict=True)]
+    return torch.tensor(tokens), torch.tensor(logprobs)

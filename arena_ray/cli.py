@@ -123,25 +123,28 @@ def fetch(
     run(_config(name, profile, sets, data_dir))
 
 
+Targets = Annotated[
+    list[str] | None,
+    Option(help="A benchmark, file or {path: ..., columns: ...} that it was tuned for; may be repeated."),
+]
+Generals = Annotated[list[str] | None, Option(help="One that it should not forget. [default: ifeval,nq_open,bbh]")]
+MaxDrop = Annotated[float, Option(min=0, help="Points of general score that may be lost to the base.")]
+RaceDtype = Annotated[
+    str | None, Option(help="To score and write: float32, bfloat16 or float16. [default: engine_dtype]")
+]
+RaceProfile = Annotated[str | None, Option(help="For its engine and resources. [default: a GPU if there is one]")]
+
+
 @app.command()
 def rewind(
     checkpoint: Checkpoint,
     out: Out,
-    target: Annotated[
-        list[str] | None,
-        Option(help="A benchmark, file or {path: ..., columns: ...} that it was tuned for; may be repeated."),
-    ] = None,
-    general: Annotated[
-        list[str] | None, Option(help="One that it should not forget. [default: ifeval,nq_open,bbh]")
-    ] = None,
-    max_drop: Annotated[float, Option(min=0, help="Points of general score that may be lost to the base.")] = 1.0,
-    dtype: Annotated[
-        str | None, Option(help="To score and write: float32, bfloat16 or float16. [default: engine_dtype]")
-    ] = None,
+    target: Targets = None,
+    general: Generals = None,
+    max_drop: MaxDrop = 1.0,
+    dtype: RaceDtype = None,
     base: Base = None,
-    profile: Annotated[
-        str | None, Option(help="For its engine and resources. [default: a GPU if there is one]")
-    ] = None,
+    profile: RaceProfile = None,
     sets: Sets = None,
     storage: Storage = None,
     data_dir: DataDir = None,
@@ -150,6 +153,34 @@ def rewind(
     from arena_ray.commands.rewind import describe, run
 
     config = describe(checkpoint, base, target or [], general or [], max_drop, profile, sets or [], data_dir)
+    run(config, _store(storage), out, dtype)
+
+
+@app.command()
+def repair(
+    checkpoint: Checkpoint,
+    out: Out,
+    target: Targets = None,
+    prompts: Annotated[
+        str | None, Option(help="A file of the task's prompts; no answers are needed. [default: from the target]")
+    ] = None,
+    general: Generals = None,
+    max_drop: MaxDrop = 1.0,
+    steps: Annotated[int | None, Option(min=1, help="Of further training. [default: 48]")] = None,
+    lr: Annotated[float | None, Option(help="[default: a quarter of the checkpoint's, else by its method]")] = None,
+    weight: Annotated[float | None, Option(min=0, help="Of the base against the tuned model. [default: 1]")] = None,
+    dtype: RaceDtype = None,
+    base: Base = None,
+    profile: RaceProfile = None,
+    sets: Sets = None,
+    storage: Storage = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Train a checkpoint back towards its base on all but its task. Export that, or a rewound point that beats it."""
+    from arena_ray.commands.rewind import describe, repair_settings, run
+
+    settings = repair_settings(prompts, steps, lr, weight)
+    config = describe(checkpoint, base, target or [], general or [], max_drop, profile, sets or [], data_dir, settings)
     run(config, _store(storage), out, dtype)
 
 

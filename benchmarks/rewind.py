@@ -5,39 +5,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-import peft
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM
 
 from arena_ray import load_results
 from arena_ray.commands import rewind, sweep
 from arena_ray.planning.plan import Plan
 from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
-from arena_ray.tasks.loading import Task
 from arena_ray.tasks.task import DataSettings
-from benchmarks import inputs
+from benchmarks import stock
 from benchmarks.orchestration import PROGRAM
 
 RATES, STEPS = {"lora": 3e-3, "oft": 6e-4}, 24
 TARGET, GENERAL = "word_problems", "facts,instructions,puzzles"
-
-
-def overtrain(method, folder):
-    torch.manual_seed(0)
-    tokenizer, examples = AutoTokenizer.from_pretrained(inputs.MODEL), []
-    for row in Task(DataSettings(name=TARGET), inputs.LOCATIONS).training_set(False).rows:
-        chat = [message.fields() for message in row.messages]
-        tokens = tokenizer.apply_chat_template(chat).input_ids
-        prompt = len(tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True).input_ids)
-        examples.append({"input_ids": tokens, "labels": [-100] * prompt + tokens[prompt:]})
-    base = AutoModelForCausalLM.from_pretrained(inputs.MODEL, dtype=torch.float32)
-    model = peft.get_peft_model(base, inputs.peft_config(method))
-    settings = TrainingArguments(
-        folder, max_steps=STEPS, learning_rate=RATES[method], use_cpu=True, report_to="none", save_strategy="no"
-    )
-    Trainer(model, settings, DataCollatorForSeq2Seq(tokenizer), examples).train()
-    model.save_pretrained(folder)
 
 
 def generations(name, storage):
@@ -77,6 +57,6 @@ def run(rounds):
     results = {}
     for method in RATES:
         with tempfile.TemporaryDirectory() as folder:
-            overtrain(method, adapter := f"{folder}/adapter")
+            stock.train(method, DataSettings(name=TARGET), adapter := f"{folder}/adapter", STEPS, RATES[method])
             results[method] = compare(adapter, Path(folder))
     return {"rewind_vs_grid": results}

@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 import tiny
-from arena_ray.config.schema import Analysis, ChatSettings, Evaluation, Resources, Sweep
+from arena_ray.config.schema import Analysis, ChatSettings, Evaluation, LessonSettings, Resources, Sweep
 from arena_ray.methods import METHODS
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings
 from arena_ray.training.loop import train
@@ -39,7 +39,10 @@ TRAIN = {
     "gradient_checkpointing": (True, NOTHING),
 }
 SECTIONS = {
-    "sft": (Sft, TRAIN | {"max_length": (99, EVERYTHING), "schedule": ("constant", EVERYTHING)}),
+    "sft": (
+        Sft,
+        TRAIN | {"max_length": (99, EVERYTHING), "schedule": ("constant", EVERYTHING), "anchor": ("kl", EVERYTHING)},
+    ),
     "grpo": (
         Grpo,
         TRAIN
@@ -132,8 +135,20 @@ SECTIONS = {
 }
 PICK_THE_ROWS = {"config", "split", "file", "revision"}  # of a Hub id; the rows then count by their content
 OF_THE_HARNESS = {"harness", "shots", "metric"}  # tests/tasks/test_harness.py has these
-HOLD_OTHERS = {"sft", "grpo", "eval", "chat", "analysis", "resources", "data", "target", "general", "domains"}
-ADD_TRIALS = {"checkpoints", "search", "trials"}
+HOLD_OTHERS = {
+    "sft",
+    "grpo",
+    "eval",
+    "chat",
+    "analysis",
+    "resources",
+    "data",
+    "target",
+    "general",
+    "domains",
+    "lessons",
+}
+ADD_TRIALS = {"checkpoints", "search", "trials", "repair"}
 CHANGES = {f"{name}.{key}".lstrip("."): change for name, (_, own) in SECTIONS.items() for key, change in own.items()}
 
 
@@ -198,15 +213,25 @@ def test_the_sampler_and_the_reward_decide_a_grpo_run(described, setting):
     )
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [f"lessons.{key}" for key in LessonSettings.model_fields] + ["train.anchor.weight", "train.anchor.rows"],
+)
+def test_every_setting_of_an_anchor_decides_an_anchored_run_and_lessons_decide_no_other(described, setting):
+    anchored = {"train.anchor": "kl"}
+    assert changed(names(described, anchored), names(described, anchored | {setting: 7})) == EVERYTHING
+    assert setting.startswith("train") or names(described) == names(described, {setting: 7})
+
+
 OTHER = {"target_modules": ["q_proj"], "rank": 2, "init_rank": 9, "block_size": 16, "dropout": 0.3, "exact": True}
-OTHER |= {"lora_alpha": 3, "orthogonality": 0.1, "d_initial": 0.3}
+OTHER |= {"lora_alpha": 3, "orthogonality": 0.1, "d_initial": 0.3, "rslora": True}
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_every_setting_of_a_method_decides_its_checkpoint(described, name):
     entry = {"name": name, **tiny.SETTINGS[name]}
     before = names(described, {"methods": [entry]})
-    for key in set(METHODS[name].model_fields) - ({"target_modules"} if name == "full" else set()):
+    for key in set(METHODS[name].model_fields) - {"full": {"target_modules"}, "adalora": {"rslora"}}.get(name, set()):
         assert changed(before, names(described, {"methods": [entry | {key: OTHER[key]}]})) == EVERYTHING, key
 
 

@@ -75,6 +75,15 @@ class Checkpoint:
         """The method's settings, as far as the checkpoint records them. No default stands in for one that it omits."""
         return {name: value for name, value in self.method.content().items() if name in self.method.model_fields_set}
 
+    @property
+    def anchor(self) -> str:
+        train = self.manifest.get("train", {})
+        return "repair" if train.get("repair") else train.get("anchor", {}).get("kind", "none")
+
+    def method_to_continue(self) -> Method:
+        """With the settings under which its training can go on. One of ours has them already."""
+        return self.method if self.manifest else self.method.as_in(self.source, self.base_weights())
+
     def verify(self) -> None:
         """Refuse a checkpoint that is damaged, that cannot be read exactly, or that was not made from this base."""
         require_intact(self.source.folder())

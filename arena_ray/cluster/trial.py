@@ -17,9 +17,10 @@ from arena_ray.errors import ArenaError
 from arena_ray.events import Failed, Graded, Note, Stepped
 from arena_ray.planning.plan import Arena, Trial
 from arena_ray.store.files import Store
-from arena_ray.work.generate import EngineWork
+from arena_ray.work.generate import ShardWork
 from arena_ray.work.grade import Grading
 from arena_ray.work.train import Training
+from arena_ray.work.work import missing
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,13 @@ def run_trial(trial: Trial, context: Context) -> None:
 def _train(training: Training, owner: str, context: Context, is_start: bool = False) -> None:
     if training.is_done(context.store):
         return
-    for start in training.needs:
-        _train(start, owner, context, is_start=True)
     events = context.events
+    for start in (need for need in training.needs if isinstance(need, Training)):
+        _train(start, owner, context, is_start=True)
+    if lessons := missing(context.store, (need for need in training.needs if need.runs_on == "engine")):
+        events.put(Note("waits for its teachers to write their lessons", owner))
+        if error := ray.get(context.pool.finish.remote(lessons)):
+            raise ArenaError(error)
 
     def on_step(step: int, steps: int, metrics: dict[str, float]) -> None:
         events.put(Stepped(owner, step, steps, {} if is_start else metrics))
@@ -64,7 +69,7 @@ def grade(owners: Sequence[Arena | Trial], context: Context) -> None:
     for owner in owners:
         by_point = defaultdict(list)
         for piece in owner.work:
-            if isinstance(piece, Grading | EngineWork):
+            if isinstance(piece, Grading | ShardWork):
                 by_point[piece.model.key].append(piece)
         for point in owner.points if isinstance(owner, Trial) else [owner.base]:
             if point.key in by_point:

@@ -15,6 +15,10 @@ def run(config: Config) -> None:
     assert data_dir is not None
     subjects, trials = grid.subjects(sweep), grid.candidates(sweep, grid.extremes)
     tasks = [task for domain in dict.fromkeys(x.domain for x in subjects) for task in finder.tasks(domain)]
+    repairs = [repair for repair, _ in grid.repairs(sweep)]
+    anchors = [x.anchor for x in trials] + [repair.anchor for repair in repairs]
+    taught = [anchor.data for anchor in anchors if anchor] + [repair.prompts for repair in repairs]
+    tasks += map(finder.task, {repr(data): data for data in taught if data}.values())
     outside = [*(x.path for x in sweep.checkpoints), *({getattr(x.train, "start", None) for x in trials} - {"sft"})]
     names = [*(x.model for x in subjects), sweep.chat.tokenizer, *outside, *(x.base for x in sweep.checkpoints)]
     names += [named_base(finder.source(x.path).folder(weights=False)) for x in sweep.checkpoints if not x.base]

@@ -8,6 +8,7 @@ from shutil import which
 from arena_ray.errors import InputError, unknown
 from arena_ray.planning.plan import Plan
 from arena_ray.report import tables
+from arena_ray.report.anchors import anchor_costs
 from arena_ray.report.answer import answer
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
@@ -34,8 +35,8 @@ def publish(store: Store, plan: Plan, terminal: Terminal) -> list[ArenaResults]:
     for arena in results:
         if arena.pooled:
             terminal.table(tables.points(arena))
-        if labels := tables.labels(arena):
-            terminal.table(labels)
+        for table in filter(None, (tables.labels(arena), anchor_costs(arena))):
+            terminal.table(table)
         for line in answer(store, plan, arena).lines():
             terminal.say(line)
         for label, error in arena.failures():

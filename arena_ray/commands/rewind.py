@@ -1,4 +1,4 @@
-"""`arena-ray rewind`: a race of one checkpoint's rewound points, and the export of its winner."""
+"""`arena-ray rewind` and `repair`: a race of the points of one checkpoint, and the export of its winner."""
 
 import json
 import os
@@ -22,6 +22,7 @@ from arena_ray.planning.checks import checked_candidates
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
 from arena_ray.report import tables
+from arena_ray.report.anchors import anchor_costs
 from arena_ray.report.answer import answer
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.writing import write_report
@@ -43,13 +44,14 @@ def describe(
     profile: str | None,
     overrides: Sequence[str],
     data_dir: Path | None,
+    repair: dict[str, Any] | None = None,
 ) -> Config:
-    """The sweep that a rewind is."""
+    """The sweep that a rewind is. With `repair`, the repaired checkpoint is one more entrant."""
     checkpoint = Checkpoint.open(path, base, data_dir)
     chat, profile = checkpoint.chat(), profile or os.environ.get("ARENA_PROFILE")
     gpu = profile is None and torch.cuda.is_available()
     sweep: dict[str, Any] = {
-        "name": f"rewind-{key_of(checkpoint.source.location)[:8]}",
+        "name": f"{'rewind' if repair is None else 'repair'}-{key_of(checkpoint.source.location)[:8]}",
         "model": checkpoint.base.name,
         "domain": "rewind",
         "checkpoints": [{"path": path, "base": checkpoint.base.name, "name": checkpoint.method_name}],
@@ -72,9 +74,18 @@ def describe(
         },
         "analysis": {"spectra": False},
     }
+    if repair is not None:
+        sweep["repair"] = repair
+        del sweep["eval"]["probe_prompts"]  # of points that tie, the one that drifts least wins
     if gpu and find_spec("vllm") is None:
         sweep["engine"] = "transformers"
     return load_config(sweep, profile or ("gpu" if gpu else "cpu"), overrides, data_dir)
+
+
+def repair_settings(prompts: str | None, steps: int | None, lr: float | None, weight: float | None) -> dict[str, Any]:
+    given: dict[str, Any] = {"steps": steps, "lr": lr, "anchor": None if weight is None else {"weight": weight}}
+    given["prompts"] = prompts and (parse(prompts, "--prompts") if prompts.lstrip().startswith("{") else prompts)
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _entries(given: Sequence[str], flag: str) -> list[Any]:
@@ -97,7 +108,8 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
     sweep, finder = config.sweep, Finder(config)
     inputs = read_inputs(finder, checked_candidates(finder))
     with Terminal() as terminal:
-        terminal.say(f"profile {config.profile}: a race of the rewound points, in {store.uri}")
+        entrants = "the repaired model and " * bool(inputs.repairs) + "the rewound points"
+        terminal.say(f"profile {config.profile}: a race of {entrants}, in {store.uri}")
         with ExitStack() as stack:
             plan = compute(inputs, store, terminal, stack)
         (results,) = collect(store, plan)
@@ -105,11 +117,17 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
             raise ArenaError(f"{failed[0].point_label} has no result: {failed[0].error}")
         files, verdict = write_report(store, plan, [results]), answer(store, plan, results)
         terminal.table(tables.points(results))
+        if anchors := anchor_costs(results):
+            terminal.table(anchors)
         terminal.say(" ".join(verdict.sentences))
         if point := verdict.point:
             variant = one_variant(point.variant, json.loads(point.variant_options))
-            export(inputs.outside[0].checkpoint, variant, out, sweep.engine_dtype)
-            terminal.say(f"wrote {variant.label} to {out}, in {sweep.engine_dtype} as it was scored")
+            checkpoint, is_repair = inputs.outside[0].checkpoint, point.trial != plan.trials[0].key
+            if is_repair:
+                checkpoint = Checkpoint.open(str(point.checkpoint), checkpoint.base.name)
+            export(checkpoint, variant, out, sweep.engine_dtype)
+            winner = "the repaired model" if is_repair else "the rewound point " * bool(inputs.repairs) + variant.label
+            terminal.say(f"wrote {winner} to {out}, in {sweep.engine_dtype} as it was scored")
             Store(str(out)).write("report.html", files["report.html"])
         terminal.say(f"report: {out / 'report.html' if point else store.address(f'sweeps/{plan.name}/report.html')}")
     if not point:

@@ -1,6 +1,6 @@
 """`arena-ray sweep`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import chain
 from shutil import which
@@ -80,10 +80,12 @@ class _Run:
             stack.enter_context(connect())
             from arena_ray.cluster import execution
 
-            methods = [candidate.method for candidate in self._inputs.candidates] if trials or to_suggest else []
-            slot = execution.choose_slot(resources, methods, notify)
+            methods = [candidate.method for candidate in self._inputs.candidates]
+            methods += [outside.continued for outside in self._inputs.outside if outside.continued]
+            slot = execution.choose_slot(resources, methods if trials or to_suggest else [], notify)
             with execution.start(store, slot, resources, notify) as running:
-                running.train_and_grade(bases, chain(trials, self._suggestions()))
+                running.train_and_grade(bases, chain((x for x in trials if not x.is_repair), self._suggestions()))
+                running.train_and_grade([], self._repairs(trials, notify))
                 running.analyse(self._plan.trials)
                 if self._plan.evaluation.race:
                     tried = {piece.name for trial in trials for piece in trial.work}
@@ -103,6 +105,15 @@ class _Run:
                     trials.append(trial)
         self._plan.save(self._store)
         return bases, trials
+
+    def _repairs(self, trials: list[Trial], notify: Callable[[Event], None]) -> Iterator[Trial]:
+        """They come after the other trials, so that no two trials train the same checkpoint at once."""
+        for trial in (trial for trial in trials if trial.is_repair):
+            sources = (need for piece in trial.trainings for need in piece.needs if need.runs_on == "workers")
+            if missing(self._store, trial.trainings) and missing(self._store, sources):
+                notify(Failed(trial.key, "the trial that it repairs has no checkpoint"))
+            else:
+                yield trial
 
     def _suggestions(self) -> Iterator[Trial]:
         if self._search:

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 
-from arena_ray.config.loading import merge
+from arena_ray.config.loading import merge, spelt_task
 from arena_ray.config.schema import Subject, Sweep
 from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
 from arena_ray.methods import Method, method_class
 from arena_ray.settings import Settings
-from arena_ray.training.settings import ALGORITHMS, Grpo, Train
+from arena_ray.training.settings import ALGORITHMS, Anchor, Grpo, Repair, Train
 from arena_ray.updates.variants import VARIANTS, Variant
 
 MAX_POINTS = 50_000
+_SHARED_WITH_REPAIRS = ("dtype", "micro_batch_tokens", "gradient_checkpointing", "checkpoint_every")
+_TASKS = ("data", "prompts")  # a mapping here describes a task, and is no range
 WHOLE_NUMBERS = range(-(2**63), 2**63)  # what a table can hold
 
 
@@ -57,12 +59,34 @@ class Candidate:
         own = {key: value for key, value in self.method_for(self.train).content().items() if value is not None}
         runs = {"": self.train, "sft_": self.sft_start}
         settings = {prefix + key: value for prefix, train in runs.items() for key, value in train or ()}
-        return own | {key: settings[key] for key in ("lr", *self.shown)}
+        return own | {key: settings[key] for key in ("lr", *self.shown)} | anchor_params(self.anchor)
+
+    @property
+    def anchor(self) -> Anchor | None:
+        return getattr(self.sft_start or self.train, "anchor", None)
+
+    def unanchored(self) -> "Candidate":
+        plain = (self.sft_start or self.train).model_copy(update={"anchor": None})
+        return replace(self, sft_start=plain) if self.sft_start else replace(self, train=plain)
 
     @property
     def label(self) -> str:
         given = [key for key in self.method.content() if key in self.method.model_fields_set]
-        return describe(self.method_name, {key: self.params.get(key) for key in (*given, *self.shown)})
+        return describe(
+            self.method_name, {key: self.params.get(key) for key in (*given, *self.shown)} | anchor_params(self.anchor)
+        )
+
+
+def anchor_params(anchor: Anchor | None) -> dict[str, Any]:
+    """Its kind, and whatever else the sweep says of it."""
+    if anchor is None:
+        return {}
+    given = {
+        "weight": anchor.weight,
+        "rows": anchor.rows,
+        "data": anchor.data and (anchor.data.name or anchor.data.path),
+    }
+    return {"anchor": anchor.kind} | {f"anchor_{key}": x for key, x in given.items() if key in anchor.model_fields_set}
 
 
 def describe(name: str, params: Mapping[str, Any]) -> str:
@@ -81,6 +105,7 @@ def _axes(kind: type[BaseModel], values: Mapping[str, Any], where: str) -> dict[
             key in kind.model_fields
             and isinstance(value, list | dict)
             and not _holds_many(kind.model_fields[key].annotation)
+            and (isinstance(value, list) or key not in _TASKS)
         ):
             if value == []:
                 raise InputError(f"{_joined(where, key)}: an empty list leaves nothing to run")
@@ -104,11 +129,56 @@ def _expand(kind: type[Any], values: Mapping[str, Any], where: str, choose: Choo
     require_small(math.prod(map(len, axes.values())) * (len(steps) if isinstance(steps, list) and steps else 1))
     extra = ("name", "train", *ALGORITHMS) if issubclass(kind, Method) else ()
     cells = [{**values, **dict(zip(axes, chosen, strict=True))} for chosen in product(*axes.values())]
+    cells = [{key: spelt_task(x) if key in _TASKS else x for key, x in cell.items()} for cell in cells]
     for cell in cells if not issubclass(kind, Variant) else ():
         for key, value in cell.items():
             if isinstance(value, int) and value not in WHOLE_NUMBERS:
                 raise InputError(f"{_joined(where, key)}: a whole number must lie within 64 bits (got {value!r:.60})")
     return [validate(kind, cell, where, extra) for cell in cells]
+
+
+def _anchors(given: Any, where: str, choose: Choose) -> list[Anchor | None]:
+    """A kind or a mapping, or a list of those. The values of a mapping can be axes too."""
+    if given == []:
+        raise InputError(f"{where}: an empty list leaves nothing to run")
+    found: list[Anchor | None] = []
+    for entry in choose(where, given) if isinstance(given, list) else [given]:
+        values = entry if isinstance(entry, dict) else {"kind": entry or "none"}
+        place = f"{where}[{given.index(entry)}]" if isinstance(given, list) else where
+        kinds = values.get("kind", "kl")
+        for kind in choose(f"{place}.kind", kinds) if isinstance(kinds, list) else [kinds]:
+            found += [None] if kind == "none" else _expand(Anchor, values | {"kind": kind}, place, choose)
+    return found
+
+
+def _trains(kind: type[Train], values: Mapping[str, Any], where: str, choose: Choose = every_value) -> list[Any]:
+    runs = _expand(kind, {key: value for key, value in values.items() if key != "anchor"}, where, choose)
+    if "anchor" not in values:
+        return runs
+    if "anchor" not in kind.model_fields:
+        raise InputError(f"{where}.anchor: only SFT takes an anchor; GRPO has `kl`")
+    anchors = _anchors(values["anchor"], f"{where}.anchor", choose)
+    require_small(len(runs) * len(anchors))
+    return [run.model_copy(update={"anchor": anchor}) for run in runs for anchor in anchors]
+
+
+def repairs(sweep: Sweep) -> list[tuple[Repair, dict[str, Any]]]:
+    """Each with the settings that tell it from the others. They run in the dtype and the passes of the sweep's SFT."""
+    if sweep.repair is False:
+        return []
+    given = {} if sweep.repair is True else sweep.repair
+    shared = {key: sweep.sft[key] for key in _SHARED_WITH_REPAIRS if not isinstance(sweep.sft.get(key, []), list)}
+    default = {"anchor": Repair.model_fields["anchor"].default.model_dump(exclude_defaults=True)}
+    values = merge({"sft": shared | default}, {"sft": given})["sft"]
+    found, varying = _trains(Repair, values, "repair"), list(_axes(Repair, {**given, "anchor": None}, "repair"))
+    if any(repair.anchor is None for repair in found):
+        raise InputError("repair.anchor: without an anchor, a repair would change nothing")
+    anchors = [anchor_params(repair.anchor) for repair in found]
+    differing = [key for key in anchors[0] if any(other.get(key) != anchors[0][key] for other in anchors)]
+    return [
+        (repair, {key: getattr(repair, key) for key in varying} | {key: anchor.get(key) for key in differing})
+        for repair, anchor in zip(found, anchors, strict=True)
+    ]
 
 
 def require_small(points: int) -> None:
@@ -173,17 +243,19 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
     def trains(algorithm: str) -> list[Train]:
         label = f"{where}.train" if own else "train"
         section = {key: value for key, value in sections[algorithm].items() if (key, value) != ("lr", None)}
-        return _expand(ALGORITHMS[algorithm], {"lr": kind.rates[algorithm]} | section, label, choose)
+        return _trains(ALGORITHMS[algorithm], {"lr": kind.rates[algorithm]} | section, label, choose)
 
     common = getattr(sweep, algorithm)
     overridden = [key for key, value in overrides.items() if value is not None or (key != "steps" and common.get(key))]
-    varying = [*_axes(ALGORITHMS[algorithm], sections[algorithm], "train"), *overridden]
-    shown = tuple(key for key in dict.fromkeys(varying) if key not in Train.MECHANICS)
+    unshown = (*Train.MECHANICS, "anchor")  # an anchor is named wherever there is one
+    section = {key: value for key, value in sections[algorithm].items() if key != "anchor"}
+    varying = [*_axes(ALGORITHMS[algorithm], section, "train"), *overridden]
+    shown = tuple(key for key in dict.fromkeys(varying) if key not in unshown)
     methods, settings = _expand(kind, values, where, choose), trains(algorithm)
     require_small(len(group) * len(methods) * len(settings))
     for train in settings:
         starts: list[Any] = trains("sft") if isinstance(train, Grpo) and train.start == "sft" else [None]
-        of_start = [f"sft_{key}" for key in merge({}, own)["sft"] if starts[0] and key not in Train.MECHANICS]
+        of_start = [f"sft_{key}" for key in merge({}, own)["sft"] if starts[0] and key not in unshown]
         if len(starts) > 1:
             raise InputError("grpo.start: sft needs one SFT run for each method, but the sft settings hold an axis")
         yield from (

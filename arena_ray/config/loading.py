@@ -120,10 +120,19 @@ def merge(earlier: Layer, later: Layer) -> Layer:
     for algorithm, kind in ALGORITHMS.items():
         own = {key: value for key, value in common.items() if key in kind.model_fields}
         own |= _mapping(later.get(algorithm), algorithm)
+        if isinstance(own.get("anchor"), dict):
+            own["anchor"] = _over_anchor(_mapping(earlier.get(algorithm), algorithm).get("anchor"), own["anchor"])
         later[algorithm] = (
             _mapping(earlier.get(algorithm), algorithm) | ({"steps": None} if "epochs" in own else {}) | own
         )
     return _overlay(earlier, later)
+
+
+def _over_anchor(earlier: Any, later: Layer) -> Any:
+    """So that a later `anchor: {weight: 2}` keeps the kind, or the kinds, of an earlier one."""
+    if isinstance(earlier, list) and "kind" not in later:
+        return [entry if entry in (None, "none") else _over_anchor(entry, later) for entry in earlier]
+    return (earlier if isinstance(earlier, dict) else {"kind": earlier} if earlier in ("kl", "replay") else {}) | later
 
 
 def _overlay(earlier: Layer, later: Layer) -> Layer:
@@ -156,23 +165,24 @@ def _override(text: str, merged: Layer) -> Layer:
     return layer
 
 
+def spelt_task(entry: Any) -> Any:
+    return {"path" if "/" in entry or "." in entry else "name": entry} if isinstance(entry, str) else entry
+
+
 def _spelt_out(layer: Layer) -> Layer:
     """A bare name or path stands for a mapping, and a single entry for a list of one."""
-
-    def task(entry: Any) -> Any:
-        return {"path" if "/" in entry or "." in entry else "name": entry} if isinstance(entry, str) else entry
 
     def each(key: str, spell: Any) -> None:
         if (value := layer.get(key)) is not None:
             layer[key] = [spell(entry) for entry in (value if isinstance(value, list) else [value])]
 
     layer = dict(layer)
-    each("target", task)
-    each("general", task)
+    each("target", spelt_task)
+    each("general", spelt_task)
     for key, field in (("methods", "name"), ("variants", "name"), ("checkpoints", "path")):
         each(key, lambda entry, field=field: {field: entry} if isinstance(entry, str) else entry)
     if "data" in layer:
-        layer["data"] = task(layer["data"])
+        layer["data"] = spelt_task(layer["data"])
     if isinstance(domains := layer.get("domains"), dict):
         layer["domains"] = {name: _spelt_out(x) if isinstance(x, dict) else x for name, x in domains.items()}
     return layer

@@ -49,6 +49,18 @@ class Evaluation(Settings):
     probe_tokens: PositiveInt = 32
 
 
+class LessonSettings(Settings):
+    """The text on which anchors and repairs are taught."""
+
+    count: PositiveInt = 2048
+    """The most conversations that a teacher writes or reads."""
+    prompt_tokens: PositiveInt = 128
+    """Of a prompt that the base writes."""
+    reply_tokens: PositiveInt = 256
+    top_k: PositiveInt = 32
+    """So many of the teacher's likeliest tokens are stored at each position."""
+
+
 class Analysis(Settings):
     spectra: bool = True
     layers: tuple[NonNegativeInt, ...] | None = None
@@ -87,6 +99,8 @@ class Sweep(Settings):
     grpo: dict[str, Any] = Field(default_factory=dict)
     variants: tuple[dict[str, Any], ...] = Field(({"name": "interpolate"},), min_length=1)
     checkpoints: tuple[OutsideCheckpoint, ...] = ()
+    repair: bool | dict[str, Any] = False
+    lessons: LessonSettings = LessonSettings()
     search: Literal["grid", "optuna"] = "grid"
     trials: PositiveInt | None = None
 

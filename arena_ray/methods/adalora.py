@@ -1,7 +1,7 @@
 """AdaLoRA: dW = (lora_alpha / init_rank) B diag(E) A, with the least important ranks pruned as it trains."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
@@ -25,6 +25,7 @@ class AdaLora(Lora):
     init_rank: PositiveInt | None = None
     """One and a half times the rank by default."""
     orthogonality: NonNegativeFloat = 0.5
+    rslora: Literal[False] = False
 
     peft_type = "ADALORA"
     understood = Lora.understood | {

@@ -23,6 +23,11 @@ def stored_name(parameter: str) -> str:
     return PREFIX + parameter.removeprefix(PREFIX).replace(".default", "")
 
 
+def base_name(key: str) -> str:
+    """What the base would call a tensor that peft holds or stores."""
+    return key.removeprefix(PREFIX).replace(".base_layer", "")
+
+
 @dataclass(frozen=True)
 class Adapter:
     config: dict[str, Any]

@@ -18,6 +18,7 @@ class Full(Method):
     target_modules: None = None
 
     rates: ClassVar[dict[str, float]] = {"sft": 5e-5, "grpo": 1e-6}
+    repair_rate = 1e-5
     flops_per_weight = 6
     elastic = False  # restarting a whole model at every change of size would cost more than it gains
 
@@ -65,8 +66,13 @@ class Full(Method):
     def count_in_checkpoint(self, source: Source, layout: ModelLayout) -> int:
         return layout.parameters
 
+    def as_in(self, source: Source, base: Weights) -> "Full":
+        return self
+
     def start_from(self, model: Any, source: Source, base: Weights) -> None:
         tuned = Weights.of_model(source.folder())
+        if base.tied and not tuned.tied:
+            raise InputError(f"{source.location} has a head of its own where its base has none, so it cannot go on")
         for name, parameter in model.named_parameters():
             parameter.data.copy_(tuned[name])
 

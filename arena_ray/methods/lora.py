@@ -38,7 +38,10 @@ class Lora(LowRankMethod):
     lora_alpha: PositiveFloat | None = None
     """Twice the rank by default."""
     dropout: float = Field(0.05, ge=0, lt=1)
+    rslora: bool = False
+    """Divide `lora_alpha` by the square root of the rank, and not by the rank."""
 
+    ADDED = ("rslora",)
     peft_type = "LORA"
     understood = frozenset(
         {"r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"}
@@ -49,13 +52,18 @@ class Lora(LowRankMethod):
     def numerator(self) -> float:
         return self.lora_alpha or 2 * self.rank
 
+    @property
+    def gain(self) -> float:
+        return self.numerator / (self.rank**0.5 if self.rslora else self.rank)
+
     def content(self) -> dict[str, Any]:
         return super().content() | {"lora_alpha": float(self.numerator)}
 
     def peft_config(self, model: Any, modules: list[str]) -> Any:
         from peft import LoraConfig
 
-        return LoraConfig(r=self.rank, lora_alpha=self.numerator, lora_dropout=self.dropout, target_modules=modules)
+        options = {"lora_dropout": self.dropout, "use_rslora": self.rslora, "target_modules": modules}
+        return LoraConfig(r=self.rank, lora_alpha=self.numerator, **options)
 
     def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         return self.rank * (linear.inputs + linear.outputs)
@@ -76,7 +84,12 @@ class Lora(LowRankMethod):
     def settings_in(cls, config: dict[str, Any]) -> dict[str, Any] | None:
         if not cls.matches(config.get("init_lora_weights", True), bool(config.get("use_dora"))):
             return None
-        return {"rank": config["r"], "lora_alpha": float(config["lora_alpha"]), "dropout": config.get("lora_dropout")}
+        scale = {
+            "rank": config["r"],
+            "lora_alpha": float(config["lora_alpha"]),
+            "rslora": config.get("use_rslora") or None,
+        }
+        return scale | {"dropout": config.get("lora_dropout")}
 
     def updates(self, site: Site) -> Updates:
         return {site.weight: read_factors(site)}

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from arena_ray.errors import InputError, unknown
-from arena_ray.methods.adapter import ADAPTER_TENSORS, PREFIX, Adapter, Site, stored_name
+from arena_ray.methods.adapter import ADAPTER_TENSORS, PREFIX, Adapter, Site, base_name, stored_name
 from arena_ray.models.layout import Linear, ModelLayout, empty_model
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
@@ -33,9 +33,11 @@ class Method(Settings):
     """
 
     target_modules: tuple[str, ...] | None = Field(default=None, min_length=1)
-    """Such as `[q_proj, v_proj]`; by default every linear module of the decoder layers."""
+    """Such as `[q_proj, v_proj]`, or modules' whole names; by default every linear module of the decoder layers."""
 
     rates: ClassVar[dict[str, float]] = {"sft": 2e-4, "grpo": 1e-5}
+    repair_rate: ClassVar[float] = 5e-4
+    """For a checkpoint that does not say at what rate it was trained."""
     rotates: ClassVar[bool] = False
     flops_per_weight: ClassVar[int] = 4
     """To train on one token: forward, and backward to the inputs."""
@@ -54,9 +56,10 @@ class Method(Settings):
     def targets(self, layout: ModelLayout) -> list[Linear]:
         """The modules to adapt. A setting that does not suit them is refused here, before any work."""
         kinds = {linear.kind for linear in layout.require_dense().linears}
-        for kind in set(self.target_modules or ()) - kinds:
+        chosen = set(self.target_modules or kinds)
+        for kind in chosen - kinds - {linear.name for linear in layout.linears}:
             raise unknown("target module", kind, kinds)
-        return [linear for linear in layout.linears if linear.kind in (self.target_modules or kinds)]
+        return [linear for linear in layout.linears if linear.kind in chosen or linear.name in chosen]
 
     def count(self, layout: ModelLayout) -> int:
         """The number of trainable parameters."""
@@ -185,15 +188,44 @@ class Method(Settings):
         tensors = Adapter.load(source).tensors
         return sum(tensors[name].numel() for name in tensors if name not in self.shared_tensors)
 
+    def as_in(self, source: Source, base: Weights) -> "Method":
+        """With the modules that a checkpoint from elsewhere adapts, so that it can go on training that."""
+        adapter = Adapter.load(source)
+        adapted = {name.rpartition(".")[0] for name, x in self.read(adapter, base).items() if not isinstance(x, Dense)}
+        odd = sorted(adapted - {linear.name for linear in base.layout.linears})
+        if adapter.config.get("peft_type") == "LORA":
+            odd += [option for option in ("rank_pattern", "alpha_pattern") if adapter.config.get(option)]
+        if odd:
+            raise InputError(
+                f"{source.location} cannot be trained further, because of its {odd[0]}: "
+                "export it as a whole model, and give that with --base"
+            )
+        whole_kinds = tuple(dict.fromkeys(x.kind for x in base.layout.linears if x.name in adapted))
+        by_kind = adapted == {linear.name for linear in base.layout.linears if linear.kind in whole_kinds}
+        return self.model_copy(update={"target_modules": whole_kinds if by_kind else tuple(sorted(adapted))})
+
     def start_from(self, model: Any, source: Source, base: Weights) -> None:
         """Give a prepared model a checkpoint's values. Equal tensors under another scale or map are refused."""
         adapter = Adapter.load(source)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 parameter.data.copy_(self.trained_tensor(adapter, name))
+        self._keep_whole_tensors(model, source, adapter, base)
         expected, found = self.read(adapter, base), self.read(self.snapshot(model), base)
         for name in {*expected, *found}:
             weight = base[name].to(model.device).float()
             both = name in expected and name in found
             if not both or torch.dist(found[name].apply(weight), expected[name].apply(weight)) > 1e-5 * weight.norm():
                 raise InputError(f"the method's settings do not reproduce {name} of {source.location}")
+
+    def _keep_whole_tensors(self, model: Any, source: Source, adapter: Adapter, base: Weights) -> None:
+        """Those that were trained beside the adapter, as with `modules_to_save`, stay frozen and are saved with it."""
+        if base.tied and not self.keeps_head_tied(source, base):
+            head = model.get_output_embeddings()
+            head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        whole = {key: name for key in adapter.tensors if (name := base_name(key)) in base}
+        live = {base_name(name): tensor for name, tensor in model.state_dict().items()}
+        for key, name in whole.items():
+            live[name].copy_(adapter.tensors[key])
+        options = {option: x for option, x in adapter.config.items() if option in {"modules_to_save", "bias"}}
+        model.kept_whole = Adapter(options if whole else {}, {key: adapter.tensors[key] for key in whole})

@@ -87,4 +87,6 @@ class PeftMethod(Method):
 
         wrapper: Any = model.peft_model
         tensors = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
-        return Adapter(as_json(wrapper.peft_config["default"]), tensors, frozenset(self.shared_tensors))
+        whole = getattr(model, "kept_whole", Adapter({}, {}))
+        config = as_json(wrapper.peft_config["default"]) | whole.config
+        return Adapter(config, {**tensors, **whole.tensors}, frozenset({*self.shared_tensors, *whole.tensors}))

@@ -32,7 +32,7 @@ class Pissa(Lora):
     @torch.no_grad()
     def attach(self, model: Any, modules: list[str]) -> None:
         super().attach(model, modules)
-        gain = self.numerator / self.rank
+        gain = self.gain
         for layer in map(model.get_submodule, modules):
             weight = layer.base_layer.weight
             b, a = self.first_factors(Basis.of(weight), self.rank, gain)
@@ -57,7 +57,10 @@ class Pissa(Lora):
                 tensors[name] = torch.cat([tensor, adapter.tensors[name.replace("lora_A.weight", "first_A")]])
             elif name.endswith("lora_B.weight"):
                 tensors[name] = torch.cat([tensor, -adapter.tensors[name.replace("lora_B.weight", "first_B")]], 1)
-        return Adapter(adapter.config | {"r": 2 * self.rank, "lora_alpha": 2 * self.numerator}, tensors)
+            elif not name.endswith(("first_A", "first_B")):
+                tensors[name] = tensor
+        numerator = self.numerator * (2**0.5 if self.rslora else 2)
+        return Adapter(adapter.config | {"r": 2 * self.rank, "lora_alpha": numerator}, tensors)
 
     def trained_tensor(self, adapter: Adapter, parameter: str) -> Tensor:
         return super().trained_tensor(adapter, parameter).narrow(0 if "lora_A" in parameter else 1, 0, self.rank)

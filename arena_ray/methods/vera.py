@@ -17,6 +17,7 @@ class Vera(LowRankMethod):
     d_initial: float = 0.1
     dropout: float = Field(0.05, ge=0, lt=1)
 
+    repair_rate = 5e-3
     peft_type = "VERA"
     understood = frozenset({"r", "projection_prng_key", "save_projection", "vera_dropout", "d_initial", "init_weights"})
     shared_tensors = ("base_model.vera_B", "base_model.vera_A")

@@ -106,6 +106,14 @@ class Renderer:
             return tuple(self.tokenizer.encode(messages[-1].content))
         return self._encode(self.text(messages))
 
+    def opening_of_a_chat(self) -> tuple[int, ...]:
+        """What comes before the first words of the user."""
+        return self._encode(self.text([Message("user", MARK)]).partition(MARK)[0].rstrip(" "))
+
+    def opening_of_a_text(self) -> tuple[int, ...]:
+        """A model that has no start token saw its documents one after another, with an end token between."""
+        return (self.end if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id,)
+
     def tokens_past(self, limit: int, messages: Sequence[Message], bare_for_base: bool = False) -> int | None:
         """The length of a prompt, or of a whole conversation, if it reaches the limit."""
         if messages[-1].role == "assistant":

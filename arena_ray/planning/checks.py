@@ -40,6 +40,14 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
         raise InputError("`search: optuna` and its budget `trials` go together")
     if sweep.searches and (len({(x.model, x.domain) for x in subjects}) > 1 or not sweep.methods):
         raise InputError("a search needs `methods`, one model and one domain, so that its scores can be compared")
+    if grid.repairs(sweep) and sweep.searches:
+        raise InputError("`repair` does not go with a search: repair its winner with `arena-ray repair`")
+    if (
+        sweep.sft.get("anchor") not in (None, "none")
+        and all(x.train.algorithm == "grpo" and not x.sft_start for x in candidates)
+        and candidates
+    ):
+        raise InputError("train.anchor would change nothing, as only SFT takes an anchor; GRPO has `kl`")
     if isinstance(workers := sweep.resources.workers, tuple) and workers[0] > workers[1]:
         raise InputError(f"resources.workers: the range {list(workers)} must go from fewest to most")
     for domain in {subject.domain for subject in subjects}:

@@ -106,6 +106,8 @@ def estimate(finder: Finder, store: Store) -> Estimate:
         warnings.append(
             f"a search runs {sweep.trials} trials; the totals are so many times the mean of the corners listed"
         )
+    if sweep.repair is not False:
+        warnings.append("each trial is repaired and scored once more, which is not counted here")
     if sweep.checkpoints:
         warnings.append(f"{len(sweep.checkpoints)} checkpoints from elsewhere are scored too, and are not counted here")
     readings: list[Reading] = []
@@ -206,6 +208,8 @@ def _priced(
     rows, replies = steps * train.batch_size, trial.points * point_tokens
     sampled = rows * train.group_size * train.max_response_tokens * REPLY_SHARE if isinstance(train, Grpo) else 0
     trained = rows * data.mean_characters / CHARACTERS_A_TOKEN + sampled
+    lessons = finder.sweep.lessons
+    trained += steps * getattr(train, "anchor_rows", 0) * (lessons.prompt_tokens + lessons.reply_tokens)
     parameters = finder.layout(trial.model).parameters
     hours_to_generate = 2 * parameters / rates.generation_flops / 3600
     hours_to_train = candidate.method.flops_per_weight * parameters / rates.training_flops / 3600

@@ -13,7 +13,7 @@ from arena_ray.models.source import Source
 from arena_ray.planning.plan import Role
 from arena_ray.tasks.harness import HarnessTask
 from arena_ray.tasks.loading import Task
-from arena_ray.tasks.task import Benchmark, BenchmarkSettings, TaskSettings, TrainingSet
+from arena_ray.tasks.task import Benchmark, BenchmarkSettings, DataSettings, TaskSettings, TrainingSet
 from arena_ray.training.settings import Grpo, Train
 
 
@@ -80,6 +80,9 @@ class Finder:
     def _task(self, settings: TaskSettings) -> Task | HarnessTask:
         if isinstance(settings, BenchmarkSettings) and settings.harness:
             return HarnessTask(settings, self._locations)
+        return Task(settings, self._locations)
+
+    def task(self, settings: DataSettings) -> Task:
         return Task(settings, self._locations)
 
     def _benchmark(self, settings: TaskSettings) -> Benchmark:

@@ -1,7 +1,8 @@
 """A sweep's inputs: its models, data and checkpoints, found, read and digested. Planning opens no other file."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.config import grid
@@ -9,7 +10,7 @@ from arena_ray.config.grid import Candidate
 from arena_ray.config.loading import Config
 from arena_ray.config.schema import OutsideCheckpoint
 from arena_ray.errors import InputError
-from arena_ray.methods import code_of
+from arena_ray.methods import Method, code_of
 from arena_ray.methods.adapter import ADAPTER_CONFIG
 from arena_ray.models.chat import Chat
 from arena_ray.models.layout import ModelLayout
@@ -18,9 +19,12 @@ from arena_ray.models.weights import Weights
 from arena_ray.planning.checks import check_variants
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.plan import Role
+from arena_ray.planning.teachers import Material, anchor_material, repair_material
 from arena_ray.tasks.task import Benchmark, TrainingSet
-from arena_ray.training.settings import Train
+from arena_ray.training.settings import Anchor, Repair, Train
 from arena_ray.updates.variants import Variant
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.point_model import PointModel
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Outside:
     tied: bool
     chat: Chat
     trainable_params: int
+    continued: Method | None = None
+    """The method as a repair goes on with it, if the sweep has one."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,21 @@ class Inputs:
     starts: Mapping[tuple[str, str], Outside]
     """What GRPO goes on from, by base and path."""
     outside: tuple[Outside, ...]
+    repairs: tuple[tuple[Repair, dict[str, Any]], ...]
+    materials: Mapping[tuple[str, str, str], Material]
+
+    def engine(self, model: str) -> EngineSpec:
+        sweep, base = self.config.sweep, self.bases[model]
+        return EngineSpec(sweep.engine, sweep.engine_dtype, base.source, base.tied, sweep.eval.max_length)
+
+    def base_model(self, model: str) -> PointModel:
+        return PointModel.of(self.bases[model].digest, self.engine(model), self.bases[model].chat)
+
+    def anchor_material(self, domain: str, anchor: Anchor) -> Material:
+        return self.materials[domain, "anchor", repr(anchor.data)]
+
+    def repair_material(self, domain: str, repair: Repair) -> Material:
+        return self.materials[domain, "repair", repr(repair.prompts)]
 
     def training_set(self, domain: str, settings: Train) -> TrainingSet:
         return self.training_sets[_use(domain, settings)]
@@ -87,6 +108,9 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], with_outside: b
             if (model, path) not in starts:
                 starts[model, path] = _read_outside(finder, OutsideCheckpoint(path=path, base=model), (model,))
             _require_same_method(starts[model, path], candidate)
+    repairs = tuple(grid.repairs(sweep))
+    if repairs:
+        outside = tuple(replace(one, continued=one.checkpoint.method_to_continue()) for one in outside)
     bases = dict.fromkeys([*(x.subject.model for x in candidates), *(one.base for one in outside)])
     return Inputs(
         finder.config,
@@ -98,7 +122,21 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], with_outside: b
         {name: code_of(name) for name in {candidate.method_name for candidate in candidates}},
         starts,
         outside,
+        repairs,
+        _read_materials(finder, domains, [x.anchor for x in candidates], [repair for repair, _ in repairs]),
     )
+
+
+def _read_materials(
+    finder: Finder, domains: Iterable[str], anchors: Sequence[Anchor | None], repairs: Sequence[Repair]
+) -> dict[tuple[str, str, str], Material]:
+    data = {repr(x.data): x.data for x in (*anchors, *(repair.anchor for repair in repairs)) if x}
+    prompts = {repr(repair.prompts): repair.prompts for repair in repairs}
+    found: dict[tuple[str, str, str], Material] = {}
+    for domain in domains:
+        found |= {(domain, "anchor", name): anchor_material(finder, domain, x) for name, x in data.items()}
+        found |= {(domain, "repair", name): repair_material(finder, domain, x) for name, x in prompts.items()}
+    return found
 
 
 def _read_base(finder: Finder, name: str) -> Base:

@@ -81,11 +81,19 @@ class Trial(_Frozen):
     points: list[Point]
     base: str | None = None
     """What `export` needs as `--base`, for a checkpoint from elsewhere."""
+    anchor: str = "none"
+    """`kl`, `replay`, or `repair` for one that goes on from another trial."""
+    unanchored: str | None = None
+    """The experiment that it would be without its anchor, or that it repairs."""
     work: tuple[InstanceOf[Work[Any]], ...] = Field((), exclude=True)
 
     @property
     def name(self) -> str:
         return self.label + " (grpo)" * (self.algorithm == "grpo") + (f" seed={self.seed}" if self.seed else "")
+
+    @property
+    def is_repair(self) -> bool:
+        return self.anchor == "repair" and self.unanchored is not None
 
     @property
     def trainings(self) -> list[Work[Any]]:

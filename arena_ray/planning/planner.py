@@ -1,22 +1,19 @@
 """From inputs to a plan. Nothing here reads or writes a file: the store only lends its address."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from arena_ray.config.grid import Candidate, describe
 from arena_ray.errors import InputError
-from arena_ray.methods import Method
 from arena_ray.models.chat import Chat
 from arena_ray.planning.checks import count_trainable, suited
 from arena_ray.planning.inputs import Inputs, Outside
 from arena_ray.planning.plan import Arena, Plan, PlannedBenchmark, PlannedCheckpoint, Point, Trial
+from arena_ray.planning.trainings import Tuned, experiment_key, plan_repair, plan_training
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.inference import LIKELIHOOD
-from arena_ray.training.job import Job
-from arena_ray.training.settings import Train
 from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import Interpolate, Variant
 from arena_ray.versions import versions
@@ -26,7 +23,7 @@ from arena_ray.work.grade import Grading
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.probe import ProbeSet, Probing, probe_prompts, probed_modules
 from arena_ray.work.shard import Shard, shards_of
-from arena_ray.work.train import KeyedCheckpoint, Training, examples_key, training_key, validation_key
+from arena_ray.work.train import KeyedCheckpoint
 from arena_ray.work.weigh import WEIGHED, Weighing
 from arena_ray.work.work import Work
 
@@ -39,10 +36,15 @@ def make_plan(inputs: Inputs, store: Store) -> Plan:
     arenas = {place: plan_arena(inputs, *place) for place in dict.fromkeys(places)}
     trials = defaultdict(list)
     for place, candidate in zip(places, () if sweep.searches else inputs.candidates, strict=False):
-        trials[place].append(plan_trial(inputs, store, arenas[place], candidate))
+        trials[place].append(trial := plan_trial(inputs, store, arenas[place], candidate))
+        if inputs.repairs:
+            tuned = Tuned.of_training(plan_training(inputs, store, candidate))
+            trials[place] += _plan_repairs(inputs, store, arenas[place], trial, tuned)
     for outside in inputs.outside:
         for place in ((outside.base, domain) for domain in inputs.benchmarks):
-            trials[place].append(_plan_outside(inputs, arenas[place], outside))
+            tuned = Tuned.of_outside(inputs, outside)
+            trials[place].append(trial := _plan_outside(inputs, arenas[place], outside, tuned))
+            trials[place] += _plan_repairs(inputs, store, arenas[place], trial, tuned)
     return Plan(
         name=sweep.name,
         profile=inputs.config.profile,
@@ -54,15 +56,10 @@ def make_plan(inputs: Inputs, store: Store) -> Plan:
     )
 
 
-def _engine(inputs: Inputs, model: str) -> EngineSpec:
-    sweep, base = inputs.config.sweep, inputs.bases[model]
-    return EngineSpec(sweep.engine, sweep.engine_dtype, base.source, base.tied, sweep.eval.max_length)
-
-
 def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     settings, analysis = inputs.config.sweep.eval, inputs.config.sweep.analysis
     base, by_role = inputs.bases[model], inputs.benchmarks[domain]
-    base_model = PointModel.of(base.digest, _engine(inputs, model), base.chat)
+    base_model = inputs.base_model(model)
     benchmarks, work = [], []
     with_roles = [(role, benchmark) for role, group in by_role.items() for benchmark in group]
     for role, benchmark in with_roles:
@@ -109,15 +106,15 @@ def _scoring(model: PointModel, shards: Sequence[Shard], weighs: bool) -> list[W
 
 
 def plan_trial(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate) -> Trial:
-    base, engine = inputs.bases[arena.model], _engine(inputs, arena.model)
-    training = Training(_job(inputs, store, candidate, candidate.train), engine)
+    base, training = inputs.bases[arena.model], plan_training(inputs, store, candidate)
     steps = [None, *sorted(set(candidate.train.eval_steps))]
     checkpoints = {step: KeyedCheckpoint.of_step(training, step) for step in steps}
     key = key_of(arena.key, training.job.key)
-    points, work = _points(inputs, arena, key, checkpoints, candidate.method, engine, base.chat)
+    variants = suited(_variants(inputs, arena), candidate.method)
+    points, work = _points(inputs, arena, key, checkpoints, variants, training.engine, base.chat)
     return Trial(
         key=key,
-        experiment=_key(inputs, candidate, candidate.train, seed=None),
+        experiment=experiment_key(inputs, candidate),
         label=candidate.label,
         algorithm=candidate.train.algorithm,
         method=candidate.method_name,
@@ -126,15 +123,39 @@ def plan_trial(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate)
         trainable_params=count_trainable(candidate.method, base.layout),
         checkpoints=[PlannedCheckpoint(key=x.key, step=step, stored=x.stored) for step, x in checkpoints.items()],
         points=points,
+        anchor=candidate.anchor.kind if candidate.anchor else "none",
+        unanchored=experiment_key(inputs, candidate.unanchored()) if candidate.anchor else None,
         work=(training, *work),
     )
 
 
-def _plan_outside(inputs: Inputs, arena: Arena, outside: Outside) -> Trial:
+def _plan_repairs(inputs: Inputs, store: Store, arena: Arena, trial: Trial, tuned: Tuned) -> Iterator[Trial]:
+    """Each has one point, the repaired model. The rewound points of `trial` are its rivals."""
+    for settings, params in inputs.repairs:
+        training = plan_repair(inputs, store, arena.model, arena.domain, tuned, settings, trial.seed or 0)
+        keyed, key = KeyedCheckpoint.of_step(training, None), key_of(arena.key, training.job.key)
+        whole = suited([Interpolate()], tuned.method)
+        points, work = _points(inputs, arena, key, {None: keyed}, whole, tuned.engine, tuned.chat)
+        yield trial.model_copy(
+            update={
+                "key": key,
+                "experiment": key_of(trial.experiment, settings.model_dump(mode="json", exclude={*settings.MECHANICS})),
+                "label": describe(f"{trial.label} repaired", params),
+                "params": trial.params | {f"repair_{name}": value for name, value in params.items()},
+                "checkpoints": [PlannedCheckpoint(key=keyed.key, stored=keyed.stored)],
+                "points": points,
+                "anchor": "repair",
+                "unanchored": trial.experiment,
+                "work": (training, *work),
+            }
+        )
+
+
+def _plan_outside(inputs: Inputs, arena: Arena, outside: Outside, tuned: Tuned) -> Trial:
     entry, checkpoint = outside.entry, outside.checkpoint
-    keyed = KeyedCheckpoint(key_of(inputs.bases[arena.model].digest, outside.digest), checkpoint)
-    key, engine = key_of(arena.key, keyed.key), replace(_engine(inputs, arena.model), tied=outside.tied)
-    points, work = _points(inputs, arena, key, {None: keyed}, checkpoint.method, engine, outside.chat)
+    keyed, variants = tuned.keyed, suited(_variants(inputs, arena), checkpoint.method)
+    key = key_of(arena.key, keyed.key)
+    points, work = _points(inputs, arena, key, {None: keyed}, variants, tuned.engine, tuned.chat)
     return Trial(
         key=key,
         experiment=keyed.key,
@@ -147,6 +168,7 @@ def _plan_outside(inputs: Inputs, arena: Arena, outside: Outside) -> Trial:
         checkpoints=[PlannedCheckpoint(key=keyed.key, location=checkpoint.source.name)],
         points=points,
         base=arena.model,
+        anchor=checkpoint.anchor,
         work=tuple(work),
     )
 
@@ -156,7 +178,7 @@ def _points(
     arena: Arena,
     trial: str,
     checkpoints: Mapping[int | None, KeyedCheckpoint],
-    method: Method,
+    variants: Sequence[Variant],
     engine: EngineSpec,
     chat: Chat,
 ) -> tuple[list[Point], list[Work[Any]]]:
@@ -164,7 +186,7 @@ def _points(
     digest, shards = inputs.bases[arena.model].digest, [x.shard for x in arena.work if isinstance(x, Grading)]
     points, work = [], list[Work[Any]]()
     for step, keyed in checkpoints.items():
-        for variant in suited([Interpolate()] if step else _variants(inputs, arena), method):
+        for variant in suited([Interpolate()], keyed.checkpoint.method) if step else variants:
             model = PointModel.of(digest, engine, chat, (keyed, variant))
             points.append(_point(model.key, variant, step))
             work += _scoring(model, shards, inputs.config.sweep.eval.probabilities)
@@ -186,44 +208,4 @@ def _point(key: str, variant: Variant, step: int | None) -> Point:
     path, alpha = (variant.path, variant.alpha) if isinstance(variant, Interpolate) else (None, None)
     return Point(
         key=key, label=label, variant=variant.name, path=path, alpha=alpha, step=step, options=variant.content()
-    )
-
-
-def _outside_start(inputs: Inputs, candidate: Candidate, settings: Train) -> Outside | None:
-    return inputs.starts.get((candidate.subject.model, getattr(settings, "start", "")))
-
-
-def _key(inputs: Inputs, candidate: Candidate, settings: Train, seed: int | None) -> str:
-    """Of the candidate's own run, or of the SFT run that it starts from."""
-    base, data = inputs.bases[candidate.subject.model], inputs.training_set(candidate.subject.domain, settings)
-    start = outside.digest if (outside := _outside_start(inputs, candidate, settings)) else None
-    if candidate.sft_start and settings is candidate.train:
-        start = _key(inputs, candidate, candidate.sft_start, seed)
-    code, method = inputs.method_code[candidate.method_name], candidate.method_for(settings)
-    return training_key(base.digest, base.chat, data, code, method, settings, _engine(inputs, base.name), seed, start)
-
-
-def _job(inputs: Inputs, store: Store, candidate: Candidate, settings: Train) -> Job:
-    base, data = inputs.bases[candidate.subject.model], inputs.training_set(candidate.subject.domain, settings)
-    outside = _outside_start(inputs, candidate, settings)
-    sft = (
-        _job(inputs, store, candidate, candidate.sft_start)
-        if candidate.sft_start and settings is candidate.train
-        else None
-    )
-    return Job(
-        key=_key(inputs, candidate, settings, candidate.subject.seed),
-        store=store,
-        base=base.source,
-        base_digest=base.digest,
-        chat=base.chat,
-        method_name=candidate.method_name,
-        method=candidate.method_for(settings),
-        settings=settings,
-        seed=candidate.subject.seed,
-        examples=f"examples/{examples_key(data, base.chat, settings)}.parquet",
-        validation=f"examples/{validation_key(data, base.chat, settings)}.parquet" if data.validation else None,
-        engine_dtype=inputs.config.sweep.engine_dtype,
-        grader=data.grader,
-        start=outside.checkpoint if outside else sft,
     )

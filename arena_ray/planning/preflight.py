@@ -17,6 +17,7 @@ from arena_ray.tasks.task import Benchmark, Example, TrainingSet
 from arena_ray.tasks.turns import read_calls
 from arena_ray.training.examples import length_limit, longest, tokenize
 from arena_ray.training.job import Job
+from arena_ray.training.settings import Repair
 from arena_ray.work.shard import shards_of
 from arena_ray.work.train import Training
 from arena_ray.work.work import missing
@@ -55,12 +56,17 @@ class Preflight:
                     raise InputError(f"{question.origin}: {error}") from error
             for shard, questions in shards_of(benchmark, sweep.eval, base.chat):
                 shard.save(self._store, questions)
+        for material in (x for (domain, *_), x in self._inputs.materials.items() if domain == arena.domain):
+            material.conversations.save(self._store)
+            if material.remark:
+                self._say(f"warning: {material.remark}")
 
     def prepare_trial(self, arena: Arena, trial: Trial) -> None:
         work = trial.work
         while trainings := missing(self._store, (piece for piece in work if isinstance(piece, Training))):
             (training,) = trainings
-            self._prepare_job(training.job, arena)
+            if not isinstance(training.job.settings, Repair):  # whose rows are its teachers' to make
+                self._prepare_job(training.job, arena)
             work = training.needs
 
     def _prepare_job(self, job: Job, arena: Arena) -> None:

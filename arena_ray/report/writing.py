@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader
 
 from arena_ray.planning.plan import Arena, Plan
 from arena_ray.report import spectra, style, tables
+from arena_ray.report.anchors import anchor_costs
 from arena_ray.report.answer import Answer, answer
 from arena_ray.report.curves import Curves
 from arena_ray.report.examples import Lost, lost_examples
@@ -77,6 +78,7 @@ def _blocks(results: ArenaResults, best: PointRow | None) -> Iterable[Table | Pi
     pictures = Curves(results, best).pictures()
     yield next(pictures, None)
     yield tables.points(results, full=True)
+    yield anchor_costs(results)
     yield tables.labels(results)
     yield tables.fronts(results) if results.arena.tasks("target") else None
     yield from pictures

@@ -39,6 +39,8 @@ def look_up(store: Store, reference: str) -> Side:
     rows = [(arena, row) for arena in collect(store, plan) for row in (arena.rows if by_seed else arena.pooled)]
     rows = [(arena, row) for arena, row in rows if row.status == "ok"]
     found = [(arena, row) for arena, row in rows if set(map(_plain, words)) <= _words_of(row)]
+    if words and (plain := [(arena, row) for arena, row in found if row.anchor == "none"]):
+        found = plain  # an anchored trial is meant only where its anchor is named
     was_picked = _distinct(found) > 1 or not words
     if was_picked:
         one_trial = len({row.trial for _, row in found}) == 1
@@ -80,7 +82,14 @@ def _plain(word: str) -> str:
 
 
 def _words_of(row: PointRow) -> set[str]:
-    named = [f"seed={row.seed}", f"path={row.path}", row.model, row.model.rpartition("/")[2], row.domain]
+    named = [
+        f"seed={row.seed}",
+        f"path={row.path}",
+        f"anchor={row.anchor}",
+        row.model,
+        row.model.rpartition("/")[2],
+        row.domain,
+    ]
     return set(
         map(_plain, [*_name(row).replace(",", " ").split(), *named, row.algorithm, row.method, row.trial, row.point])
     )

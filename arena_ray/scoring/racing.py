@@ -8,7 +8,7 @@ from arena_ray.scoring.decision import decide, looks_of
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders.inference import LIKELIHOOD
-from arena_ray.work.generate import EngineWork
+from arena_ray.work.generate import ShardWork
 from arena_ray.work.grade import Grading
 
 
@@ -37,6 +37,6 @@ def _narrowed(plan: Plan, arena: Arena, trial: Trial, asked: Mapping[str, Look])
                 needed = -(-asked[point.key][benchmark.name] // size)
                 unwanted |= {(point.key, shard) for shard in benchmark.shards[needed:]}
     work = [
-        x for x in trial.work if not (isinstance(x, Grading | EngineWork) and (x.model.key, x.shard.key) in unwanted)
+        x for x in trial.work if not (isinstance(x, Grading | ShardWork) and (x.model.key, x.shard.key) in unwanted)
     ]
     return trial.model_copy(update={"work": tuple(work)})

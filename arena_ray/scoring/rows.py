@@ -26,6 +26,9 @@ class PointRow:
     algorithm: Annotated[str, "`sft`, `grpo` or `base`"] = "base"
     method: Annotated[str, "The method's name, or `base`"] = "base"
     params: Annotated[str, "The method's settings, the rate, and the training settings that vary, as JSON"] = "{}"
+    anchor: Annotated[str, "The anchor's kind: `none`, `kl` or `replay`; or `repair` for a repaired checkpoint"] = (
+        "none"
+    )
     seed: Annotated[int | None, "The trial's seed"] = None
     step: Annotated[int | None, "The training step of the checkpoint"] = 0
     variant: Annotated[str, "The variant's name"]
@@ -91,6 +94,7 @@ def describe_point(store: Store, arena: Arena, trial: Trial | None, point: Point
         algorithm=trial.algorithm,
         method=trial.method,
         params=json.dumps(trial.params),
+        anchor=trial.anchor,
         seed=trial.seed,
         step=point.step or last_step,
         checkpoint=store.address(checkpoint.stored) if checkpoint.stored else checkpoint.location,

@@ -94,7 +94,8 @@ class Task:
             rows = [rows[place] for place in sorted(held)]
         assert isinstance(settings, BenchmarkSettings)
         examples, unused = self._examples(rows, grader)
-        questions = sample(examples, settings.limit or limit)
+        ordered = sample(examples, None)
+        questions = ordered[: settings.limit or limit]
         temperature = entry.temperature if settings.temperature is None else settings.temperature
         if (settings.samples or 1) > 1 and not temperature:
             raise InputError(f"{self.name}: {settings.samples} samples at temperature 0 would all be the same")
@@ -111,7 +112,21 @@ class Task:
             len(rows) - len(examples),
             unused,
             settings.max_drop,
+            tuple(ordered[len(questions) :]),
         )
+
+    def conversations(self) -> list[Example]:
+        """The rows that are not held out, in a shuffled order. Each has its reply, if it has one."""
+        rows = self.rows()
+        held, chats = self._held_out(rows), _usable(rows, self._conversation)
+        examples = [Example(chat, {}, asked, rows[place].origin) for place, (chat, asked) in chats if place not in held]
+        return sample(examples, self.settings.limit)
+
+    def _conversation(self, row: Row) -> tuple[tuple[Message, ...], str]:
+        try:
+            return self._reader.conversation(row, with_reply=True)
+        except NoReplyError:  # it can still be a prompt
+            return self._reader.conversation(row, with_reply=False)
 
     def _examples(self, rows: Sequence[Row], grader: Grader | None) -> tuple[list[Example], tuple[str, ...]]:
         """With a grader they end before the reply; without one they hold it. Also gives a file's unused fields."""
@@ -162,14 +177,7 @@ class Task:
         """Their places. They are the same for SFT, for GRPO and for the benchmark."""
         if not self._holdout:
             return set()
-
-        def chat(row: Row) -> tuple[tuple[Message, ...], str]:
-            try:
-                return self._reader.conversation(row, with_reply=True)
-            except NoReplyError:  # it can still be a prompt for GRPO
-                return self._reader.conversation(row, with_reply=False)
-
-        usable = dict(_usable(rows, chat))
+        usable = dict(_usable(rows, self._conversation))
         places, (chats, questions) = list(usable), zip(*usable.values(), strict=True)
         if self._holdout >= len(places):
             raise InputError(f"data.holdout is {self._holdout}, and {self.name} has only {len(places)} usable rows")

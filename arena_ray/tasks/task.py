@@ -117,3 +117,5 @@ class Benchmark:
     dropped: int
     unused: tuple[str, ...] = ()
     max_drop: float | None = None
+    spare: tuple[Example, ...] = ()
+    """The rows that its `limit` left out."""

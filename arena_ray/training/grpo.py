@@ -17,7 +17,7 @@ from actors.grading import GradingError
 from arena_ray.models.chat import Transcript
 from arena_ray.store.keys import seed_of
 from arena_ray.training import policy_loss
-from arena_ray.training.learner import Learner, StoppedError
+from arena_ray.training.learner import Learner, Pass, StoppedError
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
 
@@ -40,7 +40,7 @@ class Sample:
 
 
 @dataclass
-class _Pass:
+class _MicroBatch:
     """A micro-batch, with a value for each of its response tokens."""
 
     batch: list[Transcript]
@@ -79,14 +79,14 @@ class PolicyUpdate:
         results = []
         for mini_batch, passes in zip(mini_batches, dealt, strict=True):
             tokens = sum(len(sample.logprobs) for group in mini_batch for sample in group)
-            results.append(learner.update([(one.batch, partial(self._loss, one)) for one in passes], tokens, rate))
+            results.append(learner.update([Pass(one.batch, partial(self._loss, one)) for one in passes], tokens, rate))
         seen, gap, clipped, kl = learner.ranks.sum(self._sums).tolist()
         every = sum(len(sample.logprobs) for group in groups for sample in group)
         metrics = {name: fmean(result[name] for result in results) for name in results[0]}
         metrics |= {"logprob_gap": gap / seen, "clip_fraction": clipped / every}
         return metrics | ({"kl": kl / every} if self._reference else {})
 
-    def _deal(self, groups: Sequence[Sequence[Sample]]) -> list[_Pass]:
+    def _deal(self, groups: Sequence[Sequence[Sample]]) -> list[_MicroBatch]:
         """Without a KL term a sample of zero advantage has no gradient, so it gets no pass."""
         scored = [
             (sample, advantage)
@@ -99,13 +99,13 @@ class PolicyUpdate:
             chosen = [scored[index] for index in indices]
             advantage = self._per_token([np.full(len(sample.logprobs), value) for sample, value in chosen])
             sampler = self._per_token([sample.logprobs for sample, _ in chosen])
-            passes.append(_Pass([sample.transcript for sample, _ in chosen], advantage, sampler))
+            passes.append(_MicroBatch([sample.transcript for sample, _ in chosen], advantage, sampler))
         return passes
 
     def _per_token(self, values: list[np.ndarray]) -> Tensor:
         return torch.tensor(np.concatenate([[], *values]), dtype=torch.float32, device=self._learner.model.device)
 
-    def _loss(self, one: _Pass, logprobs: Tensor, chunk: slice) -> Tensor:
+    def _loss(self, one: _MicroBatch, logprobs: Tensor, chunk: slice) -> Tensor:
         settings, sampler = self._settings, one.sampler[chunk]
         old = logprobs.detach() if one.old is None else one.old[chunk]
         loss, clipped = policy_loss.clipped_loss(

@@ -12,7 +12,15 @@ from arena_ray.models.decoder import logits
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
 TokenLoss = Callable[[Tensor, slice], Tensor]
-"""Gives the loss of each token from its log-probability. The slice places the chunk among a pass's tokens."""
+"""Gives the loss at each position from its `target_logprobs`. The slice places the chunk among a pass's positions."""
+
+
+def target_logprobs(scores: Tensor, targets: Tensor) -> Tensor:
+    """Of one target at each position, [n]. Of k distinct ones, [n, k + 1]: the last is of all other tokens together."""
+    if targets.ndim == 1:
+        return -torch.nn.functional.cross_entropy(scores, targets, reduction="none")
+    others = scores.scatter(1, targets, torch.finfo(scores.dtype).min).logsumexp(1, keepdim=True)
+    return torch.cat([scores.gather(1, targets), others], 1).log_softmax(1)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -46,8 +54,7 @@ def _forward(
 ) -> Tensor:
     def logprobs(states: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> Tensor:
         scores = logits(config, states, weight, bias)
-        scores = scores if temperature == 1 else scores / temperature
-        return -torch.nn.functional.cross_entropy(scores, targets[chunk], reduction="none")
+        return target_logprobs(scores if temperature == 1 else scores / temperature, targets[chunk])
 
     rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight))
     if token_loss is None:

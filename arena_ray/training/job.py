@@ -8,7 +8,7 @@ from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import Grader
-from arena_ray.training.settings import Train
+from arena_ray.training.settings import Repair, Train
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,21 @@ class Job:
     settings: Train
     seed: int
     examples: str
-    """The name in the store of the tokenized rows."""
+    """The name in the store of the tokenized rows; for a repair, of the tuned model's lessons."""
     validation: str | None = None
     """That of the held-out rows. They have no part in the key, as they change no weight."""
     engine_dtype: str = "float32"
     grader: Grader | None = None
     start: "Job | Checkpoint | None" = None
+    anchor: str | None = None
+    """The name in the store of the base's lessons."""
+
+    @property
+    def algorithm(self) -> str:
+        """A repair counts under the algorithm that trained what it repairs."""
+        if not isinstance(self.settings, Repair) or self.start is None:
+            return self.settings.algorithm
+        return self.start.algorithm if isinstance(self.start, Job) else self.start.manifest.get("algorithm", "sft")
 
     def checkpoint_name(self, step: int | None = None) -> str:
         """Of an intermediate step, or of the end."""

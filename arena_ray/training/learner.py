@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,13 +29,27 @@ class StoppedError(ArenaError):
     """Every rank has found that the run cannot go on, so trying it again is of no use."""
 
 
-def logprobs(model: Any, batch: Sequence[Transcript], temperature: float, loss: TokenLoss | None = None) -> Tensor:
+class Pass(NamedTuple):
+    batch: Sequence[Transcript]
+    loss: TokenLoss
+    targets: Tensor | None = None
+    """[supervised positions, k]: the tokens that the loss asks about, if not the transcripts' own."""
+
+
+def logprobs(
+    model: Any,
+    batch: Sequence[Transcript],
+    temperature: float,
+    loss: TokenLoss | None = None,
+    targets: Tensor | None = None,
+) -> Tensor:
     """One pass. The log-probabilities of the supervised tokens, end to end, or the sum of their `loss`."""
     pack = Pack([transcript.tokens[:-1] for transcript in batch], model.device)
     slots = [path[start - 1 : end - 1] for path, one in zip(pack.paths, batch, strict=True) for start, end in one.spans]
-    targets = torch.tensor([one.tokens[position] for one in batch for position in one.supervised], device=model.device)
+    if targets is None:
+        targets = torch.tensor([one.tokens[position] for one in batch for position in one.supervised])
     hidden = hidden_states(model, pack).index_select(0, torch.cat(slots))
-    return model.get_output_embeddings()(hidden, targets, temperature, loss)
+    return model.get_output_embeddings()(hidden, targets.to(model.device), temperature, loss)
 
 
 class Learner:
@@ -82,13 +96,12 @@ class Learner:
         found = self.optimizer.forward(lambda: logprobs(model or self.model, batch or [_IDLE], self.temperature))
         return found if batch else found[:0]
 
-    def update(
-        self, passes: Sequence[tuple[Sequence[Transcript], TokenLoss]], tokens: int, rate: float
-    ) -> dict[str, float]:
+    def update(self, passes: Sequence[Pass], tokens: int, rate: float) -> dict[str, float]:
         """One optimiser update on the token losses of all ranks' passes, summed and divided by `tokens`."""
         total = torch.zeros((), device=self.model.device)
-        for batch, token_loss in passes or [((), _no_loss)] * bool(self.zero):
-            total += self._pass(batch or [_IDLE], token_loss if batch else _no_loss, tokens)
+        idle = Pass([_IDLE], _no_loss)
+        for one in passes or [idle] * bool(self.zero):
+            total += self._pass(one if one.batch else idle, tokens)
         metrics = {"loss": float(self.ranks.sum(total))}
         if (penalty := self.method.penalty(self.model)) is not None:
             self.optimizer.backward(penalty / self.ranks.size)
@@ -102,11 +115,11 @@ class Learner:
         self.optimizer.zero_grad()
         return metrics
 
-    def _pass(self, batch: Sequence[Transcript], token_loss: TokenLoss, tokens: int) -> Tensor:
+    def _pass(self, one: Pass, tokens: int) -> Tensor:
         def scaled(values: Tensor, chunk: slice) -> Tensor:
-            return token_loss(values, chunk) / tokens
+            return one.loss(values, chunk) / tokens
 
-        loss = self.optimizer.forward(lambda: logprobs(self.model, batch, self.temperature, scaled))
+        loss = self.optimizer.forward(lambda: logprobs(self.model, one.batch, self.temperature, scaled, one.targets))
         self.optimizer.backward(loss)
         return loss.detach()
 

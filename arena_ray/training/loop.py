@@ -24,9 +24,10 @@ from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
 from arena_ray.training.head import use_chunked_head
 from arena_ray.training.job import Job
 from arena_ray.training.learner import Learner
+from arena_ray.training.lessons import Lesson, lesson_of
 from arena_ray.training.rollout import Rollouts, Sampler
-from arena_ray.training.settings import Grpo
-from arena_ray.training.sft import SftObjective, validation_loss
+from arena_ray.training.settings import Grpo, Repair, Sft
+from arena_ray.training.sft import AnchorTerm, SftObjective, validation_loss
 from arena_ray.training.snapshots import Snapshots
 
 VALIDATIONS = 4
@@ -42,8 +43,7 @@ class Objective(Protocol):
 def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = None) -> None:
     """Every rank calls this. It goes on from the last state in the store."""
     settings = job.settings
-    if (examples := job.store.read_table(job.examples)) is None:
-        raise ArenaError(f"{job.store.address(job.examples)} is missing")
+    examples = _table(job, job.examples)
     steps = settings.total_steps(len(examples))
     learner = new_learner(job, steps * settings.updates_per_step, zero)
     snapshots, held_out = Snapshots(job, learner), _held_out(job)
@@ -65,6 +65,12 @@ def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = No
                 on_step(step, steps, history[-1])
     snapshots.save_checkpoint(history)
     snapshots.discard_states()
+
+
+def _table(job: Job, name: str) -> pa.Table:
+    if (table := job.store.read_table(name)) is None:
+        raise ArenaError(f"{job.store.address(name)} is missing")
+    return table
 
 
 def _held_out(job: Job) -> list[Transcript]:
@@ -89,15 +95,30 @@ def new_learner(job: Job, updates: int, zero: int = 0) -> Learner:
 @contextmanager
 def _objective(job: Job, learner: Learner, examples: pa.Table, sampler: Sampler | None) -> Iterator[Objective]:
     settings = job.settings
-    if not isinstance(settings, Grpo):
-        yield SftObjective(learner, partial(transcripts_of, examples))
+    if isinstance(settings, Repair):
+        yield SftObjective(learner, lambda row: [lesson_of(examples, row)], _anchor(job, settings))
         return
-    assert sampler is not None and job.grader is not None
+    if isinstance(settings, Sft):
+        yield SftObjective(learner, partial(transcripts_of, examples), _anchor(job, settings))
+        return
+    assert isinstance(settings, Grpo) and sampler is not None and job.grader is not None
     update = PolicyUpdate(learner, settings, job.engine_dtype != "float32", _reference(job, learner, settings))
     rollouts = Rollouts(learner, sampler, Weights.of_model(job.base.folder()), getattr(torch, job.engine_dtype))
     with GradingPool(torch.get_num_threads(), TIME_LIMIT) as pool:
         prompts = GradedPrompts(examples, Renderer(job.chat), job.grader, pool)
         yield GrpoObjective(learner, settings, prompts, rollouts, update, job.seed)
+
+
+def _anchor(job: Job, settings: Sft) -> AnchorTerm | None:
+    if settings.anchor is None or job.anchor is None:
+        return None
+    table, with_teacher = _table(job, job.anchor), settings.anchor.kind == "kl"
+    count, seed = min(settings.anchor_rows, len(table)), seed_of("anchor", job.seed)
+
+    def lessons_of_step(step: int) -> list[Lesson]:
+        return [lesson_of(table, row, with_teacher) for row in rows_of_step(step, len(table), count, seed)]
+
+    return AnchorTerm(lessons_of_step, settings.anchor.weight)
 
 
 def _reference(job: Job, learner: Learner, settings: Grpo) -> Callable[[Sequence[Transcript]], Tensor] | None:

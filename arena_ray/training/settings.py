@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from arena_ray.settings import Settings
+from arena_ray.tasks.task import DataSettings
 
 
 class Train(Settings):
@@ -44,7 +45,8 @@ class Train(Settings):
 
     def content(self) -> dict[str, Any]:
         """What the run computes. Where `steps` is given, `epochs` has no say."""
-        return self.model_dump(mode="json", exclude=set(self.MECHANICS)) | ({"epochs": None} if self.steps else {})
+        content = {name: value for name, value in super().content().items() if name not in self.MECHANICS}
+        return content | ({"epochs": None} if self.steps else {})
 
     def with_smaller_passes(self) -> Self:
         """The same run in less memory: passes of half as many tokens, and every layer recomputed."""
@@ -68,11 +70,52 @@ class Train(Settings):
         return self.lr * (1 + math.cos(math.pi * progress)) / 2
 
 
+class Anchor(Settings):
+    """A second term of the SFT loss, which holds the model to what the base does on general text."""
+
+    kind: Literal["kl", "replay"] = "kl"
+    """`kl` matches the base's next-token distribution. `replay` trains on the text itself."""
+    weight: NonNegativeFloat = 1.0
+    rows: PositiveInt | None = None
+    """Added to each batch; by default an eighth of it."""
+    data: DataSettings | None = None
+    """Prompts or conversations. By default the base writes its own."""
+
+
 class Sft(Train):
     algorithm = "sft"
 
     epochs: PositiveInt | None = 4
     max_length: PositiveInt = 8192
+    anchor: Anchor | None = None
+
+    ADDED = ("anchor",)
+
+    @property
+    def anchor_rows(self) -> int:
+        return self.anchor.rows or math.ceil(self.batch_size / 8) if self.anchor else 0
+
+    def content(self) -> dict[str, Any]:
+        """An anchor's data counts by its content, which is in the name of its lessons."""
+        if self.anchor is None:
+            return super().content()
+        anchor = {"kind": self.anchor.kind, "weight": float(self.anchor.weight), "rows": self.anchor_rows}
+        return super().content() | {"anchor": anchor}
+
+
+class Repair(Sft):
+    """Further training of a checkpoint, towards its own replies on the task and the base's on general text."""
+
+    algorithm = "repair"
+
+    steps: PositiveInt | None = 48
+    batch_size: PositiveInt = 8
+    anchor: Anchor | None = Anchor(rows=2)
+    prompts: DataSettings | None = None
+    """The task's. By default those of the sweep's `data`, or else of its targets."""
+
+    def content(self) -> dict[str, Any]:
+        return {name: value for name, value in super().content().items() if name != "prompts"} | {"repair": True}
 
 
 class Grpo(Train):

@@ -1,27 +1,65 @@
-"""Supervised fine-tuning: the mean cross-entropy of the whole batch's response tokens."""
+"""Supervised fine-tuning: the mean loss over a batch's response tokens, plus that over an anchor's, weighted."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from arena_ray.models.chat import Transcript
-from arena_ray.training.learner import Learner
+from arena_ray.training.learner import Learner, Pass
+from arena_ray.training.lessons import Lesson, Teacher, divergence
 
 
-def cross_entropy(logprobs: Tensor, chunk: slice) -> Tensor:
-    return -logprobs
+@dataclass(frozen=True)
+class AnchorTerm:
+    lessons_of_step: Callable[[int], Sequence[Lesson]]
+    weight: float
 
 
 class SftObjective:
-    def __init__(self, learner: Learner, transcripts: Callable[[int], Sequence[Transcript]]) -> None:
-        self._learner, self._transcripts = learner, transcripts
+    """A row is transcripts to imitate or, in a repair, lessons of the tuned model's."""
+
+    def __init__(
+        self, learner: Learner, row: Callable[[int], Sequence[Transcript | Lesson]], anchor: AnchorTerm | None = None
+    ) -> None:
+        self._learner, self._row, self._anchor = learner, row, anchor
 
     def step(self, step: int, rows: Sequence[int], rate: float) -> dict[str, float]:
-        batch = [transcript for row in rows for transcript in self._transcripts(row)]
-        tokens = sum(end - start for transcript in batch for start, end in transcript.spans)
-        passes = [([batch[index] for index in indices], cross_entropy) for indices in self._learner.deal(batch)]
-        return self._learner.update(passes, tokens, rate) | {"tokens": sum(len(one.tokens) for one in batch)}
+        """Both terms share their passes, which on a small batch costs far less than passes of their own."""
+        task = [one if isinstance(one, Lesson) else Lesson(one) for row in rows for one in self._row(row)]
+        anchors = self._anchor.lessons_of_step(step) if self._anchor else ()
+        tokens, anchor_tokens = (sum(len(one.transcript.supervised) for one in term) for term in (task, anchors))
+        anchor_weight = self._anchor.weight * tokens / anchor_tokens if self._anchor else 0.0
+        lessons, weights = [*task, *anchors], [1.0] * len(task) + [anchor_weight] * len(anchors)
+        self._sums = torch.zeros(2, device=self._learner.model.device)  # of the task's losses and of the anchor's
+        passes = [
+            self._pass([lessons[i] for i in indices], [(weights[i], i >= len(task)) for i in indices])
+            for indices in self._learner.deal([one.transcript for one in lessons])
+        ]
+        metrics = self._learner.update(passes, tokens, rate)
+        if self._anchor:
+            of_task, of_anchor = self._learner.ranks.sum(self._sums).tolist()
+            metrics |= {"loss": of_task / tokens, "anchor_loss": of_anchor / anchor_tokens}
+        return metrics | {"tokens": sum(len(one.transcript.tokens) for one in lessons)}
+
+    def _pass(self, lessons: Sequence[Lesson], terms: Sequence[tuple[float, bool]]) -> Pass:
+        """`terms` gives each lesson's weight, and whether it is an anchor's."""
+        batch, device = [one.transcript for one in lessons], self._learner.model.device
+        lengths = torch.tensor([len(one.supervised) for one in batch], dtype=torch.long)
+        weights, is_anchor = torch.tensor(terms).view(-1, 2).repeat_interleave(lengths, 0).to(device).unbind(1)
+        targets = probabilities = None
+        if k := max((one.teacher.tokens.shape[1] for one in lessons if one.teacher), default=0):
+            teachers = [one.teacher or Teacher.sure_of(one.transcript, k) for one in lessons]
+            targets = torch.cat([teacher.tokens for teacher in teachers])
+            probabilities = torch.cat([teacher.probabilities for teacher in teachers]).to(device)
+
+        def loss(logprobs: Tensor, chunk: slice) -> Tensor:
+            losses = -logprobs if probabilities is None else divergence(probabilities[chunk], logprobs)
+            self._sums.index_add_(0, is_anchor[chunk].long(), losses.detach())
+            return weights[chunk] * losses
+
+        return Pass(batch, loss, targets)
 
 
 def validation_loss(learner: Learner, batch: Sequence[Transcript]) -> float:

@@ -38,7 +38,7 @@ class Snapshots:
                 "format": FORMAT,
                 "base": job.base.name,
                 "base_digest": job.base_digest,
-                "algorithm": job.settings.algorithm,
+                "algorithm": job.algorithm,
                 "method": job.method_name,
                 "params": job.method.content(),
                 "train": job.settings.content(),

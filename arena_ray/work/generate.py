@@ -41,13 +41,13 @@ class Generator:
     """An engine that becomes one point after another."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        self.engine, self._base = spec.start(), Weights.of_model(spec.base.folder())
+        self.engine, self.base = spec.start(), Weights.of_model(spec.base.folder())
         self.rounding_error = 0.0
         self._renderers: dict[str, Renderer] = {}
 
     def become(self, model: PointModel) -> Renderer:
         if self.engine.version != model.key:
-            self.rounding_error = model.load_into(self.engine, self._base, model.updates(self._base)).rounding_error
+            self.rounding_error = model.load_into(self.engine, self.base, model.updates(self.base)).rounding_error
         if model.chat.key not in self._renderers:
             self._renderers[model.chat.key] = Renderer(model.chat)
         return self._renderers[model.chat.key]
@@ -65,13 +65,15 @@ class Generator:
             stop_reason = "length" if completion.truncated else "stop"
             yield Reply(*place, *texts, len(completion.tokens), stop_reason, fmean(completion.logprobs))
 
-    def scored(self, groups: Sequence[Sequence[Transcript]]) -> list[list[Scored]]:
+    def scored(self, groups: Sequence[Sequence[Transcript]], top_k: int = 0) -> list[list[Scored]]:
         """The supervised tokens of each question's transcripts."""
         flat = [transcript for group in groups for transcript in group]
-        scores = iter(self.engine.score([one.tokens for one in flat], [one.spans[0][0] for one in flat]))
+        scores = iter(self.engine.score([one.tokens for one in flat], [one.spans[0][0] for one in flat], top_k))
 
         def supervised(one: Transcript, scored: Scored) -> Scored:
-            return Scored([scored.logprobs[position - one.spans[0][0]] for position in one.supervised], scored.greedy)
+            places = [position - one.spans[0][0] for position in one.supervised]
+            top = scored.top and (scored.top[0][places], scored.top[1][places])
+            return Scored([scored.logprobs[place] for place in places], scored.greedy, top)
 
         return [[supervised(one, next(scores)) for one in group] for group in groups]
 
@@ -103,10 +105,9 @@ class Generator:
 
 @dataclass(frozen=True)
 class EngineWork(Work[Generator]):
-    """What a point's engine does with a shard."""
+    """What an engine does as one point."""
 
     model: PointModel
-    shard: Shard
 
     runs_on = "engine"
 
@@ -126,7 +127,12 @@ class EngineWork(Work[Generator]):
         yield Generator(self.model.engine)
 
 
-class Generation(EngineWork):
+@dataclass(frozen=True)
+class ShardWork(EngineWork):
+    shard: Shard
+
+
+class Generation(ShardWork):
     @property
     def name(self) -> str:
         return f"generations/{self.model.key}/{self.shard.prompts_key}.parquet"

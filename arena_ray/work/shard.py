@@ -41,17 +41,25 @@ class Shard:
     seed: int
 
     def save(self, store: Store, questions: Sequence[Example]) -> None:
-        if store.read_json(_name(self.key)) is None:
-            store.write_json(_name(self.key), {"questions": [[as_data(x.messages), x.gold] for x in questions]})
+        save_questions(store, self.key, questions)
 
     def questions(self, store: Store) -> list[Question]:
-        if (found := stored_questions(store, self.key)) is None:
-            raise ArenaError(f"{store.address(_name(self.key))} is missing or torn")
-        return found
+        return required_questions(store, self.key)
 
 
 def _name(shard_key: str) -> str:
     return f"questions/{shard_key}.json"
+
+
+def save_questions(store: Store, key: str, questions: Sequence[Example | Question]) -> None:
+    if store.read_json(_name(key)) is None:
+        store.write_json(_name(key), {"questions": [[as_data(x.messages), x.gold] for x in questions]})
+
+
+def required_questions(store: Store, key: str) -> list[Question]:
+    if (found := stored_questions(store, key)) is None:
+        raise ArenaError(f"{store.address(_name(key))} is missing or torn")
+    return found
 
 
 def stored_questions(store: Store, shard_key: str) -> list[Question] | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import Method
@@ -14,7 +15,7 @@ from arena_ray.training.examples import length_limit
 from arena_ray.training.job import Job
 from arena_ray.training.loop import OnStep, train
 from arena_ray.training.rollout import Sampler
-from arena_ray.training.settings import Grpo, Train
+from arena_ray.training.settings import Grpo, Repair, Train
 from arena_ray.updates.merge import rounding_in
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.rollout_engine import RolloutEngine
@@ -43,12 +44,18 @@ def training_key(
     engine: EngineSpec,
     seed: int | None,
     start_key: str | None,
+    anchor_key: str | None = None,
 ) -> str:
-    """`start` and `reward` count by their content, and the engine only where it samples."""
+    """`start`, `reward` and an anchor's data count by their content, and the engine only where it samples."""
     content = {name: value for name, value in settings.content().items() if name not in ("start", "reward")}
     sampling = (engine.kind, engine.dtype, data.grader.key, *rounding_in(engine.dtype)) if data.grader else None
     examples = examples_key(data, chat, settings)
-    return key_of(RECIPE, base_digest, examples, method_code, method.content(), content, seed, sampling, start_key)
+    parts = base_digest, examples, method_code, method.content(), content, seed, sampling, start_key
+    return key_of(RECIPE, *parts, *filter(None, [anchor_key]))
+
+
+def repair_key(start_key: str, lessons_key: str, anchor_key: str | None, settings: Repair, seed: int | None) -> str:
+    return key_of(RECIPE, start_key, lessons_key, anchor_key, settings.content(), seed)
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,8 @@ class TrainingTools:
 class Training(Work[TrainingTools]):
     job: Job
     engine: EngineSpec
+    prerequisites: tuple[Work[Any], ...] = ()
+    """The run that it starts from, and its lessons."""
 
     runs_on = "workers"
 
@@ -70,8 +79,8 @@ class Training(Work[TrainingTools]):
         return self.job.checkpoint_name()
 
     @property
-    def needs(self) -> "tuple[Training, ...]":
-        return (replace(self, job=self.job.start),) if isinstance(self.job.start, Job) else ()
+    def needs(self) -> tuple[Work[Any], ...]:
+        return self.prerequisites
 
     @property
     def rollout_engine(self) -> EngineSpec | None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import Message
 from arena_ray.store.files import Store
-from arena_ray.work.generate import EngineWork, Generator
+from arena_ray.work.generate import Generator, ShardWork
 from arena_ray.work.shard import Question
 
 RECIPE = 1
@@ -20,7 +20,7 @@ def probabilities_name(point_key: str, shard_key: str) -> str:
     return f"probabilities/{point_key}/{shard_key}-{RECIPE}.parquet"
 
 
-class Weighing(EngineWork):
+class Weighing(ShardWork):
     """A label's is that of the whole reply. An option's is that of its letter among all, stated with no reasoning."""
 
     @property

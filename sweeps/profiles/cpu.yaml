@@ -11,6 +11,7 @@ grpo:
   steps: 16
   max_response_tokens: 48
   checkpoint_every: 4
+lessons: {count: 256, prompt_tokens: 20, reply_tokens: 28}
 engine: transformers
 eval: {limit: 48, max_tokens: 256, samples: 2, shard_size: 64, probe_prompts: 8, probe_tokens: 16}
 resources: {trials: 2, engines: 2}

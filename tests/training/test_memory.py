@@ -12,9 +12,8 @@ from arena_ray.models import packing
 from arena_ray.models.chat import Transcript
 from arena_ray.models.layout import ModelLayout
 from arena_ray.training import head, memory
-from arena_ray.training.learner import Learner
+from arena_ray.training.learner import Learner, Pass
 from arena_ray.training.settings import Sft
-from arena_ray.training.sft import cross_entropy
 from arena_ray.updates import Dense, LowRank, Rescaled, Rotation
 from arena_ray.updates.merge import Merge
 from live_bytes import LiveBytes
@@ -38,7 +37,7 @@ def measured_peak(method, config, recomputed):
         for parameter in tiny.trainable(model):  # as from an earlier pass of the same step
             parameter.grad = torch.zeros_like(parameter)
         live.peak = live.now
-        learner._pass(BATCH, cross_entropy, TOKENS)
+        learner._pass(Pass(BATCH, lambda logprobs, chunk: -logprobs), TOKENS)
     del moments
     return live.peak, learner.trainable_params
 

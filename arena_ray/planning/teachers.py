@@ -1,0 +1,76 @@
+"""What the teachers of anchors and repairs are given to read. None of it is a question that reports a result."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from arena_ray.errors import InputError
+from arena_ray.models.message import Message
+from arena_ray.models.raw_text import is_raw
+from arena_ray.planning.finder import Finder
+from arena_ray.tasks.overlap import occurrences
+from arena_ray.tasks.task import Benchmark, DataSettings, Example
+from arena_ray.work.teach import Conversations
+
+
+@dataclass(frozen=True)
+class Material:
+    conversations: Conversations
+    remark: str | None = None
+    """What its user should know."""
+
+
+def anchor_material(finder: Finder, domain: str, data: DataSettings | None) -> Material:
+    """Without data, the questions that the base must not write. They are of whole files, so no `limit` renames them."""
+    questions = [x.question for benchmark in _benchmarks(finder, domain) for x in benchmark.questions + benchmark.spare]
+    if data is None:
+        return Material(Conversations(tuple((Message("user", text),) for text in sorted(set(questions)))))
+    rows = finder.task(data).conversations()
+    kept = _apart_from(questions, rows, f"the anchor's data {data.name or data.path}")
+    remark = f"{data.name or data.path}: {len(rows) - len(kept)} rows ask a benchmark's question, and anchor nothing"
+    chats = tuple(row.messages for row in kept[: finder.sweep.lessons.count])
+    return Material(Conversations(chats), remark if len(kept) < len(rows) else None)
+
+
+def repair_material(finder: Finder, domain: str, prompts: DataSettings | None) -> Material:
+    """The task's prompts: the given ones, else the sweep's `data`, else the targets' rows that are not asked."""
+    questions = [x.question for benchmark in _benchmarks(finder, domain) for x in benchmark.questions]
+    remark, targets = None, finder.benchmarks(domain)["target"]
+    if not targets:
+        raise InputError("a repair needs a target, to show how much of the gain it keeps")
+    if data := prompts or (finder.domain(domain).data if finder.sweep.methods or finder.sweep.data else None):
+        rows = _apart_from(questions, finder.task(data).conversations(), f"{data.name or data.path}")
+    else:
+        rows, remark = _of_targets(targets)
+    chats = [_without_reply(row.messages) for row in rows[: finder.sweep.lessons.count]]
+    return Material(Conversations(tuple(chats)), remark)
+
+
+def _benchmarks(finder: Finder, domain: str) -> list[Benchmark]:
+    return [benchmark for group in finder.benchmarks(domain).values() for benchmark in group]
+
+
+def _of_targets(targets: Sequence[Benchmark]) -> tuple[list[Example], str | None]:
+    if any(is_raw(target.questions[0].messages) for target in targets):
+        raise InputError("a repair cannot take its prompts from a harness task: give --prompts, or repair.prompts")
+    halves = [(target.questions, (len(target.questions) + 1) // 2) for target in targets]
+    selecting = [question for questions, half in halves for question in questions[:half]]
+    rows, remark = [row for target in targets for row in target.spare], None
+    if len(rows) < len(selecting):
+        rows += selecting
+        remark = (
+            "The target has few rows to spare, so the repair also trains on the prompts that choose the winner, "
+            "without their answers. The reported gain is on the other questions. --prompts avoids this."
+        )
+    reporting = [question.question for questions, half in halves for question in questions[half:]]
+    return _apart_from(reporting, rows, "the target"), remark
+
+
+def _apart_from(questions: Iterable[str], rows: Sequence[Example], what: str) -> list[Example]:
+    asked = {place for place, _ in occurrences(questions, [row.question for row in rows])}
+    if len(asked) == len(rows):
+        raise InputError(f"every row of {what} asks a benchmark's question, so none can be trained on")
+    return [row for place, row in enumerate(rows) if place not in asked]
+
+
+def _without_reply(chat: tuple[Message, ...]) -> tuple[Message, ...]:
+    return chat[: max(place for place, turn in enumerate(chat) if turn.role != "assistant") + 1]

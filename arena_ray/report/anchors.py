@@ -1,0 +1,50 @@
+"""What each anchor and repair cost and saved, against the same training without it."""
+
+from math import nan
+from statistics import fmean
+
+from arena_ray.analysis.intervals import difference
+from arena_ray.planning.plan import ROLES
+from arena_ray.report.formats import Table
+from arena_ray.report.naming import interval, number, trial_name
+from arena_ray.scoring.decision import Seeds
+from arena_ray.scoring.results import ArenaResults
+from arena_ray.scoring.scorer import Change
+
+_HEADER = ["trial", "against", "target", "95%", "general", "95%", "KL with", "KL without", "training time"]
+_NOTE = (
+    "Both are at alpha 1. Target and general are the anchored model's scores less the other's, on the questions that "
+    "both have answered. KL is from the base, on general prompts. The time is that of the training steps, as a share "
+    "of the other's. It leaves out writing the lessons, and is only fair if both ran under the same load."
+)
+
+
+def anchor_costs(results: ArenaResults) -> Table | None:
+    scored = {row.point for row in results.rows if row.status == "ok"}
+    whole: dict[str, Seeds] = {}
+    for group in results.arena.pooled_points():
+        if seeds := [(trial, x) for trial, x in group if x.alpha == 1 and x.step is None and x.key in scored]:
+            whole[seeds[0][0].experiment] = seeds
+    rows = [
+        _row(results, seeds, whole[plain]) for seeds in whole.values() if (plain := seeds[0][0].unanchored) in whole
+    ]
+    return Table("anchors", "What each anchor cost and saved", _HEADER, rows, _NOTE) if rows else None
+
+
+def _row(results: ArenaResults, anchored: Seeds, plain: Seeds) -> list[str]:
+    scorer, pair = results.scorer, [results.pooled_row(seeds) for seeds in (anchored, plain)]
+    ours, theirs = (scorer.answers(*(point.key for _, point in seeds)) for seeds in (anchored, plain))
+    cells = list(map(trial_name, pair))
+    for role in ROLES:
+        terms = scorer.terms(results.arena.of_role(role))
+        change = Change.of(difference(ours, theirs, terms)) if terms else Change()
+        cells += [number(change.value, "+.1f"), interval(change)]
+    cells += [number(row.general_probe.kl, ".3f") for row in pair]
+    seconds, without = _seconds(results, anchored), _seconds(results, plain)
+    added = seconds / without - (not anchored[0][0].is_repair) if without else nan
+    return [*cells, number(added, "+.0%") or f"{seconds:.0f} s"]
+
+
+def _seconds(results: ArenaResults, seeds: Seeds) -> float:
+    """0 for a checkpoint from elsewhere."""
+    return fmean(sum(step["seconds"] for step in results.histories[trial.key]) for trial, _ in seeds)
