@@ -23,6 +23,12 @@ class EngineSetup:
     shares_gpu: bool = False
     """A trainer uses the same GPU while the engine sleeps."""
 
+    def context(self) -> int:
+        from transformers import AutoConfig
+
+        config = AutoConfig.from_pretrained(self.folder).get_text_config()
+        return min(self.max_length, getattr(config, "max_position_embeddings", None) or self.max_length)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -56,6 +62,8 @@ class Engine(ABC):
     device: torch.device
     dtype: torch.dtype
     max_length: int
+    takes_disk_form = False
+    """Whether it takes tensors named and fused as a checkpoint's files have them, or as a loaded model has."""
     version: str | None = None
     """Names the weights. It is None before the first load and during one, and then the engine refuses work."""
 
@@ -121,7 +129,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _receive(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
-        """Take tensors under their checkpoint names, and name the parameters that they filled."""
+        """Take some tensors, and name the parameters that they filled."""
 
     @abstractmethod
     def _end_load(self) -> None: ...

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from actors.engine import Engine, EngineSetup, Request, Scored
-from arena_ray.models.decoder import default_device, hidden_states, load_decoder, logits, run_layers
-from arena_ray.models.packing import AttentionRule, Pack, shared_prefix
+from actors.padded_decoding import PaddedDecoder
+from actors.sampling import Sampler
+from arena_ray.models.decoder import default_device, hidden_states, is_packed, lay_out, load_decoder, logits, run_layers
+from arena_ray.models.packing import AttentionRule, Pack, padded_batches, shared_prefix
 
 CACHE_TOKENS = 32768
 SCORE_TOKENS = 2048
@@ -56,19 +58,6 @@ class KeyValueCache:
         return order
 
 
-def sample(scores: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Draw by the inverse of each row's distribution function, so that a row's draw depends on no other row."""
-    greedy = temperatures == 0
-    logprobs = (scores / temperatures.masked_fill(greedy, 1)[:, None]).log_softmax(-1)
-    if greedy.all():
-        tokens = logprobs.argmax(-1)
-    else:
-        mass = logprobs.exp().cumsum(-1)
-        tokens = torch.searchsorted(mass, (1 - uniforms[:, None]) * mass[:, -1:])[:, 0].clamp(max=mass.shape[1] - 1)
-        tokens[greedy] = logprobs[greedy].argmax(-1)
-    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
-
-
 def _batches(sizes: Sequence[int], order: Iterable[int], budget: int) -> Iterator[list[int]]:
     batch: list[int] = []
     for index in order:
@@ -84,7 +73,8 @@ class TransformersEngine(Engine):
     def __init__(self, setup: EngineSetup) -> None:
         self.device, self.dtype = default_device(), getattr(torch, setup.dtype)
         self.model = load_decoder(setup.folder, self.dtype, self.device, **setup.config).requires_grad_(False)
-        self.max_length = min(setup.max_length, self.model.config.max_position_embeddings)
+        self.max_length = setup.context()
+        self._padded = None if is_packed(self.model) else PaddedDecoder(self.model)
 
     def sleep(self) -> None:
         super().sleep()
@@ -113,8 +103,11 @@ class TransformersEngine(Engine):
     def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]:
         sizes = [len(request.prompt) + request.max_tokens for request in requests]
         order = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
-        for batch in _batches(sizes, order, CACHE_TOKENS):
-            for row, tokens, logprobs in self._decode([requests[index] for index in batch]):
+        decode = self._padded.decode if self._padded else self._decode
+        for batch in (
+            self._padded.batches(requests, CACHE_TOKENS) if self._padded else _batches(sizes, order, CACHE_TOKENS)
+        ):
+            for row, tokens, logprobs in decode([requests[index] for index in batch]):
                 yield batch[row], tokens, logprobs
 
     @torch.inference_mode()
@@ -122,21 +115,11 @@ class TransformersEngine(Engine):
         pack = Pack([request.prompt for request in requests], self.device)
         cache = KeyValueCache(pack, max(len(request.prompt) + request.max_tokens for request in requests))
         hidden = run_layers(self.model, pack.tokens, pack.positions, cache)[0, [int(path[-1]) for path in pack.paths]]
-        generators = [torch.Generator().manual_seed(request.seed) for request in requests]
-        replies: list[tuple[list[int], list[float]]] = [([], []) for _ in requests]
-        live = list(range(len(requests)))
+        sampler, live = Sampler(requests), list(range(len(requests)))
         while True:
-            temperatures = torch.tensor([float(requests[index].temperature) for index in live], device=self.device)
-            uniforms = torch.cat([torch.rand(1, generator=generators[index]) for index in live]).to(self.device)
-            tokens, logprobs = sample(self._logits(hidden), temperatures, uniforms)
-            going = []
-            for row, (index, token, logprob) in enumerate(zip(live, tokens.tolist(), logprobs.tolist(), strict=True)):
-                replies[index][0].append(token)
-                replies[index][1].append(logprob)
-                if token in requests[index].stop or len(replies[index][0]) == requests[index].max_tokens:
-                    yield index, *replies[index]
-                else:
-                    going.append(row)
+            tokens = sampler.draw(self._logits(hidden), live)
+            yield from ((index, *sampler.replies[index]) for index in live if sampler.has_ended(index))
+            going = [row for row, index in enumerate(live) if not sampler.has_ended(index)]
             if not going:
                 return
             rows = cache.keep(going)
@@ -146,8 +129,9 @@ class TransformersEngine(Engine):
     @torch.inference_mode()
     def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int], top_k: int) -> list[Scored]:
         scores = {}
-        for batch in _packs(sequences, SCORE_TOKENS):
-            pack = Pack([sequences[index][:-1] for index in batch], self.device)
+        lengths = list(map(len, sequences))
+        for batch in padded_batches(lengths, SCORE_TOKENS) if self._padded else _packs(sequences, SCORE_TOKENS):
+            pack = lay_out(self.model, [sequences[index][:-1] for index in batch])
             slots = [path[starts[index] - 1 :] for path, index in zip(pack.paths, batch, strict=True)]
             targets = torch.tensor([token for index in batch for token in sequences[index][starts[index] :]])
             hidden = hidden_states(self.model, pack)[torch.cat(slots)]

@@ -15,14 +15,15 @@ CPU_CACHE_BYTES = 2**31
 
 
 class VllmEngine(Engine):
+    takes_disk_form = True
+
     def __init__(self, setup: EngineSetup) -> None:
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        from transformers import AutoConfig
         from vllm import LLM
 
         self.device, self.dtype = default_device(), getattr(torch, setup.dtype)
-        self.max_length = min(setup.max_length, AutoConfig.from_pretrained(setup.folder).max_position_embeddings)
+        self.max_length = setup.context()
         self._sleeps = setup.shares_gpu and self.device.type == "cuda"
         self._asleep = False
         options: dict[str, Any] = {"gpu_memory_utilization": 0.85}
@@ -41,6 +42,7 @@ class VllmEngine(Engine):
             hf_overrides=setup.config,
             load_format="dummy",
             skip_tokenizer_init=True,
+            language_model_only=True,
             generation_config="vllm",  # no sampling defaults from the model's folder
             logprobs_mode="processed_logprobs",
             max_logprobs=-1,
@@ -96,9 +98,10 @@ class VllmEngine(Engine):
         else:
             with self._configured():
                 finalize_layerwise_reload(self._model, model_config)
-        if self.device.type == "cpu" and model_config.hf_config.tie_word_embeddings:
+        if self.device.type == "cpu" and model_config.hf_text_config.tie_word_embeddings:
             # The CPU kernels keep a packed copy of the head, which new embeddings do not reach.
-            self._model.lm_head.quant_method.process_weights_after_loading(self._model.lm_head)
+            head = getattr(self._model, "language_model", self._model).lm_head
+            head.quant_method.process_weights_after_loading(head)
         if self._asleep:
             torch.cuda.empty_cache()
             self._llm.wake_up()

@@ -68,10 +68,12 @@ def compare(a: str, b: str, *, storage: StrPath | None = None) -> Comparison:
 def read_updates(checkpoint: StrPath, *, base: StrPath | None = None) -> dict[str, Update]:
     """What training did, by tensor name. `update.delta(weight)` is the change; `update.apply(weight)` the result."""
     from arena_ray.checkpoints.checkpoint import Checkpoint
+    from arena_ray.updates.update import Transposed
 
     opened = Checkpoint.open(fspath(checkpoint), _text(base))
     opened.verify()
-    return opened.updates()
+    transposed = (base_weights := opened.base_weights()).layout.transposed
+    return {name: Transposed(x) if name in transposed else x for name, x in opened.updates(base=base_weights).items()}
 
 
 def apply_variant(

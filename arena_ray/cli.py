@@ -227,11 +227,12 @@ def score(
     ],
     file: Annotated[Path, Argument(help="Rows with `response` and the grader's gold fields.")],
     out: Annotated[Path | None, Option(help="Write a JSON line for each row.")] = None,
+    protocol: Annotated[str, Option(help="arena for our rules, or release for those of the paper's code.")] = "arena",
 ) -> None:
     """Grade saved responses."""
     from arena_ray.commands.score import run
 
-    print(json.dumps(run(grader, file, out)))
+    print(json.dumps(run(grader, file, out, protocol)))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from arena_ray.doctor.numerics import step
 from arena_ray.doctor.specimen import in_dtype, random_model, random_rows, seconds_of
 from arena_ray.methods import METHODS
-from arena_ray.models.decoder import default_device, use_packing
+from arena_ray.models.decoder import default_device, make_ready
 from arena_ray.models.layout import ModelLayout
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
@@ -63,7 +63,7 @@ def figures(batches, seconds, first_loss):
 
 def time_ours(name, shape, batches, tokens):
     """Also returns the FLOP of the products with frozen weights, which no step can avoid."""
-    model, settings = use_packing(new_model(shape)), Sft(dtype="bfloat16", micro_batch_tokens=tokens)
+    model, settings = make_ready(new_model(shape)), Sft(dtype="bfloat16", micro_batch_tokens=tokens)
     learner = Learner(model, METHODS[name]().for_rl(), settings, STEPS)
     loss = step(learner, batches[0])["loss"]
     seconds = sum(seconds_of(partial(step, learner, rows)) for rows in batches[1:])

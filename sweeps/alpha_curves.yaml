@@ -6,6 +6,7 @@ methods:
   - {name: lora, rank: [8, 32]}
   - {name: miss, rank: [8, 64]}
   - {name: adalora, rank: 8}
+  - {name: dora, rank: 8}
 variants:
   - {name: interpolate, path: strength, alpha: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]}
 profiles:

@@ -1,8 +1,9 @@
-# LoRA against OFT, each at three amounts of its update.
+# LoRA, OFT, and LoRA with an anchor, each at three amounts of its update.
 domain: math
 methods:
   - {name: lora, rank: 8}
   - {name: oft, block_size: 32}
+  - {name: lora, rank: 8, train: {anchor: kl}}
 variants:
   - {name: interpolate, alpha: [0.25, 0.5, 1.0]}
 eval: {race: true}
@@ -11,6 +12,7 @@ profiles:
     methods:
       - {name: lora, rank: 8, train: {lr: 2e-3}}
       - {name: oft, block_size: 32, train: {lr: 4e-4}}
+      - {name: lora, rank: 8, train: {lr: 2e-3, anchor: kl}}
     domains: {math: {target: [word_problems_large]}}
     general: [facts_large, instructions_large, puzzles_large]
     eval: {limit: null}

@@ -1,6 +1,7 @@
 # The paper's Figure 6: the checkpoints of a run beside the interpolation path to its end.
 domain: math
 methods:
+  - {name: full}
   - {name: oft, block_size: 32}
   - {name: lora, rank: 8}
 train: {eval_steps: [20, 50, 100, 195, 390, 585]}
@@ -11,6 +12,7 @@ profiles:
     train: {eval_steps: [8, 16, 32, 64]}
   cpu:
     methods:
+      - {name: full}
       - {name: oft, block_size: 32}
       - {name: lora, rank: 8, train: {lr: 1e-3}}
     train: {eval_steps: [2, 4, 8]}

@@ -41,7 +41,14 @@ TRAIN = {
 SECTIONS = {
     "sft": (
         Sft,
-        TRAIN | {"max_length": (99, EVERYTHING), "schedule": ("constant", EVERYTHING), "anchor": ("kl", EVERYTHING)},
+        TRAIN
+        | {
+            "max_length": (99, EVERYTHING),
+            "schedule": ("constant", EVERYTHING),
+            "anchor": ("kl", EVERYTHING),
+            "quantize": ("nf4", EVERYTHING),
+            "loss": ("pairs", EVERYTHING),
+        },
     ),
     "grpo": (
         Grpo,
@@ -123,6 +130,8 @@ SECTIONS = {
             "name": ("other", NOTHING),
             "domain": ("other", NOTHING),
             "published": (True, NOTHING),
+            "revisions": ({"some/model": "main"}, NOTHING),  # what is read then counts by its content
+            "protocol": ("release", EVERYTHING),
             "model": ("other_model", EVERYTHING),
             "seed": (4, EVERYTHING),
             "algorithm": ("grpo", EVERYTHING),
@@ -225,13 +234,18 @@ def test_every_setting_of_an_anchor_decides_an_anchored_run_and_lessons_decide_n
 
 OTHER = {"target_modules": ["q_proj"], "rank": 2, "init_rank": 9, "block_size": 16, "dropout": 0.3, "exact": True}
 OTHER |= {"lora_alpha": 3, "orthogonality": 0.1, "d_initial": 0.3, "rslora": True}
+OTHER |= {"lr_ratio": 4, "prune": False, "principal_rank": 3, "starts_at_base": False}
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_every_setting_of_a_method_decides_its_checkpoint(described, name):
     entry = {"name": name, **tiny.SETTINGS[name]}
     before = names(described, {"methods": [entry]})
-    for key in set(METHODS[name].model_fields) - {"full": {"target_modules"}, "adalora": {"rslora"}}.get(name, set()):
+    for key in (
+        set(METHODS[name].model_fields)
+        - {"full": {"target_modules"}, "adalora": {"rslora"}}.get(name, set())
+        - {"experts"}
+    ):
         assert changed(before, names(described, {"methods": [entry | {key: OTHER[key]}]})) == EVERYTHING, key
 
 

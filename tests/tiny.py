@@ -186,8 +186,8 @@ def sweep(base, folder, **changes):
     } | changes
 
 
-def inputs(described, *overrides):
-    finder = Finder(load_config(described, "cpu", overrides))
+def inputs(described, *overrides, profile="cpu"):
+    finder = Finder(load_config(described, profile, overrides))
     return read_inputs(finder, checked_candidates(finder))
 
 
@@ -195,10 +195,10 @@ def plan(described, storage, *overrides):
     return make_plan(inputs(described, *overrides), Store(str(storage)))
 
 
-def prepared(described, storage, *overrides):
+def prepared(described, storage, *overrides, profile="cpu"):
     """A sweep's store, with its questions and training rows in it, and its plan."""
     (store := Store(str(storage))).create()
-    found = inputs(described, *overrides)
+    found = inputs(described, *overrides, profile=profile)
     planned, preflight = make_plan(found, store), Preflight(found, store, lambda text: None)
     for arena in planned.arenas:
         preflight.prepare_arena(arena)

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from arena_ray.analysis import drift
 from arena_ray.models.chat import Transcript
-from arena_ray.models.decoder import hidden_states, logits
-from arena_ray.models.packing import Pack
+from arena_ray.models.decoder import hidden_states, lay_out, logits
 from arena_ray.updates import Updates
 
 MAX_ROWS = 512
@@ -53,12 +52,12 @@ class Probe:
     def __init__(self, model: Any, transcripts: Sequence[Transcript], modules: Sequence[str]) -> None:
         """`model` holds the base's weights now, and a point's when `measure` is called."""
         self._model, self._modules = model, modules
-        self._pack = Pack([transcript.tokens[:-1] for transcript in transcripts], model.device)
+        self._pack = lay_out(model, [transcript.tokens[:-1] for transcript in transcripts])
         pairs = zip(self._pack.paths, transcripts, strict=True)
         self._replies = torch.cat([path[start - 1 : end - 1] for path, one in pairs for start, end in one.spans])
         self._lengths = [len(transcript.supervised) for transcript in transcripts]
         # A first token's activations are far larger than the rest and the same for every text, so they are left out.
-        later = self._pack.positions[0].nonzero()[:, 0]
+        later = self._pack.positions.flatten().nonzero()[:, 0]
         self._rows = later[torch.linspace(0, len(later) - 1, min(MAX_ROWS, len(later))).long()]
         self._base = self._capture()
 

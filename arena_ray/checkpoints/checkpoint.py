@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from arena_ray.checkpoints.new_tokens import read_updates, with_new_tokens
+from arena_ray.checkpoints.trainer_folder import is_checkpoint, saved_steps
 from arena_ray.errors import InputError
 from arena_ray.methods import METHODS, Full, Method, code_of, identify, method_class
 from arena_ray.methods.adapter import ADAPTER_CONFIG
@@ -39,6 +41,8 @@ class Checkpoint:
     method: Method
     manifest: dict[str, Any] = field(default_factory=dict)
     """Empty for a checkpoint that was trained elsewhere."""
+    is_planned: bool = False
+    """Whether it is a job's, which may not exist yet, and so was not opened."""
 
     @classmethod
     def open(
@@ -50,6 +54,8 @@ class Checkpoint:
         """
         source = Source.find(name, data_dir)
         folder = source.folder(weights=False)
+        if not is_checkpoint(folder) and (steps := saved_steps(folder)):
+            source = Source(str(folder := steps[max(steps)]))
         manifest = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
         if manifest:
             check_format(manifest["format"], name)
@@ -60,7 +66,7 @@ class Checkpoint:
         elif (folder / "config.json").exists():
             method_name, method = "full", Full()
         else:
-            raise InputError(f"{name} is no checkpoint: it has neither {ADAPTER_CONFIG} nor config.json")
+            raise InputError(f"{name} is no checkpoint: it has no {ADAPTER_CONFIG}, no config.json and no checkpoint-N")
         if not (chosen := base or named_base(folder) or fallback):
             raise InputError(f"{name} does not say what it was tuned from: give --base")
         try:
@@ -82,7 +88,9 @@ class Checkpoint:
 
     def method_to_continue(self) -> Method:
         """With the settings under which its training can go on. One of ours has them already."""
-        return self.method if self.manifest else self.method.as_in(self.source, self.base_weights())
+        if (base := self.base_weights()).vocabulary:
+            raise InputError(f"{self.source.location} cannot be trained further, because it changed the vocabulary")
+        return self.method if self.manifest else self.method.as_in(self.source, base)
 
     def verify(self) -> None:
         """Refuse a checkpoint that is damaged, that cannot be read exactly, or that was not made from this base."""
@@ -95,19 +103,22 @@ class Checkpoint:
     def digest(self) -> str:
         """A user's method merges by its own code and settings, so they count as well as the tensors."""
         own = [code_of(self.method_name), self.method.content()] if self.method_name not in METHODS else []
-        return key_of(self.source.digest(self.method.checkpoint_files), self.method_name, *own)
+        new_tokens = [tokens.tolist() for tokens, _ in self.base_weights().new_rows.values()]
+        return key_of(self.source.digest(self.method.checkpoint_files), self.method_name, *own, *new_tokens)
 
     def base_weights(self) -> Weights:
-        return Weights.of_model(self.base.folder())
+        """With the tokens that the checkpoint added. One of ours adds none."""
+        base = Weights.of_model(self.base.folder())
+        return base if self.manifest or self.is_planned else with_new_tokens(base, self.base, self.source, self.method)
 
     def updates(self, modules: Collection[str] | None = None, base: Weights | None = None) -> Updates:
         """The update of every weight that training changed, or of the named modules. `base` may be open already."""
-        return self.method.read_checkpoint(self.source, base or self.base_weights(), modules)
+        return read_updates(self.method, self.source, base or self.base_weights(), modules)
 
     def is_tied(self) -> bool:
         """Whether head and embedding are still one."""
         base = self.base_weights()
-        return base.tied and self.method.keeps_head_tied(self.source, base)
+        return base.tied and self.method.keeps_head_tied(self.source, base.before_training or base)
 
     def merge(self, variant: Variant, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Merge:
         base = self.base_weights()
@@ -122,14 +133,18 @@ class Checkpoint:
         return suited
 
     def load_into(self, model: Any, variant: Variant) -> None:
-        base, tensors = self.base_weights(), model.state_dict()
-        for name in base:
-            if not name.endswith("inv_freq") and tuple(getattr(tensors.get(name), "shape", ())) != base.shapes[name]:
-                raise InputError(f"the model has no {name} of {base.shapes[name]}: load the plain base, without peft")
+        """`model` may be the language model alone of a base that has more."""
+        base = self.base_weights()
+        if base.vocabulary:
+            model.resize_token_embeddings(base.vocabulary, mean_resizing=False)
         if base.tied and not self.is_tied():
             head, model.config.tie_word_embeddings = model.get_output_embeddings(), False
             head.weight = torch.nn.Parameter(head.weight.detach().clone())
-            tensors = model.state_dict()
+        tensors = {base.naming.renamed(name): tensor for name, tensor in model.state_dict().items()}
+        tensors |= {name: tensors[name].T for name in base.layout.transposed if name in tensors}
+        for name in (name for name in base if base.is_needed(name) and not name.endswith("inv_freq")):
+            if tuple(getattr(tensors.get(name), "shape", ())) != base.shapes[name]:
+                raise InputError(f"the model has no {name} of {base.shapes[name]}: load the plain base, without peft")
         for name, tensor in self.merge(variant, model.dtype):
             if name in tensors:
                 tensors[name].copy_(tensor)

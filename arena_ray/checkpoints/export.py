@@ -8,7 +8,7 @@ from uuid import uuid4
 import torch
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.checkpoints.prompting import save_chat
+from arena_ray.checkpoints.prompting import save_chat, stop_at_the_end_token
 from arena_ray.checkpoints.stock_adapter import stock_adapter
 from arena_ray.errors import InputError, unknown
 from arena_ray.models.chat import PLAIN
@@ -44,6 +44,7 @@ def export(
                 _write_adapter(checkpoint, suited, draft) if adapter else _write_model(checkpoint, suited, dtype, draft)
             )
             save_chat(checkpoint.chat(), draft)
+            stop_at_the_end_token(checkpoint.chat(), draft)
             (draft / "README.md").write_text(_card(checkpoint, suited, noise), encoding="utf-8")
             draft.rename(out)
     finally:
@@ -59,9 +60,10 @@ def _write_adapter(checkpoint: Checkpoint, variant: Variant, folder: Path) -> fl
 
 def _write_model(checkpoint: Checkpoint, variant: Variant, dtype: str | None, folder: Path) -> float:
     base, merge = checkpoint.base_weights(), checkpoint.merge(variant, getattr(torch, dtype) if dtype else None)
-    save_model(checked(merge, base.shapes), folder)
-    a_matrix = base[max(base, key=lambda name: len(base.shapes[name]))]
-    save_config(checkpoint.base, dtype or str(a_matrix.dtype).removeprefix("torch."), checkpoint.is_tied(), folder)
+    save_model(base.on_disk(checked(merge, base.shapes)), folder)
+    a_matrix = base[max(filter(base.is_needed, base), key=lambda name: len(base.shapes[name]) == 2)]
+    dtype = dtype or str(a_matrix.dtype).removeprefix("torch.")
+    save_config(checkpoint.base, dtype, checkpoint.is_tied(), folder, base.vocabulary)
     return merge.rounding_error
 
 

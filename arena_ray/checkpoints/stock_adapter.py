@@ -10,7 +10,7 @@ from arena_ray.methods.adapter import PREFIX, Adapter
 from arena_ray.methods.oft import neumann_series
 from arena_ray.methods.peft_method import as_json
 from arena_ray.models.weights import Weights
-from arena_ray.updates import Dense, LowRank, Rescaled, Rotation, Scaling, Updates
+from arena_ray.updates import Dense, LowRank, PerExpert, Rescaled, Rotation, Scaling, Updates
 from arena_ray.updates.update import Partial
 
 Written = tuple[Any, dict[str, torch.Tensor]]
@@ -68,14 +68,20 @@ _WRITERS = {LowRank: _lora, Rescaled: _lora, Rotation: _oft, Scaling: _ia3}
 def stock_adapter(updates: Updates, base: Weights) -> Adapter:
     """Whole tensors that were trained beside the adapter become `modules_to_save`."""
     whole = {n: u for n, u in updates.items() if isinstance(u.whole if isinstance(u, Partial) else u, Dense)}
+    if any(isinstance(update, PerExpert) for update in updates.values()):
+        raise InputError("an adapter on experts is not written again: export it without --adapter")
+    if any(isinstance(update, Rotation) and name in base.layout.transposed for name, update in updates.items()):
+        raise InputError("peft has no OFT for this family's Conv1D modules: export it without --adapter")
     adapted = {n.removesuffix(".weight"): u for n, u in updates.items() if n not in whole and n.endswith(".weight")}
     saved = {name.rpartition(".")[0] for name in whole}
     writers = {_WRITERS.get(type(update)) for update in adapted.values()}
-    if len(writers) != 1 or (write := writers.pop()) is None or saved & set(adapted):
+    stacked = any(experts.name in whole for experts in base.layout.experts)
+    if stacked or len(writers) != 1 or (write := writers.pop()) is None or saved & set(adapted):
         raise InputError("this point is not an adapter that peft has: export it without --adapter")
     config, tensors = write(adapted, base)
     for name in base.shapes:
         if name.rpartition(".")[0] in saved:
             tensors[name] = whole[name].apply(base[name].float()) if name in whole else base[name]
+            tensors[name] = tensors[name].T if name in base.layout.transposed else tensors[name]
     config.modules_to_save, config.task_type = sorted(saved) or None, "CAUSAL_LM"
     return Adapter(as_json(config), {PREFIX + name: tensor for name, tensor in tensors.items()})

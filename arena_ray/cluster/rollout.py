@@ -33,7 +33,7 @@ def _noticing_loss() -> Iterator[None]:
 
 class RolloutActor:
     def __init__(self, spec: EngineSpec) -> None:
-        self._spec = spec
+        self._spec, self.takes_disk_form = spec, spec.takes_disk_form
         self._actor: Any = None
         self.restart()
 

@@ -6,7 +6,7 @@ from arena_ray.checkpoints.checkpoint import named_base
 from arena_ray.config import grid
 from arena_ray.config.loading import Config
 from arena_ray.errors import printable
-from arena_ray.models.source import SMALL_FILES, WEIGHT_FILES, matching
+from arena_ray.models.source import PICKLED_FILES, SMALL_FILES, WEIGHT_FILES, matching
 from arena_ray.planning.finder import Finder
 
 
@@ -19,14 +19,15 @@ def run(config: Config) -> None:
     anchors = [x.anchor for x in trials] + [repair.anchor for repair in repairs]
     taught = [anchor.data for anchor in anchors if anchor] + [repair.prompts for repair in repairs]
     tasks += map(finder.task, {repr(data): data for data in taught if data}.values())
-    outside = [*(x.path for x in sweep.checkpoints), *({getattr(x.train, "start", None) for x in trials} - {"sft"})]
-    names = [*(x.model for x in subjects), sweep.chat.tokenizer, *outside, *(x.base for x in sweep.checkpoints)]
-    names += [named_base(finder.source(x.path).folder(weights=False)) for x in sweep.checkpoints if not x.base]
+    checkpoints = finder.outside()
+    outside = [*(x.path for x in checkpoints), *({getattr(x.train, "start", None) for x in trials} - {"sft"})]
+    names = [*(x.model for x in subjects), sweep.chat.tokenizer, *outside, *(x.base for x in checkpoints)]
+    names += [named_base(finder.source(x.path).folder(weights=False)) for x in checkpoints if not x.base]
     for name in dict.fromkeys(name for name in names if name and "://" not in name):
         if (source := finder.source(name)).commit:
             folder = data_dir / "models" / name
             (draft := folder.with_name(f".{folder.name}")).mkdir(parents=True, exist_ok=True)
-            for file in matching(source.folder(), (*SMALL_FILES, *WEIGHT_FILES, "*.safetensors")):
+            for file in matching(source.published(), (*SMALL_FILES, *WEIGHT_FILES, *PICKLED_FILES, "*.safetensors")):
                 shutil.copyfile(file, draft / file.name)
             (draft / "COMMIT").write_text(f"{source.commit}\n")
             draft.rename(folder)

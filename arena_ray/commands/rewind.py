@@ -51,7 +51,7 @@ def describe(
     chat, profile = checkpoint.chat(), profile or os.environ.get("ARENA_PROFILE")
     gpu = profile is None and torch.cuda.is_available()
     sweep: dict[str, Any] = {
-        "name": f"{'rewind' if repair is None else 'repair'}-{key_of(checkpoint.source.location)[:8]}",
+        "name": f"{'rewind' if repair is None else 'repair'}-{key_of(checkpoint.source.path)[:8]}",
         "model": checkpoint.base.name,
         "domain": "rewind",
         "checkpoints": [{"path": path, "base": checkpoint.base.name, "name": checkpoint.method_name}],

@@ -10,10 +10,10 @@ import numpy as np
 
 from actors.grading import GradingPool
 from arena_ray.analysis.labels import confusions, macro_f1
-from arena_ray.errors import ArenaError, InputError
+from arena_ray.errors import ArenaError, InputError, unknown
 from arena_ray.store.writing import write_whole
 from arena_ray.tasks.files import read_rows
-from arena_ray.tasks.graders import TIME_LIMIT, Grader, Verdict
+from arena_ray.tasks.graders import OF_THE_RELEASE, TIME_LIMIT, Grader, Verdict
 from arena_ray.tasks.graders.batch import grade_all, mean_extras, weight_of
 from arena_ray.tasks.options import with_options
 from arena_ray.tasks.row import RowError, as_text, is_blank
@@ -22,8 +22,12 @@ MAX_PROCESSES = 8
 ROWS_A_PROCESS = 200
 
 
-def run(name: str, file: Path, out: Path | None) -> dict[str, Any]:
-    grader, rows, replies = Grader.named(name), list(read_rows(file)), []
+def run(name: str, file: Path, out: Path | None, protocol: str = "arena") -> dict[str, Any]:
+    if protocol not in ("arena", "release"):
+        raise unknown("protocol", protocol, ("arena", "release"))
+    grader, rows, replies = Grader.named(name, protocol == "release"), list(read_rows(file)), []
+    if protocol == "release" and not grader.of_release:
+        raise InputError(f"the release has no rule for {name}, only for {', '.join(OF_THE_RELEASE)}")
     if not rows:
         raise InputError(f"{file} has no rows")
     if out and (out.resolve() == file.resolve() or not out.parent.is_dir()):

@@ -243,13 +243,15 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
     def trains(algorithm: str) -> list[Train]:
         label = f"{where}.train" if own else "train"
         section = {key: value for key, value in sections[algorithm].items() if (key, value) != ("lr", None)}
-        return _trains(ALGORITHMS[algorithm], {"lr": kind.rates[algorithm]} | section, label, choose)
+        of_protocol = {"loss": "pairs"} if (sweep.protocol, algorithm) == ("release", "sft") else {}
+        return _trains(ALGORITHMS[algorithm], {"lr": kind.rates[algorithm]} | of_protocol | section, label, choose)
 
     common = getattr(sweep, algorithm)
     overridden = [key for key, value in overrides.items() if value is not None or (key != "steps" and common.get(key))]
     unshown = (*Train.MECHANICS, "anchor")  # an anchor is named wherever there is one
     section = {key: value for key, value in sections[algorithm].items() if key != "anchor"}
     varying = [*_axes(ALGORITHMS[algorithm], section, "train"), *overridden]
+    varying += ["quantize"] * (section.get("quantize", "none") != "none")
     shown = tuple(key for key in dict.fromkeys(varying) if key not in unshown)
     methods, settings = _expand(kind, values, where, choose), trains(algorithm)
     require_small(len(group) * len(methods) * len(settings))

@@ -13,6 +13,7 @@ from arena_ray.config.parsing import MAX_CHARACTERS, parse
 from arena_ray.config.schema import Sweep
 from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
+from arena_ray.tasks.catalog import SETS
 from arena_ray.tasks.sources import Locations
 from arena_ray.training.settings import ALGORITHMS
 
@@ -63,7 +64,7 @@ def load_config(
     checked = validate(Sweep, _spelt_out(merged), also=("train", "extends", "profiles"))
     for override in overrides:
         _require_effect(override.partition("=")[0].strip(), checked)
-    return Config(checked, profile_path.stem, Locations(folders, data_dir))
+    return Config(checked, profile_path.stem, Locations(folders, data_dir, checked.revisions))
 
 
 def _require_effect(path: str, sweep: Sweep) -> None:
@@ -169,6 +170,13 @@ def spelt_task(entry: Any) -> Any:
     return {"path" if "/" in entry or "." in entry else "name": entry} if isinstance(entry, str) else entry
 
 
+def _members(entry: Any) -> list[Any]:
+    """Those of a named set of benchmarks, each with the entry's other settings."""
+    if not isinstance(entry, dict) or str(entry.get("name")) not in SETS or {"path", "harness"} & set(entry):
+        return [entry]
+    return [member | {key: value for key, value in entry.items() if key != "name"} for member in SETS[entry["name"]]]
+
+
 def _spelt_out(layer: Layer) -> Layer:
     """A bare name or path stands for a mapping, and a single entry for a list of one."""
 
@@ -179,6 +187,8 @@ def _spelt_out(layer: Layer) -> Layer:
     layer = dict(layer)
     each("target", spelt_task)
     each("general", spelt_task)
+    for key in (key for key in ("target", "general") if layer.get(key)):
+        layer[key] = [one for entry in layer[key] for one in _members(entry)]
     for key, field in (("methods", "name"), ("variants", "name"), ("checkpoints", "path")):
         each(key, lambda entry, field=field: {field: entry} if isinstance(entry, str) else entry)
     if "data" in layer:

@@ -84,6 +84,8 @@ class OutsideCheckpoint(Settings):
     name: str | None = None
     base: str | None = None
     algorithm: Literal["sft", "grpo"] | None = None
+    trajectory: bool = False
+    """For a Trainer's output folder: score each earlier `checkpoint-N` too."""
 
 
 class Sweep(Settings):
@@ -109,6 +111,10 @@ class Sweep(Settings):
     target: tuple[BenchmarkSettings, ...] | None = None
     general: Benchmarks
     chat: ChatSettings = ChatSettings()
+    protocol: Literal["arena", "release"] = "arena"
+    """`release` takes the prompts, the grading and the loss weighting of the paper's own code."""
+    revisions: dict[str, str] = Field(default_factory=dict)
+    """By Hub id, the commit or tag at which a model or a dataset is read."""
     engine: Literal["transformers", "vllm"] = "transformers"
     engine_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     eval: Evaluation = Evaluation()

@@ -14,7 +14,7 @@ from arena_ray.doctor.specimen import in_dtype, random_model, random_rows, secon
 from arena_ray.errors import ArenaError
 from arena_ray.methods import Method
 from arena_ray.models.chat import Transcript
-from arena_ray.models.decoder import default_device, use_packing
+from arena_ray.models.decoder import default_device, make_ready
 from arena_ray.models.weights import Weights
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Train
@@ -35,7 +35,7 @@ def require_close(what: str, gap: float, tolerance: float) -> None:
 
 def new_learner(method: Method, settings: Train, zero: int = 0) -> Learner:
     model = in_dtype(random_model(), method.weights_dtype(settings.dtype))
-    return Learner(use_packing(model), method.for_rl(), settings, 1 + TIMED_STEPS, zero)
+    return Learner(make_ready(model), method.for_rl(), settings, 1 + TIMED_STEPS, zero)
 
 
 def step(learner: Learner, rows: Sequence[Transcript], rate: float = 1e-4) -> dict[str, float]:

@@ -8,6 +8,7 @@ from arena_ray.methods.adalora import AdaLora
 from arena_ray.methods.dora import Dora
 from arena_ray.methods.full import Full
 from arena_ray.methods.ia3 import Ia3
+from arena_ray.methods.keeplora import KeepLora
 from arena_ray.methods.lora import Lora
 from arena_ray.methods.method import Method
 from arena_ray.methods.miss import Miss
@@ -27,6 +28,7 @@ METHODS: dict[str, type[Method]] = {
     "miss": Miss,
     "vera": Vera,
     "ia3": Ia3,
+    "keeplora": KeepLora,
 }
 
 

@@ -25,8 +25,12 @@ class AdaLora(Lora):
     init_rank: PositiveInt | None = None
     """One and a half times the rank by default."""
     orthogonality: NonNegativeFloat = 0.5
+    prune: bool = True
+    """The paper's release never does, and so keeps `init_rank`."""
     rslora: Literal[False] = False
+    experts: Literal[False] = False
 
+    ADDED = (*Lora.ADDED, "prune")
     peft_type = "ADALORA"
     understood = Lora.understood | {
         *("target_r", "init_r", "tinit", "tfinal", "deltaT", "beta1", "beta2", "orth_reg_weight", "total_step")
@@ -72,7 +76,8 @@ class AdaLora(Lora):
         return self.orthogonality * (grams - torch.eye(self.first_rank, device=grams.device)).norm(dim=(1, 2)).mean()
 
     def after_update(self, model: nn.Module, number: int) -> None:
-        _tuner(model).update_and_allocate(number)
+        if self.prune:
+            _tuner(model).update_and_allocate(number)
 
     def state(self, model: nn.Module) -> dict[str, Tensor]:
         tuner = _tuner(model)

@@ -1,6 +1,6 @@
 """DoRA: LoRA gives each row's direction, and a learned magnitude its length."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from arena_ray.methods.adapter import Adapter, Site, stored_name
 from arena_ray.methods.lora import Lora, read_factors
 from arena_ray.models import kernels
 from arena_ray.models.layout import Linear, ModelLayout
+from arena_ray.models.quantised import is_quantised
 from arena_ray.updates import Rescaled, Updates
 
 
@@ -22,6 +23,8 @@ def row_norms(weight: Tensor, base_norms: Tensor, b: Tensor, a: Tensor) -> Tenso
 
 
 class Dora(Lora):
+    experts: Literal[False] = False
+
     def peft_config(self, model: Any, modules: list[str]) -> Any:
         config = super().peft_config(model, modules)
         config.use_dora = True
@@ -29,7 +32,7 @@ class Dora(Lora):
 
     def attach(self, model: Any, modules: list[str]) -> None:
         super().attach(model, modules)
-        for layer in map(model.get_submodule, modules):
+        for layer in () if is_quantised(model) else map(model.get_submodule, modules):
             # peft takes the first norms in the base's dtype; in bf16 the run would not start at the base.
             layer.base_norms = layer.base_layer.weight.float().norm(dim=1)
             layer.lora_magnitude_vector["default"].weight.data = layer.base_norms.clone()

@@ -13,6 +13,8 @@ from arena_ray.models.source import Source, model_files
 from arena_ray.models.weights import Weights, checked, save_config, save_model
 from arena_ray.updates import Dense, Updates
 
+_COMPUTED = ("inv_freq", "attn.bias", "masked_bias", "attention.bias")  # buffers that older checkpoints hold
+
 
 class Full(Method):
     target_modules: None = None
@@ -23,7 +25,8 @@ class Full(Method):
     elastic = False  # restarting a whole model at every change of size would cost more than it gains
 
     def attach(self, model: nn.Module, modules: list[str]) -> None:
-        model.requires_grad_(True)
+        for part in (model.get_decoder(), model.get_output_embeddings()):  # type: ignore[operator]
+            part.requires_grad_(True)
 
     def count(self, layout: ModelLayout) -> int:
         return layout.parameters
@@ -48,7 +51,7 @@ class Full(Method):
         self, model: nn.Module, trained: Iterable[tuple[str, Tensor]], base: Source, folder: Path
     ) -> None:
         weights = Weights.of_model(base.folder())
-        save_model(checked(trained, weights.shapes), folder)
+        save_model(weights.on_disk(weights.completed(checked(trained, weights.shapes))), folder)
         save_config(base, "float32", weights.tied, folder)
 
     def checkpoint_files(self, folder: Path) -> list[Path]:
@@ -61,7 +64,11 @@ class Full(Method):
         return {name: Dense.stored(tuned, name) for name in chosen if name in tuned}
 
     def keeps_head_tied(self, source: Source, base: Weights) -> bool:
-        return Weights.of_model(source.folder()).tied
+        return Weights.of_model(source.folder(), base.layout).tied
+
+    def stored_vocabulary(self, source: Source, base: Weights) -> dict[str, Tensor]:
+        tuned = Weights.of_model(source.folder(), base.layout)
+        return {name: tuned[name] for name in (base.embedding, base.head) if name in tuned}
 
     def count_in_checkpoint(self, source: Source, layout: ModelLayout) -> int:
         return layout.parameters
@@ -70,11 +77,12 @@ class Full(Method):
         return self
 
     def start_from(self, model: Any, source: Source, base: Weights) -> None:
-        tuned = Weights.of_model(source.folder())
+        tuned = Weights.of_model(source.folder(), base.layout)
         if base.tied and not tuned.tied:
             raise InputError(f"{source.location} has a head of its own where its base has none, so it cannot go on")
         for name, parameter in model.named_parameters():
-            parameter.data.copy_(tuned[name])
+            if name in tuned:
+                parameter.data.copy_(tuned[name])
 
 
 def _fitting_weights(source: Source, base: Weights) -> Weights:
@@ -82,9 +90,9 @@ def _fitting_weights(source: Source, base: Weights) -> Weights:
     for key in sorted(ours.keys() & theirs.keys()):
         if ours[key] != theirs[key]:
             raise InputError(f"the base does not fit: its {key} is {theirs[key]}, the checkpoint's {ours[key]}")
-    tuned = Weights.of_model(source.folder())
+    tuned = Weights.of_model(source.folder(), base.layout)
     for name in sorted({*base, *tuned}):
         expected, found = base.shapes.get(name), tuned.shapes.get(name)
-        if expected != found and not name.endswith("inv_freq"):
+        if expected != found and (found or base.is_needed(name)) and not name.endswith(_COMPUTED):
             raise InputError(f"the base does not fit: its {name} is {expected}, the checkpoint's {found}")
     return tuned

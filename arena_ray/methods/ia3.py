@@ -12,7 +12,7 @@ from arena_ray.updates import Scaling, Updates
 
 
 def _scales_inputs(module: str, layout: ModelLayout) -> bool:
-    return module.endswith(f".{layout.linears[-1].kind}")
+    return module.endswith(f".{layout.closing.kind}")
 
 
 class Ia3(PeftMethod):

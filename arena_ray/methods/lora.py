@@ -1,7 +1,7 @@
 """LoRA: dW = (lora_alpha / r) B A."""
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
@@ -10,15 +10,15 @@ from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Site
 from arena_ray.methods.low_rank_method import LowRankMethod
 from arena_ray.models.layout import Linear, ModelLayout
-from arena_ray.updates import LowRank, Updates
+from arena_ray.updates import LowRank, PerExpert, Update, Updates
 
 # The other starts rewrite the base, which the adapter does not record.
 STARTS_FROM_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def _for_module(site: Site, patterns: str, default: str) -> float:
+def _for_module(site: Site, patterns: str, default: str, stack: str = "") -> float:
     overrides = (site.config.get(patterns) or {}).items()
-    return next((v for k, v in overrides if re.fullmatch(rf"(.*\.)?({k})", site.module)), site.config[default])
+    return next((v for k, v in overrides if re.fullmatch(rf"(.*\.)?({k})", site.called + stack)), site.config[default])
 
 
 def read_factors(site: Site) -> LowRank:
@@ -29,8 +29,31 @@ def read_factors(site: Site) -> LowRank:
     rank = _for_module(site, "rank_pattern", "r")
     if not len(a) == b.shape[1] == rank:
         raise InputError(f"adapter_config.json gives {site.module} rank {rank}, but its tensors have rank {len(a)}")
-    divisor = rank**0.5 if site.config.get("use_rslora") else rank
-    return LowRank(b, a, _for_module(site, "alpha_pattern", "lora_alpha") / divisor)
+    return LowRank(b, a, _gain(site, rank))
+
+
+def _gain(site: Site, rank: float, stack: str = "") -> float:
+    return _for_module(site, "alpha_pattern", "lora_alpha", stack) / (
+        rank**0.5 if site.config.get("use_rslora") else rank
+    )
+
+
+def _read_experts(site: Site) -> Updates:
+    """peft wraps the module once for each stack that it adapts, the first stack innermost."""
+    targets, updates = site.config.get("target_parameters") or (), dict[str, Update]()
+    stacks = {
+        x: x.name.removeprefix(site.module) for x in site.base.layout.experts if x.name.startswith(f"{site.module}.")
+    }
+    adapted = [x for x, stack in stacks.items() if any(f".{site.called}{stack}".endswith(f".{y}") for y in targets)]
+    for depth, experts in enumerate(reversed(adapted)):
+        a, b = (site.take("base_layer." * depth + f"lora_{factor}.weight") for factor in "AB")
+        rank = int(_for_module(site, "rank_pattern", "r", stacks[experts]))
+        if not len(a) == b.shape[1] == rank * experts.count:
+            raise InputError(f"the base does not fit: the adapter is not for {experts.count} experts of rank {rank}")
+        a, b = a.unflatten(0, (experts.count, rank)), b.unflatten(1, (rank, experts.count)).permute(2, 0, 1)
+        left, right = (a.mT, b.mT) if experts.transposed else (b, a)
+        updates[experts.name] = PerExpert(left, right, _gain(site, rank, stacks[experts]))
+    return updates
 
 
 class Lora(LowRankMethod):
@@ -40,12 +63,23 @@ class Lora(LowRankMethod):
     dropout: float = Field(0.05, ge=0, lt=1)
     rslora: bool = False
     """Divide `lora_alpha` by the square root of the rank, and not by the rank."""
+    experts: bool = False
+    """Adapt each expert of a mixture as well. They get no dropout."""
+    lr_ratio: PositiveFloat = 1.0
+    """LoRA+: B trains at so many times the learning rate."""
 
-    ADDED = ("rslora",)
+    ADDED: ClassVar[tuple[str, ...]] = ("rslora", "experts", "lr_ratio")
     peft_type = "LORA"
     understood = frozenset(
         {"r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"}
-        | {"init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"}
+        | {
+            "init_lora_weights",
+            "eva_config",
+            "megatron_core",
+            "qalora_group_size",
+            "runtime_config",
+            "target_parameters",
+        }
     )
 
     @property
@@ -63,7 +97,19 @@ class Lora(LowRankMethod):
         from peft import LoraConfig
 
         options = {"lora_dropout": self.dropout, "use_rslora": self.rslora, "target_modules": modules}
+        if self.experts:  # peft takes no dropout then, and the fused forward pass has its own
+            stacks = [experts.name for experts in ModelLayout.of_model(model).experts]
+            options |= {"lora_dropout": 0.0, "target_parameters": stacks}
         return LoraConfig(r=self.rank, lora_alpha=self.numerator, **options)
+
+    def rate_factor(self, parameter: str) -> float:
+        return self.lr_ratio if "lora_B" in parameter else 1.0
+
+    def count(self, layout: ModelLayout) -> int:
+        if self.experts and not layout.experts:
+            raise InputError("lora has `experts: true`, and the model has no experts")
+        stacks = layout.experts if self.experts else ()
+        return super().count(layout) + sum(x.count * self.rank * (x.inputs + x.outputs) for x in stacks)
 
     def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         return self.rank * (linear.inputs + linear.outputs)
@@ -92,4 +138,4 @@ class Lora(LowRankMethod):
         return scale | {"dropout": config.get("lora_dropout")}
 
     def updates(self, site: Site) -> Updates:
-        return {site.weight: read_factors(site)}
+        return {site.weight: read_factors(site)} if site.weight in site.base else _read_experts(site)

@@ -11,8 +11,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from arena_ray.errors import InputError, unknown
-from arena_ray.methods.adapter import ADAPTER_TENSORS, PREFIX, Adapter, Site, base_name, stored_name
+from arena_ray.methods.adapter import Adapter, Site, adapter_file, base_name, stored_name
 from arena_ray.models.layout import Linear, ModelLayout, empty_model
+from arena_ray.models.naming import Fusion
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.settings import Settings
@@ -24,6 +25,12 @@ class WeightLink(Protocol):
 
     def send_adapter(self, version: str) -> float: ...
     def send_weights(self, version: str) -> float: ...
+
+
+class Workers(Protocol):
+    rank: int
+
+    def sum(self, tensor: Tensor) -> Tensor: ...
 
 
 class Method(Settings):
@@ -43,6 +50,8 @@ class Method(Settings):
     """To train on one token: forward, and backward to the inputs."""
     elastic: ClassVar[bool] = True
     """Whether a run may change its number of workers."""
+    quantizes: ClassVar[bool] = False
+    """Whether it can be trained on a base in four bits."""
     shared_tensors: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
@@ -55,7 +64,7 @@ class Method(Settings):
 
     def targets(self, layout: ModelLayout) -> list[Linear]:
         """The modules to adapt. A setting that does not suit them is refused here, before any work."""
-        kinds = {linear.kind for linear in layout.require_dense().linears}
+        kinds = {linear.kind for linear in layout.require_supported().linears}
         chosen = set(self.target_modules or kinds)
         for kind in chosen - kinds - {linear.name for linear in layout.linears}:
             raise unknown("target module", kind, kinds)
@@ -107,6 +116,16 @@ class Method(Settings):
     def for_rl(self) -> "Method":
         """Dropout would make the trainer's policy differ from the sampler's."""
         return self.model_copy(update={"dropout": 0.0}) if "dropout" in type(self).model_fields else self
+
+    def rate_factor(self, parameter: str) -> float:
+        """What multiplies the learning rate for one of its parameters."""
+        return 1.0
+
+    def before_passes(self, model: nn.Module) -> None:
+        """Runs before the forward and backward passes of each update."""
+
+    def after_passes(self, model: nn.Module, workers: Workers) -> None:
+        """Runs after them, while each worker holds its own part of the gradients."""
 
     def penalty(self, model: nn.Module) -> Tensor | None:
         """A term to add to the loss, once per update."""
@@ -161,7 +180,7 @@ class Method(Settings):
                 if not update.fits(base.shapes[name]):
                     raise InputError(f"the base does not fit: the adapter is not for a {name} of {base.shapes[name]}")
             updates |= replaced | adapted
-        return updates
+        return _fused(updates, base)
 
     def write_checkpoint(
         self, model: nn.Module, trained: Iterable[tuple[str, Tensor]], base: Source, folder: Path
@@ -173,15 +192,22 @@ class Method(Settings):
 
     def checkpoint_files(self, folder: Path) -> list[Path]:
         """Those that `read_checkpoint` takes weights from."""
-        return [folder / ADAPTER_TENSORS]
+        return [adapter_file(folder)]
 
     def read_checkpoint(self, source: Source, base: Weights, modules: Collection[str] | None = None) -> Updates:
-        return self.read(Adapter.load(source), base, modules)
+        return self.read(Adapter.load(source, base), base, modules)
 
     def keeps_head_tied(self, source: Source, base: Weights) -> bool:
-        """For a base whose head is its embedding. An adapter on either of them parts the two."""
-        modules = tuple(PREFIX + name.removesuffix("weight") for name in (base.head, base.embedding))
-        return not any(name.startswith(modules) for name in Adapter.load(source).tensors)
+        """For a base whose head is its embedding. An adapter parts the two, unless it changes both alike."""
+        if not (updates := self.read_checkpoint(source, base, [base.layout.embedding, base.layout.head])):
+            return base[base.head].equal(base[base.embedding]) if base.new_rows else True
+        names = base.embedding, base.head
+        return torch.equal(*(updates[x].apply(base[x].float()) if x in updates else base[x].float() for x in names))
+
+    def stored_vocabulary(self, source: Source, base: Weights) -> dict[str, Tensor]:
+        """The embedding and the head, where the checkpoint holds them whole."""
+        tensors, names = Adapter.load(source, base).tensors, (base.embedding, base.head)
+        return {base_name(key): tensors[key] for key in tensors if base_name(key) in names}
 
     def count_in_checkpoint(self, source: Source, layout: ModelLayout) -> int:
         """The number of trainable parameters, as far as a checkpoint from elsewhere shows it."""
@@ -190,11 +216,15 @@ class Method(Settings):
 
     def as_in(self, source: Source, base: Weights) -> "Method":
         """With the modules that a checkpoint from elsewhere adapts, so that it can go on training that."""
-        adapter = Adapter.load(source)
-        adapted = {name.rpartition(".")[0] for name, x in self.read(adapter, base).items() if not isinstance(x, Dense)}
+        adapter = Adapter.load(source, base)
+        adapted = {site.module for site in adapter.sites(base, None, self.shared_tensors) if site.is_adapted}
         odd = sorted(adapted - {linear.name for linear in base.layout.linears})
         if adapter.config.get("peft_type") == "LORA":
-            odd += [option for option in ("rank_pattern", "alpha_pattern") if adapter.config.get(option)]
+            odd += [
+                option
+                for option in ("rank_pattern", "alpha_pattern", "trainable_token_indices")
+                if adapter.config.get(option)
+            ]
         if odd:
             raise InputError(
                 f"{source.location} cannot be trained further, because of its {odd[0]}: "
@@ -206,7 +236,7 @@ class Method(Settings):
 
     def start_from(self, model: Any, source: Source, base: Weights) -> None:
         """Give a prepared model a checkpoint's values. Equal tensors under another scale or map are refused."""
-        adapter = Adapter.load(source)
+        adapter = Adapter.load(source, base)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 parameter.data.copy_(self.trained_tensor(adapter, name))
@@ -226,6 +256,21 @@ class Method(Settings):
         whole = {key: name for key in adapter.tensors if (name := base_name(key)) in base}
         live = {base_name(name): tensor for name, tensor in model.state_dict().items()}
         for key, name in whole.items():
-            live[name].copy_(adapter.tensors[key])
+            live[name].copy_(adapter.tensors[key].T if name in base.layout.transposed else adapter.tensors[key])
         options = {option: x for option, x in adapter.config.items() if option in {"modules_to_save", "bias"}}
         model.kept_whole = Adapter(options if whole else {}, {key: adapter.tensors[key] for key in whole})
+
+
+def _fused(updates: Updates, base: Weights) -> Updates:
+    """An older transformers had a module for each expert. The updates of those become one of their stack."""
+    of_parts = {name: update for name, update in updates.items() if name in base.fusions}
+
+    def tuned(fusion: Fusion, name: str, _: Tensor) -> Tensor:
+        parts = {part: base.files[part].float() for part in fusion.sources}
+        return fusion.to_model(parts | {x: of_parts[x].apply(parts[x]) for x in parts if x in of_parts})[name]
+
+    return {name: update for name, update in updates.items() if name not in of_parts} | {
+        name: Dense(partial(tuned, fusion, name))
+        for fusion in dict.fromkeys(map(base.fusions.__getitem__, of_parts))
+        for name in fusion.shapes(base.files.shapes)
+    }

@@ -23,6 +23,7 @@ class Miss(LowRankMethod):
     rank: PositiveInt = 8
     dropout: float = Field(0.05, ge=0, lt=1)
 
+    quantizes = False
     peft_type = "MISS"
     understood = frozenset({"r", "miss_dropout", "mini_r", "init_weights"})
 

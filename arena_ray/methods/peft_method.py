@@ -12,11 +12,13 @@ from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Adapter
 from arena_ray.methods.method import Method
 from arena_ray.models.layout import Linear, ModelLayout
+from arena_ray.models.quantised import is_quantised
 
 # Options that only choose modules or describe the file: the tensors show their effect.
 _BOOKKEEPING = frozenset(
     {"auto_mapping", "base_model_name_or_path", "bias", "exclude_modules", "inference_mode", "layers_pattern"}
     | {"layers_to_transform", "modules_to_save", "peft_type", "peft_version", "revision", "target_modules", "task_type"}
+    | {"ensure_weight_tying", "fan_in_fan_out", "modules_to_tie", "target_modules_to_tie", "trainable_token_indices"}
 )
 
 
@@ -27,6 +29,7 @@ def as_json(config: Any) -> dict[str, Any]:
 
 class PeftMethod(Method):
     peft_type: ClassVar[str]
+    quantizes = True
     understood: ClassVar[frozenset[str]]
     """The options of `adapter_config.json` that `updates` heeds, or that only affect training."""
 
@@ -73,8 +76,9 @@ class PeftMethod(Method):
         model.__dict__["peft_model"] = get_peft_model(model, config)
 
     def fuse(self, model: nn.Module) -> None:
-        for layer in model.modules():
-            if hasattr(layer, "base_layer"):
+        """A quantised module and a stack of experts keep peft's own."""
+        for layer in () if is_quantised(model) else model.modules():
+            if isinstance(getattr(layer, "base_layer", None), nn.Linear):
                 layer.forward = partial(self._fused_forward, layer)
 
     def _fused_forward(self, layer: Any, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """PiSSA and MiLoRA: LoRA whose factors start as singular triplets of W, so that dW = s (BA - B0 A0)."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,10 @@ from arena_ray.updates.basis import Basis
 
 
 class Pissa(Lora):
+    experts: Literal[False] = False
+
+    quantizes = False  # it rewrites the base
+
     def triplets(self, rank: int) -> slice:
         return slice(0, rank)
 
@@ -70,6 +74,8 @@ class Pissa(Lora):
         return start == "pissa"
 
     def updates(self, site: Site) -> Updates:
+        if site.weight not in site.base:
+            raise InputError(f"PiSSA on the experts {site.module} cannot be read exactly")
         tuned = read_factors(site)
         if "first_A" in site.parts:
             b, a = site.take("first_B"), site.take("first_A")

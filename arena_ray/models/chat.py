@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 
 from arena_ray.errors import InputError, cause
 from arena_ray.models.message import Message
+from arena_ray.models.release_prompts import framing_of, release_prompt
 from arena_ray.models.source import Source, matching, read_json
 from arena_ray.models.thinking import CLOSE, OPEN, split_thinking, think_opening
 from arena_ray.store.keys import key_of
@@ -102,6 +103,8 @@ class Renderer:
         self.stop = tuple(sorted({*own, closing if closing is not None else self.end}))
 
     def prompt(self, messages: Sequence[Message], bare_for_base: bool = False) -> tuple[int, ...]:
+        if framing_of(messages):
+            return release_prompt(messages, self.tokenizer, self.text)
         if bare_for_base and not self.instruct:
             return tuple(self.tokenizer.encode(messages[-1].content))
         return self._encode(self.text(messages))

@@ -1,4 +1,7 @@
-"""A model's layout: its layers, adaptable weights, embedding and head. What is odd about a family is said here."""
+"""A model's layout: its language model's layers, adaptable weights, embedding and head.
+
+What is odd about a family is said here. Every name is the one that a loaded transformers model uses.
+"""
 
 import json
 import re
@@ -14,7 +17,7 @@ from arena_ray.errors import InputError, cause, unknown
 
 
 def layer_of(name: str) -> int | None:
-    """The decoder layer of a module or tensor, counted from 0."""
+    """The number of the layer that holds a module or tensor, counted from 0."""
     found = re.search(r"\.(\d+)(\.|$)", name)
     return int(found[1]) if found else None
 
@@ -31,6 +34,18 @@ class Linear:
         return self.name.rpartition(".")[2]
 
 
+@dataclass(frozen=True)
+class Experts:
+    """One matrix of each of a layer's experts, stacked in one tensor."""
+
+    name: str
+    count: int
+    inputs: int
+    outputs: int
+    transposed: bool
+    """Whether it is [count, inputs, outputs], and not [count, outputs, inputs]."""
+
+
 @dataclass(frozen=True, eq=False)
 class ModelLayout:
     """The defaults are the usual names, which are all that is known of a family that transformers lacks."""
@@ -38,14 +53,22 @@ class ModelLayout:
     config: dict[str, Any]
     layer_names: tuple[str, ...]
     linears: tuple[Linear, ...] = ()
-    """The linear modules of the decoder layers, in the model's order."""
+    """Those of the decoder layers, in the model's order. Routers and experts are not among them."""
     parameters: int = 0
-    embedding: str = "embed_tokens"
-    """The last part of its name, which is the same on disk."""
+    """Of the language model."""
+    decoder: str = "model"
+    embedding: str = "model.embed_tokens"
     head: str = "lm_head"
     head_size: int = 0
     may_tie: bool = True
     """Whether a head that is not stored is the embedding."""
+    experts: tuple[Experts, ...] = ()
+    transposed: frozenset[str] = frozenset()
+    """The weights that transformers holds as [in, out], as in GPT-2. Here every weight is [out, in]."""
+    unpackable: str | None = None
+    """Why its sequences cannot share a row of tokens, so that it runs padded."""
+    skeleton: Any = None
+    """The model on the meta device. Without one, tensors have the same names on disk."""
     refusal: str | None = None
     """Why it cannot be trained or scored. Its checkpoints can still be merged."""
 
@@ -55,9 +78,23 @@ class ModelLayout:
 
     @property
     def context(self) -> int | None:
-        return self.config.get("max_position_embeddings")
+        config = self.skeleton.config.get_text_config() if self.skeleton else None
+        return self.config.get("max_position_embeddings", getattr(config, "max_position_embeddings", None))
 
-    def require_dense(self) -> "ModelLayout":
+    @property
+    def closing(self) -> Linear:
+        """The last module that leads back to the model's width from one as wide or wider. In most, it ends the MLP."""
+        width = self.linears[0].inputs
+        return next((x for x in reversed(self.linears) if x.outputs == width <= x.inputs), self.linears[-1])
+
+    def is_language(self, name: str) -> bool:
+        """Whether a module or tensor is the language model's, and not of a part for vision or audio."""
+        return name.startswith((f"{self.decoder}.", f"{self.head}."))
+
+    def layer_of(self, name: str) -> int | None:
+        return layer_of(name) if self.skeleton is None or self.is_language(name) else None
+
+    def require_supported(self) -> "ModelLayout":
         if self.refusal:
             raise InputError(self.refusal)
         return self
@@ -75,28 +112,72 @@ class ModelLayout:
     @classmethod
     def of_model(cls, model: Any) -> "ModelLayout":
         names = {module: name for name, module in model.named_modules()}
-        linears = tuple(
-            Linear(name, module.in_features, module.out_features)
-            for module, name in names.items()
-            if isinstance(module, nn.Linear) and layer_of(name) is not None
-        )
-        dense = linears and not any(".experts" in name for name in names.values())
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        decoder, embedding, head = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
+        stacks = [x for x in decoder.modules() if isinstance(x, nn.ModuleList) and layer_of(names[x]) is None]
+        layers = max(stacks, key=lambda stack: sum(x.numel() for x in stack.parameters()), default=nn.ModuleList())
+        modules = {names[module]: module for layer in layers for module in layer.modules()}
+        if not (linears := tuple(_adaptable(modules))) or head is None:
+            raise InputError(f"{type(model).__name__} has no decoder layers with linear modules, and then a head")
         return cls(
             model.config.to_dict(),
-            tuple(name for name in names.values() if re.fullmatch(r"\D+\.\d+", name)),
+            tuple(names[layer] for layer in layers),
             linears,
-            sum(parameter.numel() for parameter in model.parameters()),
-            names[embedding].rpartition(".")[2],
+            sum(parameter.numel() for parameter in {*decoder.parameters(), *head.parameters()}),
+            names[decoder],
+            names[embedding],
             names[head],
             head.weight.numel(),
             head.weight is embedding.weight or bool(getattr(model.config, "tie_word_embeddings", False)),
-            None if dense else f"{type(model).__name__} is not a dense decoder built of linear modules",
+            tuple(_experts(modules)),
+            frozenset(f"{name}.weight" for module, name in names.items() if is_transposed_linear(module)),
+            _why_unpackable(decoder, modules),
         )
 
     @classmethod
     def of_config(cls, config: dict[str, Any]) -> "ModelLayout":
         return _of_config(json.dumps(config))
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D"
+
+
+def _adaptable(modules: dict[str, Any]) -> list[Linear]:
+    found = []
+    for name, module in modules.items():
+        parent, _, kind = name.rpartition(".")
+        owner = modules.get(parent)
+        routes = hasattr(owner, "experts") or ".experts." in name or ".router." in name
+        # A state-space mixer hands these weights to its kernel, past any adapter.
+        bypassed = hasattr(owner, "A_log") and hasattr(owner, "D") and kind in ("out_proj", "dt_proj")
+        if routes or bypassed:
+            continue
+        if isinstance(module, nn.Linear):
+            found.append(Linear(name, module.in_features, module.out_features))
+        elif is_transposed_linear(module):
+            found.append(Linear(name, module.nx, module.nf))
+    return found
+
+
+def _experts(modules: dict[str, Any]) -> list[Experts]:
+    found = []
+    for owner, module in modules.items():
+        transposed = bool(getattr(module, "is_transposed", False))
+        for name, parameter in module.named_parameters(owner, recurse=False):
+            if owner.endswith("experts") and parameter.ndim == 3:
+                count, *shape = parameter.shape
+                found.append(Experts(name, count, *(shape if transposed else shape[::-1]), transposed))  # type: ignore[call-arg]
+    return found
+
+
+def _why_unpackable(decoder: Any, modules: dict[str, Any]) -> str | None:
+    """What its structure shows. A model that passes here is still tried when it is loaded."""
+    kinds = set(getattr(decoder.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds or any(isinstance(module, nn.Conv1d) for module in modules.values()):
+        return "it has layers that are not plain attention"
+    if any(hasattr(module, "sinks") for module in modules.values()):
+        return "its attention has sinks"
+    return None if decoder.is_backend_compatible() else "transformers cannot replace its attention"
 
 
 @cache
@@ -108,7 +189,8 @@ def _of_config(text: str) -> ModelLayout:
     if config.get("model_type") in ("llama", "qwen2", "qwen3") and all(config.get(key) for key in stated):
         return _llama_like(config)
     try:
-        return replace(ModelLayout.of_model(empty_model(config)), config=config)
+        skeleton = empty_model(config)
+        return replace(ModelLayout.of_model(skeleton), config=config, skeleton=skeleton)
     except InputError as error:
         return ModelLayout(config, _usual_layers(config.get("num_hidden_layers", 0)), refusal=str(error))
 
@@ -119,16 +201,19 @@ def _usual_layers(count: int) -> tuple[str, ...]:
 
 def finish_logits(config: Any, logits: Tensor) -> Tensor:
     """The scaling and capping that some families apply to their head's output."""
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    config = getattr(config, "text_config", None) or config
+    factor = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+    scale = factor / (getattr(config, "logits_scaling", None) or 1)
     if scale != 1:
         logits = logits * scale
-    if cap := getattr(config, "final_logit_softcapping", None):
+    if cap := getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None):
         logits = cap * torch.tanh(logits / cap)
     return logits
 
 
 def function_of(config: dict[str, Any]) -> dict[str, Any]:
     """What decides the function that a set of weights computes, however a transformers release spells it."""
+    config = config.get("text_config") or config
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     keys = ("model_type", "hidden_act", "num_attention_heads", "num_key_value_heads", "rms_norm_eps")
     return {key: config[key] for key in keys if key in config} | {
@@ -138,14 +223,44 @@ def function_of(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def overridden(config: dict[str, Any], tied: bool, vocabulary: int | None = None) -> dict[str, Any]:
+    """The settings that a point lays over its base's `config.json`."""
+    of_text = {"tie_word_embeddings": tied} | ({"vocab_size": vocabulary} if vocabulary else {})
+    return {"tie_word_embeddings": tied, "text_config": of_text} if config.get("text_config") else of_text
+
+
+def with_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    nested = {key: config[key] | value for key, value in overrides.items() if isinstance(value, dict)}
+    return config | overrides | nested
+
+
+def transformers_config(config: dict[str, Any]) -> Any:
+    """From what a `config.json` holds, which spells infinity as `{"__float__": "Infinity"}`."""
+    from transformers import AutoConfig
+
+    plain = json.loads(json.dumps(config), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
+    return AutoConfig.for_model(**plain)
+
+
+def model_class(config: Any) -> Any:
+    """The auto class that loads all of a model, with its parts for vision or audio."""
+    from transformers import MODEL_FOR_MULTIMODAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForMultimodalLM
+
+    whole = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and config.get_text_config() is not config
+    return AutoModelForMultimodalLM if whole else AutoModelForCausalLM
+
+
 def empty_model(config: dict[str, Any]) -> Any:
     """The model on the meta device."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from huggingface_hub.errors import StrictDataclassError
 
     try:
+        described = transformers_config(config)
+        if described.is_encoder_decoder:
+            raise ValueError("it is an encoder-decoder")
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
-    except (TypeError, ValueError) as error:
+            return model_class(described).from_config(described)
+    except (TypeError, ValueError, ImportError, StrictDataclassError) as error:
         raise InputError(f"config.json describes no causal language model: {cause(error)[:200]}") from error
 
 

@@ -116,6 +116,30 @@ class Pack:
         return output.index_select(0, self._firsts) if len(output) > len(query) else output
 
 
+class Padded:
+    """Sequences in rows of their own, for a model that cannot be packed. Its slots are those of all rows, end to end.
+
+    The padding follows each sequence, where a causal model does not see it.
+    """
+
+    def __init__(self, sequences: Sequence[Sequence[int]], device: torch.device) -> None:
+        rows = [torch.tensor(sequence, device=device) for sequence in sequences]
+        counts = [torch.arange(len(row), device=device) for row in rows]
+        self.tokens, self.positions = (nn.utils.rnn.pad_sequence(x, batch_first=True) for x in (rows, counts))
+        self.paths = [number * self.tokens.shape[1] + count for number, count in enumerate(counts)]
+
+
+def padded_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Indices of sequences of like length, as many at a time as fit the budget once they are padded."""
+    batches: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batches and (len(batches[-1]) + 1) * lengths[index] <= budget:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+    return batches
+
+
 def attention(
     layer: nn.Module,
     query: Tensor,

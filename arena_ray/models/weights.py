@@ -1,14 +1,20 @@
-"""Safetensors files as a lazy mapping, and writing them a shard at a time."""
+"""Files of tensors as a lazy mapping, and writing them a shard at a time."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+from zipfile import is_zipfile
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from arena_ray.errors import ArenaError, InputError
-from arena_ray.models.layout import ModelLayout
+from arena_ray.models.layout import ModelLayout, overridden, with_overrides
+from arena_ray.models.naming import Fusion, naming_of
 from arena_ray.models.source import INDEX, Source, model_files, read_json, write_json
 
 SHARD_BYTES = 2**31
@@ -19,8 +25,12 @@ class TensorFiles(Mapping[str, Tensor]):
 
     def __init__(self, files: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, Path] = {}
+        self._places: dict[str, Path | Tensor] = {}
         for path in files:
+            if path.suffix == ".bin":
+                self._places |= (tensors := _unpickled(path))
+                self.shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+                continue
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118
@@ -30,7 +40,9 @@ class TensorFiles(Mapping[str, Tensor]):
                 raise InputError(f"cannot read {path}: {error}") from error
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._places[name], "pt") as file:
+        if isinstance(place := self._places[name], Tensor):
+            return place
+        with safe_open(place, "pt") as file:
             return file.get_tensor(name)
 
     def __contains__(self, name: object) -> bool:
@@ -43,30 +55,112 @@ class TensorFiles(Mapping[str, Tensor]):
         return len(self._places)
 
 
-class Weights(TensorFiles):
-    """A whole model's tensors, with its layout. A tied head can be looked up, though it is not listed."""
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    """No code in the file is run."""
+    try:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
+    except (OSError, EOFError, RuntimeError, UnpicklingError) as error:
+        raise InputError(f"{path} is damaged, or holds more than tensors: save it again as safetensors") from error
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise InputError(f"{path} holds more than tensors by name: save it again as safetensors")
+    return {name: tensor.detach() for name, tensor in tensors.items()}
 
-    def __init__(self, files: Iterable[Path], layout: ModelLayout) -> None:
-        super().__init__(files)
-        self.layout, self.head = layout, f"{layout.head}.weight"
-        self.embedding = next((name for name in self if name.endswith(f"{layout.embedding}.weight")), "")
-        if not self.embedding:
+
+class Weights(Mapping[str, Tensor]):
+    """A whole model's tensors, named and fused as in a loaded model, with every linear weight as [out, in].
+
+    A tied head can be looked up, though it is not listed. So can a tensor on disk that is fused into another.
+    """
+
+    def __init__(self, files: TensorFiles, layout: ModelLayout, declares_tying: bool | None = None) -> None:
+        self.files, self.layout, self.naming = files, layout, naming_of(layout)
+        self.head, self.embedding = f"{layout.head}.weight", f"{layout.embedding}.weight"
+        self.vocabulary: int | None = None
+        """Its number of tokens, where that is not its files'."""
+        self.new_rows: dict[str, tuple[Tensor, Tensor]] = {}
+        """For the embedding and the head: the tokens that a checkpoint added, and their rows."""
+        self.before_training: Weights | None = None
+        """With those rows as they were before an adapter's own terms were added to them."""
+        self._sources: dict[str, str | Fusion] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.fusions = {name: fusion for fusion in self.naming.fusions(files) for name in fusion.sources}
+        for fusion in dict.fromkeys(self.fusions.values()):
+            self.shapes |= (shapes := fusion.shapes(files.shapes))
+            self._sources |= dict.fromkeys(shapes, fusion)
+        for stored, shape in files.shapes.items():
+            name = stored if stored in self.fusions else self.naming.renamed(stored)
+            self.shapes[name] = shape[::-1] if name in layout.transposed else shape
+            if stored not in self.fusions:
+                self._sources[name] = stored
+        if self.embedding not in self:
             self.tied = False
         elif self.head in self:
-            self.tied = bool(layout.config.get("tie_word_embeddings")) and self[self.head].equal(self[self.embedding])
+            declared = layout.config.get("tie_word_embeddings") if declares_tying is None else declares_tying
+            self.tied = bool(declared) and self[self.head].equal(self[self.embedding])
         else:
             self.tied = layout.may_tie
         if self.tied:
             self.shapes[self.head] = self.shapes[self.embedding]
-            self._places.pop(self.head, None)
+            self._sources.pop(self.head, None)
 
     @classmethod
-    def of_model(cls, folder: Path) -> "Weights":
+    def of_model(cls, folder: Path, like: ModelLayout | None = None) -> "Weights":
+        """With `like`, a tuned model's tensors get the names that they have in its base."""
         config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-        return cls((file for file in model_files(folder) if file.suffix != ".json"), ModelLayout.of_config(config))
+        files = TensorFiles(file for file in model_files(folder) if file.suffix != ".json")
+        return cls(files, like or ModelLayout.of_config(config), bool(config.get("tie_word_embeddings")))
+
+    def with_tokens(self, vocabulary: int, new_rows: dict[str, tuple[Tensor, Tensor]]) -> "Weights":
+        """The same model with a checkpoint's vocabulary."""
+        resized = copy(self)
+        resized.vocabulary, resized.new_rows = vocabulary, new_rows
+        resized.shapes = self.shapes | {x: (vocabulary, self.shapes[x][1]) for x in (self.embedding, self.head)}
+        return resized
 
     def __getitem__(self, name: str) -> Tensor:
-        return super().__getitem__(self.embedding if name in self and name not in self._places else name)
+        if name in self.fusions and name not in self._sources:
+            return self.files[name]
+        source = self._sources[self.embedding if name == self.head and self.tied else name]
+        tensor = source.to_model(self.files)[name] if isinstance(source, Fusion) else self.files[source]
+        if self.vocabulary and name in (self.embedding, self.head):
+            tensor = torch.nn.functional.pad(tensor, (0, 0, 0, self.vocabulary - len(tensor)))
+        if name in self.new_rows:
+            tokens, rows = self.new_rows[name]
+            return tensor.index_copy(0, tokens, rows.to(tensor.dtype))
+        return tensor.T.contiguous() if name in self.layout.transposed else tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def is_needed(self, name: str) -> bool:
+        """Whether the language model reads it. Files also hold parts for vision, and some that transformers ignores."""
+        return self.layout.skeleton is None or (self.layout.is_language(name) and name in self.naming.known)
+
+    def completed(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Some tensors, and then its own in place of all others."""
+        seen = set()
+        for name, tensor in tensors:
+            seen.add(name)
+            yield name, tensor
+        yield from ((name, self[name]) for name in self if name not in seen)
+
+    def on_disk(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Tensors like its own, as its files have them. That is how an export holds them and how vLLM takes them."""
+        waiting: dict[Fusion, dict[str, Tensor]] = {}
+        for name, tensor in tensors:
+            source = self._sources.get(name) or self.naming.stored(name)
+            if isinstance(source, str):
+                yield source, tensor.T.contiguous() if name in self.layout.transposed else tensor
+                continue
+            waiting.setdefault(source, {})[name] = tensor
+            if len(waiting[source]) == len(source.shapes(self.files.shapes)):
+                yield from ((stored, x.clone()) for stored, x in source.to_disk(waiting.pop(source)).items())
 
 
 def checked(tensors: Iterable[tuple[str, Tensor]], shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
@@ -116,6 +210,11 @@ def save_model(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes:
         write_json(index, folder / INDEX)
 
 
-def save_config(base: Source, dtype: str, tied: bool, folder: Path) -> None:
-    config = {key: value for key, value in base.config().items() if key not in ("torch_dtype", "transformers_weights")}
-    write_json(config | {"dtype": dtype, "tie_word_embeddings": tied}, folder / "config.json")
+def save_config(base: Source, dtype: str, tied: bool, folder: Path, vocabulary: int | None = None) -> None:
+    def retyped(config: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in config.items() if key not in ("torch_dtype", "transformers_weights")}
+        parts = {key: retyped(x) for key, x in kept.items() if isinstance(x, dict) and "model_type" in x}
+        return kept | parts | {"dtype": dtype}
+
+    config = retyped(base.config())
+    write_json(with_overrides(config, overridden(config, tied, vocabulary)), folder / "config.json")

@@ -5,8 +5,9 @@ from functools import cache
 
 from arena_ray.config import grid
 from arena_ray.config.grid import Candidate
+from arena_ray.config.schema import Sweep
 from arena_ray.errors import InputError
-from arena_ray.methods import Method
+from arena_ray.methods import METHODS, Method
 from arena_ray.models.layout import ModelLayout
 from arena_ray.planning.finder import Finder
 from arena_ray.updates.variants import Variant
@@ -42,12 +43,7 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
         raise InputError("a search needs `methods`, one model and one domain, so that its scores can be compared")
     if grid.repairs(sweep) and sweep.searches:
         raise InputError("`repair` does not go with a search: repair its winner with `arena-ray repair`")
-    if (
-        sweep.sft.get("anchor") not in (None, "none")
-        and all(x.train.algorithm == "grpo" and not x.sft_start for x in candidates)
-        and candidates
-    ):
-        raise InputError("train.anchor would change nothing, as only SFT takes an anchor; GRPO has `kl`")
+    _check_sft_settings(sweep, candidates)
     if isinstance(workers := sweep.resources.workers, tuple) and workers[0] > workers[1]:
         raise InputError(f"resources.workers: the range {list(workers)} must go from fewest to most")
     for domain in {subject.domain for subject in subjects}:
@@ -56,3 +52,14 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
         check_variants(variants, method, finder.layout(model))
         count_trainable(method, finder.layout(model))  # it refuses a setting that does not suit the model
     return candidates
+
+
+def _check_sft_settings(sweep: Sweep, candidates: Sequence[Candidate]) -> None:
+    runs_sft = not candidates or any(x.train.algorithm == "sft" or x.sft_start for x in candidates)
+    for key, instead in (("anchor", "GRPO has `kl`"), ("quantize", "GRPO must train the weights that it samples from")):
+        if sweep.sft.get(key) not in (None, "none") and not runs_sft:
+            raise InputError(f"train.{key} would change nothing, as only SFT takes it; {instead}")
+    for candidate in candidates:
+        if (candidate.sft_start or candidate.train).is_quantised and not candidate.method.quantizes:
+            able = ", ".join(name for name, method in METHODS.items() if method.quantizes)
+            raise InputError(f"{candidate.method_name} cannot train on a quantised base; {able} can")

@@ -102,6 +102,11 @@ def estimate(finder: Finder, store: Store) -> Estimate:
         if (size := sizes.get(candidate.subject.domain)) is not None:
             trial = _priced(finder, trial, candidate, size, rates[candidate.train.dtype], stored.get(id(candidate)))
         trials.append(trial)
+    for model in dict.fromkeys(candidate.subject.model for candidate in candidates):
+        if reason := finder.layout(model).unpackable:
+            warnings.append(f"{model} runs padded, which is slower than packed and than is assumed here: {reason}")
+    if any(candidate.train.is_quantised for candidate in candidates):
+        warnings.append("an adapter that trains on the NF4 base is merged into the unquantised one, and scored there")
     if sweep.searches:
         warnings.append(
             f"a search runs {sweep.trials} trials; the totals are so many times the mean of the corners listed"

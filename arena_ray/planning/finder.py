@@ -1,5 +1,7 @@
 """Finding what a sweep names: its models, data and checkpoints from elsewhere. Each is read once, when asked for."""
 
+import os
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from arena_ray.config.schema import Domain, OutsideCheckpoint
 from arena_ray.errors import InputError, unknown
 from arena_ray.models.chat import PLAIN, Chat
 from arena_ray.models.layout import ModelLayout
-from arena_ray.models.source import Source
+from arena_ray.models.source import Source, matching_folders, require_pinned
 from arena_ray.planning.plan import Role
 from arena_ray.tasks.harness import HarnessTask
 from arena_ray.tasks.loading import Task
@@ -17,10 +19,16 @@ from arena_ray.tasks.task import Benchmark, BenchmarkSettings, DataSettings, Tas
 from arena_ray.training.settings import Grpo, Train
 
 
+def _repository(name: str) -> str:
+    return "/".join(name.partition("@")[0].split("/")[:2])
+
+
 class Finder:
     def __init__(self, config: Config) -> None:
         self.config, self.sweep, self._locations = config, config.sweep, config.locations
         self._benchmarks: dict[str, Benchmark] = {}
+        self.revisions: dict[str, str] = {}
+        """By Hub id, the commit of each model and dataset that has been read."""
         for name in ("source", "layout", "_training_set", "checkpoint"):
             setattr(self, name, cache(getattr(self, name)))
 
@@ -29,10 +37,43 @@ class Finder:
         return str(found.resolve()) if found else name
 
     def source(self, name: str) -> Source:
-        return Source.find(self._located(name), self._locations.data_dir)
+        source = Source.find(self._pinned(name), self._locations.data_dir)
+        self._note(name, source)
+        return source
+
+    def _pinned(self, name: str) -> str:
+        """Where it lies, or its Hub id at the pinned revision. A fetched copy is checked when it is read."""
+        located, data_dir = self._located(name), self._locations.data_dir
+        revision = self.sweep.revisions.get(_repository(name))
+        is_fetched = data_dir is not None and (data_dir / "models" / name).is_dir()
+        return f"{name}@{revision}" if revision and located == name and "@" not in name and not is_fetched else located
+
+    def _note(self, name: str, source: Source) -> None:
+        if source.commit:
+            self.revisions[source.location] = source.commit
+        elif "://" not in source.location and (record := Path(source.location, "COMMIT")).exists():
+            self.revisions[_repository(name)] = commit = record.read_text().strip()
+            require_pinned(record.parent, commit, self.sweep.revisions.get(_repository(name)))
+
+    def outside(self) -> list[OutsideCheckpoint]:
+        """The checkpoints from elsewhere. A pattern stands for all that match it."""
+        found = []
+        for entry in self.sweep.checkpoints:
+            if "*" not in entry.path:
+                found.append(entry)
+                continue
+            fixed, star, rest = entry.path.partition("*")
+            folder, _, start = fixed.rpartition("/")
+            pattern = f"{self._located(folder or '.')}/{start}{star}{rest}"
+            paths = matching_folders(pattern, self._locations.data_dir)
+            common = os.path.commonpath(paths) if len(paths) > 1 else os.path.dirname(paths[0])
+            for path in paths:
+                name = " ".join(filter(None, [entry.name, os.path.relpath(path, common)]))
+                found.append(entry.model_copy(update={"path": path, "name": name}))
+        return found
 
     def layout(self, name: str) -> ModelLayout:
-        return ModelLayout.of_config(self.source(name).config()).require_dense()
+        return ModelLayout.of_config(self.source(name).config()).require_supported()
 
     def chat(self, own: Chat) -> Chat:
         """A model's or a checkpoint's own, with what the sweep sets laid over it."""
@@ -80,7 +121,7 @@ class Finder:
     def _task(self, settings: TaskSettings) -> Task | HarnessTask:
         if isinstance(settings, BenchmarkSettings) and settings.harness:
             return HarnessTask(settings, self._locations)
-        return Task(settings, self._locations)
+        return Task(settings, self._locations, of_release=self.sweep.protocol == "release")
 
     def task(self, settings: DataSettings) -> Task:
         return Task(settings, self._locations)
@@ -89,6 +130,7 @@ class Finder:
         if (key := settings.model_dump_json()) not in self._benchmarks:
             caps = self.sweep.eval
             self._benchmarks[key] = self._task(settings).benchmark(caps.limit, caps.max_tokens, caps.samples)
+            self.revisions |= self._benchmarks[key].revisions
         return self._benchmarks[key]
 
     def benchmarks(self, domain: str) -> dict[Role, list[Benchmark]]:
@@ -103,16 +145,20 @@ class Finder:
     def _training_set(self, domain: str, rewarded: bool, reward: str | None) -> TrainingSet:
         task = self.tasks(domain)[0]
         assert isinstance(task, Task)
-        return task.training_set(rewarded, reward)
+        data = task.training_set(rewarded, reward)
+        self.revisions |= data.revisions
+        return data
 
     def checkpoint(self, entry: OutsideCheckpoint, models: tuple[str, ...]) -> tuple[Checkpoint, str]:
         """The checkpoint and its base's name: the entry's, else the one it names, else the sweep's only model."""
-        path, data_dir = self._located(entry.path), self._locations.data_dir
-        fallback = self._located(models[0]) if len(models) == 1 else None
-        checkpoint = Checkpoint.open(path, self._located(entry.base) if entry.base else None, data_dir, fallback)
+        data_dir = self._locations.data_dir
+        fallback = self._pinned(models[0]) if len(models) == 1 else None
+        given = self._pinned(entry.base) if entry.base else None
+        checkpoint = Checkpoint.open(self._pinned(entry.path), given, data_dir, fallback)
+        if not given and checkpoint.base.commit and checkpoint.base.location in self.sweep.revisions:
+            checkpoint = replace(checkpoint, base=self.source(checkpoint.base.path))
+        self._note(entry.path, checkpoint.source)
         checkpoint.verify()
         base = checkpoint.base
-        named = [
-            x for x in models if base.location.endswith(self._located(x).partition("@")[0]) and self.source(x) == base
-        ]
+        named = [x for x in models if base.path.endswith(self._located(x).partition("@")[0]) and self.source(x) == base]
         return checkpoint, named[0] if named else base.name

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.checkpoints.trainer_folder import saved_steps
 from arena_ray.config import grid
 from arena_ray.config.grid import Candidate
 from arena_ray.config.loading import Config
@@ -48,6 +49,9 @@ class Outside:
     tied: bool
     chat: Chat
     trainable_params: int
+    vocabulary: int | None
+    earlier: Mapping[int, "Outside"]
+    """By step."""
     continued: Method | None = None
     """The method as a repair goes on with it, if the sweep has one."""
 
@@ -68,6 +72,7 @@ class Inputs:
     outside: tuple[Outside, ...]
     repairs: tuple[tuple[Repair, dict[str, Any]], ...]
     materials: Mapping[tuple[str, str, str], Material]
+    revisions: Mapping[str, str]
 
     def engine(self, model: str) -> EngineSpec:
         sweep, base = self.config.sweep, self.bases[model]
@@ -95,7 +100,7 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], with_outside: b
     """This fetches and digests the weights."""
     sweep, subjects = finder.config.sweep, grid.subjects(finder.config.sweep)
     models = tuple(dict.fromkeys(subject.model for subject in subjects))
-    outside = tuple(_read_outside(finder, entry, models) for entry in sweep.checkpoints if with_outside)
+    outside = tuple(_read_outside(finder, entry, models) for entry in (finder.outside() if with_outside else ()))
     for one in outside:
         check_variants(grid.variants(sweep), one.checkpoint.method, finder.layout(one.base))
     domains = dict.fromkeys(subject.domain for subject in (subjects if outside else (x.subject for x in candidates)))
@@ -124,6 +129,7 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], with_outside: b
         outside,
         repairs,
         _read_materials(finder, domains, [x.anchor for x in candidates], [repair for repair, _ in repairs]),
+        finder.revisions,
     )
 
 
@@ -153,9 +159,16 @@ def _read_outside(finder: Finder, entry: OutsideCheckpoint, models: tuple[str, .
     checkpoint, base = finder.checkpoint(entry, models)
     count = checkpoint.manifest.get("trainable_params")
     count = count or checkpoint.method.count_in_checkpoint(checkpoint.source, finder.layout(base))
-    return Outside(
-        entry, checkpoint, base, checkpoint.digest(), checkpoint.is_tied(), finder.chat(checkpoint.chat()), count
-    )
+    digest, earlier = checkpoint.digest(), {}
+    if entry.trajectory:
+        if not (steps := saved_steps(finder.source(entry.path).folder(weights=False))):
+            raise InputError(f"{entry.path} has no trajectory: it holds no checkpoint-N")
+        entries = {step: OutsideCheckpoint(path=str(path), base=base) for step, path in steps.items() if step}
+        earlier = {
+            step: x for step, one in entries.items() if (x := _read_outside(finder, one, models)).digest != digest
+        }
+    chat, vocabulary = finder.chat(checkpoint.chat()), checkpoint.base_weights().vocabulary
+    return Outside(entry, checkpoint, base, digest, checkpoint.is_tied(), chat, count, vocabulary, earlier)
 
 
 def _require_same_method(start: Outside, candidate: Candidate) -> None:

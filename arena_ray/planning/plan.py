@@ -152,6 +152,8 @@ class Plan(_Frozen):
     profile: str
     config: dict[str, Any]
     versions: dict[str, str]
+    revisions: dict[str, str] = {}
+    """By Hub id, the commit of each model and dataset that was read."""
     arenas: list[Arena]
     rounding: list[str] = []
     """As in its points' names."""

@@ -50,6 +50,7 @@ def make_plan(inputs: Inputs, store: Store) -> Plan:
         profile=inputs.config.profile,
         config=sweep.content(),
         versions=versions(),
+        revisions=dict(inputs.revisions),
         arenas=[arena.with_trials(trials[place]) for place, arena in arenas.items()],
         rounding=list(rounding_in(sweep.engine_dtype)),
         published=sweep.published,
@@ -86,6 +87,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
         probes = ProbeSet(
             prompts, settings.probe_tokens, probed_modules(base.layout, analysis.layers, analysis.modules)
         )
+    warnings = [inputs.config.sweep.stand_in_targets(domain), *(benchmark.size_warning for _, benchmark in with_roles)]
     return Arena(
         key=key_of(model, domain),
         model=model,
@@ -94,7 +96,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
         base=Point(key=base_model.key, label="base", variant="base", alpha=0.0),
         probe=probes.key if probes else None,
         modules=modules if analysis.spectra else [],
-        warning=inputs.config.sweep.stand_in_targets(domain),
+        warning=" ".join(filter(None, warnings)) or None,
         work=tuple(work),
         probes=probes,
     )
@@ -155,7 +157,9 @@ def _plan_outside(inputs: Inputs, arena: Arena, outside: Outside, tuned: Tuned) 
     entry, checkpoint = outside.entry, outside.checkpoint
     keyed, variants = tuned.keyed, suited(_variants(inputs, arena), checkpoint.method)
     key = key_of(arena.key, keyed.key)
-    points, work = _points(inputs, arena, key, {None: keyed}, variants, tuned.engine, tuned.chat)
+    earlier = {step: Tuned.of_outside(inputs, one).keyed for step, one in outside.earlier.items()}
+    checkpoints: dict[int | None, KeyedCheckpoint] = {None: keyed, **earlier}  # type: ignore[dict-item]
+    points, work = _points(inputs, arena, key, checkpoints, variants, tuned.engine, tuned.chat)
     return Trial(
         key=key,
         experiment=keyed.key,
@@ -165,7 +169,10 @@ def _plan_outside(inputs: Inputs, arena: Arena, outside: Outside, tuned: Tuned) 
         params=dict(sorted(checkpoint.settings.items())),
         seed=checkpoint.manifest.get("seed"),
         trainable_params=outside.trainable_params,
-        checkpoints=[PlannedCheckpoint(key=keyed.key, location=checkpoint.source.name)],
+        checkpoints=[
+            PlannedCheckpoint(key=x.key, step=step, location=x.checkpoint.source.name)
+            for step, x in checkpoints.items()
+        ],
         points=points,
         base=arena.model,
         anchor=checkpoint.anchor,

@@ -91,7 +91,8 @@ class Preflight:
             self._stored_tokens(job.validation, data.held_out(), job, context)
         if not len(table):
             raise InputError(f"{data.name}: all {len(data.rows)} rows are longer than the limit of {limit} tokens")
-        dropped = f"{len(data.rows) - len(table)} longer than {limit} tokens and {data.dropped} with an empty cell"
+        empty = data.dropped - len(data.odd)
+        dropped = f"{len(data.rows) - len(table)} longer than {limit} tokens and {empty} with an empty cell"
         self._say(f"{data.name}: {len(table)} rows for {job.settings.algorithm}; dropped {dropped}")
         if data.unused:
             self._say(f"{data.name}: unused columns: {', '.join(data.unused)}")

@@ -56,10 +56,13 @@ def read_data(
             grader = one.grader.name if one.grader else LIKELIHOOD
             found = Reading(domain, one.name, role, len(one.questions), one.dropped, grader, one.unused)
             readings.append(replace(found, example=_shown(renderer, one) if renderer else None))
+            warnings += filter(None, [one.size_warning])
     return readings, list(dict.fromkeys(warnings))
 
 
 def warnings_about(data: TrainingSet, benchmarks: Iterable[Benchmark], chat: Chat) -> Iterator[str]:
+    if data.odd:
+        yield f"{len(data.odd)} training rows are dropped, as their answer cannot be read, such as {data.odd[0]}"
     for name, rows in overlap(data, benchmarks).items():
         yield f"{len(rows)} training rows also occur in {name}, such as {rows[0]}"
     replies = (turn for row in data.rows for turn in row.messages if turn.is_target)

@@ -103,8 +103,9 @@ class Tuned:
     def of_outside(cls, inputs: Inputs, outside: Outside) -> "Tuned":
         checkpoint = outside.checkpoint
         keyed = KeyedCheckpoint(key_of(inputs.bases[outside.base].digest, outside.digest), checkpoint)
-        engine, rate = replace(inputs.engine(outside.base), tied=outside.tied), checkpoint.manifest.get("train", {})
-        return cls(keyed, engine, outside.chat, outside.continued or checkpoint.method, rate.get("lr"))
+        engine = replace(inputs.engine(outside.base), tied=outside.tied, vocabulary=outside.vocabulary)
+        rate = checkpoint.manifest.get("train", {}).get("lr")
+        return cls(keyed, engine, outside.chat, outside.continued or checkpoint.method, rate)
 
 
 def plan_repair(

@@ -22,6 +22,7 @@ COLOURS = {
     "miss": "#009E73",
     "vera": "#56B4E9",
     "ia3": "#999933",
+    "keeplora": "#117733",
 }
 OTHER = "#44AA99"
 _MARKERS, _LINES = "osD^vPX", ("-", "--", "-.", ":")

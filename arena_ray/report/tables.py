@@ -3,7 +3,7 @@
 import csv
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from statistics import fmean
 
@@ -114,11 +114,19 @@ def table3(arenas: Sequence[ArenaResults]) -> Table | None:
     return _wide(arenas, "table3", "Ways of rewinding (in the form of the paper's Table 3)", chosen, with_point=True)
 
 
-def published(name: str, algorithms: set[str]) -> Table:
-    header, *rows = csv.reader((files("arena_ray.report") / f"published_{name}.csv").read_text().splitlines())
-    rows = [row for row in rows if header[1] != "training" or row[1].lower() in ("", *algorithms)]
-    note = "From Huang et al., PEFT-Arena: one seed, on their models and the full benchmarks. Not measured here."
-    return Table(f"published_{name}", f"The paper's own Table {name[-1]}", header, rows, note)
+_PUBLISHED = {
+    "table2": {"table2": "The paper's own Table 2", "table2_later": "The later version's Table 2, in part"},
+    "table3": {"table3": "The paper's own Table 3"},
+}
+
+
+def published(table: str, algorithms: set[str]) -> Iterator[Table]:
+    for name, title in _PUBLISHED[table].items():
+        header, *rows = csv.reader((files("arena_ray.report") / f"published_{name}.csv").read_text().splitlines())
+        rows = [row for row in rows if header[1] != "training" or row[1].lower() in ("", *algorithms)]
+        source = "the project page of PEFT-Arena (arXiv 2605.28819)" if "later" in name else "Huang et al., PEFT-Arena"
+        note = f"From {source}: one seed, on their models and the full benchmarks. Not measured here."
+        yield Table(f"published_{name}", title, header, rows, note)
 
 
 def fronts(results: ArenaResults) -> Table:

@@ -16,6 +16,7 @@ from arena_ray.report.curves import Curves
 from arena_ray.report.examples import Lost, lost_examples
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import tasks
+from arena_ray.report.protocols import two_gradings
 from arena_ray.report.style import Picture
 from arena_ray.scoring.results import ArenaResults, as_tables
 from arena_ray.scoring.rows import PointRow
@@ -49,14 +50,15 @@ def write_report(store: Store, plan: Plan, arenas: Sequence[ArenaResults]) -> di
     for number, results in enumerate(arenas, 1):
         arena, verdict = results.arena, answer(store, plan, results)
         prefix = re.sub(r"[^\w.-]", "_", f"{number}-{arena.model.rpartition('/')[2]}-{arena.domain}-")
-        blocks = _blocks(results, verdict.point) if len(results.pooled) > 1 else ()
+        blocks = _blocks(plan, results, verdict.point) if len(results.pooled) > 1 else ()
         shown = _place(blocks, prefix if len(arenas) > 1 else "", files)
         sections.append(
             _Section(arena, tasks(arena), verdict, results.failures(), shown, lost_examples(store, results))
         )
     overview = _place(_overview(plan, arenas), "", files)
     page = Environment(loader=PackageLoader("arena_ray.report", ""), autoescape=True).get_template("report.html")
-    config = json.dumps({"profile": plan.profile, "sweep": plan.config, "versions": plan.versions}, indent=2)
+    made = {"profile": plan.profile, "sweep": plan.config, "versions": plan.versions, "revisions": plan.revisions}
+    config = json.dumps(made, indent=2)
     files |= {"report.html": page.render(sweep=plan, sections=sections, overview=overview, config=config).encode()}
     files |= {"config.json": config.encode()}
     for part in ("figures", "tables"):  # an earlier grid's files must not pass for this one's
@@ -71,10 +73,11 @@ def _overview(plan: Plan, arenas: Sequence[ArenaResults]) -> Iterable[Table | No
     algorithms = {trial.algorithm for trial in plan.trials}
     for table in filter(None, (tables.table2(arenas), tables.table3(arenas))):
         yield table
-        yield tables.published(table.name, algorithms) if plan.published else None
+        if plan.published:
+            yield from tables.published(table.name, algorithms)
 
 
-def _blocks(results: ArenaResults, best: PointRow | None) -> Iterable[Table | Picture | None]:
+def _blocks(plan: Plan, results: ArenaResults, best: PointRow | None) -> Iterable[Table | Picture | None]:
     pictures = Curves(results, best).pictures()
     yield next(pictures, None)
     yield tables.points(results, full=True)
@@ -89,6 +92,7 @@ def _blocks(results: ArenaResults, best: PointRow | None) -> Iterable[Table | Pi
         )
     yield tables.predictors(results)
     yield tables.benchmarks(results)
+    yield two_gradings(plan, results)
 
 
 def _place(blocks: Iterable[Table | Picture | None], prefix: str, files: dict[str, bytes]) -> list[Table | _Image]:

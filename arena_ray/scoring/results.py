@@ -139,6 +139,7 @@ def _benchmark_rows(scorer: Scorer, row: PointRow) -> Iterator[BenchmarkRow]:
             delta=scorer.change([row.point], answers, terms),
             probability=probability_of(scorer, row.point, benchmark),
             rates=verdicts.rates,
+            other=verdicts.other,
             response_tokens=verdicts.response_tokens,
             confusions=json.dumps(list(map(vars, verdicts.confusions))) if benchmark.grader == "label" else None,
             extras=verdicts.extras,

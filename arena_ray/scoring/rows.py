@@ -13,7 +13,7 @@ from arena_ray.analysis.spectra import Spectrum
 from arena_ray.planning.plan import Arena, Point, Role, Trial
 from arena_ray.scoring.finer import Drift, Probability, drift_of
 from arena_ray.scoring.scorer import Change, PointResult, RoleScore, Scorer
-from arena_ray.scoring.verdicts import ReplyRates
+from arena_ray.scoring.verdicts import OtherGrading, ReplyRates
 from arena_ray.store.files import Store
 
 
@@ -161,6 +161,7 @@ class BenchmarkRow:
     delta: Change
     probability: Probability
     rates: Annotated[ReplyRates, "{}"]
+    other: Annotated[OtherGrading, "{}"]
     response_tokens: Annotated[float, "The mean length of a reply"]
     confusions: Annotated[str | None, "For labels, the commonest mistakes as JSON: `gold`, `given` and `count`"] = None
     extras: dict[str, float] = field(default_factory=dict)

@@ -33,6 +33,15 @@ class ReplyRates:
 
 
 @dataclass(frozen=True)
+class OtherGrading:
+    other_protocol_score: Annotated[
+        float, "The score of the same replies by the other protocol's rule: the release's, or under that ours"
+    ] = nan
+    replies: Annotated[int | None, "How many replies both rules graded"] = None
+    disagreements: Annotated[int | None, "On how many of those the two rules disagree"] = None
+
+
+@dataclass(frozen=True)
 class Verdicts:
     values: np.ndarray
     """Each question's score in percent, or its mean log-probability. It is NaN where the shard is not stored."""
@@ -46,6 +55,7 @@ class Verdicts:
     confusions: tuple[Confusion, ...] = ()
     probabilities: np.ndarray | None = None
     """Of each question's right answer, in percent, where that is known."""
+    other: OtherGrading = OtherGrading()
 
     @property
     def answered(self) -> np.ndarray:
@@ -56,7 +66,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, sta
     """From whatever shards there are."""
     values, tables = np.full(len(benchmark.weights), nan), []
     probabilities = values.copy()
-    columns = _COLUMNS + ["gold", "label"] * (benchmark.grader == "label")
+    columns = _COLUMNS + ["gold", "label"] * (benchmark.grader == "label") + ["other_score"]
     for number, shard in enumerate(benchmark.shards):
         if (table := store.read_table(verdicts_name(point_key, shard), columns, stamp)) is not None:
             means = table["score"].to_numpy().reshape(-1, benchmark.samples).mean(1)
@@ -67,7 +77,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, sta
             probabilities[start : start + len(means)] = _probabilities(store, benchmark, table, point_key, shard, stamp)
     if not tables:
         return Verdicts(values)
-    table, weights = pa.concat_tables(tables), np.array(benchmark.weights)[~np.isnan(values)]
+    table, weights = pa.concat_tables(tables, promote_options="default"), np.array(benchmark.weights)[~np.isnan(values)]
     graded = table["error"].null_count
     rates = ReplyRates(
         truncated=100 * float(np.mean(table["stop_reason"].to_numpy() == "length")),
@@ -83,7 +93,17 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, sta
         extras["macro_f1"], confused = macro_f1(pairs), confusions(pairs)
     extras.pop("probability", None)
     known = None if np.isnan(probabilities).all() else probabilities
-    return Verdicts(values, rates, tokens, extras, rounding_error, failure, tuple(confused), known)
+    other = _other_grading(table, weights.repeat(benchmark.samples))
+    return Verdicts(values, rates, tokens, extras, rounding_error, failure, tuple(confused), known, other)
+
+
+def _other_grading(table: pa.Table, weights: np.ndarray) -> OtherGrading:
+    if "other_score" not in table.column_names or table["other_score"].null_count == len(table):
+        return OtherGrading()
+    own, other = table["score"].to_numpy(), table["other_score"].to_numpy()
+    both = ~np.isnan(other) & table["error"].is_null().to_numpy()
+    score = 100 * float(np.average(np.nan_to_num(other), weights=weights))
+    return OtherGrading(score, int(both.sum()), int((own != other)[both].sum()))
 
 
 def _probabilities(

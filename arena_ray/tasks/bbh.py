@@ -7,10 +7,11 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 from arena_ray.tasks.files import read_rows
-from arena_ray.tasks.hub import Hub
+from arena_ray.tasks.hub import Hub, HubReader
 from arena_ray.tasks.row import Row
 
 REPOSITORY = "SaylorTwift/bbh"
+_ONE_LINE = "sports_understanding"
 
 
 def _definitions() -> list[Path]:
@@ -28,12 +29,16 @@ def with_shots(rows: Iterable[Row]) -> Iterator[Row]:
             for x in task["fewshot_config"]["samples"]
         ]
         shots[path.stem] = task["description"] + "\n\n".join(examples)
-    return (Row({**row, "shots": shots[row["task"]]}, row.origin) for row in rows)
+    # lm-eval breaks one task's examples into lines, where its authors, and so the paper's release, do not.
+    authors = shots | {_ONE_LINE: shots[_ONE_LINE].replace("step by step.\n", "step by step. ")}
+    return (
+        Row({**row, "shots": shots[row["task"]], "authors_shots": authors[row["task"]]}, row.origin) for row in rows
+    )
 
 
-def from_hub() -> Iterator[Row]:
+def from_hub(read: HubReader) -> Iterator[Row]:
     for path in _definitions():
-        yield from (Row({**row, "task": path.stem}, row.origin) for row in Hub(REPOSITORY, "test", path.stem).rows())
+        yield from (Row({**row, "task": path.stem}, row.origin) for row in read(Hub(REPOSITORY, "test", path.stem)))
 
 
 def from_folder(data_dir: Path) -> Iterator[Row] | None:

@@ -8,20 +8,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from arena_ray.models.release_prompts import AS_TEXT, MEDICAL
 from arena_ray.tasks import bbh, general_suite, large_suite, synthetic
 from arena_ray.tasks.files import read_rows
-from arena_ray.tasks.hub import Hub
+from arena_ray.tasks.hub import Hub, HubReader
 from arena_ray.tasks.row import Row
 
 REASON = "{prompt}\nPlease reason step by step, and put your final answer within \\boxed{}."
 PICK = "{prompt}\nGive the letter of the right answer."
 BRIEFLY = "{prompt} Answer in one short sentence."
 SHORT_ANSWER = 'Answer this question as briefly as you can, and start with "The answer is".\nQuestion: {prompt}'
+RELEASE_MATH = "Question: {prompt}\nAnswer:"
+RELEASE_NQ = (
+    "Answer these questions, your answer should be as simple as possible, "
+    "start your answer with the prompt 'The answer is '.\nQ: {prompt}?"
+)
+RELEASE_BBH = (
+    "Follow the given examples and answer the question.\n{authors_shots}\n\n\nQ: {prompt}\nA: Let's think step by step."
+)
+PUBMEDQA = (
+    "{}\n\nUsing the above document as a reference, please review the following question "
+    "and choose the option you find most appropriate.\n{}"
+)
+"""As the m1 suite has it, which the paper reads."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    source: Callable[[], Iterable[Row]]
+    source: Callable[[HubReader], Iterable[Row]]
     grader: str | None
     prompt: str | None = None
     local: Callable[[Path], Iterable[Row] | None] = lambda data_dir: None
@@ -33,6 +47,9 @@ class Entry:
     group_by: str | None = None
     bare_for_base: bool = False
     synthetic: bool = False
+    release_prompt: str | None = None
+    """Where the paper's release asks in other words. They are its authors' and OpenCompass's."""
+    release_framing: str | None = None
 
 
 def _file(pattern: str) -> Callable[[Path], Iterable[Row] | None]:
@@ -41,31 +58,47 @@ def _file(pattern: str) -> Callable[[Path], Iterable[Row] | None]:
 
 def _built_in(make: Callable[[], Iterator[dict[str, Any]]], grader: str, prompt: str | None, max_tokens: int) -> Entry:
     return Entry(
-        lambda: (Row(cells, "built-in") for cells in make()), grader, prompt, max_tokens=max_tokens, synthetic=True
+        lambda read: (Row(cells, "built-in") for cells in make()), grader, prompt, max_tokens=max_tokens, synthetic=True
     )
 
 
+def _math(hub: Hub, folder: str, question: str = "{prompt}", **decoding: Any) -> Entry:
+    prompt, local = REASON.replace("{prompt}", question), _file(f"math/{folder}/test.jsonl")
+    return Entry(hub.rows, "math", prompt, local, release_prompt=RELEASE_MATH, release_framing=AS_TEXT, **decoding)
+
+
+def _svamp_as_one_question(rows: Iterable[Row]) -> Iterator[Row]:
+    """For the release, which ends the body with a point."""
+    for row in rows:
+        yield Row({**row, "sentences": row["body"].strip().removesuffix(".") + "."}, row.origin)
+
+
 def _competition(hub: Hub, folder: str) -> Entry:
-    return Entry(hub.rows, "math", REASON, _file(f"math/{folder}/test.jsonl"), samples=16, temperature=0.6)
+    return _math(hub, folder, samples=16, temperature=0.6)
 
 
 def _medical(key: str, pattern: str | None = None) -> Entry:
     hub = Hub("UCSC-VLAA/m1_eval_data", file="m1_eval_data.json", key=key)
 
-    def rows() -> Iterator[Row]:  # the suite's own `prompt` already lists the options
-        return (Row({x: row.first(x) for x in ("question", "options", "answer_idx")}, row.origin) for row in hub.rows())
+    def rows(read: HubReader) -> Iterator[Row]:  # the suite's own `prompt` already lists the options
+        return (Row({x: row.first(x) for x in ("question", "options", "answer_idx")}, row.origin) for row in read(hub))
 
-    return Entry(rows, "choice", REASON, _file(f"medical/{pattern or key + '.jsonl'}"))
+    return Entry(rows, "choice", REASON, _file(f"medical/{pattern or key + '.jsonl'}"), release_framing=MEDICAL)
 
 
 def _pubmedqa(data_dir: Path) -> Iterator[Row] | None:
     if not (path := data_dir / "medical/pubmedqa/ori_pqal.json").exists():
         return None
-    articles, test = (json.loads(x.read_bytes()) for x in (path, path.with_name("test_ground_truth.json")))
-    questions = {key: "\n".join([*articles[key]["CONTEXTS"], articles[key]["QUESTION"]]) for key in test}
-    options = ["yes", "no", "maybe"]
     return (
-        Row({"question": questions[key], "options": options, "answer": test[key]}, f"{path}, {key}") for key in test
+        Row(
+            {
+                "question": PUBMEDQA.format(" ".join(article["CONTEXTS"]), article["QUESTION"]),
+                "options": ["yes", "no", "maybe"],
+                "answer": article["final_decision"],
+            },
+            f"{path}, {key}",
+        )
+        for key, article in json.loads(path.read_bytes()).items()
     )
 
 
@@ -104,15 +137,11 @@ BENCHMARKS: dict[str, Entry] = {
     "math500": _competition(Hub("HuggingFaceH4/MATH-500", "test"), "math500"),
     "amc23": _competition(Hub("math-ai/amc23", "test"), "amc23"),
     "aime24": _competition(Hub("Maxwell-Jia/AIME_2024"), "aime24"),
-    "gsm8k": Entry(
-        Hub("openai/gsm8k", "test", "main").rows, "math", REASON, _file("math/gsm8k/test.jsonl"), max_tokens=1024
-    ),
-    "svamp": Entry(
-        Hub("ChilleD/SVAMP", "test").rows,
-        "math",
-        REASON.replace("{prompt}", "{body} {question}"),
-        _file("math/svamp/test.jsonl"),
-        max_tokens=1024,
+    "gsm8k": _math(Hub("openai/gsm8k", "test", "main"), "gsm8k", max_tokens=1024),
+    "svamp": replace(  # the Hub's copy splits its 1,000 problems into 700 and 300
+        _math(Hub("ChilleD/SVAMP", "train+test"), "svamp", "{body} {question}", max_tokens=1024),
+        complete=_svamp_as_one_question,
+        release_prompt=RELEASE_MATH.replace("{prompt}", "{sentences} {question}"),
     ),
     "medmcqa": _medical("MedMCQA_validation", "medmcqa/*.jsonl"),
     "medqa": _medical("MedQA_USLME_test", "medqa/*.jsonl"),
@@ -133,6 +162,7 @@ BENCHMARKS: dict[str, Entry] = {
         SHORT_ANSWER + "?",
         _file("general/nq_open/NQ-open.dev.jsonl"),
         max_tokens=50,
+        release_prompt=RELEASE_NQ,
     ),
     "bbh": Entry(
         bbh.from_hub,
@@ -143,5 +173,22 @@ BENCHMARKS: dict[str, Entry] = {
         max_tokens=512,
         group_by="task",
         bare_for_base=True,
+        release_prompt=RELEASE_BBH,
     ),
 }
+
+SIZES = {"math500": 500, "amc23": 40, "aime24": 30, "gsm8k": 1319, "svamp": 1000, "ifeval": 541, "nq_open": 3610}
+SIZES |= {"bbh": 6511, "medmcqa": 4183, "medqa": 1273, "pubmedqa": 1000, "mmlu_pro_medical": 1535}
+SIZES |= {"medbullets_op4": 308, "medbullets_op5": 308}
+"""How many questions a benchmark's name stands for."""
+
+SETS: dict[str, list[dict[str, Any]]] = {
+    "wider_retention": [
+        {"harness": "hellaswag", "shots": 10, "metric": "acc_norm"},
+        {"harness": "winogrande"},
+        {"harness": "mmlu", "shots": 5},
+        {"harness": "arc_challenge", "metric": "acc_norm"},
+        {"harness": "xcopa"},
+    ]
+}
+"""Names that stand for several benchmarks."""

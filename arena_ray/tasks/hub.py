@@ -1,11 +1,13 @@
 """Rows from a dataset on the Hugging Face Hub."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from arena_ray.errors import InputError, cause
+from arena_ray.errors import InputError
+from arena_ray.models.hub_errors import explained
 from arena_ray.tasks.files import checked_row, read_rows
 from arena_ray.tasks.row import FileFacts, Row
 
@@ -25,24 +27,31 @@ class Hub:
     """The file is a JSON object, with the rows under this key."""
     revision: str | None = None
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, read: "HubReader") -> Iterable[Row]:
+        return read(self)
+
+    def read(self) -> tuple[Iterator[Row], str | None]:
+        """Its rows and their commit, which both libraries put in the path of what they cache."""
         try:
             if self.file:
                 from huggingface_hub import hf_hub_download
 
                 path = Path(hf_hub_download(self.repository, self.file, repo_type="dataset", revision=self.revision))
-                if not self.key:
-                    return read_rows(path)
-                records = json.loads(path.read_bytes())[self.key]
+                records, cached = json.loads(path.read_bytes())[self.key] if self.key else None, str(path)
             else:
                 from datasets import load_dataset
 
                 records = load_dataset(self.repository, self.config, split=self.split, revision=self.revision)
+                cached = str(records.cache_files)
         except Exception as error:
-            raise UnreachableError(
-                f"the Hub did not give the dataset {self.repository} ({cause(error)[:160]}); "
-                "without a network, name a folder that holds it as --data-dir"
-            ) from error
+            raise UnreachableError(explained(error, self.repository)) from error
+        commit = next(iter(re.findall(r"/([0-9a-f]{40})/", cached)), None)
+        if records is None:
+            return read_rows(path), commit
         facts = FileFacts(pads_records=True)
         rows = (checked_row(cells, f"{self.repository}, row {n}", facts) for n, cells in enumerate(records, 1))
-        return (row for row in rows if row is not None)
+        return (row for row in rows if row is not None), commit
+
+
+HubReader = Callable[[Hub], Iterable[Row]]
+"""Reads a dataset at the revision that a sweep pins, and notes its commit."""

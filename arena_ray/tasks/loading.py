@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from arena_ray.errors import InputError, unknown
 from arena_ray.models.message import Message, as_data
 from arena_ray.models.thinking import split_thinking
 from arena_ray.store.keys import key_of
+from arena_ray.tasks.catalog import SIZES
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.graders.batch import weight_of
 from arena_ray.tasks.graders.inference import LIKELIHOOD, grader_for
@@ -34,11 +36,14 @@ _GOLD_COLUMNS = (*ANSWERS, "answers", "answer_idx", "instruction_id_list")
 
 
 class Task:
-    def __init__(self, settings: TaskSettings, locations: Locations) -> None:
+    def __init__(self, settings: TaskSettings, locations: Locations, of_release: bool = False) -> None:
+        """`of_release` asks and grades a benchmark as the paper's release does."""
+        self._of_release, self._odd = of_release, list[str]()
         self.settings, self._source = settings, RowSource(settings, locations)
         self.name = settings.name or Path(str(settings.path)).name.partition(".")[0]
         self._entry, self._holdout = self._source.entry, getattr(settings, "holdout", None)
-        self._reader = RowReader(settings.prompt or self._entry.prompt, as_typed=settings.path is not None)
+        prompt = settings.prompt or (of_release and self._entry.release_prompt) or self._entry.prompt
+        self._reader = RowReader(prompt, as_typed=settings.path is not None)
         if settings.grader not in (None, LIKELIHOOD):
             Grader.named(str(settings.grader))
 
@@ -73,13 +78,24 @@ class Task:
                     f"GRPO needs a reward, and {self.name} has no answers: set grpo.reward to module:function"
                 )
         kept = [row for place, row in enumerate(rows) if place not in held]
-        examples, unused = self._examples(kept, grader)
+        examples, unused = self._examples(kept, grader, drops_odd_answers=True)
+        if 2 * len(self._odd) > len(kept):
+            raise InputError(self._odd[0])
         dropped, validation = len(kept) - len(examples), []
         if held and not rewarded:
             validation = sample(self._examples([rows[place] for place in sorted(held)], None)[0], None)
         if self.settings.limit:
             examples = sample(examples, self.settings.limit)
-        return TrainingSet(self.name, tuple(examples), grader, dropped, unused, tuple(validation))
+        return TrainingSet(
+            self.name,
+            tuple(examples),
+            grader,
+            dropped,
+            unused,
+            tuple(validation),
+            tuple(self._odd),
+            self._source.revisions,
+        )
 
     def benchmark(
         self, limit: int | None = None, max_tokens: int | None = None, samples: int | None = None
@@ -94,6 +110,10 @@ class Task:
             rows = [rows[place] for place in sorted(held)]
         assert isinstance(settings, BenchmarkSettings)
         examples, unused = self._examples(rows, grader)
+        if grader and self._of_release:
+            grader = Grader.named(grader.name, of_release=True)
+        if self._of_release and (framing := entry.release_framing):
+            examples = [replace(x, messages=(x.messages[0].changed(framing=framing),)) for x in examples]
         ordered = sample(examples, None)
         questions = ordered[: settings.limit or limit]
         temperature = entry.temperature if settings.temperature is None else settings.temperature
@@ -113,6 +133,8 @@ class Task:
             unused,
             settings.max_drop,
             tuple(ordered[len(questions) :]),
+            None if self.settings.path or self._holdout else SIZES.get(self.name),
+            self._source.revisions,
         )
 
     def conversations(self) -> list[Example]:
@@ -128,7 +150,9 @@ class Task:
         except NoReplyError:  # it can still be a prompt
             return self._reader.conversation(row, with_reply=False)
 
-    def _examples(self, rows: Sequence[Row], grader: Grader | None) -> tuple[list[Example], tuple[str, ...]]:
+    def _examples(
+        self, rows: Sequence[Row], grader: Grader | None, drops_odd_answers: bool = False
+    ) -> tuple[list[Example], tuple[str, ...]]:
         """With a grader they end before the reply; without one they hold it. Also gives a file's unused fields."""
 
         def example(row: Row) -> Example:
@@ -137,8 +161,15 @@ class Task:
             if grader and of_replies:
                 messages = messages[: _graded_turn(messages, grader.name == "tool_call")]
             group = row[self._entry.group_by] if self._entry.group_by else ""
-            return Example(messages, grader.gold(row) if grader else {}, question, row.origin, group)
+            try:
+                return Example(messages, grader.gold(row) if grader else {}, question, row.origin, group)
+            except RowError as error:
+                if isinstance(error, BlankError) or not drops_odd_answers:
+                    raise
+                self._odd.append(f"{row.origin}: {error}")
+                raise BlankError(str(error)) from error
 
+        self._odd.clear()
         for row in rows:  # what is unused is what this reading leaves
             row.read.clear()
             row.read.update(CONVERSATION_IDS if self._holdout else ())

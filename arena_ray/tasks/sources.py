@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from arena_ray.errors import InputError, unknown
+from arena_ray.models.source import require_pinned
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.catalog import BENCHMARKS, TRAINING_SETS, Entry
 from arena_ray.tasks.files import SUFFIXES, read_rows, suffix_of
@@ -19,10 +20,11 @@ _OF_THE_HUB = ("config", "split", "file", "revision")
 
 @dataclass(frozen=True)
 class Locations:
-    """Where relative paths are looked for."""
+    """Where relative paths are looked for, and at which revisions the Hub is read."""
 
     folders: tuple[Path, ...] = ()
     data_dir: Path | None = None
+    pinned: Mapping[str, str] = field(default_factory=dict)
 
     def find(self, path: str) -> Path | None:
         folders = (*self.folders, Path.cwd(), *filter(None, [self.data_dir]))
@@ -35,6 +37,9 @@ class RowSource:
     def __init__(self, settings: TaskSettings, locations: Locations) -> None:
         self._data_dir, training = locations.data_dir, isinstance(settings, DataSettings)
         catalog, kind = (TRAINING_SETS, "training set") if training else (BENCHMARKS, "benchmark")
+        self._pinned = locations.pinned
+        self.revisions: dict[str, str] = {}
+        """By Hub id, the commit that its rows were read at."""
         self._copy: str | None = None  # its place in a data folder that `fetch` has filled
         if (path := settings.path) is None:
             if settings.name not in catalog:
@@ -42,7 +47,7 @@ class RowSource:
             self.entry = catalog[settings.name]
             self._copy = None if self.entry.synthetic else f"{settings.name}.{'train' if training else 'test'}"
         elif found := locations.find(path):
-            self.entry = Entry(lambda: read_rows(found), None, max_tokens=512)
+            self.entry = Entry(lambda read: read_rows(found), None, max_tokens=512)
         elif suffix_of(Path(path)) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
             split = settings.split or ("train" if training else "test")
             hub = Hub(path, split, settings.config, settings.file, revision=settings.revision)
@@ -63,16 +68,28 @@ class RowSource:
         if not (self._data_dir and self._copy):
             return None
         copy = self._data_dir / "datasets" / f"{self._copy}.jsonl"
-        return read_rows(copy) if copy.exists() else self.entry.local(self._data_dir)
+        if not copy.exists():
+            return self.entry.local(self._data_dir)
+        if (record := copy.with_suffix(".revisions.json")).exists():
+            self.revisions = json.loads(record.read_bytes())
+        for repository, commit in self.revisions.items():
+            require_pinned(copy, commit, self._pinned.get(repository))
+        return read_rows(copy)
+
+    def _read(self, hub: Hub) -> Iterable[Row]:
+        rows, commit = replace(hub, revision=hub.revision or self._pinned.get(hub.repository)).read()
+        self.revisions |= {hub.repository: commit} if commit else {}
+        return rows
 
     def fetch(self) -> None:
         """Copy it from the Hub into the data folder, unless it is there."""
         if self._data_dir and self._copy and self._at_hand() is None:
             copy = self._data_dir / "datasets" / f"{self._copy}.jsonl"
-            lines = [json.dumps(dict(row), default=str) + "\n" for row in self.entry.source()]
+            lines = [json.dumps(dict(row), default=str) + "\n" for row in self.entry.source(self._read)]
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.with_suffix(".part").write_text("".join(lines))
+            copy.with_suffix(".revisions.json").write_text(json.dumps(self.revisions))
             copy.with_suffix(".part").replace(copy)
 
     def rows(self) -> list[Row]:
-        return list(self.entry.complete(self._at_hand() or self.entry.source()))
+        return list(self.entry.complete(self._at_hand() or self.entry.source(self._read)))

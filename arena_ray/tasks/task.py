@@ -1,6 +1,7 @@
 """What a sweep file says of a task, and what a loaded task is."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -87,6 +88,9 @@ class TrainingSet:
     """The file's fields that have no part in it."""
     validation: tuple[Example, ...] = ()
     """The rows that were held out."""
+    odd: tuple[str, ...] = ()
+    """Of the dropped rows whose answer its grader cannot read: where each is, and why."""
+    revisions: Mapping[str, str] = field(default_factory=dict)
 
     def held_out(self) -> "TrainingSet":
         return replace(self, rows=self.validation[:VALIDATION_ROWS], validation=())
@@ -119,3 +123,13 @@ class Benchmark:
     max_drop: float | None = None
     spare: tuple[Example, ...] = ()
     """The rows that its `limit` left out."""
+    size: int | None = None
+    """How many questions its name stands for."""
+    revisions: Mapping[str, str] = field(default_factory=dict)
+    """By Hub id, the commit that it was read at."""
+
+    @property
+    def size_warning(self) -> str | None:
+        if self.size in (None, found := len(self.questions) + len(self.spare) + self.dropped):
+            return None
+        return f"This copy of {self.name} has {found:,} questions, not {self.size:,}, so it is another benchmark."

@@ -45,7 +45,7 @@ class Job:
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
         source = Source(self.store.address(self.checkpoint_name(step)))
-        return Checkpoint(source, self.base, self.method_name, self.method)
+        return Checkpoint(source, self.base, self.method_name, self.method, is_planned=True)
 
     def is_done(self) -> bool:
         return all(self.store.has_folder(self.checkpoint_name(step)) for step in (None, *self.settings.eval_steps))

@@ -11,9 +11,8 @@ from torch import Tensor
 from arena_ray.errors import ArenaError
 from arena_ray.methods import Method
 from arena_ray.models.chat import Transcript
-from arena_ray.models.decoder import hidden_states
+from arena_ray.models.decoder import hidden_states, is_packed, lay_out
 from arena_ray.models.layout import ModelLayout
-from arena_ray.models.packing import Pack
 from arena_ray.training import memory
 from arena_ray.training.batches import deal
 from arena_ray.training.head import TokenLoss, use_chunked_head
@@ -44,7 +43,7 @@ def logprobs(
     targets: Tensor | None = None,
 ) -> Tensor:
     """One pass. The log-probabilities of the supervised tokens, end to end, or the sum of their `loss`."""
-    pack = Pack([transcript.tokens[:-1] for transcript in batch], model.device)
+    pack = lay_out(model, [transcript.tokens[:-1] for transcript in batch])
     slots = [path[start - 1 : end - 1] for path, one in zip(pack.paths, batch, strict=True) for start, end in one.spans]
     if targets is None:
         targets = torch.tensor([one.tokens[position] for one in batch for position in one.supervised])
@@ -77,16 +76,19 @@ class Learner:
             raise StoppedError(f"{type(method).__name__}.attach left nothing to train")
         self.zero = method.zero_stage(zero)
         parts = model, settings, self.ranks
-        self.optimizer = ZeroOptimizer(*parts, self.zero) if self.zero else Optimizer(*parts)
+        self.optimizer = ZeroOptimizer(*parts, self.zero) if self.zero else Optimizer(*parts, method.rate_factor)
         model.train()
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()
+        if model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.disable_input_require_grads()
         self._layers = [model.get_submodule(name) for name in self.layout.layer_names]
 
     def deal(self, transcripts: Sequence[Transcript]) -> list[list[int]]:
         """This rank's micro-batches of a batch that every rank holds."""
         sequences = [transcript.tokens for transcript in transcripts]
-        passes = deal(sequences, self.settings.micro_batch_tokens, self.ranks.size)[self.ranks.rank]
+        passes = deal(sequences, self.settings.micro_batch_tokens, self.ranks.size, is_packed(self.model))[
+            self.ranks.rank
+        ]
         self._recompute(max([self.settings.micro_batch_tokens, *map(len, sequences)]))
         return passes
 
@@ -100,8 +102,10 @@ class Learner:
         """One optimiser update on the token losses of all ranks' passes, summed and divided by `tokens`."""
         total = torch.zeros((), device=self.model.device)
         idle = Pass([_IDLE], _no_loss)
+        self.method.before_passes(self.model)
         for one in passes or [idle] * bool(self.zero):
             total += self._pass(one if one.batch else idle, tokens)
+        self.method.after_passes(self.model, self.ranks)
         metrics = {"loss": float(self.ranks.sum(total))}
         if (penalty := self.method.penalty(self.model)) is not None:
             self.optimizer.backward(penalty / self.ranks.size)

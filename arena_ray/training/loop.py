@@ -14,7 +14,7 @@ from torch import Tensor
 from actors.grading import GradingPool
 from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Renderer, Transcript
-from arena_ray.models.decoder import default_device, load_decoder
+from arena_ray.models.decoder import default_device, load_decoder, remove_dropout
 from arena_ray.models.weights import Weights
 from arena_ray.store.keys import seed_of
 from arena_ray.tasks.graders import TIME_LIMIT
@@ -79,11 +79,13 @@ def _held_out(job: Job) -> list[Transcript]:
 
 
 def _load_base(job: Job, dtype: str) -> Any:
-    return load_decoder(str(job.base.folder()), getattr(torch, dtype), default_device())
+    return load_decoder(str(job.base.folder()), getattr(torch, dtype), default_device(), job.settings.is_quantised)
 
 
 def new_learner(job: Job, updates: int, zero: int = 0) -> Learner:
     model = _load_base(job, job.method.weights_dtype(job.settings.dtype))
+    if isinstance(job.settings, Grpo | Repair):  # the trainer must compute what the engine does
+        remove_dropout(model)
     start = None
     if job.start:
         checkpoint = job.start.checkpoint() if isinstance(job.start, Job) else job.start

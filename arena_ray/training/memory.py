@@ -47,7 +47,7 @@ def footprint(
     workers: int = 1,
 ) -> Footprint:
     width = 2 if settings.dtype == "bfloat16" else 4
-    last = layout.linears[-1]  # it leads from the MLP's width back to the model's
+    last = layout.closing
     hidden, inner, layers = last.outputs, last.inputs, layout.layers
 
     # A frozen layer keeps each module's output or one as wide, the MLP's activation, and both norms' inputs in fp32.
@@ -56,6 +56,8 @@ def footprint(
     adapted = sum(method.saved_bytes(linear, tokens, width) for linear in method.targets(layout)) // layers
 
     weights = layout.parameters * width
+    if settings.is_quantised:  # four bits a weight, and a little for the scales
+        weights -= int(sum(linear.inputs * linear.outputs for linear in layout.linears) * (width - 0.52))
     state = 16 * trainable // (workers if zero else 1) + weights // (workers if zero == 3 else 1)
     state += method.head_bytes(layout)
     if isinstance(settings, Grpo) and settings.kl:  # the reference policy

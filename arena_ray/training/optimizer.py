@@ -1,5 +1,6 @@
 """AdamW over replicas: every rank holds all that trains, and gradients are summed once per update."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,11 +16,16 @@ BUCKET_BYTES = 2**28
 
 
 class Optimizer:
-    def __init__(self, model: Any, settings: Train, ranks: Ranks) -> None:
+    def __init__(
+        self, model: Any, settings: Train, ranks: Ranks, rate_factor: Callable[[str], float] = lambda name: 1.0
+    ) -> None:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.settings, self.ranks, self.model = settings, ranks, model
+        groups = defaultdict(list)
+        for name, parameter in self.parameters.items():
+            groups[rate_factor(name)].append(parameter)
         self.adamw = torch.optim.AdamW(
-            self.parameters.values(),
+            [{"params": parameters, "factor": factor} for factor, parameters in groups.items()],
             betas=(settings.beta1, settings.beta2),
             weight_decay=settings.weight_decay,
             fused=True,
@@ -44,7 +50,8 @@ class Optimizer:
                 for grad, summed in zip(bucket.values(), flat.split([g.numel() for g in bucket.values()]), strict=True):
                     grad.copy_(summed.view_as(grad))
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.max_grad_norm)
-        self.adamw.param_groups[0]["lr"] = rate
+        for group in self.adamw.param_groups:
+            group["lr"] = rate * group["factor"]
         self.adamw.step()
         return float(norm)
 

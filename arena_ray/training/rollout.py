@@ -38,6 +38,8 @@ class AdapterParcel:
 class Sampler(Protocol):
     """An engine in another process. Any call can raise `SamplerLostError`."""
 
+    takes_disk_form: bool
+
     def restart(self) -> None: ...
     def load_adapter(self, parcel: AdapterParcel, version: str) -> float:
         """Returns the share of the update that the engine's dtype kept."""
@@ -52,7 +54,7 @@ class Sampler(Protocol):
 class Rollouts:
     def __init__(self, learner: Learner, sampler: Sampler, base: Weights, dtype: torch.dtype) -> None:
         self._learner, self._sampler, self._base, self._dtype = learner, sampler, base, dtype
-        self._has_frozen = self._lost = False
+        self._lost, self._sent_frozen = False, frozenset[str]()
         self.metrics: dict[str, float] = {}
 
     def collect(
@@ -65,7 +67,7 @@ class Rollouts:
         for _ in range(ATTEMPTS):
             if self._lost:
                 self._sampler.restart()
-                self._has_frozen = self._lost = False
+                self._lost, self._sent_frozen = False, frozenset()
             with self._timed("sync_seconds"):
                 self.sync(version)
             waiting = [index for index in range(len(requests)) if index not in done]
@@ -89,6 +91,10 @@ class Rollouts:
         tensors = self._learner.optimizer.weights()
         if self._dtype != torch.float32:
             tensors = ((name, merge.tensor(name, Dense.ending_at(tuned))) for name, tuned in tensors)
+        tensors = self._base.completed(tensors)
+        if self._sampler.takes_disk_form:
+            device = self._learner.model.device
+            tensors = self._base.on_disk((name, tensor.to(device)) for name, tensor in tensors)
         self._send(self._sampler.begin_load)
         for bucket in buckets(tensors, BUCKET_BYTES):
             self._send(self._sampler.receive, bucket, size=sum(tensor.nbytes for tensor in bucket.values()))
@@ -98,11 +104,11 @@ class Rollouts:
     def send_adapter(self, version: str) -> float:
         method = self._learner.method
         adapter = method.snapshot(self._learner.model)
-        names = [name for name in adapter.tensors if not (self._has_frozen and name in adapter.frozen)]
+        names = [name for name in adapter.tensors if name not in self._sent_frozen]
         content = save({name: adapter.tensors[name].detach().to("cpu", copy=True).contiguous() for name in names})
         parcel = AdapterParcel(method, adapter.config, content)
         kept = self._send(self._sampler.load_adapter, parcel, version, size=len(content))
-        self._has_frozen = True
+        self._sent_frozen = adapter.frozen
         return kept
 
     def _send(self, call: Callable[..., Any], *arguments: object, size: int = 0) -> Any:

@@ -48,6 +48,10 @@ class Train(Settings):
         content = {name: value for name, value in super().content().items() if name not in self.MECHANICS}
         return content | ({"epochs": None} if self.steps else {})
 
+    @property
+    def is_quantised(self) -> bool:
+        return getattr(self, "quantize", "none") != "none"
+
     def with_smaller_passes(self) -> Self:
         """The same run in less memory: passes of half as many tokens, and every layer recomputed."""
         tokens = max(1, self.micro_batch_tokens // 2)
@@ -88,8 +92,12 @@ class Sft(Train):
     epochs: PositiveInt | None = 4
     max_length: PositiveInt = 8192
     anchor: Anchor | None = None
+    quantize: Literal["none", "nf4"] = "none"
+    """QLoRA: the frozen base is held in four bits while it trains. Its points are merged into the unquantised base."""
+    loss: Literal["tokens", "pairs"] = "tokens"
+    """The mean over the batch's tokens; or, as in the paper's release, the mean over pairs of rows of each pair's."""
 
-    ADDED = ("anchor",)
+    ADDED = ("anchor", "quantize", "loss")
 
     @property
     def anchor_rows(self) -> int:

@@ -27,11 +27,12 @@ class SftObjective:
 
     def step(self, step: int, rows: Sequence[int], rate: float) -> dict[str, float]:
         """Both terms share their passes, which on a small batch costs far less than passes of their own."""
-        task = [one if isinstance(one, Lesson) else Lesson(one) for row in rows for one in self._row(row)]
+        by_row = [[one if isinstance(one, Lesson) else Lesson(one) for one in self._row(row)] for row in rows]
+        task = [one for row in by_row for one in row]
         anchors = self._anchor.lessons_of_step(step) if self._anchor else ()
         tokens, anchor_tokens = (sum(len(one.transcript.supervised) for one in term) for term in (task, anchors))
         anchor_weight = self._anchor.weight * tokens / anchor_tokens if self._anchor else 0.0
-        lessons, weights = [*task, *anchors], [1.0] * len(task) + [anchor_weight] * len(anchors)
+        lessons, weights = [*task, *anchors], self._weights(by_row, tokens) + [anchor_weight] * len(anchors)
         self._sums = torch.zeros(2, device=self._learner.model.device)  # of the task's losses and of the anchor's
         passes = [
             self._pass([lessons[i] for i in indices], [(weights[i], i >= len(task)) for i in indices])
@@ -42,6 +43,13 @@ class SftObjective:
             of_task, of_anchor = self._learner.ranks.sum(self._sums).tolist()
             metrics |= {"loss": of_task / tokens, "anchor_loss": of_anchor / anchor_tokens}
         return metrics | {"tokens": sum(len(one.transcript.tokens) for one in lessons)}
+
+    def _weights(self, by_row: Sequence[Sequence[Lesson]], tokens: int) -> list[float]:
+        """Of each of the task's lessons. Every group of rows counts the same, and within it every token."""
+        size = 2 if getattr(self._learner.settings, "loss", None) == "pairs" else len(by_row)
+        groups = [[one for row in by_row[start : start + size] for one in row] for start in range(0, len(by_row), size)]
+        counts = [sum(len(one.transcript.supervised) for one in group) for group in groups]
+        return [tokens / (len(groups) * count) for group, count in zip(groups, counts, strict=True) for _ in group]
 
     def _pass(self, lessons: Sequence[Lesson], terms: Sequence[tuple[float, bool]]) -> Pass:
         """`terms` gives each lesson's weight, and whether it is an anchor's."""
@@ -56,7 +64,8 @@ class SftObjective:
 
         def loss(logprobs: Tensor, chunk: slice) -> Tensor:
             losses = -logprobs if probabilities is None else divergence(probabilities[chunk], logprobs)
-            self._sums.index_add_(0, is_anchor[chunk].long(), losses.detach())
+            counted = torch.where(is_anchor[chunk].bool(), 1, weights[chunk]) * losses.detach()
+            self._sums.index_add_(0, is_anchor[chunk].long(), counted)
             return weights[chunk] * losses
 
         return Pass(batch, loss, targets)

@@ -68,3 +68,16 @@ class Partial(Update):
 
     def scale(self, alpha: float) -> Update:
         return Partial(self.whole, self.alpha * alpha)
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed(Update):
+    """The same update, for a weight that is held as [in, out]."""
+
+    update: Update
+
+    def delta(self, weight: Tensor) -> Tensor:
+        return self.update.delta(weight.T).T
+
+    def split(self, weight: Tensor, rows: int) -> Iterator[Update]:
+        raise NotImplementedError("weights are merged as [out, in]")

@@ -3,7 +3,6 @@
 import re
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
 from statistics import fmean
 from typing import ClassVar, Literal, Self
 
@@ -12,7 +11,7 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from arena_ray.errors import InputError
-from arena_ray.models.layout import layer_of
+from arena_ray.models.weights import Weights
 from arena_ray.settings import Settings
 from arena_ray.store.keys import seed_of
 from arena_ray.updates.rotation import Rotation
@@ -23,7 +22,7 @@ class Variant(Settings):
     name: ClassVar[str]
 
     @abstractmethod
-    def apply(self, updates: Updates, base: Mapping[str, Tensor]) -> Updates:
+    def apply(self, updates: Updates, base: Weights) -> Updates:
         """A weight that is left out of the result stays the base's, bit for bit."""
 
     def suited(self, rotates: bool) -> Self | None:
@@ -54,7 +53,7 @@ class Interpolate(Variant):
     alpha: float = Field(default=1.0, ge=0, le=2)
     path: Literal["generator", "strength", "dense"] = "generator"
 
-    def apply(self, updates: Updates, base: Mapping[str, Tensor]) -> Updates:
+    def apply(self, updates: Updates, base: Weights) -> Updates:
         if self.alpha in (0, 1):
             return updates if self.alpha else {}
         factor = self.alpha**0.5 if self.path == "strength" else self.alpha
@@ -77,11 +76,11 @@ class Interpolate(Variant):
         return float(self.alpha) if self.alpha in (0, 1) else super().identity
 
 
-def layer_strengths(updates: Updates, base: Mapping[str, Tensor]) -> dict[int, float]:
+def layer_strengths(updates: Updates, base: Weights) -> dict[int, float]:
     """rho of each decoder layer: the mean over its updated matrices. In float64, so that every machine agrees."""
     found = defaultdict(list)
     for name, update in updates.items():
-        if (layer := layer_of(name)) is not None and (weight := base[name]).ndim == 2:
+        if (layer := base.layout.layer_of(name)) is not None and (weight := base[name]).ndim == 2:
             found[layer].append(update.strength(weight.double()))
     return {layer: fmean(found[layer]) for layer in sorted(found)}
 
@@ -94,7 +93,7 @@ class _MatchStrength(Variant):
     @abstractmethod
     def reference(self, strengths: list[float]) -> float: ...
 
-    def apply(self, updates: Updates, base: Mapping[str, Tensor]) -> Updates:
+    def apply(self, updates: Updates, base: Weights) -> Updates:
         strengths = layer_strengths(updates, base)
         if any(rho < 0 for rho in strengths.values()):
             raise InputError(f"{self.name}: a layer's rho is negative, as its series is far from a rotation")
@@ -104,7 +103,8 @@ class _MatchStrength(Variant):
         factors: dict[int | None, float] = {layer: (reference / rho) ** 0.5 for layer, rho in strengths.items() if rho}
         if self.only_shrink:
             factors = {layer: factor for layer, factor in factors.items() if factor < 1}
-        return {n: u.turn(factors[layer_of(n)]) if layer_of(n) in factors else u for n, u in updates.items()}
+        layers = {name: base.layout.layer_of(name) for name in updates}
+        return {n: u.turn(factors[layers[n]]) if layers[n] in factors else u for n, u in updates.items()}
 
 
 class SafeRho(_MatchStrength):
@@ -135,7 +135,7 @@ class BlockDrop(Variant):
     def suited(self, rotates: bool) -> Self | None:
         return self if rotates else None
 
-    def apply(self, updates: Updates, base: Mapping[str, Tensor]) -> Updates:
+    def apply(self, updates: Updates, base: Weights) -> Updates:
         return {n: u.without_blocks(self._draw(n, u)) if isinstance(u, Rotation) else u for n, u in updates.items()}
 
     def _draw(self, name: str, rotation: Rotation) -> Tensor:
@@ -168,8 +168,8 @@ class LayerDrop(Variant):
         if self.dropped[-1] >= layers:
             raise InputError(f"layer_drop {self.layers}: the model's layers are 0-{layers - 1}")
 
-    def apply(self, updates: Updates, base: Mapping[str, Tensor]) -> Updates:
-        return {name: update for name, update in updates.items() if layer_of(name) not in self.dropped}
+    def apply(self, updates: Updates, base: Weights) -> Updates:
+        return {name: update for name, update in updates.items() if base.layout.layer_of(name) not in self.dropped}
 
 
 VARIANTS: dict[str, type[Variant]] = {v.name: v for v in (Interpolate, SafeRho, MinRho, BlockDrop, LayerDrop)}

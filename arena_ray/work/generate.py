@@ -47,7 +47,8 @@ class Generator:
 
     def become(self, model: PointModel) -> Renderer:
         if self.engine.version != model.key:
-            self.rounding_error = model.load_into(self.engine, self.base, model.updates(self.base)).rounding_error
+            base = model.starts_from(self.base)
+            self.rounding_error = model.load_into(self.engine, base, model.updates(base)).rounding_error
         if model.chat.key not in self._renderers:
             self._renderers[model.chat.key] = Renderer(model.chat)
         return self._renderers[model.chat.key]

@@ -24,6 +24,7 @@ _ADDED = {
     "extras": pa.string(),
     "error": pa.string(),
     "label": pa.string(),
+    "other_score": pa.float64(),  # by the other protocol's rule, where it has one
 }
 SCHEMA = pa.schema([*generate.SCHEMA, *_ADDED.items()])
 
@@ -57,9 +58,11 @@ class Grading(Work[GradingPool]):
         return table is not None and not self._to_grade_again(table)
 
     def _to_grade_again(self, table: pa.Table) -> list[int]:
-        """Those that the grader failed on, or that the first release, which stored no `label`, may have misread."""
+        """Those that the grader failed on, or that the first release graded once where two protocols do, or misread."""
         places = {place for place, error in enumerate(table["error"].to_pylist()) if error}
-        if (grader := self.shard.grader) and "label" not in table.column_names:
+        if (grader := self.shard.grader) and grader.counterpart() and "other_score" not in table.column_names:
+            return list(range(len(table)))
+        if grader and "label" not in table.column_names:
             responses = enumerate(table["response"].to_pylist())
             places.update(place for place, response in responses if grader.differs_from_first_release(response))
         return sorted(places)
@@ -85,4 +88,8 @@ class Grading(Work[GradingPool]):
         for row, gold, (verdict, error) in zip(ungraded, golds, graded, strict=True):
             row.update(gold=json.dumps(gold, ensure_ascii=False), extras=json.dumps(verdict.extras))
             row.update(score=verdict.score, answered=verdict.answered, error=error, label=verdict.label)
+        if other := grader and grader.counterpart():
+            regraded = grade_all(tools, other, zip((row["response"] for row in ungraded), golds, strict=True))
+            for row, (verdict, error) in zip(ungraded, regraded, strict=True):
+                row["other_score"] = None if error else verdict.score
         store.write_table(self.name, pa.Table.from_pylist(rows, SCHEMA), replace=earlier is not None, stamp=stamp)

@@ -28,8 +28,8 @@ class PointModel:
     def of(
         cls, base_digest: str, engine: EngineSpec, chat: Chat, tuned: tuple[KeyedCheckpoint, Variant] | None = None
     ) -> "PointModel":
-        """Alpha 0 is the base, and so has its key and its scores."""
-        if tuned and tuned[1].identity == Interpolate(alpha=0).identity:
+        """Alpha 0 is the base, and so has its key and its scores, unless the checkpoint has new tokens."""
+        if tuned and not engine.vocabulary and tuned[1].identity == Interpolate(alpha=0).identity:
             tuned = None
         update = (tuned[0].key, tuned[1].identity, *rounding_in(engine.dtype)) if tuned else None
         key = key_of(RECIPE, base_digest, update, chat.key, engine.kind, engine.dtype, engine.max_length)
@@ -42,6 +42,10 @@ class PointModel:
     def stamp(self, store: Store) -> str | None:
         return self.tuned[0].stamp(store) if self.tuned else None
 
+    def starts_from(self, base: Weights) -> Weights:
+        """The base with whatever tokens its checkpoint added."""
+        return self.tuned[0].checkpoint.base_weights() if self.tuned and self.engine.vocabulary else base
+
     def updates(self, base: Weights) -> Updates:
         if self.tuned is None:
             return {}
@@ -50,5 +54,5 @@ class PointModel:
 
     def load_into(self, engine: Engine, base: Weights, updates: Updates) -> Merge:
         merge = Merge(base, updates, engine.dtype, engine.device, untie=not self.engine.tied)
-        engine.load(merge, self.key)
+        engine.load(base.on_disk(merge) if engine.takes_disk_form else merge, self.key)
         return merge

@@ -53,7 +53,7 @@ def probe_prompts(benchmarks: Sequence[Benchmark], count: int) -> list[Prompt]:
 def probed_modules(layout: ModelLayout, layers: Sequence[int] | None, kinds: Sequence[str] | None) -> list[str]:
     """Unless others are named: the module that ends a layer, in a few layers spread over the depth."""
     spread = [(2 * i + 1) * layout.layers // (2 * PROBED_LAYERS) for i in range(PROBED_LAYERS)]
-    return layout.select(layers or spread, kinds or [layout.linears[-1].kind])
+    return layout.select(layers or spread, kinds or [layout.closing.kind])
 
 
 def _name(point_key: str, probe_key: str) -> str:
@@ -117,7 +117,8 @@ class Probing(Work[ProbeTools]):
     def tools(self, store: Store) -> Iterator[ProbeTools]:
         """The text is each prompt with the start of the base's greedy reply."""
         spec, renderer = self.model.engine, Renderer(self.model.chat)
-        engine, base = replace(spec, kind="transformers").start(), Weights.of_model(spec.base.folder())
+        engine = replace(spec, kind="transformers").start()
+        base = self.model.starts_from(Weights.of_model(spec.base.folder()))
         assert isinstance(engine, TransformersEngine)
         self.model.load_into(engine, base, {})
         by_role = {}

@@ -16,7 +16,7 @@ from arena_ray.work.engines import EngineSpec
 
 class RolloutEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        self.engine = spec.start(shares_gpu=True)
+        self.engine, self.takes_disk_form = spec.start(shares_gpu=True), spec.takes_disk_form
         self._base = Weights.of_model(spec.base.folder())
         self._tensors: dict[str, Tensor] = {}
 
@@ -27,7 +27,7 @@ class RolloutEngine:
         self._tensors |= load(parcel.tensors)
         updates = parcel.method.read(Adapter(parcel.config, self._tensors), self._base)
         merge = Merge(self._base, updates, self.engine.dtype, self.engine.device)
-        self.engine.load(merge, version)
+        self.engine.load(self._base.on_disk(merge) if self.takes_disk_form else merge, version)
         return merge.kept
 
     def begin_load(self) -> None:

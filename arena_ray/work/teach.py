@@ -72,7 +72,7 @@ class Teaching(EngineWork):
             raise ArenaError("the base wrote no usable text for an anchor: give the anchor `data`")
         (scores,) = tools.scored([transcripts], self.settings.top_k)
         rows = [(one, *scored.top) for one, scored in zip(transcripts, scores, strict=True) if scored.top]
-        vocabulary = tools.base.shapes[tools.base.head][0]
+        vocabulary = self.model.engine.vocabulary or tools.base.shapes[tools.base.head][0]
         store.write_table(self.name, as_table(rows, vocabulary), stamp=self.model.stamp(store))
 
     def _written(

@@ -66,6 +66,15 @@ def test_scores_are_those_of_stock_transformers(engine, reference):
         torch.testing.assert_close(torch.tensor(scores), tiny.stock_logprobs(reference, prompt), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("k", [3, 999])
+def test_the_likeliest_tokens_are_those_of_stock_transformers(engine, reference, k):
+    (scored,) = engine.score([PROMPTS[2]], [4], top_k=k)
+    expected = reference(torch.tensor([PROMPTS[2]])).logits[0, 3:-1].log_softmax(-1).detach()
+    tokens, logprobs = scored.top
+    torch.testing.assert_close(logprobs, expected.topk(min(k, tiny.VOCABULARY)).values, atol=1e-4, rtol=0)
+    torch.testing.assert_close(logprobs, expected.gather(1, tokens), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("temperature", [0.6, 1.0])
 def test_sampled_logprobs_ignore_the_models_generation_config(engine, reference, temperature):
     for completion in engine.generate([Request(PROMPTS[0], 12, (), temperature, seed) for seed in range(4)]):
@@ -120,6 +129,7 @@ def test_after_an_update_and_a_sync_the_engine_is_the_trainer(sampler, name):
     rollouts.sync("0")
     before = learner.logprobs(batch)
     for step in (1, 2):
+        rollouts.sync(f"before {step}")
         SftObjective(learner, lambda row: [batch[row]]).step(step, range(8), 1e-2)
     rollouts.metrics.clear()
     rollouts.sync("1")

@@ -7,7 +7,7 @@ import tiny
 from actors.engine import EngineSetup, Request
 from actors.transformers_engine import TransformersEngine
 from arena_ray.models import kernels, packing
-from arena_ray.models.decoder import UnsupportedModelError, hidden_states, load_decoder, use_packing
+from arena_ray.models.decoder import UnsupportedModelError, hidden_states, load_decoder, make_ready
 from arena_ray.models.packing import Pack
 from arena_ray.models.source import Source
 
@@ -64,7 +64,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 def test_a_model_that_only_rounds_badly_is_accepted_and_left_as_it_was(tmp_path, dtype):
     model = with_qwens_biases(tmp_path, dtype)
     before = {name: x.clone() for name, x in model.state_dict().items()}
-    assert tiny.distance(use_packing(model).state_dict(), before) == 0 and model.dtype == dtype
+    assert tiny.distance(make_ready(model).state_dict(), before) == 0 and model.dtype == dtype
 
 
 def test_a_real_model_is_accepted_in_bf16():
@@ -88,7 +88,7 @@ def test_a_model_that_packing_would_change_is_refused(tmp_path, fault, dtype):
     model, (module, change) = with_qwens_biases(tmp_path, dtype), FAULTS[fault]
     model.get_submodule(module).register_forward_hook(lambda module, inputs, output: change(output))
     with pytest.raises(UnsupportedModelError):
-        use_packing(model)
+        make_ready(model)
 
 
 def flash_attention(

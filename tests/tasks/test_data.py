@@ -169,7 +169,7 @@ SIZES = {
     "svamp": 1000,
     "medmcqa": 1046,
     "medqa": 425,
-    "pubmedqa": 500,
+    "pubmedqa": 1000,
 }
 SIZES |= {
     "mmlu_pro_medical": 512,
@@ -185,6 +185,7 @@ SIZES |= {
 def test_real_benchmarks_load_whole_from_a_data_folder(real_data, name):
     found = benchmark(real_data, name=name)
     assert (len(found.questions), found.dropped) == (SIZES[name], 0)
+    assert bool(found.size_warning) == (name in ("medmcqa", "medqa", "mmlu_pro_medical"))  # those copies are samples
     assert (found.samples, found.temperature) == ((16, 0.6) if name in ("math500", "amc23", "aime24") else (1, 0))
 
 
@@ -213,7 +214,7 @@ SPLITS = {
     ("HuggingFaceH4/MATH-500", None, "test"): {"problem": "Q?", "solution": "\\boxed{2}", "answer": "2"},
     ("math-ai/amc23", None, "test"): {"question": "Q?", "answer": "2", "id": 0},
     ("Maxwell-Jia/AIME_2024", None, "train"): {"Problem": "Q?", "Answer": 2},
-    ("ChilleD/SVAMP", None, "test"): {"Body": "B.", "Question": "Q?", "Answer": "2"},
+    ("ChilleD/SVAMP", None, "train+test"): {"Body": "B.", "Question": "Q?", "Answer": "2"},
     ("google/IFEval", None, "train"): {
         "prompt": "Q?",
         "instruction_id_list": ["punctuation:no_comma"],
@@ -279,5 +280,3 @@ def test_every_hub_source_reads_its_documented_schema_and_is_fetched_for_use_wit
         reply = "The answer is (B)" if found.grader.name in ("choice", "bbh") else "The answer is 2"
         assert "Q?" in first.messages[0].content and found.grader.score(reply, first.gold) == 1, name
     assert "\nA. x\nB. y\nPlease reason" in benchmark(tmp_path, name="nejm").questions[0].messages[0].content
-    with pytest.raises(InputError, match="--data-dir"):
-        benchmark(name="nejm")

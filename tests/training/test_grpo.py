@@ -120,7 +120,7 @@ def test_every_method_runs_on_policy_from_its_own_sft_checkpoint(base, tmp_path,
     logged = {"reward", "response_length", "truncated", "equal_reward_groups", "clip_fraction", "entropy", "sync_bytes"}
     assert logged | {f"{part}_seconds" for part in ("rollout", "grading", "train", "sync")} <= first.keys()
     frozen_went_once = second["sync_bytes"] < 0.6 * first["sync_bytes"]
-    assert frozen_went_once == (name in ("vera", "pissa", "milora", "own_method:RandomRow"))
+    assert frozen_went_once == (name in ("vera", "pissa", "milora", "keeplora", "own_method:RandomRow"))
 
 
 def test_a_start_under_another_scale_or_method_is_refused(base, tmp_path):

@@ -122,6 +122,7 @@ TRAINED = {
     "miss": {"miss_block"},
     "vera": {"vera_lambda_b", "vera_lambda_d"},
     "ia3": {"ia3_l"},
+    "keeplora": {"lora_B"},
 } | dict.fromkeys(("lora", "pissa", "milora"), frozenset({"lora_A", "lora_B"}))
 
 

@@ -34,6 +34,9 @@ GRADERS: dict[str, tuple[int, tuple[str, ...]]] = {
     "bbh": (1, ()),
     "ifeval": (1, ("lm-eval", "nltk", "langdetect")),
 }
+RELEASE_RECIPE = 1
+OF_THE_RELEASE = ("math", "choice", "nq", "bbh", "ifeval")
+"""The graders for which the paper's release has a rule of its own."""
 AS_TYPED = ("exact", "json", "tool_call", "label", "choice")
 """Their answers are text, in which a comma is a comma."""
 
@@ -44,9 +47,11 @@ class Grader:
     """A built-in one, or `module:function` for `function(response, row) -> bool | float | None`."""
     key: str
     """Changes whenever a verdict could."""
+    of_release: bool = False
+    """Whether it follows the rule of the paper's release, and not ours."""
 
     @classmethod
-    def named(cls, name: str) -> "Grader":
+    def named(cls, name: str, of_release: bool = False) -> "Grader":
         if ":" in name:
             if not callable(plugins.resolve(name)):
                 raise InputError(f"the grader '{name}' is not a function")
@@ -54,7 +59,16 @@ class Grader:
         if name not in GRADERS:
             raise unknown("grader", name, GRADERS)
         recipe, libraries = GRADERS[name]
-        return cls(name, key_of(name, recipe, [version(library) for library in libraries]))
+        key = key_of(name, recipe, [version(library) for library in libraries])
+        return (
+            cls(name, key_of(key, "release", RELEASE_RECIPE), True)
+            if of_release and name in OF_THE_RELEASE
+            else cls(name, key)
+        )
+
+    def counterpart(self) -> "Grader | None":
+        """The same grader under the other protocol. It takes the same gold."""
+        return Grader.named(self.name, not self.of_release) if self.name in OF_THE_RELEASE else None
 
     def completed(self, rows: Sequence[Row]) -> Sequence[Row]:
         """A file's rows, each with what its `gold` needs to know of the others."""
@@ -64,7 +78,7 @@ class Grader:
         """Whether that release's stored verdict may be wrong. Its key stays, since it also names GRPO's checkpoints."""
         after_the_last = response.rpartition(CLOSE)[2]
         was_ungraded = CLOSE not in response and response.lstrip().startswith(OPEN)
-        return self.name in ("math", "choice", "bbh") or (OPEN in after_the_last and not was_ungraded)
+        return OPEN in after_the_last and not was_ungraded
 
     def gold(self, row: Row) -> dict[str, Any]:
         if row.file.decimal_comma and self.name not in AS_TYPED:
@@ -85,6 +99,8 @@ class Grader:
             library()
 
     def grade(self, response: str, gold: dict[str, Any]) -> Verdict:
+        if self.of_release:
+            return importlib.import_module(f"{__name__}.release").RULES[self.name](response, gold)
         response = after_thinking(response)
         if ":" not in self.name:
             return self._module().grade(response, gold)

@@ -45,7 +45,7 @@ class HarnessGrader(Grader):
         rules = {name: [task.dump_config().get(key) for key in _GRADES_BY] for name, task in tasks.items()}
         key = key_of(HARNESS, version("lm-eval"), chosen, json.dumps(rules, default=_source, sort_keys=True))
         name = f"{HARNESS} {next(iter(chosen.values()))[0]}"
-        return cls(name, key, {name: (_pickled(task), *chosen[name]) for name, task in tasks.items()})
+        return cls(name, key, tasks={name: (_pickled(task), *chosen[name]) for name, task in tasks.items()})
 
     def for_question(self, gold: dict[str, Any]) -> Grader:
         return replace(self, tasks={gold["task"]: self.tasks[gold["task"]]})

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from functools import cache, lru_cache
+from math import isclose
 from typing import Any
 
 from arena_ray.tasks.graders.extraction import (
@@ -37,7 +38,7 @@ def gold(row: Row) -> dict[str, Any]:
     answer = "".join(str(int(x)) if x.isdecimal() else x for x in answer)  # digits of any script
     if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}", answer):  # a spreadsheet's spelling, not Euler's number
         answer = format(Decimal(answer).normalize(), "f")
-    if re.fullmatch(r"-?\d{1,3}(\.\d{3})+,\d+", answer):
+    if re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+,\d+", answer):
         raise RowError(f"its answer {answer} has a decimal comma; write it with a point and no other mark")
     if re.fullmatch(r"-?\$?\d{1,3}([, \u00a0\u202f]\d{3})+(\.\d+)?", answer):
         answer = re.sub(r"[^-\d.]", "", answer)
@@ -120,6 +121,17 @@ def _differ_though_small(expected: Any, found: Any) -> bool:
         return False
     size = max(abs(expected), abs(found))
     return bool(size < ROUNDED_AWAY and abs(expected - found) > 1e-5 * size)
+
+
+def are_equal(said: str, answer: str, tolerance: float) -> bool:
+    """Two formulas, as wholes. Numbers may differ by a share of their size."""
+    with _nothing_evaluated():
+        expected, found = (_parse(f"\\boxed{{{text}}}")[:1] for text in (answer, said))
+        if len(pair := [*expected, *found]) == 2 and all(getattr(x, "is_number", False) and x.is_real for x in pair):
+            return isclose(*map(float, pair), rel_tol=tolerance)
+        # math-verify finds an answer within a sentence, and takes lists in any order. The release does neither.
+        is_prose = re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{4}", said)
+        return not is_prose and "," not in said and library().verify(expected, found, timeout_seconds=None)
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
