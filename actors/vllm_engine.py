@@ -29,6 +29,8 @@ class VllmEngine(Engine):
         options: dict[str, Any] = {"gpu_memory_utilization": 0.85}
         if self.device.type == "cpu":
             options = {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
+            # The CPU's rotary kernel misreads queries that are split into heads, as LFM2's are.
+            options["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
         elif self._sleeps:
             options = {
                 "gpu_memory_utilization": 0.5,
@@ -98,16 +100,23 @@ class VllmEngine(Engine):
         else:
             with self._configured():
                 finalize_layerwise_reload(self._model, model_config)
-        if self.device.type == "cpu" and model_config.hf_text_config.tie_word_embeddings:
-            # The CPU kernels keep a packed copy of the head, which new embeddings do not reach.
-            head = getattr(self._model, "language_model", self._model).lm_head
-            head.quant_method.process_weights_after_loading(head)
+        if self.device.type == "cpu":
+            self._pack_for_the_cpu(model_config.hf_text_config.tie_word_embeddings)
         if self._asleep:
             torch.cuda.empty_cache()
             self._llm.wake_up()
             self._asleep = False
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept the prefix cache of the old weights")
+
+    def _pack_for_the_cpu(self, tied: bool) -> None:
+        """Its kernels take packed weights. A reload does not pack a tied head, or a layer's experts, again."""
+        if tied:
+            head = getattr(self._model, "language_model", self._model).lm_head
+            head.quant_method.process_weights_after_loading(head)
+        for layer in self._model.modules():
+            if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
+                kernel.fused_experts.process_weights_after_loading(layer)
 
     def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

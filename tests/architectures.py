@@ -29,7 +29,10 @@ FAMILIES = {
     "gpt2": ({"n_embd": 64, "n_head": 2, "n_layer": 2, **NO_DROPOUT, "vocab_size": tiny.VOCABULARY}, None),
     "gpt_neox": ({k: v for k, v in TEXT.items() if k not in ("num_key_value_heads", "head_dim")}, None),
     "qwen3_5_text": (TEXT | DELTA_NET, None),
-    "lfm2": (TEXT | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False} | AS_PUBLISHED, None),
+    "lfm2": (
+        TEXT | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False} | AS_PUBLISHED,
+        None,
+    ),
     "mamba2": (MAMBA | {"vocab_size": tiny.VOCABULARY, "num_hidden_layers": 2}, None),
     "qwen3_moe": (TEXT | EXPERTS, None),
     "qwen2_moe": (TEXT | EXPERTS | {"shared_expert_intermediate_size": 32}, None),

@@ -197,9 +197,18 @@ from arena_ray.work.train import Training
 _, plan = tiny.prepared(json.loads(sys.argv[1]), sys.argv[2])
 trainings = tiny.pieces(plan, Training)
 sampler = RolloutEngine(trainings[0].rollout_engine)
+spec, engine = trainings[0].engine, sampler.engine
+spec.require_faithful(engine, sampler._base)
 for training in trainings:
     sampler._tensors = {}
     loop.train(training.job, lambda step, total, metrics: print("STEP", json.dumps(metrics)), sampler=sampler)
+
+receive = engine._receive
+engine._receive = lambda tensors: receive((name, 2 * x if "norm" in name else x) for name, x in tensors)
+try:
+    spec.require_faithful(engine, sampler._base)
+except Exception as error:
+    print(error)
 """
 
 
@@ -222,6 +231,7 @@ def test_grpo_steps_keep_vllm_in_step_with_the_trainer(folder_of, family, dtype,
     steps = [json.loads(line.removeprefix("STEP")) for line in done.stdout.splitlines() if line.startswith("STEP")]
     assert len(steps) == 4 and all(step["logprob_gap"] < (1e-3 if dtype == "float32" else 0.03) for step in steps)
     assert min(steps[1]["kl"], steps[3]["kl"]) > 5e-3  # so a stale engine would be far off
+    assert "it runs another model" in done.stdout
 
 
 def test_the_plan_says_that_a_model_runs_padded(folder_of, tmp_path, cli):

@@ -18,7 +18,7 @@ def explained(error: BaseException, repository: str) -> str:
         return f"{repository} is gated: accept its terms on the Hub, then set HF_TOKEN"
     if has(errors.RevisionNotFoundError):
         return f"{repository} has no such revision on the Hub"
-    if has(errors.RepositoryNotFoundError):
+    if has(errors.RepositoryNotFoundError) or type(error).__name__ == "DatasetNotFoundError":
         return f"the Hub has no {repository}: check its spelling, or set HF_TOKEN if it is private"
     if has(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError, TimeoutError):
         return (

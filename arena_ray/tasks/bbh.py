@@ -11,7 +11,6 @@ from arena_ray.tasks.hub import Hub, HubReader
 from arena_ray.tasks.row import Row
 
 REPOSITORY = "SaylorTwift/bbh"
-_ONE_LINE = "sports_understanding"
 
 
 def _definitions() -> list[Path]:
@@ -29,11 +28,7 @@ def with_shots(rows: Iterable[Row]) -> Iterator[Row]:
             for x in task["fewshot_config"]["samples"]
         ]
         shots[path.stem] = task["description"] + "\n\n".join(examples)
-    # lm-eval breaks one task's examples into lines, where its authors, and so the paper's release, do not.
-    authors = shots | {_ONE_LINE: shots[_ONE_LINE].replace("step by step.\n", "step by step. ")}
-    return (
-        Row({**row, "shots": shots[row["task"]], "authors_shots": authors[row["task"]]}, row.origin) for row in rows
-    )
+    return (Row({**row, "shots": shots[row["task"]]}, row.origin) for row in rows)
 
 
 def from_hub(read: HubReader) -> Iterator[Row]:

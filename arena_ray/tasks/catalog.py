@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from arena_ray.models.release_prompts import AS_TEXT, MEDICAL
-from arena_ray.tasks import bbh, general_suite, large_suite, synthetic
+from arena_ray.models.message import Message
+from arena_ray.tasks import bbh, general_suite, large_suite, release_turns, synthetic
 from arena_ray.tasks.files import read_rows
 from arena_ray.tasks.hub import Hub, HubReader
 from arena_ray.tasks.row import Row
@@ -18,14 +18,6 @@ REASON = "{prompt}\nPlease reason step by step, and put your final answer within
 PICK = "{prompt}\nGive the letter of the right answer."
 BRIEFLY = "{prompt} Answer in one short sentence."
 SHORT_ANSWER = 'Answer this question as briefly as you can, and start with "The answer is".\nQuestion: {prompt}'
-RELEASE_MATH = "Question: {prompt}\nAnswer:"
-RELEASE_NQ = (
-    "Answer these questions, your answer should be as simple as possible, "
-    "start your answer with the prompt 'The answer is '.\nQ: {prompt}?"
-)
-RELEASE_BBH = (
-    "Follow the given examples and answer the question.\n{authors_shots}\n\n\nQ: {prompt}\nA: Let's think step by step."
-)
 PUBMEDQA = (
     "{}\n\nUsing the above document as a reference, please review the following question "
     "and choose the option you find most appropriate.\n{}"
@@ -47,9 +39,8 @@ class Entry:
     group_by: str | None = None
     bare_for_base: bool = False
     synthetic: bool = False
-    release_prompt: str | None = None
-    """Where the paper's release asks in other words. They are its authors' and OpenCompass's."""
-    release_framing: str | None = None
+    release_turn: Callable[[Row], Message] | None = None
+    """How the paper's release asks a row's question."""
 
 
 def _file(pattern: str) -> Callable[[Path], Iterable[Row] | None]:
@@ -64,13 +55,7 @@ def _built_in(make: Callable[[], Iterator[dict[str, Any]]], grader: str, prompt:
 
 def _math(hub: Hub, folder: str, question: str = "{prompt}", **decoding: Any) -> Entry:
     prompt, local = REASON.replace("{prompt}", question), _file(f"math/{folder}/test.jsonl")
-    return Entry(hub.rows, "math", prompt, local, release_prompt=RELEASE_MATH, release_framing=AS_TEXT, **decoding)
-
-
-def _svamp_as_one_question(rows: Iterable[Row]) -> Iterator[Row]:
-    """For the release, which ends the body with a point."""
-    for row in rows:
-        yield Row({**row, "sentences": row["body"].strip().removesuffix(".") + "."}, row.origin)
+    return Entry(hub.rows, "math", prompt, local, release_turn=release_turns.mathematics, **decoding)
 
 
 def _competition(hub: Hub, folder: str) -> Entry:
@@ -83,7 +68,9 @@ def _medical(key: str, pattern: str | None = None) -> Entry:
     def rows(read: HubReader) -> Iterator[Row]:  # the suite's own `prompt` already lists the options
         return (Row({x: row.first(x) for x in ("question", "options", "answer_idx")}, row.origin) for row in read(hub))
 
-    return Entry(rows, "choice", REASON, _file(f"medical/{pattern or key + '.jsonl'}"), release_framing=MEDICAL)
+    return Entry(
+        rows, "choice", REASON, _file(f"medical/{pattern or key + '.jsonl'}"), release_turn=release_turns.medicine
+    )
 
 
 def _pubmedqa(data_dir: Path) -> Iterator[Row] | None:
@@ -93,7 +80,7 @@ def _pubmedqa(data_dir: Path) -> Iterator[Row] | None:
         Row(
             {
                 "question": PUBMEDQA.format(" ".join(article["CONTEXTS"]), article["QUESTION"]),
-                "options": ["yes", "no", "maybe"],
+                "options": {"A": "yes", "B": "no", "C": "maybe"},
                 "answer": article["final_decision"],
             },
             f"{path}, {key}",
@@ -138,11 +125,8 @@ BENCHMARKS: dict[str, Entry] = {
     "amc23": _competition(Hub("math-ai/amc23", "test"), "amc23"),
     "aime24": _competition(Hub("Maxwell-Jia/AIME_2024"), "aime24"),
     "gsm8k": _math(Hub("openai/gsm8k", "test", "main"), "gsm8k", max_tokens=1024),
-    "svamp": replace(  # the Hub's copy splits its 1,000 problems into 700 and 300
-        _math(Hub("ChilleD/SVAMP", "train+test"), "svamp", "{body} {question}", max_tokens=1024),
-        complete=_svamp_as_one_question,
-        release_prompt=RELEASE_MATH.replace("{prompt}", "{sentences} {question}"),
-    ),
+    # The Hub's copy splits its 1,000 problems into 700 and 300.
+    "svamp": _math(Hub("ChilleD/SVAMP", "train+test"), "svamp", "{body} {question}", max_tokens=1024),
     "medmcqa": _medical("MedMCQA_validation", "medmcqa/*.jsonl"),
     "medqa": _medical("MedQA_USLME_test", "medqa/*.jsonl"),
     "pubmedqa": replace(_medical("PubMedQA_test"), local=_pubmedqa),
@@ -154,7 +138,12 @@ BENCHMARKS: dict[str, Entry] = {
     "medbullets_op5": _medical("MedBullets_op5", "medbullets/medbullets_op5.jsonl"),
     "medxpertqa": _medical("MedXpertQA"),
     "ifeval": Entry(
-        Hub("google/IFEval").rows, "ifeval", None, _file("general/ifeval/input_data.jsonl"), max_tokens=1024
+        Hub("google/IFEval").rows,
+        "ifeval",
+        None,
+        _file("general/ifeval/input_data.jsonl"),
+        max_tokens=1024,
+        release_turn=release_turns.ifeval,
     ),
     "nq_open": Entry(
         Hub("google-research-datasets/nq_open", "validation").rows,
@@ -162,7 +151,7 @@ BENCHMARKS: dict[str, Entry] = {
         SHORT_ANSWER + "?",
         _file("general/nq_open/NQ-open.dev.jsonl"),
         max_tokens=50,
-        release_prompt=RELEASE_NQ,
+        release_turn=release_turns.natural_questions,
     ),
     "bbh": Entry(
         bbh.from_hub,
@@ -173,7 +162,7 @@ BENCHMARKS: dict[str, Entry] = {
         max_tokens=512,
         group_by="task",
         bare_for_base=True,
-        release_prompt=RELEASE_BBH,
+        release_turn=release_turns.bbh,
     ),
 }
 

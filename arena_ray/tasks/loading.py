@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,8 +41,8 @@ class Task:
         self.settings, self._source = settings, RowSource(settings, locations)
         self.name = settings.name or Path(str(settings.path)).name.partition(".")[0]
         self._entry, self._holdout = self._source.entry, getattr(settings, "holdout", None)
-        prompt = settings.prompt or (of_release and self._entry.release_prompt) or self._entry.prompt
-        self._reader = RowReader(prompt, as_typed=settings.path is not None)
+        self._release_turn = self._entry.release_turn if of_release and not settings.prompt else None
+        self._reader = RowReader(settings.prompt or self._entry.prompt, as_typed=settings.path is not None)
         if settings.grader not in (None, LIKELIHOOD):
             Grader.named(str(settings.grader))
 
@@ -112,8 +111,6 @@ class Task:
         examples, unused = self._examples(rows, grader)
         if grader and self._of_release:
             grader = Grader.named(grader.name, of_release=True)
-        if self._of_release and (framing := entry.release_framing):
-            examples = [replace(x, messages=(x.messages[0].changed(framing=framing),)) for x in examples]
         ordered = sample(examples, None)
         questions = ordered[: settings.limit or limit]
         temperature = entry.temperature if settings.temperature is None else settings.temperature
@@ -160,6 +157,8 @@ class Task:
             messages, question = self._reader.conversation(row, with_reply=grader is None or of_replies)
             if grader and of_replies:
                 messages = messages[: _graded_turn(messages, grader.name == "tool_call")]
+            if grader and self._release_turn:
+                messages = (self._release_turn(row),)
             group = row[self._entry.group_by] if self._entry.group_by else ""
             try:
                 return Example(messages, grader.gold(row) if grader else {}, question, row.origin, group)

@@ -48,7 +48,7 @@ def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = No
     learner = new_learner(job, steps * settings.updates_per_step, zero)
     snapshots, held_out = Snapshots(job, learner), _held_out(job)
     validated = {math.ceil(steps * part / VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
-    with _objective(job, learner, examples, sampler) as objective:
+    with objective_of(job, learner, examples, sampler) as objective:
         history = snapshots.resume()
         for step in range(len(history) + 1, steps + 1):
             started, rate = time.perf_counter(), settings.rate(step, steps)
@@ -95,7 +95,7 @@ def new_learner(job: Job, updates: int, zero: int = 0) -> Learner:
 
 
 @contextmanager
-def _objective(job: Job, learner: Learner, examples: pa.Table, sampler: Sampler | None) -> Iterator[Objective]:
+def objective_of(job: Job, learner: Learner, examples: pa.Table, sampler: Sampler | None) -> Iterator[Objective]:
     settings = job.settings
     if isinstance(settings, Repair):
         yield SftObjective(learner, lambda row: [lesson_of(examples, row)], _anchor(job, settings))

@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass
 
-from actors.engine import Engine, EngineSetup
+import torch
+
+from actors.engine import Engine, EngineSetup, Request
 from actors.transformers_engine import TransformersEngine
 from actors.vllm_engine import VllmEngine
+from arena_ray.errors import ArenaError
+from arena_ray.models.decoder import hidden_states, lay_out, load_decoder, logits
 from arena_ray.models.layout import overridden
 from arena_ray.models.source import Source
+from arena_ray.models.weights import Weights
+from arena_ray.updates.merge import Merge
 
+_PROMPT = tuple(range(40, 56))
 ENGINES: dict[str, type[TransformersEngine | VllmEngine]] = {"transformers": TransformersEngine, "vllm": VllmEngine}
 
 
@@ -30,3 +37,28 @@ class EngineSpec:
     def start(self, shares_gpu: bool = False) -> Engine:
         config = overridden(self.base.config(), self.tied, self.vocabulary)
         return ENGINES[self.kind](EngineSetup(str(self.base.folder()), self.dtype, self.max_length, config, shares_gpu))
+
+    def require_faithful(self, engine: Engine, base: Weights) -> None:
+        """vLLM has its own code for each family, and its own way to take new weights. Either can be silently wrong.
+
+        So beyond the Llama family, the base's first tokens are checked against transformers, on the CPU.
+        """
+        if self.kind != "vllm" or base.layout.skeleton is None:
+            return
+        engine.load(base.on_disk(Merge(base, {}, engine.dtype, engine.device, untie=not self.tied)), "check")
+        (reply,) = engine.generate([Request(_PROMPT, len(_PROMPT))])
+        model = load_decoder(str(self.base.folder()), engine.dtype, torch.device("cpu"))
+        if base.vocabulary:
+            model.resize_token_embeddings(base.vocabulary, mean_resizing=False)
+            for name in (base.embedding, base.head):
+                model.get_parameter(name).data = base[name].to(engine.dtype)
+        with torch.no_grad():
+            pack, head = lay_out(model, [_PROMPT + reply.tokens[:-1]]), model.get_output_embeddings()
+            scores = logits(model.config, hidden_states(model, pack)[len(_PROMPT) - 1 :], head.weight, head.bias)
+        expected = scores.log_softmax(-1).gather(1, torch.tensor(reply.tokens)[:, None])[:, 0]
+        gap = float((torch.tensor(reply.logprobs) - expected).abs().mean())
+        if not gap <= (0.01 if self.dtype == "float32" else 0.15):
+            raise ArenaError(
+                f"vLLM's log-probabilities for {self.base.location} are {gap:.2g} from those of transformers, "
+                "so it runs another model: set engine: transformers"
+            )

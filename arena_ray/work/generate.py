@@ -42,12 +42,15 @@ class Generator:
 
     def __init__(self, spec: EngineSpec) -> None:
         self.engine, self.base = spec.start(), Weights.of_model(spec.base.folder())
-        self.rounding_error = 0.0
+        self.rounding_error, self._is_checked = 0.0, False
         self._renderers: dict[str, Renderer] = {}
 
     def become(self, model: PointModel) -> Renderer:
         if self.engine.version != model.key:
             base = model.starts_from(self.base)
+            if not self._is_checked:
+                model.engine.require_faithful(self.engine, base)
+                self._is_checked = True
             self.rounding_error = model.load_into(self.engine, base, model.updates(base)).rounding_error
         if model.chat.key not in self._renderers:
             self._renderers[model.chat.key] = Renderer(model.chat)

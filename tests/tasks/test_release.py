@@ -71,24 +71,25 @@ def test_the_mathematics_prompt_is_the_templates_text_tokenized_again(real_data,
 
 
 def test_the_medical_prompt_is_written_out_by_hand(real_data, renderer):
-    (question,), (tokens,) = prompts(real_data, "medbullets_op4", renderer, 1)
-    row = next(
-        x
-        for x in lines(real_data / "medical/medbullets/medbullets_op4.jsonl")
-        if x["question"].strip() == question.question
-    )
-    options = "".join(f"\n{letter}. {text}" for letter, text in row["options"].items())
-    asked = (
-        f"{row['question'].strip()}{options}\nPlease reason step by step, and put your final answer within \\boxed{{}}."
-    )
-    assert renderer.tokenizer.decode(tokens) == (
-        "<|begin_of_text|>"
-        * 3
-        + "<|start_header_id|>system<|end_header_id|>\n\nYor are a helpful assistant.\n\n<|eot_id|>"
-        f"<|start_header_id|>user<|end_header_id|>\n\n{asked}<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n"
-        if renderer.instruct
-        else f"<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n{asked}<|im_end|>\n<|im_start|>assistant\n"
-    )
+    form = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n@<|im_end|>\n<|im_start|>assistant\n"
+    if renderer.instruct:
+        form = (
+            "<|begin_of_text|>" * 3
+            + "<|start_header_id|>system<|end_header_id|>\n\nYor are a helpful assistant.\n\n<|eot_id|>"
+        )
+        form += (
+            "<|start_header_id|>user<|end_header_id|>\n\n@<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n"
+        )
+    asked = [
+        [
+            row["question"],
+            *map(". ".join, row["options"].items()),
+            "Please reason step by step, and put your final answer within \\boxed{}.",
+        ]
+        for row in lines(real_data / "medical/medbullets/medbullets_op4.jsonl")
+    ]
+    found = {renderer.tokenizer.decode(tokens) for tokens in prompts(real_data, "medbullets_op4", renderer)[1]}
+    assert found == {form.replace("@", "\n".join(parts)) for parts in asked}
 
 
 def test_the_general_prompts_are_opencompasss(real_data, renderer):
@@ -108,10 +109,12 @@ def test_the_general_prompts_are_opencompasss(real_data, renderer):
 
 
 def test_pubmedqa_from_its_authors_file_is_the_m1_suites(real_data):
-    found = Task(BenchmarkSettings(name="pubmedqa"), Locations(data_dir=real_data)).benchmark()
+    found = Task(BenchmarkSettings(name="pubmedqa"), Locations(data_dir=real_data), of_release=True).benchmark()
     sample = json.loads((real_data / "medical/m1_style/eval_data_samples.json").read_bytes())
     expected = {(x["question"], x["answer_idx"]) for x in sample if x["source"] == "PubMedQA_test"}
-    assert len(expected) == 13 and expected <= {(x.question, x.gold["answer_idx"]) for x in found.questions}
+    assert len(expected) == 13 and expected <= {
+        (x.messages[0].content.partition("\nA. yes\nB. no")[0], x.gold["answer_idx"]) for x in found.questions
+    }
 
 
 DRUGS = {"options": {"A": "Aspirin", "B": "Nitrates", "C": "Statins", "D": "Heparin"}}

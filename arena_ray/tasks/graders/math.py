@@ -125,13 +125,15 @@ def _differ_though_small(expected: Any, found: Any) -> bool:
 
 def are_equal(said: str, answer: str, tolerance: float) -> bool:
     """Two formulas, as wholes. Numbers may differ by a share of their size."""
+    if "," in said + answer:  # math-verify takes lists in any order, and `10{,}000` for a number. The release does not.
+        return False
     with _nothing_evaluated():
         expected, found = (_parse(f"\\boxed{{{text}}}")[:1] for text in (answer, said))
         if len(pair := [*expected, *found]) == 2 and all(getattr(x, "is_number", False) and x.is_real for x in pair):
             return isclose(*map(float, pair), rel_tol=tolerance)
-        # math-verify finds an answer within a sentence, and takes lists in any order. The release does neither.
+        # Nor does it find an answer within a sentence.
         is_prose = re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{4}", said)
-        return not is_prose and "," not in said and library().verify(expected, found, timeout_seconds=None)
+        return not is_prose and library().verify(expected, found, timeout_seconds=None)
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:

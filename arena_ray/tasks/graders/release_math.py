@@ -16,8 +16,8 @@ _UNITS = (
     "a ab acre am apple are bc by c cc cm coin cube cubic d day decrease deg degree dm east excess feet ft g gain gal "
     "gallon gm h hectare hour hr inch inches increase kg km kmh kmph l lb less liter litre loss lt m man mark men "
     "meter metre mile min minute minw mm monkey month more mp mph mt mtr noon number o ohm per percent pie pm prime "
-    "profit pure ratio rd rise rounds rs rupee s sec second soldier sq square st t th tile toy unit way west woman women "
-    "yard year yr"
+    "profit pure ratio rd rise rounds rs rupee s sec second soldier sq square st t th tile toy unit way west "
+    "woman women yard year yr"
 )
 """Words that it drops from an answer, also where one is a variable."""
 _UNIT = re.compile(rf"(?<!\w)(?:{_UNITS.replace(' ', '|')})s?(?!\w)")
