@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from actors.engine import Request
-from actors.sampling import Sampler
+from actors.sampling import TokenSampler
 from arena_ray.models.decoder import ignores_left_padding
 from arena_ray.models.packing import padded_batches
 
@@ -31,7 +31,7 @@ class PaddedDecoder:
 
     @torch.inference_mode()
     def decode(self, requests: list[Request]) -> Iterator[tuple[int, list[int], list[float]]]:
-        sampler, device = Sampler(requests), self._model.device
+        sampler, device = TokenSampler(requests), self._model.device
 
         def force_our_draw(_: Tensor, scores: Tensor) -> Tensor:
             live = [index for index in range(len(requests)) if not sampler.has_ended(index)]

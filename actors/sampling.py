@@ -21,7 +21,7 @@ def sample(scores: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tens
     return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
 
-class Sampler:
+class TokenSampler:
     def __init__(self, requests: Sequence[Request]) -> None:
         self._requests = requests
         self._generators = [torch.Generator().manual_seed(request.seed) for request in requests]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from actors.engine import Engine, EngineSetup, Request, Scored
 from actors.padded_decoding import PaddedDecoder
-from actors.sampling import Sampler
+from actors.sampling import TokenSampler
 from arena_ray.models.decoder import default_device, hidden_states, is_packed, lay_out, load_decoder, logits, run_layers
 from arena_ray.models.packing import AttentionRule, Pack, padded_batches, shared_prefix
 
@@ -115,7 +115,7 @@ class TransformersEngine(Engine):
         pack = Pack([request.prompt for request in requests], self.device)
         cache = KeyValueCache(pack, max(len(request.prompt) + request.max_tokens for request in requests))
         hidden = run_layers(self.model, pack.tokens, pack.positions, cache)[0, [int(path[-1]) for path in pack.paths]]
-        sampler, live = Sampler(requests), list(range(len(requests)))
+        sampler, live = TokenSampler(requests), list(range(len(requests)))
         while True:
             tokens = sampler.draw(self._logits(hidden), live)
             yield from ((index, *sampler.replies[index]) for index in live if sampler.has_ended(index))

@@ -21,7 +21,9 @@ def examples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("text", examples("sweeps.md", "yaml") + examples("data.md", "yaml"))
+@pytest.mark.parametrize(
+    "text", [x for page in ("sweeps", "data", "anchors", "models") for x in examples(f"{page}.md", "yaml")]
+)
 def test_sweep_files_are_valid(text):
     assert grid.candidates(load_config(parse(text, "docs")).sweep, grid.extremes)
 
