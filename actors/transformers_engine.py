@@ -73,6 +73,11 @@ class TransformersEngine(Engine):
     def __init__(self, setup: EngineSetup) -> None:
         self.device, self.dtype = default_device(), getattr(torch, setup.dtype)
         self.model = load_decoder(setup.folder, self.dtype, self.device, **setup.config).requires_grad_(False)
+        is_tied = self.model.get_output_embeddings().weight is self.model.get_input_embeddings().weight
+        if is_tied and setup.config.get("tie_word_embeddings") is False:
+            raise RuntimeError(
+                f"{type(self.model).__name__} cannot have a head of its own, which this checkpoint needs"
+            )
         self.max_length = setup.context()
         self._padded = None if is_packed(self.model) else PaddedDecoder(self.model)
 

@@ -14,7 +14,7 @@ EXPERTS = {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size":
 DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
 DELTA_NET |= {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-AS_PUBLISHED = {"conv_dim": 64, "block_dim": 64}  # LFM2's files hold these, and vLLM reads them
+AS_PUBLISHED = {"conv_dim": 64, "block_dim": 64, "tie_embedding": True}  # LFM2's files hold these, and vLLM reads them
 MAMBA = {"hidden_size": 64, "num_heads": 4, "head_dim": 32, "n_groups": 1, "state_size": 8, "chunk_size": 8}
 ROPE_IN_3D = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -40,6 +40,10 @@ FAMILIES = {
     "gpt_oss": (TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4}, None),
     "qwen3_5": (TEXT | DELTA_NET, QWEN_VISION),
     "qwen3_vl": (TEXT | ROPE_IN_3D, QWEN_VISION | {"deepstack_visual_indexes": [1]}),
+    "qwen3_vl_moe": (
+        TEXT | ROPE_IN_3D | EXPERTS | {"moe_intermediate_size": 24},
+        QWEN_VISION | {"deepstack_visual_indexes": [1]},
+    ),
     "mistral3": (TEXT | {"model_type": "mistral"}, VISION | {"head_dim": 16, "image_size": 28}),
     "gemma3": (TEXT | {"sliding_window": 4}, VISION | {"image_size": 32, "patch_size": 2}),
     "gemma4": (

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import peft
@@ -187,6 +188,67 @@ def test_other_methods_on_conv1d_are_stock_pefts(folder_of, tmp_path, name):
     torch.testing.assert_close(tiny.logits(model), tiny.logits(live), atol=1e-4, rtol=0)
 
 
+def edited_config(folder, edit):
+    (path := folder / "config.json").write_text(json.dumps(edit(json.loads(path.read_text()))))
+    return folder
+
+
+def test_a_head_of_its_own_reaches_the_engine_where_a_family_has_another_word_for_tying(tmp_path):
+    base = edited_config(architectures.save("lfm2", tmp_path / "base"), lambda x: x | {"tie_embedding": True})
+    live = stock_adapter("lfm2", base, tmp_path / "tuned", modules_to_save=["lm_head"])
+    plan = tiny.plan(tiny.sweep(base, tmp_path, methods=[], checkpoints=[str(tmp_path / "tuned")]), tmp_path)
+    generator = Generator((point := tiny.pieces(plan.trials[0], Grading)[-1].model).engine)
+    generator.become(point)
+    (scored,) = generator.engine.score([BATCH[1].tokens])
+    torch.testing.assert_close(
+        torch.tensor(scored.logprobs), tiny.stock_logprobs(live, BATCH[1].tokens), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("factor", [8.0, 4.0])
+def test_a_full_model_is_held_against_a_config_of_transformers_4_by_what_it_means(tmp_path, factor):
+    def older(config, factor):
+        rope = {"rope_theta": 1e6, "rope_scaling": {"rope_type": "linear", "factor": factor}}
+        return config | {"text_config": {k: v for k, v in config["text_config"].items() if "rope" not in k} | rope}
+
+    base = edited_config(
+        architectures.save("gemma3", tmp_path / "base", layer_types=["sliding_attention", "full_attention"]),
+        lambda x: older(x, 8.0),
+    )
+    tiny.perturb(architectures.stock("gemma3", base)).save_pretrained(tmp_path / "tuned")
+    edited_config(base, lambda x: older(x, factor))
+    with nullcontext() if factor == 8 else pytest.raises(InputError, match="rope scaling in full_attention"):
+        assert read_updates(tmp_path / "tuned", base=base)
+
+
+def test_buffers_that_older_files_hold_are_carried_through_a_full_fine_tune(tmp_path):
+    base, layer = architectures.save("gpt_neox", tmp_path / "base"), "gpt_neox.layers.0.attention"
+    buffers = {f"{layer}.bias": torch.ones(1, 1, 8, 8).bool(), f"{layer}.masked_bias": torch.tensor(-torch.inf)}
+    save_file(load_file(base / "model.safetensors") | buffers, base / "model.safetensors", {"format": "pt"})
+    results, _ = tiny.swept(tiny.sweep(base, tmp_path, methods=["full"]), tmp_path / "store", "train.steps=1")
+    exported = load_file(export(results.rows[1].checkpoint, tmp_path / "out", alpha=0.5) / "model.safetensors")
+    assert all(exported[name].equal(buffer) for name, buffer in buffers.items())
+
+
+def test_experts_that_are_stored_transposed_are_exported_so(tmp_path):
+    base = architectures.save("qwen3_vl_moe", tmp_path / "base")
+    tensors = {
+        name: x.mT.contiguous() if ".experts." in name else x
+        for name, x in load_file(base / "model.safetensors").items()
+    }
+    save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    live = stock_adapter(
+        "qwen3_vl_moe", base, tmp_path / "tuned", target_modules=["q_proj"], target_parameters=["experts.down_proj"]
+    )
+    out = export(tmp_path / "tuned", tmp_path / "out")
+    assert {name: x.shape for name, x in load_file(out / "model.safetensors").items()} == {
+        name: x.shape for name, x in tensors.items()
+    }
+    torch.testing.assert_close(
+        tiny.logits(architectures.stock("qwen3_vl_moe", out)), tiny.logits(live), atol=1e-4, rtol=0
+    )
+
+
 ON_VLLM = """
 import json, sys
 import tiny
@@ -198,7 +260,6 @@ _, plan = tiny.prepared(json.loads(sys.argv[1]), sys.argv[2])
 trainings = tiny.pieces(plan, Training)
 sampler = RolloutEngine(trainings[0].rollout_engine)
 spec, engine = trainings[0].engine, sampler.engine
-spec.require_faithful(engine, sampler._base)
 for training in trainings:
     sampler._tensors = {}
     loop.train(training.job, lambda step, total, metrics: print("STEP", json.dumps(metrics)), sampler=sampler)

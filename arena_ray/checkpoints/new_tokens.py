@@ -46,10 +46,17 @@ def with_new_tokens(base: Weights, base_source: Source, source: Source, method: 
             "both an embedding and a head of that size and of its width; "
             "save it again with save_embedding_layers=True, or merged"
         )
+    if size != rows and base.layout.embeds_tokens_per_layer:
+        raise InputError(
+            f"{source.location} resized the vocabulary of a model with per-layer embeddings, which cannot be rewound: "
+            "give the resized, untrained model as --base"
+        )
     # First as training began, to read the update against, and then as it ended.
     before = base.with_tokens(size, {name: (new, stored[name][new]) for name in stored})
     updates = method.read_checkpoint(source, before, [base.layout.embedding, base.layout.head])
     tuned = {x: updates[x].apply(before[x].float()) if x in updates else before[x] for x in names}
+    if size == rows and all(tuned[name][new].float().equal(base[name][new].float()) for name in names):
+        return base  # such as a pad token that took an unused row as it was
     resized = base.with_tokens(size, {name: (new, tuned[name][new]) for name in names})
     resized.before_training = before
     return resized

@@ -171,8 +171,10 @@ def repairs(sweep: Sweep) -> list[tuple[Repair, dict[str, Any]]]:
     default = {"anchor": Repair.model_fields["anchor"].default.model_dump(exclude_defaults=True)}
     values = merge({"sft": shared | default}, {"sft": given})["sft"]
     found, varying = _trains(Repair, values, "repair"), list(_axes(Repair, {**given, "anchor": None}, "repair"))
-    if any(repair.anchor is None for repair in found):
-        raise InputError("repair.anchor: without an anchor, a repair would change nothing")
+    if any(repair.anchor is None or not repair.anchor.weight for repair in found):
+        raise InputError("repair.anchor: without an anchor of some weight, a repair would change nothing")
+    for key in {"eval_steps", "max_length", "quantize"} & set(given):
+        raise InputError(f"repair.{key}: a repair does not take this setting")
     anchors = [anchor_params(repair.anchor) for repair in found]
     differing = [key for key in anchors[0] if any(other.get(key) != anchors[0][key] for other in anchors)]
     return [

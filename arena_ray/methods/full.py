@@ -10,10 +10,8 @@ from arena_ray.errors import InputError
 from arena_ray.methods.method import Method, WeightLink
 from arena_ray.models.layout import Linear, ModelLayout, function_of
 from arena_ray.models.source import Source, model_files
-from arena_ray.models.weights import Weights, checked, save_config, save_model
+from arena_ray.models.weights import COMPUTED, Weights, checked, save_config, save_model
 from arena_ray.updates import Dense, Updates
-
-_COMPUTED = ("inv_freq", "attn.bias", "masked_bias", "attention.bias")  # buffers that older checkpoints hold
 
 
 class Full(Method):
@@ -40,7 +38,7 @@ class Full(Method):
     def saved_bytes(self, linear: Linear, tokens: int, width: int) -> int:
         return tokens * linear.inputs * width
 
-    def head_bytes(self, layout: ModelLayout) -> int:
+    def extra_gradient_bytes(self, layout: ModelLayout) -> int:
         """A chunk's gradient, the fp32 sum of all chunks', and its cast."""
         return 12 * layout.head_size
 
@@ -61,7 +59,7 @@ class Full(Method):
         tuned = _fitting_weights(source, base)
         names = [*base, base.head] if base.tied and not tuned.tied else list(base)
         chosen = [name for name in names if modules is None or name.rpartition(".")[0] in modules]
-        return {name: Dense.stored(tuned, name) for name in chosen if name in tuned}
+        return {name: Dense.stored(tuned, name) for name in chosen if name in tuned and not name.endswith(COMPUTED)}
 
     def keeps_head_tied(self, source: Source, base: Weights) -> bool:
         return Weights.of_model(source.folder(), base.layout).tied
@@ -93,6 +91,6 @@ def _fitting_weights(source: Source, base: Weights) -> Weights:
     tuned = Weights.of_model(source.folder(), base.layout)
     for name in sorted({*base, *tuned}):
         expected, found = base.shapes.get(name), tuned.shapes.get(name)
-        if expected != found and (found or base.is_needed(name)) and not name.endswith(_COMPUTED):
+        if expected != found and (found or base.is_needed(name)) and not name.endswith(COMPUTED):
             raise InputError(f"the base does not fit: its {name} is {expected}, the checkpoint's {found}")
     return tuned

@@ -50,6 +50,10 @@ class KeepLora(Lora):
     def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         return self.rank * linear.outputs
 
+    def extra_gradient_bytes(self, layout: ModelLayout) -> int:
+        """The first step's gradient of every adapted weight, taken as 16 bits, is held beside all else."""
+        return 2 * sum(linear.inputs * linear.outputs for linear in self.targets(layout))
+
     def for_rl(self) -> Method:
         """The first replies are sampled before there is a gradient, so the policy must not move when one comes."""
         return super().for_rl().model_copy(update={"starts_at_base": True})

@@ -4,7 +4,7 @@ import re
 from typing import Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Site
@@ -97,10 +97,15 @@ class Lora(LowRankMethod):
         from peft import LoraConfig
 
         options = {"lora_dropout": self.dropout, "use_rslora": self.rslora, "target_modules": modules}
-        if self.experts:  # peft takes no dropout then, and the fused forward pass has its own
+        if self.experts:  # peft then takes no dropout, so `attach` gives it to the linear modules
             stacks = [experts.name for experts in ModelLayout.of_model(model).experts]
             options |= {"lora_dropout": 0.0, "target_parameters": stacks}
         return LoraConfig(r=self.rank, lora_alpha=self.numerator, **options)
+
+    def attach(self, model: Any, modules: list[str]) -> None:
+        super().attach(model, modules)
+        for layer in map(model.get_submodule, modules) if self.experts else ():
+            layer.lora_dropout["default"] = nn.Dropout(self.dropout)
 
     def rate_factor(self, parameter: str) -> float:
         return self.lr_ratio if "lora_B" in parameter else 1.0

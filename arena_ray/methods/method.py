@@ -98,8 +98,8 @@ class Method(Settings):
         """
         return linear.inputs * (tokens + 2 * linear.outputs) * (4 + width)
 
-    def head_bytes(self, layout: ModelLayout) -> int:
-        """What the head's own gradient takes during a pass."""
+    def extra_gradient_bytes(self, layout: ModelLayout) -> int:
+        """What a pass holds of gradients beyond those that the optimiser takes."""
         return 0
 
     def weights_dtype(self, asked: str) -> str:

@@ -87,6 +87,11 @@ class ModelLayout:
         width = self.linears[0].inputs
         return next((x for x in reversed(self.linears) if x.outputs == width <= x.inputs), self.linears[-1])
 
+    @property
+    def embeds_tokens_per_layer(self) -> bool:
+        """As the small Gemma models do, in a second table with a row for each token."""
+        return bool(self.skeleton and getattr(self.skeleton.config.get_text_config(), "hidden_size_per_layer_input", 0))
+
     def is_language(self, name: str) -> bool:
         """Whether a module or tensor is the language model's, and not of a part for vision or audio."""
         return name.startswith((f"{self.decoder}.", f"{self.head}."))
@@ -213,20 +218,24 @@ def finish_logits(config: Any, logits: Tensor) -> Tensor:
 
 def function_of(config: dict[str, Any]) -> dict[str, Any]:
     """What decides the function that a set of weights computes, however a transformers release spells it."""
-    config = config.get("text_config") or config
+    if ModelLayout.of_config(config).skeleton is not None:
+        config = transformers_config(config).get_text_config().to_dict()
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     keys = ("model_type", "hidden_act", "num_attention_heads", "num_key_value_heads", "rms_norm_eps")
-    return {key: config[key] for key in keys if key in config} | {
-        "rope_theta": rope.get("rope_theta") or config.get("rope_theta") or 10000,
-        "rope scaling": (rope.get("rope_type") or rope.get("type") or "default", rope.get("factor") or 1),
-        "sliding_window": config.get("sliding_window") if config.get("use_sliding_window", True) else None,
-    }
+    found = {key: config[key] for key in keys if key in config}
+    by_layer_type = {f" in {kind}": own for kind, own in rope.items() if isinstance(own, dict)}
+    for where, own in (by_layer_type or {"": rope}).items():
+        found[f"rope_theta{where}"] = own.get("rope_theta") or config.get("rope_theta") or 10000
+        found[f"rope scaling{where}"] = own.get("rope_type") or own.get("type") or "default", own.get("factor") or 1
+    return found | {"sliding_window": config.get("sliding_window") if config.get("use_sliding_window", True) else None}
 
 
 def overridden(config: dict[str, Any], tied: bool, vocabulary: int | None = None) -> dict[str, Any]:
     """The settings that a point lays over its base's `config.json`."""
-    of_text = {"tie_word_embeddings": tied} | ({"vocab_size": vocabulary} if vocabulary else {})
-    return {"tie_word_embeddings": tied, "text_config": of_text} if config.get("text_config") else of_text
+    tying = {"tie_word_embeddings": tied} | ({"tie_embedding": tied} if "tie_embedding" in config else {})  # LFM2's
+    if text := config.get("text_config"):
+        return tying | {"text_config": overridden(text, tied, vocabulary)}
+    return tying | ({"vocab_size": vocabulary} if vocabulary else {})
 
 
 def with_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Fusion:
     """Tensors on disk that become other tensors in the model."""
 
     converter: Any
-    config: Any
+    model: Any
     first: str
     """The first of the model's tensors."""
     sources: dict[str, tuple[str, str]]
@@ -39,14 +39,16 @@ class Fusion:
         converter = deepcopy(self.converter)
         for name, (_, pattern) in self.sources.items():
             converter.add_tensor(self.first, name, pattern, tensors[name])
-        return _single(converter.convert(self.first, config=self.config))
+        return _single(converter.convert(self.first, model=self.model, config=self.model.config))
 
-    def to_disk(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def to_disk(self, tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        if list(self.sources) == list(tensors):  # only its orientation can differ, which transformers tells by shape
+            return {name: x if x.shape == shapes[name] else x.mT.contiguous() for name, x in tensors.items()}
         reverse, first = self.converter.reverse_transform(), ""
         for name, tensor in tensors.items():
             first, pattern = reverse.rename_source_key(name)
             reverse.add_tensor(first, name, pattern, tensor)
-        found = _single(reverse.convert(first, config=self.config))
+        found = _single(reverse.convert(first, model=self.model, config=self.model.config))
         return {name: found[renamed] for name, (renamed, _) in self.sources.items()}
 
     def shapes(self, on_disk: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
@@ -104,7 +106,7 @@ class Naming:
                 sources[first][name] = self._renamed(unwrapped(name), [])[0], pattern
         by_pattern = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
         return [
-            Fusion(by_pattern[next(iter(found.values()))[1]], self._model.config, first, found)
+            Fusion(by_pattern[next(iter(found.values()))[1]], self._model, first, found)
             for first, found in sources.items()
         ]
 

@@ -18,6 +18,8 @@ from arena_ray.models.naming import Fusion, naming_of
 from arena_ray.models.source import INDEX, Source, model_files, read_json, write_json
 
 SHARD_BYTES = 2**31
+COMPUTED = ("inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
+"""Buffers that older checkpoints hold, and that a model now computes."""
 
 
 class TensorFiles(Mapping[str, Tensor]):
@@ -83,15 +85,17 @@ class Weights(Mapping[str, Tensor]):
         """With those rows as they were before an adapter's own terms were added to them."""
         self._sources: dict[str, str | Fusion] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.fusions = {name: fusion for fusion in self.naming.fusions(files) for name in fusion.sources}
-        for fusion in dict.fromkeys(self.fusions.values()):
+        fused = {name: fusion for fusion in self.naming.fusions(files) for name in fusion.sources}
+        for stored, shape in files.shapes.items():
+            name = stored if stored in fused else self.naming.renamed(stored)
+            self.shapes[name] = shape[::-1] if name in layout.transposed else shape
+            if stored not in fused:
+                self._sources[name] = stored
+        for fusion in dict.fromkeys(fused.values()):
             self.shapes |= (shapes := fusion.shapes(files.shapes))
             self._sources |= dict.fromkeys(shapes, fusion)
-        for stored, shape in files.shapes.items():
-            name = stored if stored in self.fusions else self.naming.renamed(stored)
-            self.shapes[name] = shape[::-1] if name in layout.transposed else shape
-            if stored not in self.fusions:
-                self._sources[name] = stored
+        self.fusions = {name: fusion for name, fusion in fused.items() if name not in self._sources}
+        """By each tensor that only the files have, what it is fused by."""
         if self.embedding not in self:
             self.tied = False
         elif self.head in self:
@@ -118,7 +122,7 @@ class Weights(Mapping[str, Tensor]):
         return resized
 
     def __getitem__(self, name: str) -> Tensor:
-        if name in self.fusions and name not in self._sources:
+        if name in self.fusions:
             return self.files[name]
         source = self._sources[self.embedding if name == self.head and self.tied else name]
         tensor = source.to_model(self.files)[name] if isinstance(source, Fusion) else self.files[source]
@@ -160,13 +164,15 @@ class Weights(Mapping[str, Tensor]):
                 continue
             waiting.setdefault(source, {})[name] = tensor
             if len(waiting[source]) == len(source.shapes(self.files.shapes)):
-                yield from ((stored, x.clone()) for stored, x in source.to_disk(waiting.pop(source)).items())
+                parts = source.to_disk(waiting.pop(source), self.files.shapes)
+                yield from ((stored, part.clone()) for stored, part in parts.items())
 
 
 def checked(tensors: Iterable[tuple[str, Tensor]], shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
     """Pass tensors on, failing on one that was never gathered or is not finite."""
     for name, tensor in tensors:
-        if tuple(tensor.shape) != shapes.get(name, tuple(tensor.shape)) or not tensor.isfinite().all():
+        is_finite = name.endswith(COMPUTED) or tensor.isfinite().all()
+        if tuple(tensor.shape) != shapes.get(name, tuple(tensor.shape)) or not is_finite:
             raise ArenaError(f"{name} is incomplete or not finite, so it was not saved")
         yield name, tensor
 

@@ -15,7 +15,7 @@ from arena_ray.models.source import Source, matching_folders, require_pinned
 from arena_ray.planning.plan import Role
 from arena_ray.tasks.harness import HarnessTask
 from arena_ray.tasks.loading import Task
-from arena_ray.tasks.task import Benchmark, BenchmarkSettings, DataSettings, TaskSettings, TrainingSet
+from arena_ray.tasks.task import Benchmark, BenchmarkSettings, DataSettings, Example, TaskSettings, TrainingSet
 from arena_ray.training.settings import Grpo, Train
 
 
@@ -65,10 +65,13 @@ class Finder:
             fixed, star, rest = entry.path.partition("*")
             folder, _, start = fixed.rpartition("/")
             pattern = f"{self._located(folder or '.')}/{start}{star}{rest}"
-            paths = matching_folders(pattern, self._locations.data_dir)
+            revision = self.sweep.revisions.get(_repository(pattern))
+            paths = matching_folders(
+                pattern + f"@{revision}" * bool(revision and "@" not in pattern), self._locations.data_dir
+            )
             common = os.path.commonpath(paths) if len(paths) > 1 else os.path.dirname(paths[0])
             for path in paths:
-                name = " ".join(filter(None, [entry.name, os.path.relpath(path, common)]))
+                name = " ".join(filter(None, [entry.name, os.path.relpath(path, common).partition("@")[0]]))
                 found.append(entry.model_copy(update={"path": path, "name": name}))
         return found
 
@@ -125,6 +128,11 @@ class Finder:
 
     def task(self, settings: DataSettings) -> Task:
         return Task(settings, self._locations)
+
+    def conversations(self, settings: DataSettings) -> list[Example]:
+        found = (task := self.task(settings)).conversations()
+        self.revisions |= task.revisions
+        return found
 
     def _benchmark(self, settings: TaskSettings) -> Benchmark:
         if (key := settings.model_dump_json()) not in self._benchmarks:

@@ -88,6 +88,8 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
             prompts, settings.probe_tokens, probed_modules(base.layout, analysis.layers, analysis.modules)
         )
     warnings = [inputs.config.sweep.stand_in_targets(domain), *(benchmark.size_warning for _, benchmark in with_roles)]
+    if unused := sorted(set(inputs.config.sweep.revisions) - set(inputs.revisions)):
+        warnings.append(f"`revisions` pins {', '.join(unused)}, and nothing of that id was read from the Hub.")
     return Arena(
         key=key_of(model, domain),
         model=model,

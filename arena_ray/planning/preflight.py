@@ -57,6 +57,14 @@ class Preflight:
             for shard, questions in shards_of(benchmark, sweep.eval, base.chat):
                 shard.save(self._store, questions)
         for material in (x for (domain, *_), x in self._inputs.materials.items() if domain == arena.domain):
+            chats = material.conversations.chats if material.is_read else ()
+            if too_long := sum(bool(renderer.tokens_past(context - 1, chat)) for chat in chats):
+                found = (
+                    f"{too_long} of the {len(chats)} rows for an anchor or a repair do not fit the context of {context}"
+                )
+                if too_long == len(chats):
+                    raise InputError(found)
+                self._say(f"warning: {found}, and are left out")
             material.conversations.save(self._store)
             if material.remark:
                 self._say(f"warning: {material.remark}")
@@ -65,14 +73,14 @@ class Preflight:
         work = trial.work
         while trainings := missing(self._store, (piece for piece in work if isinstance(piece, Training))):
             (training,) = trainings
+            if training.job.method.zero_stage(self._sweep.resources.zero):
+                _require("deepspeed", "resources.zero")
             if not isinstance(training.job.settings, Repair):  # whose rows are its teachers' to make
                 self._prepare_job(training.job, arena)
             work = training.needs
 
     def _prepare_job(self, job: Job, arena: Arena) -> None:
         settings = job.settings
-        if job.method.zero_stage(self._sweep.resources.zero):
-            _require("deepspeed", "resources.zero")
         if (arena.key, job.examples) not in self._rows:
             self._rows[arena.key, job.examples] = self._tokenize(job, arena)
         rows = self._rows[arena.key, job.examples]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from arena_ray.errors import InputError
 from arena_ray.models.message import Message
@@ -17,14 +18,18 @@ class Material:
     conversations: Conversations
     remark: str | None = None
     """What its user should know."""
+    is_read: bool = True
+    """Otherwise it is only what the base must not write."""
 
 
 def anchor_material(finder: Finder, domain: str, data: DataSettings | None) -> Material:
     """Without data, the questions that the base must not write. They are of whole files, so no `limit` renames them."""
     questions = [x.question for benchmark in _benchmarks(finder, domain) for x in benchmark.questions + benchmark.spare]
     if data is None:
-        return Material(Conversations(tuple((Message("user", text),) for text in sorted(set(questions)))))
-    rows = finder.task(data).conversations()
+        return Material(
+            Conversations(tuple((Message("user", text),) for text in sorted(set(questions)))), is_read=False
+        )
+    rows = finder.conversations(data)
     kept = _apart_from(questions, rows, f"the anchor's data {data.name or data.path}")
     remark = f"{data.name or data.path}: {len(rows) - len(kept)} rows ask a benchmark's question, and anchor nothing"
     chats = tuple(row.messages for row in kept[: finder.sweep.lessons.count])
@@ -38,7 +43,7 @@ def repair_material(finder: Finder, domain: str, prompts: DataSettings | None) -
     if not targets:
         raise InputError("a repair needs a target, to show how much of the gain it keeps")
     if data := prompts or (finder.domain(domain).data if finder.sweep.methods or finder.sweep.data else None):
-        rows = _apart_from(questions, finder.task(data).conversations(), f"{data.name or data.path}")
+        rows = _apart_from(questions, finder.conversations(data), f"{data.name or data.path}")
     else:
         rows, remark = _of_targets(targets)
     chats = [_without_reply(row.messages) for row in rows[: finder.sweep.lessons.count]]
@@ -52,17 +57,18 @@ def _benchmarks(finder: Finder, domain: str) -> list[Benchmark]:
 def _of_targets(targets: Sequence[Benchmark]) -> tuple[list[Example], str | None]:
     if any(is_raw(target.questions[0].messages) for target in targets):
         raise InputError("a repair cannot take its prompts from a harness task: give --prompts, or repair.prompts")
-    halves = [(target.questions, (len(target.questions) + 1) // 2) for target in targets]
-    selecting = [question for questions, half in halves for question in questions[:half]]
-    rows, remark = [row for target in targets for row in target.spare], None
-    if len(rows) < len(selecting):
-        rows += selecting
-        remark = (
-            "The target has few rows to spare, so the repair also trains on the prompts that choose the winner, "
-            "without their answers. The reported gain is on the other questions. --prompts avoids this."
-        )
-    reporting = [question.question for questions, half in halves for question in questions[half:]]
-    return _apart_from(reporting, rows, "the target"), remark
+    by_target, reporting, remark = [], [], None
+    for target in targets:
+        half = (len(target.questions) + 1) // 2
+        reporting += [question.question for question in target.questions[half:]]
+        by_target.append(target.spare if len(target.spare) >= half else target.spare + target.questions[:half])
+        if len(target.spare) < half:
+            remark = (
+                f"{target.name} has few rows to spare, so the repair also trains on the prompts that choose the "
+                "winner, without their answers. The reported gain is on the other questions. --prompts avoids this."
+            )
+    in_turn = [row for turn in zip_longest(*by_target) for row in turn if row]
+    return _apart_from(reporting, in_turn, "the target"), remark
 
 
 def _apart_from(questions: Iterable[str], rows: Sequence[Example], what: str) -> list[Example]:

@@ -116,7 +116,7 @@ def plan_repair(
     lessons = Teaching(teacher, inputs.config.sweep.lessons, prompts.key)
     anchor = _anchor(inputs, model, domain, settings)
     rate = settings.lr or (tuned.rate / 4 if tuned.rate else tuned.method.repair_rate)
-    settings = settings.model_copy(update={"lr": rate, "batch_size": min(settings.batch_size, len(prompts.chats))})
+    settings = settings.model_copy(update={"lr": rate})
     job = Job(
         key=repair_key(keyed.key, lessons.key, anchor.key if anchor else None, settings, seed),
         store=store,

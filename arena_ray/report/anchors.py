@@ -42,6 +42,8 @@ def _row(results: ArenaResults, anchored: Seeds, plain: Seeds) -> list[str]:
     cells += [number(row.general_probe.kl, ".3f") for row in pair]
     seconds, without = _seconds(results, anchored), _seconds(results, plain)
     added = seconds / without - (not anchored[0][0].is_repair) if without else nan
+    if anchored[0][0].algorithm == "grpo" and not anchored[0][0].is_repair:  # the anchor is in its SFT start
+        return [*cells, ""]
     return [*cells, number(added, "+.0%") or f"{seconds:.0f} s"]
 
 

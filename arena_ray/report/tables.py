@@ -132,8 +132,12 @@ def published(table: str, algorithms: set[str]) -> Iterator[Table]:
 def fronts(results: ArenaResults) -> Table:
     base, *tuned = results.pooled
     rows = []
-    for method, algorithm in dict.fromkeys((row.method, row.algorithm) for row in tuned):
-        own = [row for row in tuned if (row.method, row.algorithm) == (method, algorithm)]
+    for kind in dict.fromkeys((row.method, row.algorithm, row.anchor) for row in tuned):
+        own, (method, algorithm, anchor) = (
+            [row for row in tuned if (row.method, row.algorithm, row.anchor) == kind],
+            kind,
+        )
+        method += {"none": "", "repair": " repaired"}.get(anchor, f" anchor={anchor}")
         volume = hypervolume(*(np.array([results.level(row, role) for row in (base, *own)]) for role in ROLES))
         rows.append(
             [method, algorithm.upper(), str(len(own)), str(sum(row.pareto for row in own)), number(volume, ".2f")]

@@ -102,7 +102,7 @@ def _other_grading(table: pa.Table, weights: np.ndarray) -> OtherGrading:
         return OtherGrading()
     own, other = table["score"].to_numpy(), table["other_score"].to_numpy()
     both = ~np.isnan(other) & table["error"].is_null().to_numpy()
-    score = 100 * float(np.average(np.nan_to_num(other), weights=weights))
+    score = 100 * float(np.average(np.where(both, other, own), weights=weights))  # one that failed shows no difference
     return OtherGrading(score, int(both.sum()), int((own != other)[both].sum()))
 
 

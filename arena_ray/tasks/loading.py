@@ -46,6 +46,11 @@ class Task:
         if settings.grader not in (None, LIKELIHOOD):
             Grader.named(str(settings.grader))
 
+    @property
+    def revisions(self) -> dict[str, str]:
+        """Of what it has read from the Hub."""
+        return self._source.revisions
+
     def fetch(self) -> int:
         """Copy it into the data folder. Returns its number of rows."""
         self._source.fetch()

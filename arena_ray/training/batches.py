@@ -12,6 +12,7 @@ from arena_ray.store.keys import seed_of
 
 def rows_of_step(step: int, rows: int, batch_size: int, seed: int) -> list[int]:
     """A function of the step alone, so a resumed run has no position to restore. Partial batches are dropped."""
+    batch_size = min(batch_size, rows)  # a teacher can have written fewer lessons
     epoch, batch = divmod(step - 1, rows // batch_size)
     order = np.random.default_rng(seed_of("order", seed, epoch)).permutation(rows)
     return order[batch * batch_size : (batch + 1) * batch_size].tolist()

@@ -115,7 +115,7 @@ def _anchor(job: Job, settings: Sft) -> AnchorTerm | None:
     if settings.anchor is None or job.anchor is None:
         return None
     table, with_teacher = _table(job, job.anchor), settings.anchor.kind == "kl"
-    count, seed = min(settings.anchor_rows, len(table)), seed_of("anchor", job.seed)
+    count, seed = settings.anchor_rows, seed_of("anchor", job.seed)
 
     def lessons_of_step(step: int) -> list[Lesson]:
         return [lesson_of(table, row, with_teacher) for row in rows_of_step(step, len(table), count, seed)]

@@ -59,7 +59,7 @@ def footprint(
     if settings.is_quantised:  # four bits a weight, and a little for the scales
         weights -= int(sum(linear.inputs * linear.outputs for linear in layout.linears) * (width - 0.52))
     state = 16 * trainable // (workers if zero else 1) + weights // (workers if zero == 3 else 1)
-    state += method.head_bytes(layout)
+    state += method.extra_gradient_bytes(layout)
     if isinstance(settings, Grpo) and settings.kl:  # the reference policy
         state += weights if zero else 4 * trainable
     return Footprint(state, frozen + adapted, tokens * hidden * 4, layers)

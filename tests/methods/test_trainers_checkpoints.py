@@ -98,6 +98,11 @@ def test_a_checkpoint_with_new_tokens_is_swept_and_keeps_its_head_tied(base, tmp
     assert "lm_head.weight" not in load_file(export(tmp_path / "tuned", tmp_path / "out") / "model.safetensors")
 
 
+def test_a_pad_token_in_an_unused_row_that_did_not_train_changes_nothing(base, tmp_path):
+    with_tokens(base, tmp_path, {}, 264, 1)
+    assert Checkpoint.open(str(tmp_path)).base_weights().vocabulary is None
+
+
 def test_new_tokens_whose_rows_were_not_saved_are_refused(base, tmp_path):
     with_tokens(base, tmp_path, {}, 270, 11).save_pretrained(tmp_path, save_embedding_layers=False)
     with pytest.raises(InputError, match="save_embedding_layers=True"):

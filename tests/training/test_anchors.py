@@ -272,3 +272,25 @@ def test_the_repair_command_exports_its_winner_and_says_which_it_is(base, tmp_pa
     assert ("wrote the repaired model" if winner is repaired else "wrote the rewound point alpha=") in output
     expected = dict(Checkpoint.open(winner["checkpoint"]).merge(Interpolate(alpha=winner["alpha"])))
     assert tiny.distance(expected, {name: tiny.stock("best").state_dict()[name] for name in expected}) == 0
+
+
+def test_a_repair_takes_its_prompts_from_every_target_in_turn(base, tmp_path):
+    tiny.stock_checkpoint(base, tmp_path / "tuned", "lora")
+    rows = {name: [{"prompt": f"{name} {n}", "answer": 7} for n in range(40)] for name in ("add", "say")}
+    targets = [tiny.write_rows(tmp_path / f"{name}.jsonl", found) for name, found in rows.items()]
+    described = sweep(base, tmp_path, "none", methods=[], data=None, checkpoints=[str(tmp_path / "tuned")], repair=True)
+    inputs = tiny.inputs(described | {"target": targets}, "eval.limit=8")
+    chats = inputs.repair_material("custom", inputs.repairs[0][0]).conversations.chats
+    assert [chat[0].content[:3] for chat in chats] == ["add", "say"] * 8
+
+
+def test_a_repair_goes_on_with_the_few_prompts_that_fit_and_is_refused_if_none_does(base, tmp_path):
+    tiny.stock_checkpoint(base, tmp_path / "tuned", "lora")
+    rows = [{"prompt": f"tell {n}" + "!" * 2000 * (n > 2)} for n in range(10)]
+    repair = {"steps": 2, "prompts": tiny.write_rows(tmp_path / "prompts.jsonl", rows)}
+    described = sweep(base, tmp_path, "none", methods=[], checkpoints=[str(tmp_path / "tuned")], repair=repair)
+    (job,) = trained(described, tmp_path / "store")
+    assert job.is_done() and len(job.store.read_table(job.examples)) == 3
+    tiny.write_rows(tmp_path / "prompts.jsonl", rows[3:])
+    with pytest.raises(InputError, match="7 of the 7 rows"):
+        tiny.prepared(described, tmp_path / "store")
