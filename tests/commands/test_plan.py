@@ -165,7 +165,7 @@ def test_a_setting_that_every_method_overrides_is_refused_with_the_way_to_set_it
 
 def test_a_setting_that_some_method_takes_is_applied():
     sweep = load_config("quickstart", overrides=["methods.1={name: oft}", "train.lr=0.5"]).sweep
-    assert [x.train.lr for x in grid.candidates(sweep)] == [2e-3, 0.5]
+    assert [x.train.lr for x in grid.candidates(sweep)] == [2e-3, 0.5, 2e-3]
 
 
 @pytest.mark.parametrize(

@@ -75,20 +75,25 @@ def test_a_real_model_is_accepted_in_bf16():
 FAULTS = {
     "a head that is scaled by a hundredth": ("lm_head", lambda output: 1.01 * output),
     "a layer that mixes in the token before": ("model.layers.1.mlp", lambda output: output + 0.1 * output.roll(1, 1)),
-    "positions that are counted along the row": (
-        "model.embed_tokens",
-        lambda output: output + 0.002 * torch.arange(output.shape[1]).to(output)[:, None],
-    ),
 }
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_model_that_packing_would_change_is_refused(tmp_path, fault, dtype):
+def test_a_model_that_is_not_causal_or_changes_its_heads_output_is_refused(tmp_path, fault, dtype):
     model, (module, change) = with_qwens_biases(tmp_path, dtype), FAULTS[fault]
     model.get_submodule(module).register_forward_hook(lambda module, inputs, output: change(output))
     with pytest.raises(UnsupportedModelError):
         make_ready(model)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_model_that_counts_positions_along_the_row_is_not_packed(tmp_path, dtype):
+    model = with_qwens_biases(tmp_path, dtype)
+    model.model.embed_tokens.register_forward_hook(
+        lambda module, inputs, output: output + 0.002 * torch.arange(output.shape[1]).to(output)[:, None]
+    )
+    assert make_ready(model).config._attn_implementation != "arena_packed"
 
 
 def flash_attention(

@@ -145,7 +145,7 @@ def test_quantised_bases_pickles_and_stray_tensors_are_refused(base, tmp_path):
     with pytest.raises(InputError, match="lora_C"):
         read_updates(adapter)
     path.rename(adapter / "adapter_model.bin")
-    with pytest.raises(InputError, match="pickled"):
+    with pytest.raises(InputError, match="is damaged, or holds more than tensors"):
         read_updates(adapter)
     with pytest.raises(InputError, match="give --base"):
         read_updates(base)

@@ -63,6 +63,7 @@ def test_block_drop_zeroes_a_seeded_fraction_and_rescales_nothing(deep, tmp_path
 
 def test_layer_drop_includes_both_ends(deep, tmp_path):
     tiny.stock_checkpoint(deep, tmp_path, "oft")
-    assert {layer_of(name) for name in LayerDrop(layers="2-4").apply(read_updates(tmp_path), {})} == {0, 1, 5, 6}
+    kept = LayerDrop(layers="2-4").apply(read_updates(tmp_path), Weights.of_model(deep))
+    assert set(map(layer_of, kept)) == {0, 1, 5, 6}
     with pytest.raises(InputError, match="0-6"):
         LayerDrop(layers="5-7").check(7)

@@ -53,7 +53,7 @@ def test_loss_and_gradient_match_the_formula_in_float64(base, monkeypatch, kl, c
     def watched(passes, tokens, rate):
         model.load_state_dict(learner.model.state_dict())
         learner.model.zero_grad()
-        seen.append((sum(len(batch) for batch, _ in passes), update(passes, tokens, rate)))
+        seen.append((sum(len(one.batch) for one in passes), update(passes, tokens, rate)))
         return seen[-1][1]
 
     monkeypatch.setattr(learner, "update", watched)
