@@ -57,6 +57,10 @@ class MlflowWriter:
             if not (token := page.token):
                 return
 
+    def tag_experiment(self, tags: Mapping[str, str]) -> None:
+        for name, value in tags.items():
+            self._client.set_experiment_tag(self._experiment, name, value)
+
     def write(self, run: Run) -> None:
         if run.key not in self._ids:
             self.refresh()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from arena_ray.errors import ArenaError, InputError
 
 if TYPE_CHECKING:
-    from arena_ray.api import apply_variant, compare, export, load_results, read_updates, run_sweep
+    from arena_ray.api import apply_variant, compare, export, load_results, plan, read_updates, rewind, run_sweep, score
     from arena_ray.methods import Method
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -25,8 +25,11 @@ __all__ = [
     "compare",
     "export",
     "load_results",
+    "plan",
     "read_updates",
+    "rewind",
     "run_sweep",
+    "score",
 ]
 
 

@@ -1,23 +1,24 @@
-"""The functions for notebooks and scripts. Each imports what it needs, so only `run_sweep` needs Ray."""
+"""The functions for notebooks and scripts. Each imports what it needs, so only `run_sweep` and `rewind` need Ray."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from arena_ray.errors import InputError
 
 if TYPE_CHECKING:
     import pyarrow as pa
     from torch import nn
 
+    from arena_ray.config.loading import Config
     from arena_ray.scoring.comparison import Comparison
     from arena_ray.updates import Update
 
 StrPath = str | PathLike[str]
+Benchmarks = StrPath | Mapping[str, Any] | Sequence[StrPath | Mapping[str, Any]]
 
 
 def run_sweep(
@@ -34,23 +35,71 @@ def run_sweep(
     """
     from arena_ray.commands import sweep as command
     from arena_ray.commands.storage import open_store
-    from arena_ray.config.loading import load_config
 
-    settings = [f"{key}={json.dumps(value, default=str)}" for key, value in (overrides or {}).items()]
-    described = dict(sweep) if isinstance(sweep, Mapping) else fspath(sweep)
-    config = load_config(described, profile, settings, Path(data_dir) if data_dir else None)
+    config = _config(sweep, profile, overrides, data_dir)
     command.run(config, open_store(_text(storage)))
     return load_results(config.sweep.name, storage=storage)
 
 
-def load_results(name: str, *, storage: StrPath | None = None, table: str = "results") -> pa.Table:
-    """One of a sweep's stored tables: `results`, `pooled`, `benchmarks` or `spectra`."""
+def plan(
+    sweep: StrPath | Mapping[str, Any],
+    *,
+    profile: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    storage: StrPath | None = None,
+    data_dir: StrPath | None = None,
+) -> dict[str, Any]:
+    """What `run_sweep` would run with the same arguments, and its cost, as `arena-ray plan --json` prints it."""
+    from arena_ray.commands.storage import open_store
+    from arena_ray.planning.estimate import estimate
+    from arena_ray.planning.finder import Finder
+
+    return asdict(estimate(Finder(_config(sweep, profile, overrides, data_dir)), open_store(_text(storage))))
+
+
+def rewind(
+    checkpoint: StrPath,
+    out: StrPath,
+    *,
+    target: Benchmarks = (),
+    general: Benchmarks = (),
+    max_drop: float = 1.0,
+    dtype: str | None = None,
+    base: StrPath | None = None,
+    profile: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    storage: StrPath | None = None,
+    data_dir: StrPath | None = None,
+) -> pa.Table:
+    """Race a checkpoint's rewound points and export the best to `out`. Returns them all, with that one `recommended`.
+
+    A benchmark is a name, a file, or a mapping as in a sweep file. If no point keeps `max_drop`, it raises.
+    """
+    from arena_ray.commands import rewind as command
     from arena_ray.commands.storage import open_store
 
-    store = open_store(_text(storage))
-    if (found := store.read_table(f"sweeps/{name}/{table}.parquet")) is None:
-        raise InputError(f"{store.address(f'sweeps/{name}/{table}.parquet')} does not exist")
-    return found
+    benchmarks, folder = (_flags(target), _flags(general)), Path(data_dir) if data_dir else None
+    config = command.describe(fspath(checkpoint), _text(base), *benchmarks, max_drop, profile, _sets(overrides), folder)
+    command.run(config, open_store(_text(storage)), Path(out), dtype)
+    return load_results(config.sweep.name, storage=storage)
+
+
+def score(grader: str, file: StrPath, *, out: StrPath | None = None, protocol: str = "arena") -> dict[str, Any]:
+    """Grade a file of saved responses, and return the summary that `arena-ray score` prints."""
+    from arena_ray.commands import score as command
+
+    return command.run(grader, Path(file), Path(out) if out else None, protocol)
+
+
+def load_results(name: str, *, storage: StrPath | None = None, table: str = "results") -> pa.Table:
+    """One of a sweep's tables: `results`, `pooled`, `benchmarks`, `spectra`, `replies` or `history`.
+
+    Of a sweep that is running or was stopped, it gives what there is so far.
+    """
+    from arena_ray.commands.results import load
+    from arena_ray.commands.storage import open_store
+
+    return load(open_store(_text(storage)), name, table)
 
 
 def compare(a: str, b: str, *, storage: StrPath | None = None) -> Comparison:
@@ -112,3 +161,24 @@ def export(
 
 def _text(path: StrPath | None) -> str | None:
     return None if path is None else fspath(path)
+
+
+def _sets(overrides: Mapping[str, Any] | None) -> list[str]:
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in (overrides or {}).items()]
+
+
+def _flags(benchmarks: Benchmarks) -> list[str]:
+    several = [benchmarks] if isinstance(benchmarks, str | PathLike | Mapping) else benchmarks
+    return [json.dumps(dict(one), default=str) if isinstance(one, Mapping) else fspath(one) for one in several]
+
+
+def _config(
+    sweep: StrPath | Mapping[str, Any],
+    profile: str | None,
+    overrides: Mapping[str, Any] | None,
+    data_dir: StrPath | None,
+) -> Config:
+    from arena_ray.config.loading import load_config
+
+    described = dict(sweep) if isinstance(sweep, Mapping) else fspath(sweep)
+    return load_config(described, profile, _sets(overrides), Path(data_dir) if data_dir else None)

@@ -42,6 +42,29 @@ def _store(storage: str | None) -> Any:
     return open_store(storage)
 
 
+def _stored_name(name: str, store: Any, profile: str | None, sets: list[str] | None, data_dir: Path | None) -> str:
+    """A sweep's file says what it is called."""
+    is_stored = name in store.names("sweeps") and not sets
+    return name if is_stored else _config(name, profile, sets, data_dir).sweep.name
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"arena-ray {version('arena-ray')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, Option("--version", help="Print the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def sweep(
     name: Sweep, profile: Profile = None, sets: Sets = None, storage: Storage = None, data_dir: DataDir = None
@@ -83,9 +106,38 @@ def report(
     from arena_ray.commands.report import run
 
     store = _store(storage)
-    if sets or name not in store.names("sweeps"):  # a file, which says what its sweep is called
-        name = _config(name, profile, sets, data_dir).sweep.name
-    run(name, store)
+    run(_stored_name(name, store, profile, sets, data_dir), store)
+
+
+@app.command()
+def status(name: Sweep, storage: Storage = None) -> None:
+    """Show how far a sweep is, and its front so far."""
+    from arena_ray.commands.status import run
+
+    store = _store(storage)
+    run(_stored_name(name, store, None, None, None) if Path(name).is_file() else name, store)
+
+
+@app.command("list")
+def list_sweeps(storage: Storage = None) -> None:
+    """Show a store's sweeps, and the disk that each takes."""
+    from arena_ray.commands import housekeeping
+
+    housekeeping.list_sweeps(_store(storage))
+
+
+@app.command()
+def clean(
+    name: Annotated[
+        str | None, Argument(metavar="[SWEEP]", help="Delete this sweep, with the work that only it uses.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False,
+    storage: Storage = None,
+) -> None:
+    """Delete the work that no sweep uses. It shows what that is, and asks first."""
+    from arena_ray.commands import housekeeping
+
+    housekeeping.clean(_store(storage), name, yes)
 
 
 @app.command()

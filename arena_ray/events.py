@@ -12,6 +12,14 @@ class Stepped:
 
 
 @dataclass(frozen=True)
+class Answered:
+    """One shard's verdicts on one point are in the store."""
+
+    name: str
+    owner: str = ""
+
+
+@dataclass(frozen=True)
 class Graded:
     """Every verdict that was asked of a point is in the store."""
 
@@ -32,4 +40,4 @@ class Note:
     """The text goes on from this owner's name."""
 
 
-Event = Stepped | Graded | Failed | Note
+Event = Stepped | Answered | Graded | Failed | Note

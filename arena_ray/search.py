@@ -29,6 +29,7 @@ class Search:
         self.key = key_of(
             space, arena.base.key, shards, inputs.training_set(arena.domain, inputs.candidates[0].train).digest
         )
+        self.plan = plan.model_copy(update={"uses": [self.key]})
         self._scorer, self._tried = Scorer(store, arena), list[tuple[Choices, Trial]]()
         stored = store.read_json(f"searches/{self.key}.json")
         for choices in stored["choices"][: self._sweep.trials] if stored else ():

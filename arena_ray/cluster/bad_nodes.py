@@ -1,6 +1,7 @@
 """Nodes on which work cannot start, and keeping later work off them."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,7 +9,6 @@ import ray
 
 from arena_ray.cluster.capacity import NODE_LABEL, Slot, live_nodes
 from arena_ray.errors import ArenaError, cause
-from arena_ray.models.decoder import require_gpu
 from arena_ray.store.files import Store
 
 
@@ -25,10 +25,12 @@ class NodeError(ArenaError):
 
 @contextmanager
 def starting(store: Store) -> Iterator[None]:
-    """Check the storage and the GPU. What fails in that, or in the block, is laid to this node."""
+    """Check the storage, and the GPU if the work uses one. What fails here or in the block is laid to this node."""
     try:
         store.require_visible()
-        if ray.get_gpu_ids():
+        if ray.get_gpu_ids() and "torch" in sys.modules:
+            from arena_ray.models.decoder import require_gpu
+
             require_gpu()
         yield
     except Exception as error:

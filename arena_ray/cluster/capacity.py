@@ -57,6 +57,11 @@ def live_nodes() -> dict[str, Amounts]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
+def most_slots(slot: Slot) -> float:
+    """That the cluster has, or can grow to."""
+    return max(slot.count_in([(amounts, 1) for amounts in live_nodes().values()]), slot.count_in(possible_nodes()))
+
+
 def fits_one_node(slot: Slot, count: int) -> bool:
     """Whether a node that is up, or one that the autoscaler may start, has room for so many."""
     nodes = [*live_nodes().values(), *(amounts for amounts, most in possible_nodes() if most)]

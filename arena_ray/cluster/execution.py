@@ -10,10 +10,10 @@ import ray
 import torch
 from ray.util.queue import Queue
 
-from arena_ray.cluster.capacity import Slot, fewest, find_slot, on_this_node
+from arena_ray.cluster.capacity import Slot, fewest, find_slot, most_slots, on_this_node
 from arena_ray.cluster.pool import EnginePool
 from arena_ray.cluster.tasks import run_tasks
-from arena_ray.cluster.training import workers_for
+from arena_ray.cluster.training import fit, workers_for
 from arena_ray.cluster.trial import Context, grade
 from arena_ray.cluster.tuning import run_trials
 from arena_ray.config.schema import Resources
@@ -37,10 +37,11 @@ def choose_slot(resources: Resources, to_train: Iterable[Method], notify: Notify
 
 
 class Execution:
-    """When one of its stages returns, every event of it has been told."""
+    """Scoring runs in the background, beside whatever stage comes next. `wait` returns when all of it is told."""
 
     def __init__(self, context: Context, notify: Notify) -> None:
         self._context, self._notify, self._caught_up = context, notify, Semaphore(0)
+        self._scoring: list[Thread] = []
 
     def relay(self) -> None:
         try:
@@ -52,17 +53,47 @@ class Execution:
         finally:  # if telling fails, nobody is left waiting for it
             self._caught_up.release(2**20)
 
-    def _catch_up(self) -> None:
+    def wait(self) -> None:
+        while self._scoring:
+            self._scoring.pop().join()
         self._context.events.put(_MARK)
         self._caught_up.acquire()
 
-    def train_and_grade(self, bases: Sequence[Arena], trials: Iterator[Trial]) -> None:
-        threads = [_background(partial(grade, [arena], self._context)) for arena in bases]
+    def score(self, owners: Sequence[Arena | Trial]) -> None:
+        """Arenas' bases, and trials that have their checkpoints."""
+        self._scoring.append(_background(partial(grade, owners, self._context)))
+
+    def train_and_score(self, trials: Sequence[Trial], bases: Sequence[Arena] = ()) -> None:
+        """Returns when all are trained. A trial gives up its place to the next while it is being scored."""
+        store = self._context.store
+        lacking = {piece.name for piece in missing(store, (piece for trial in trials for piece in trial.trainings))}
+        untrained = {trial.key: trial for trial in trials if any(x.name in lacking for x in trial.trainings)}
+
+        def on_trained(trial: Trial) -> None:
+            del untrained[trial.key]
+            self._leave_room_for(len(untrained))
+            if not missing(store, trial.trainings):
+                self.score([trial])
+
+        self._leave_room_for(len(untrained))
+        self.score([*bases, *(trial for trial in trials if trial.key not in untrained)])
+        if untrained:
+            run_trials(self._context, iter(list(untrained.values())), on_trained)
+
+    def _leave_room_for(self, trials: int) -> None:
+        """An engine that took one slot of a job's would idle the others, so engines get whole jobs' worth."""
+        resources = self._context.resources
+        workers = fewest(resources.workers)
+        spare = most_slots(self._context.slot) - workers * min(trials, resources.trials)
+        self._context.pool.limit.remote(
+            int(min(resources.engines, max(workers, spare))) if trials else resources.engines
+        )
+
+    def search(self, trials: Iterator[Trial], bases: Sequence[Arena]) -> None:
+        """Each trial keeps its place until it is scored, so that the next is suggested from its scores."""
+        self.score(bases)
         if first := next(trials, None):
-            run_trials(self._context, chain([first], trials))
-        for thread in threads:
-            thread.join()
-        self._catch_up()
+            run_trials(self._context, chain([first], trials), None)
 
     def analyse(self, trials: Sequence[Trial]) -> None:
         """The work that runs as tasks, of the trials that have their checkpoints."""
@@ -77,9 +108,10 @@ class Execution:
     def grade_rounds(self, rounds: Iterator[Sequence[Trial]]) -> None:
         """The engines stay up between rounds."""
         ray.get(self._context.pool.expect_more.remote())
+        self.wait()
         for trials in rounds:
-            grade(trials, self._context)
-            self._catch_up()
+            self.score(trials)
+            self.wait()
 
 
 def _background(work: Callable[[], None]) -> Thread:
@@ -96,14 +128,16 @@ def _background(work: Callable[[], None]) -> Thread:
 
 
 @contextmanager
-def start(store: Store, slot: Slot, resources: Resources, notify: Notify) -> Iterator[Execution]:
+def start(
+    store: Store, slot: Slot, resources: Resources, notify: Notify, fit: Callable[..., None] = fit
+) -> Iterator[Execution]:
     events = Queue(actor_options=on_this_node())
     options = on_this_node() | {"max_restarts": 3, "max_task_retries": 3, "max_concurrency": 100_000}
     pool = ray.remote(EnginePool).options(**options).remote(store, slot, resources, events)
     pool.keep_announcing.remote()
     if isinstance(resources.workers, tuple):
         pool.keep_declaring.remote()
-    execution = Execution(Context(store, slot, resources, pool, events), notify)
+    execution = Execution(Context(store, slot, resources, pool, events, fit), notify)
     thread = _background(execution.relay)
     try:
         yield execution

@@ -1,10 +1,9 @@
-"""The pool of engine actors. An engine starts when units wait, and gives its resources back when none does."""
+"""The pool of engine actors. An engine starts when work waits, and gives its resources back when none does."""
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import ray
@@ -12,64 +11,41 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.queue import Queue
 
 from actors.grading import GradingPool
-from arena_ray.cluster.bad_nodes import BadNodes, starting
+from arena_ray.cluster.backlog import Backlog, Order, Part
+from arena_ray.cluster.bad_nodes import BadNodes
 from arena_ray.cluster.capacity import Slot, live_nodes
+from arena_ray.cluster.engine_actor import EngineActor
 from arena_ray.cluster.failures import root_cause
 from arena_ray.cluster.ray_internals import declare_in_use, node_of
 from arena_ray.cluster.waiting import announcing
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
-from arena_ray.events import Note
+from arena_ray.events import Answered, Note
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT
-from arena_ray.work.engines import EngineSpec
-from arena_ray.work.generate import EngineWork
-from arena_ray.work.work import Work
+from arena_ray.work.work import PointWork, Work
 
 ATTEMPTS = 4
 LINGER_SECONDS = 1.0
 DECLARE_SECONDS = 2.0
 
 
-@dataclass(eq=False)
-class _Unit:
-    work: EngineWork
-    done: asyncio.Future[None]
-    attempts: int = 0
-
-
-class EngineActor:
-    def __init__(self, store: Store) -> None:
-        self._store, self._stack = store, ExitStack()
-
-    def ping(self) -> None:
-        """Returns once it has its slot."""
-
-    def start(self, work: EngineWork) -> None:
-        with starting(self._store):
-            self._tools = self._stack.enter_context(work.tools(self._store))
-
-    def serve(self, work: EngineWork) -> None:
-        work.run(self._store, self._tools)
-
-
 class EnginePool:
     """An asynchronous actor that takes no resources. Grading runs here, while the engines go on generating."""
 
     def __init__(self, store: Store, slot: Slot, resources: Resources, events: Queue) -> None:
-        self._store, self._slot, self._most = store, slot, resources.engines
+        self._store, self._slot, self._events, self._most = store, slot, events, resources.engines
         self._graders = GradingPool(resources.graders, TIME_LIMIT)
-        self._waiting: dict[EngineSpec, list[_Unit]] = defaultdict(list)
-        self._engines: dict[asyncio.Task[None], EngineSpec] = {}
+        self._backlogs: dict[Hashable, Backlog] = defaultdict(lambda: Backlog(bool(slot.gpus)))
+        self._engines: dict[asyncio.Task[None], Hashable] = {}
         self._placed: set[Any] = set()
-        self._bad_nodes, self._failed_starts = BadNodes(slot), Counter[EngineSpec]()
+        self._bad_nodes, self._failed_starts = BadNodes(slot), Counter[Hashable]()
         self._say = lambda text: events.put(Note(f"scoring {text}"))
         self._expects_more = False
-        self._begun: set[str] = set()
         self._running: dict[str, asyncio.Task[None]] = {}
 
     async def keep_announcing(self) -> None:
-        """Say when units wait and no engine has a slot, for as long as the pool lives."""
+        """Say when work waits and no engine has a slot, for as long as the pool lives."""
         with announcing(lambda: bool(self._engines) and not self._placed, f"1 x ({self._slot})", self._say):
             await asyncio.Future()
 
@@ -81,6 +57,11 @@ class EnginePool:
                 declare_in_use, owner, [self._slot.resources()] * len(self._placed), 10 * DECLARE_SECONDS
             )
             await asyncio.sleep(DECLARE_SECONDS)
+
+    async def limit(self, engines: int) -> None:
+        """Start no engine while there are so many."""
+        self._most = engines
+        self._scale()
 
     async def expect_more(self) -> None:
         """From now on nothing else needs the slots, so an idle engine waits for the next round of a race."""
@@ -99,93 +80,105 @@ class EnginePool:
         return self._running[name]
 
     async def _do(self, work: Work[Any]) -> None:
-        if work.is_done(self._store):
-            return
-        if isinstance(work, EngineWork):
-            unit = _Unit(work, asyncio.get_running_loop().create_future())
-            self._waiting[work.batch].append(unit)
-            self._scale()
-            await unit.done
-        else:
-            await asyncio.gather(*map(self._once, work.needs))
-            await asyncio.to_thread(work.run, self._store, self._graders)
+        if not await asyncio.to_thread(work.is_done, self._store):
+            if isinstance(work, PointWork):
+                await self._on_engines(work)
+            else:
+                await asyncio.gather(*map(self._once, work.needs))
+                await asyncio.to_thread(work.run, self._store, self._graders)
+        if work.runs_on == "graders":
+            await self._events.put_async(Answered(work.name))
+
+    async def _on_engines(self, work: PointWork[Any]) -> None:
+        order = Order(work, asyncio.get_running_loop().create_future())
+        self._backlogs[work.batch].add(order.whole())
+        self._scale()
+        await order.done
+        if order.tables:
+            tables = [order.tables[questions] for questions in sorted(order.tables, key=min)]
+            await asyncio.to_thread(work.save, self._store, tables)
 
     def _scale(self) -> None:
         """An actor that cannot be placed yet is the demand that an autoscaler sees."""
-        for spec, units in self._waiting.items():
-            wanted = len(units) if self._failed_starts[spec] < ATTEMPTS else 0
-            while len(self._engines) < self._most and list(self._engines.values()).count(spec) < wanted:
-                self._engines[asyncio.create_task(self._run_engine(spec))] = spec
+        for kind, backlog in self._backlogs.items():
+            wanted = backlog.engines_wanted if self._failed_starts[kind] < ATTEMPTS else 0
+            while len(self._engines) < self._most and list(self._engines.values()).count(kind) < wanted:
+                self._engines[asyncio.create_task(self._run_engine(kind))] = kind
 
-    async def _run_engine(self, spec: EngineSpec) -> None:
+    async def _run_engine(self, kind: Hashable) -> None:
         options = self._slot.options() | {"label_selector": self._bad_nodes.selector()}
         actor, failure = ray.remote(EngineActor).options(**options).remote(self._store), None
         try:
-            failure = await self._start_and_serve(actor, spec)
+            failure = await self._start_and_serve(actor, kind)
         finally:
             self._placed.discard(actor)
             ray.kill(actor)
             del self._engines[cast(asyncio.Task[None], asyncio.current_task())]
-        if spec not in self._engines.values() and self._failed_starts[spec] >= ATTEMPTS:
-            del self._failed_starts[spec]
-            while failure and self._waiting[spec]:  # no engine is left to serve them, and none can be started
-                self._waiting[spec].pop().done.set_exception(ArenaError(f"the engine did not start: {failure}"))
+        if kind not in self._engines.values() and self._failed_starts[kind] >= ATTEMPTS:
+            del self._failed_starts[kind]
+            if failure:  # no engine is left to serve them, and none can be started
+                _fail(self._backlogs[kind].take_all(), f"the engine did not start: {failure}")
         self._scale()
 
-    async def _start_and_serve(self, actor: Any, spec: EngineSpec) -> str | None:
+    async def _start_and_serve(self, actor: Any, kind: Hashable) -> str | None:
         """Returns the cause if the engine did not start."""
-        units = self._waiting[spec]
+        backlog = self._backlogs[kind]
         try:
-            if not await _ends_while_needed(placed := actor.ping.remote(), units):
+            if not await _ends_while_needed(placed := actor.ping.remote(), backlog):
                 return None
             await placed
             self._placed.add(actor)
-            if not units or not await _ends_while_needed(started := actor.start.remote(units[0].work), units):
+            if not backlog or not await _ends_while_needed(started := actor.start.remote(backlog.any_work), backlog):
                 return None
             await started
         except RayError as error:
             if (node := node_of(actor)) in live_nodes() and self._bad_nodes.add(node):
                 self._say(f"moves to another node: {root_cause(error)}")
             else:
-                self._failed_starts[spec] += 1
+                self._failed_starts[kind] += 1
             return root_cause(error)
-        self._failed_starts[spec] = 0
-        await self._serve(actor, units)
+        self._failed_starts[kind] = 0
+        await self._serve(actor, backlog)
         return None
 
-    async def _serve(self, actor: Any, units: list[_Unit]) -> None:
-        """Until none is left or the engine fails. A lost engine's unit is served again."""
-        unit = None
-        while unit := await self._take(units, unit):
+    async def _serve(self, actor: Any, backlog: Backlog) -> None:
+        """Until no work is left or the engine fails. A lost engine's parcel is served again."""
+        held = None
+        while await self._has_work(backlog):
+            parcel = backlog.take(held, len(self._placed))
+            held = parcel[0].order.work.point
             try:
-                await actor.serve.remote(unit.work)
+                tables = await actor.serve.remote([(part.order.work, part.questions) for part in parcel])
             except RayError as error:
-                unit.attempts += 1
-                if isinstance(error, RayTaskError) or unit.attempts == ATTEMPTS:
-                    unit.done.set_exception(ArenaError(f"the engine failed: {root_cause(error)}"))
-                else:
-                    units.append(unit)
+                for part in (replace(part, attempts=part.attempts + 1) for part in parcel):
+                    if isinstance(error, RayTaskError) or part.attempts == ATTEMPTS:
+                        _fail([part], f"the engine failed: {root_cause(error)}")
+                    else:
+                        backlog.add(part)
                 return
-            unit.done.set_result(None)
+            for part, table in zip(parcel, tables, strict=False):
+                part.order.tables[part.questions] = table
+            for order in (part.order for part in parcel):
+                if order.is_answered and not order.done.done():
+                    order.done.set_result(None)
 
-    async def _take(self, units: list[_Unit], last: _Unit | None) -> _Unit | None:
-        """Weights that the engine holds come first, and then those that no other engine has begun on."""
-        if not units:
+    async def _has_work(self, backlog: Backlog) -> bool:
+        if not backlog:
             await asyncio.sleep(LINGER_SECONDS)
-        while self._expects_more and not any(self._waiting.values()):
+        while self._expects_more and not any(self._backlogs.values()):
             await asyncio.sleep(0.05)
-        if not units:
-            return None
-        same = (unit for unit in units if last and unit.work.model.key == last.work.model.key)
-        unit = next(same, None) or next((unit for unit in units if unit.work.model.key not in self._begun), units[0])
-        units.remove(unit)
-        self._begun.add(unit.work.model.key)
-        return unit
+        return bool(backlog)
 
 
-async def _ends_while_needed(call: ray.ObjectRef, units: list[_Unit]) -> bool:
-    """Wait for a call to end, unless the other engines get through the units first."""
+def _fail(parts: Sequence[Part], cause: str) -> None:
+    for part in parts:
+        if not part.order.done.done():
+            part.order.done.set_exception(ArenaError(cause))
+
+
+async def _ends_while_needed(call: ray.ObjectRef, backlog: Backlog) -> bool:
+    """Wait for a call to end, unless the other engines get through the backlog first."""
     ending = asyncio.wrap_future(call.future())
-    while units and not ending.done():
+    while backlog and not ending.done():
         await asyncio.wait([ending], timeout=0.2)
     return not ending.cancel()

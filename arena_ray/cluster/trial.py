@@ -2,7 +2,7 @@
 
 import traceback
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +11,12 @@ from ray.util.queue import Queue
 
 from arena_ray.cluster.capacity import Slot
 from arena_ray.cluster.failures import root_cause
-from arena_ray.cluster.training import fit
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
 from arena_ray.events import Failed, Graded, Note, Stepped
 from arena_ray.planning.plan import Arena, Trial
 from arena_ray.store.files import Store
-from arena_ray.work.generate import ShardWork
-from arena_ray.work.grade import Grading
-from arena_ray.work.train import Training
-from arena_ray.work.work import missing
+from arena_ray.work.work import Work, missing
 
 
 @dataclass(frozen=True)
@@ -32,23 +28,26 @@ class Context:
     resources: Resources
     pool: Any
     events: Queue
+    fit: Callable[..., None]
+    """Runs a training, as `cluster.training.fit` does."""
 
 
-def run_trial(trial: Trial, context: Context) -> None:
+def run_trial(trial: Trial, context: Context, waits_for_scores: bool) -> None:
     try:
-        for training in (piece for piece in trial.work if isinstance(piece, Training)):
+        for training in trial.trainings:
             _train(training, trial.key, context)
-        grade([trial], context)
+        if waits_for_scores:
+            grade([trial], context)
     except Exception as error:
         traceback.print_exc()
         context.events.put(Failed(trial.key, root_cause(error)))
 
 
-def _train(training: Training, owner: str, context: Context, is_start: bool = False) -> None:
+def _train(training: Work[Any], owner: str, context: Context, is_start: bool = False) -> None:
     if training.is_done(context.store):
         return
     events = context.events
-    for start in (need for need in training.needs if isinstance(need, Training)):
+    for start in (need for need in training.needs if need.runs_on == "workers"):
         _train(start, owner, context, is_start=True)
     if lessons := missing(context.store, (need for need in training.needs if need.runs_on == "engine")):
         events.put(Note("waits for its teachers to write their lessons", owner))
@@ -58,7 +57,7 @@ def _train(training: Training, owner: str, context: Context, is_start: bool = Fa
     def on_step(step: int, steps: int, metrics: dict[str, float]) -> None:
         events.put(Stepped(owner, step, steps, {} if is_start else metrics))
 
-    fit(training, context.slot, context.resources, on_step, lambda text: events.put(Note(text, owner)))
+    context.fit(training, context.slot, context.resources, on_step, lambda text: events.put(Note(text, owner)))
     if not training.is_done(context.store):
         raise ArenaError("training ended without its checkpoint")
 
@@ -69,8 +68,8 @@ def grade(owners: Sequence[Arena | Trial], context: Context) -> None:
     for owner in owners:
         by_point = defaultdict(list)
         for piece in owner.work:
-            if isinstance(piece, Grading | ShardWork):
-                by_point[piece.model.key].append(piece)
+            if piece.runs_on in ("graders", "engine"):
+                by_point[piece.point].append(piece)
         for point in owner.points if isinstance(owner, Trial) else [owner.base]:
             if point.key in by_point:
                 waiting[context.pool.finish.remote(by_point[point.key])] = owner.key, point

@@ -1,7 +1,7 @@
 """Ray Tune fans out the trials, and restarts a driver that is lost."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from uuid import uuid4
 
@@ -22,16 +22,18 @@ DRIVER_RESTARTS = 3
 class _Trials(Searcher):
     """Asks for a trial only when one can start, so that a search suggests it from all the scores so far."""
 
-    def __init__(self, trials: Iterator[Trial]) -> None:
+    def __init__(self, trials: Iterator[Trial], on_end: Callable[[Trial], None]) -> None:
         super().__init__()
-        self._trials = trials
+        self._trials, self._on_end, self._running = trials, on_end, dict[str, Trial]()
 
     def suggest(self, trial_id: str) -> dict[str, bytes] | str:
-        trial = next(self._trials, None)
-        return {"trial": pickle.dumps(trial)} if trial else Searcher.FINISHED
+        if (trial := next(self._trials, None)) is None:
+            return Searcher.FINISHED
+        self._running[trial_id] = trial
+        return {"trial": pickle.dumps(trial)}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        """Its results are in the store."""
+        self._on_end(self._running.pop(trial_id))
 
     def save(self, checkpoint_path: str) -> None:
         """A sweep resumes from the store, so Tune need keep no copy of this searcher."""
@@ -40,17 +42,19 @@ class _Trials(Searcher):
         return {}
 
 
-def run_trials(context: Context, trials: Iterator[Trial]) -> None:
+def run_trials(context: Context, trials: Iterator[Trial], on_trained: Callable[[Trial], None] | None) -> None:
+    """With `on_trained`, a trial ends with its training and is handed to that. Without, it waits for its scores."""
+    waits_for_scores = on_trained is None
     shared, store, name = ray.put(context), context.store, f"tune-{uuid4().hex[:8]}"
 
     def trial(config: dict[str, bytes]) -> None:
-        run_trial(pickle.loads(config["trial"]), ray.get(shared))
+        run_trial(pickle.loads(config["trial"]), ray.get(shared), waits_for_scores)
 
     tuner = tune.Tuner(
         # A sliver of the node's own resource keeps each driver beside this process without taking a CPU.
         tune.with_resources(trial, tune.PlacementGroupFactory([{own_node_resource(): 0.001}])),
         tune_config=tune.TuneConfig(
-            search_alg=_Trials(trials),
+            search_alg=_Trials(trials, on_trained or (lambda trial: None)),
             num_samples=-1,
             max_concurrent_trials=context.resources.trials,
             reuse_actors=True,

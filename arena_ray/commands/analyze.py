@@ -9,7 +9,8 @@ from arena_ray.cluster.connection import connect
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError, InputError
 from arena_ray.models.layout import ModelLayout
-from arena_ray.report import spectra, style
+from arena_ray.report import spectra
+from arena_ray.report.drawing import chart_files
 from arena_ray.report.terminal import Terminal
 from arena_ray.scoring.rows import Labels, SpectrumRow
 from arena_ray.store.columns import to_table
@@ -45,9 +46,9 @@ def run(
             raise InputError("the checkpoints changed none of the chosen modules")
         folder = Store(str(out))
         folder.write_table("spectra.parquet", to_table(SpectrumRow, rows), replace=True)
-        for figure in spectra.figures(rows):
-            for suffix, content in style.render(figure).items():
-                folder.write(f"figures/{figure.name}.{suffix}", content)
+        for chart in spectra.charts(rows):
+            for suffix, content in chart_files(chart).items():
+                folder.write(f"figures/{chart.name}.{suffix}", content)
         terminal.table(spectra.summary(rows))
         terminal.say(f"wrote {out / 'spectra.parquet'} and {out / 'figures'}")
 

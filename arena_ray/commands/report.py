@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from shutil import which
 
-from arena_ray.errors import InputError, unknown
 from arena_ray.planning.plan import Plan
 from arena_ray.report import tables
 from arena_ray.report.anchors import anchor_costs
@@ -18,9 +17,7 @@ from arena_ray.store.files import Store
 
 
 def run(name: str, store: Store) -> None:
-    if (plan := Plan.load(store, name)) is None:
-        stored = store.names("sweeps")
-        raise unknown(f"{store.uri}: sweep", name, stored) if stored else InputError(f"{store.uri} holds no sweep")
+    plan = Plan.require(store, name)
     with Terminal() as terminal:
         publish(store, plan, terminal)
 
@@ -44,4 +41,6 @@ def publish(store: Store, plan: Plan, terminal: Terminal) -> list[ArenaResults]:
     program = "arena-ray" if which("arena-ray") else shlex.quote(str(Path(sys.executable).with_name("arena-ray")))
     terminal.say(f"\nreport: {store.address(f'{folder}/report.html')}")
     terminal.say(f"MLflow: {view.server or f'{program} ui --storage {shlex.quote(store.uri)}'}")
+    for line in view.guide:
+        terminal.say(line)
     return results

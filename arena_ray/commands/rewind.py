@@ -24,6 +24,7 @@ from arena_ray.planning.inputs import read_inputs
 from arena_ray.report import tables
 from arena_ray.report.anchors import anchor_costs
 from arena_ray.report.answer import answer
+from arena_ray.report.tally import Heartbeat
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.writing import write_report
 from arena_ray.scoring.results import collect
@@ -116,10 +117,11 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
         if failed := [row for row in results.rows if row.status != "ok"]:
             raise ArenaError(f"{failed[0].point_label} has no result: {failed[0].error}")
         files, verdict = write_report(store, plan, [results]), answer(store, plan, results)
+        Heartbeat.clear(store, plan.name)
         terminal.table(tables.points(results))
         if anchors := anchor_costs(results):
             terminal.table(anchors)
-        terminal.say(" ".join(verdict.sentences))
+        terminal.say(verdict.text)
         if point := verdict.point:
             variant = one_variant(point.variant, json.loads(point.variant_options))
             checkpoint, is_repair = inputs.outside[0].checkpoint, point.trial != plan.trials[0].key

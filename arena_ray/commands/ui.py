@@ -5,7 +5,8 @@ import socket
 import sys
 
 from arena_ray.errors import InputError
-from arena_ray.report.tracking import database, is_damaged, point_links
+from arena_ray.report.database import database, follow_store, is_damaged
+from arena_ray.report.tracking import guide
 from arena_ray.store.files import Store
 
 
@@ -25,8 +26,9 @@ def run(store: Store, port: int) -> None:
             raise InputError(f"--port {port}: {error.strerror}") from error
         port = probe.getsockname()[1]
     print(f"MLflow is starting at http://127.0.0.1:{port} (Ctrl-C stops it)")
-    for name, link in point_links(store, f"http://127.0.0.1:{port}").items():
-        print(f"the points of {name}: {link}")
+    for line in guide(f"sqlite:///{database(store)}", f"http://127.0.0.1:{port}", store.names("sweeps")):
+        print(line)
+    follow_store(store)
     sys.stdout.flush()
     options = ["--backend-store-uri", f"sqlite:///{database(store)}", "--host", "127.0.0.1", "--port", str(port)]
     command = [sys.executable, "-m", "mlflow", "server", *options, "--workers", "1", "--no-serve-artifacts"]

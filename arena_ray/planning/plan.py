@@ -11,10 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from arena_ray.config.schema import Evaluation
 from arena_ray.store.files import Store
-from arena_ray.store.keys import key_of
+from arena_ray.store.keys import key_of, keys_in
+from arena_ray.store.usage import CLAIM
 from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.work.probe import ProbeSet
-from arena_ray.work.work import Work
+from arena_ray.work.work import Work, with_needs
 
 Role = Literal["target", "general"]
 ROLES: tuple[Role, ...] = ("target", "general")
@@ -160,6 +161,8 @@ class Plan(_Frozen):
     published: bool = False
     errors: dict[str, str] = {}
     """Of its last run, by the key of a trial or an arena."""
+    uses: list[str] = []
+    """The keys in the names of all that its work reads and writes. The first release recorded none."""
 
     @property
     def engine_dtype(self) -> str:
@@ -187,8 +190,23 @@ class Plan(_Frozen):
                 return arena, trial
         raise KeyError(key)
 
+    def _keys_used(self) -> list[str]:
+        names = (name for piece in with_needs(self.work) for name in (piece.name, *piece.inputs))
+        return sorted({*self.uses, *keys_in(" ".join(names))})
+
+    def claim(self, store: Store) -> None:
+        """Keep `clean` off its work until it is saved. Were it saved at once, a bad input would cost the last plan."""
+        store.write_json(f"sweeps/{self.name}/{CLAIM}", {"uses": self._keys_used()})
+
     def save(self, store: Store) -> None:
-        store.write_json(f"sweeps/{self.name}/sweep.json", self.model_dump(mode="json"))
+        store.write_json(f"sweeps/{self.name}/sweep.json", self.model_dump(mode="json") | {"uses": self._keys_used()})
+        store.remove_file(f"sweeps/{self.name}/{CLAIM}")
+
+    @classmethod
+    def require(cls, store: Store, name: str) -> Self:
+        if (plan := cls.load(store, name)) is None:
+            raise store.unknown_sweep(name)
+        return plan
 
     @classmethod
     def load(cls, store: Store, name: str) -> Self | None:

@@ -28,7 +28,7 @@ def anchor_costs(results: ArenaResults) -> Table | None:
     rows = [
         _row(results, seeds, whole[plain]) for seeds in whole.values() if (plain := seeds[0][0].unanchored) in whole
     ]
-    return Table("anchors", "What each anchor cost and saved", _HEADER, rows, _NOTE) if rows else None
+    return Table("anchors", "What each anchor cost and saved", _HEADER, rows, _NOTE, name_columns=1) if rows else None
 
 
 def _row(results: ArenaResults, anchored: Seeds, plain: Seeds) -> list[str]:

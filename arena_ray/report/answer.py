@@ -1,54 +1,90 @@
-"""The answer in a sentence or two: the recommended point, what it gains and loses, and how to export it."""
+"""The answer in a few sentences: what to ship, how sure that is, what it costs, and how to export it."""
 
 import json
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import isnan
 
-from arena_ray.planning.plan import ROLES, Plan
-from arena_ray.report.naming import interval, number, point_name, trial_name
+from arena_ray.planning.plan import Plan
+from arena_ray.report.naming import count, counted, full_name, interval, listed, number
+from arena_ray.report.tally import duration
 from arena_ray.scoring.decision import Seeds
 from arena_ray.scoring.results import ArenaResults
-from arena_ray.scoring.rows import BenchmarkRow, PointRow
+from arena_ray.scoring.rows import BenchmarkRow, PointRow, PooledRow
 from arena_ray.scoring.scorer import Change
 from arena_ray.store.files import Store
 from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import VARIANTS
 
 MOST = 50
-NAMED = 3
+NAMED = 2
 
 
 @dataclass(frozen=True)
 class Answer:
-    sentences: list[str]
-    point: PointRow | None = None
+    headline: str
+    meaning: str = ""
+    """What the recommended point is."""
+    estimate: str = ""
+    ties: str = ""
+    losses: str = ""
+    caveats: Sequence[str] = ()
+    cost: str = ""
+    point: PooledRow | None = None
     command: str | None = None
 
+    @property
+    def text(self) -> str:
+        parts = self.headline, self.meaning, self.estimate, self.ties, self.losses, *self.caveats
+        return " ".join(filter(None, parts))
+
     def lines(self) -> list[str]:
-        return [" ".join(self.sentences), *([f"export it: {self.command}"] if self.command else [])]
+        return [self.text, *([f"export it: {self.command}"] if self.command else [])]
 
 
 def answer(store: Store, plan: Plan, results: ArenaResults) -> Answer:
     decision, outcome = results.decision, results.decision.outcome
     if outcome.recommended is None:
         if any(not row.is_base for row in results.pooled) and outcome.survivors:
-            return Answer(["The race is not finished, so there is nothing to recommend yet. Run the sweep again."])
-        return Answer(["No point has been scored, so there is nothing to recommend."])
+            return Answer("The race is not finished, so there is nothing to recommend yet.")
+        return Answer("No point has been scored, so there is nothing to recommend.")
     seeds = decision.seeds_of(outcome.recommended)
     row, (trial, _) = results.pooled_row(seeds), seeds[0]
     if not outcome.keeps_limits:
-        return Answer([f"No point stays within {_limits(plan, results)}. The nearest is {_name(row)}.", _estimate(row)])
-    sentences = [f"Recommended: {_name(row)}.", _estimate(row), *_rivals(plan, results, row)]
-    sentences += [*_falls(results, seeds), *_caveats(plan, results, row)]
+        headline = f"No point stays within {_limits(plan, results)}. The nearest is {full_name(row)}."
+        return Answer(headline, _meaning(row), _estimate(row))
+    found = Answer(
+        headline=f"Recommended: {full_name(row)}.",
+        meaning=_meaning(row),
+        estimate=_estimate(row),
+        ties=" ".join(_rivals(plan, results, row)),
+        losses=_losses(results, seeds),
+        caveats=list(_caveats(plan, results, row)),
+        cost=_cost(results, row),
+        point=row,
+    )
     if (stored := trial.checkpoints[0].stored) and not store.has_folder(stored):
-        return Answer([*sentences, "Its checkpoint is missing or damaged: run the sweep again to make it anew."], row)
-    return Answer(sentences, row, export_command(row, trial.base, plan.engine_dtype))
+        missing = "Its checkpoint is missing or damaged: run the sweep again to make it anew."
+        return replace(found, caveats=[*found.caveats, missing])
+    return replace(found, command=export_command(row, trial.base, plan.engine_dtype))
 
 
-def _name(row: PointRow) -> str:
-    return f"{trial_name(row)} at {point_name(row)}"
+def _meaning(row: PointRow) -> str:
+    if row.alpha is None:
+        return f"{row.variant} takes back a part of what training changed."
+    if row.alpha == 1:
+        return "Alpha 1 is the model as it was trained."
+    return f"Alpha {row.alpha:g} applies {100 * row.alpha:g}% of what training changed."
+
+
+def _cost(results: ArenaResults, row: PointRow) -> str:
+    history = results.histories[row.trial]
+    if not (history and row.trainable_params):
+        return ""
+    seconds = sum(step["seconds"] for step in history)
+    steps = counted(len(history), "step")
+    return f"It trained {count(row.trainable_params)} parameters for {steps}, in {duration(seconds)}."
 
 
 def _limits(plan: Plan, results: ArenaResults) -> str:
@@ -60,40 +96,43 @@ def _limits(plan: Plan, results: ArenaResults) -> str:
 
 def _estimate(row: PointRow) -> str:
     if changes := _changes(row.target.rest_delta, row.general.rest_delta):
-        half = "On the half of the questions that had no part in the choice"
-        return f"{half}, it changes {changes} (points, with 95% intervals)."
+        return (
+            f"It changes {changes}. Those are points, with 95% intervals, on questions that had no part in the choice."
+        )
     return f"On the few questions that chose it, it changes {_changes(row.target.delta, row.general.delta)}."
 
 
 def _rivals(plan: Plan, results: ArenaResults, row: PointRow) -> Iterator[str]:
     decision, outcome = results.decision, results.decision.outcome
-    names = {place: _name(results.pooled_row(decision.entrants[place])) for place in outcome.survivors[: NAMED + 2]}
+    names = {place: full_name(results.pooled_row(decision.entrants[place])) for place in outcome.survivors}
     if outcome.best is not None and outcome.best != outcome.recommended:
         best = f"within {plan.evaluation.tolerance:g} of the best point, {names[outcome.best]}"
         yield f"It is shown to be {best}, and drifts less from the base."
-    if others := [place for place in outcome.survivors if place not in (outcome.best, outcome.recommended)]:
-        more = f" and {len(others) - NAMED} more" * (len(others) > NAMED)
-        listed = ", ".join(names[place] for place in others[:NAMED]) + more
+    if others := [names[place] for place in outcome.survivors if place not in (outcome.best, outcome.recommended)]:
         if _limits(plan, results):
-            yield f"It is not sure which points keep the limit, or gain more, so these may still be the best: {listed}."
+            unsure = "It is not sure which points keep the limit, or gain more"
+            yield f"{unsure}, so these may still be the best: {listed(others, NAMED)}."
         else:
-            yield f"It cannot be told apart from {listed}."
+            yield f"It cannot be told apart from {listed(others, NAMED)}."
         if outcome.times_more_questions > 1:
             now = sum(len(benchmark.weights) for benchmark in results.arena.benchmarks)
             needed = float(f"{max(outcome.times_more_questions, 1.5) * now:.2g}")
-            yield f"Settling the closest call would take about {needed:,.0f} questions, where this sweep has {now:,}."
-    elif len(outcome.survivors) == 1 < len(decision.entrants):
+            yield f"Settling the closest call would take about {needed:,.0f} questions; this sweep has {now:,}."
+    elif len(decision.entrants) == 1:
+        yield "It is the only point that has a result."
+    elif len(outcome.survivors) == 1:
         yield "Every other point that has a result is ruled out as the best."
-    if row.alpha == 1 and len({seeds[0][0].experiment for seeds in decision.entrants}) == 1 < len(decision.entrants):
-        yield "That is the checkpoint as it is, with nothing rewound."
 
 
-def _falls(results: ArenaResults, seeds: Seeds) -> Iterator[str]:
+def _losses(results: ArenaResults, seeds: Seeds) -> str:
     """On all of a benchmark's questions: a loss is too important to wait for the other half alone to show it."""
     scorer, keys = results.scorer, [point.key for _, point in seeds]
     changes = {x.name: scorer.change(keys, scorer.answers(*keys), scorer.terms([x])) for x in results.arena.benchmarks}
     if fallen := [f"{name} by {number(x.value, '+.1f')} {interval(x)}" for name, x in changes.items() if x.hi < 0]:
-        yield f"It clearly falls on {', and on '.join(fallen)}."
+        return f"It clearly falls on {', and on '.join(fallen)}."
+    name, worst = min(changes.items(), key=lambda item: item[1].lo)
+    unsure = f", though a loss of up to {-worst.lo:.1f} points on {name} cannot be ruled out" * (worst.lo < -0.05)
+    return f"It clearly falls on no benchmark{unsure}."
 
 
 def _generated_by_base(results: ArenaResults) -> list[BenchmarkRow]:
@@ -101,17 +140,20 @@ def _generated_by_base(results: ArenaResults) -> list[BenchmarkRow]:
 
 
 def _changes(target: Change, general: Change) -> str:
-    known = [(role, change) for role, change in zip(ROLES, (target, general), strict=True) if not isnan(change.value)]
-    return " and ".join(f"{role} by {number(change.value, '+.1f')} {interval(change)}" for role, change in known)
+    changes = {"the target score": target, "the general score": general}
+    known = {name: change for name, change in changes.items() if not isnan(change.value)}
+    return " and ".join(f"{name} by {number(x.value, '+.1f')} {interval(x)}" for name, x in known.items())
 
 
 def _caveats(plan: Plan, results: ArenaResults, best: PointRow) -> Iterator[str]:
     if results.arena.warning:
         yield results.arena.warning
+    if waiting := sum(row.status == "pending" for row in results.rows):
+        yield f"The sweep has {counted(waiting, 'point')} still to score, so this may change."
     if best.target.rest_delta.lo <= 0:
         yield "Its gain over the base cannot be told from noise."
     if (max_drop := plan.evaluation.max_drop) is not None and best.general.rest_delta.value < -max_drop:
-        yield f"On that half it loses more than the {max_drop:g} allowed."
+        yield f"On the questions that had no part in the choice, it loses more than the {max_drop:g} allowed."
     if wordy := [row.benchmark for row in _generated_by_base(results) if row.rates.truncated > MOST]:
         yield f"Most of the base's replies on {', '.join(wordy)} were cut off, which can pass for a gain."
     if ungraded := dict.fromkeys(row.benchmark for row in results.benchmarks if row.rates.grader_errors):

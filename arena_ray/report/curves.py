@@ -2,174 +2,167 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from itertools import cycle
 
-from arena_ray.planning.plan import ROLES
-from arena_ray.report import style
-from arena_ray.report.naming import tasks, trial_name
-from arena_ray.report.style import Picture
+from arena_ray.planning.plan import ROLES, Role
+from arena_ray.report import conclusions
+from arena_ray.report.chart import LINES, Axis, Chart, Panel, Pen, Series, band, pens
+from arena_ray.report.naming import trial_name
 from arena_ray.scoring.results import ArenaResults
-from arena_ray.scoring.rows import PointRow, PooledRow
+from arena_ray.scoring.rows import PooledRow
 
 MAX_PANELS = 12
 MAX_ANNOTATED = 4
+_GENERAL, _TARGET = Axis("general score (%)"), Axis("target score (%)")
+_ALPHA = Axis("alpha")
+
+Line = tuple[str, str | None]
+"""A trial, and a path of interpolation."""
 
 
 class Curves:
-    def __init__(self, results: ArenaResults, best: PointRow | None = None) -> None:
-        self._results, self._best, self._source = results, best, tasks(results.arena)
+    def __init__(self, results: ArenaResults, best: PooledRow | None = None) -> None:
+        self._results, self._best = results, best
         self._base, *self._tuned = results.pooled
+        self._places = {id(row): place for place, row in enumerate(results.pooled)}
         self._roles = [role for role in ROLES if results.arena.tasks(role)]
-        self._pens = style.pens((row.trial, row.method, trial_name(row)) for row in self._tuned)
-        self._lines: dict[tuple[str, str | None], list[PooledRow]] = defaultdict(
-            list
-        )  # by trial and path, from the base on
-        for row in sorted((x for x in self._tuned if x.final and x.alpha is not None), key=_alpha):
-            self._lines[row.trial, row.path].append(row)
-        order = list(self._pens)
-        self._lines = {k: [self._base, *self._lines[k]] for k in sorted(self._lines, key=lambda k: order.index(k[0]))}
+        self._pens = pens((row.trial, row.method, trial_name(row)) for row in self._tuned)
+        lines: dict[Line, list[PooledRow]] = defaultdict(lambda: [self._base])
+        for row in (row for row in self._tuned if row.final and row.alpha is not None):
+            lines[row.trial, row.path].append(row)
+        self._lines = {line: sorted(rows, key=_alpha) for line, rows in lines.items()}
+        self._is_sparse = len(self._lines) <= MAX_ANNOTATED
 
-    def _pen(self, trial: str, path: str | None) -> dict[str, Any]:
-        pen, paths = self._pens[trial], [key[1] for key in self._lines if key[0] == trial]
-        return (
-            pen
-            if len(paths) < 2
-            else pen | {"label": f"{pen['label']}, {path}", "linestyle": ("-", "--", ":")[paths.index(path)]}
-        )
+    def _pen(self, trial: str, path: str | None) -> Pen:
+        pen, paths = self._pens[trial], [line[1] for line in self._lines if line[0] == trial]
+        return pen if len(paths) < 2 else replace(pen, label=f"{pen.label}, {path}", line=LINES[paths.index(path)])
 
-    def _place(self, row: PointRow) -> tuple[float, float]:
-        return self._results.level(row, "general"), self._results.level(row, "target")
+    def _levels(self, rows: Sequence[PooledRow], role: Role) -> list[float]:
+        return [self._results.level(row, role) for row in rows]
 
-    def _plane(self, rows: Sequence[PointRow]) -> list[list[float]]:
-        return [[self._results.level(row, role) for row in rows] for role in ("general", "target")]
+    def _points(self, rows: Sequence[PooledRow]) -> list[int]:
+        return [self._places[id(row)] for row in rows]
 
-    def pictures(self) -> Iterator[Picture]:
+    def _in_plane(self, rows: Sequence[PooledRow], pen: Pen, notes: Sequence[str] = ()) -> Series:
+        return Series(self._levels(rows, "general"), self._levels(rows, "target"), pen, self._points(rows), notes)
+
+    def charts(self) -> Iterator[Chart]:
         both, traced = len(self._roles) == 2, any(len(rows) > 2 for rows in self._lines.values())
         if both:
-            yield self.trade_off()
+            yield self._trade_off()
         if traced:
-            yield self.alpha_curves()
+            yield self._alpha_curves()
         if both and traced:
-            yield self.dual_axes()
+            yield self._dual_axes()
         if both and not all(row.final for row in self._tuned):
-            yield self.trajectories()
-        if any(self._results.histories.values()):
-            yield self.training()
+            yield self._trajectories()
+        if any(self._results.histories[trial] for trial in self._pens):
+            yield self._training()
 
-    def trade_off(self) -> Picture:
-        figure, (axes,) = style.panels(1, size=(9, 4.4))
-        front = sorted(self._place(row) for row in self._results.pooled if row.pareto)
-        axes.plot(
-            *zip(*front, strict=True),
-            color="#DDDDDD",
-            linewidth=7,
-            marker="o",
-            markersize=12,
-            label="Pareto front",
-            zorder=1,
-        )
-        for (trial, path), rows in self._lines.items():
-            axes.plot(*self._plane(rows), **self._pen(trial, path))
-            for row in rows[1:] if len(self._lines) <= MAX_ANNOTATED else ():
-                options = {"textcoords": "offset points", "fontsize": 7, "color": self._pens[trial]["color"]}
-                axes.annotate(f"{row.alpha:g}", self._place(row), (4, 4), **options)
+    def _trade_off(self) -> Chart:
+        front = sorted((row for row in self._results.pooled if row.pareto), key=lambda x: self._levels([x], "general"))
+        series = [replace(self._in_plane(front, Pen("Pareto front", "#DDDDDD", size=12, width=7)), points=())]
+        for line, rows in self._lines.items():
+            notes = [f"{row.alpha:g}" if row.alpha else "" for row in rows] if self._is_sparse else ()
+            series.append(self._in_plane(rows, self._pen(*line), notes))
         others = [row for row in self._tuned if row.alpha is None]
-        for marker, variant in zip("*X<>p" * 4, dict.fromkeys(row.variant for row in others), strict=False):
-            rows = [row for row in others if row.variant == variant]
-            axes.scatter(
-                *self._plane(rows), s=50, marker=marker, c=[self._pens[row.trial]["color"] for row in rows], zorder=3
-            )
-            axes.scatter([], [], s=50, marker=marker, c="#888888", label=variant)
-        axes.scatter(*self._plane([self._base]), color="black", s=60, label="base", zorder=4)
+        markers = cycle(("star", "x", "cross", "triangle-down"))
+        for variant, marker in zip(dict.fromkeys(row.variant for row in others), markers, strict=False):
+            pen = Pen(variant, "#888888", marker, line=None, size=7)
+            series.append(Series([], [], pen))
+            for row in (row for row in others if row.variant == variant):
+                series.append(self._in_plane([row], replace(pen, label="", colour=self._pens[row.trial].colour)))
+        series.append(self._in_plane([self._base], Pen("base model", line=None, size=8)))
         if best := self._best:
-            changes = best.target.delta, best.general.delta
-            spans = [[[max(0, change.value - change.lo)], [max(0, change.hi - change.value)]] for change in changes]
-            bars = {
-                "fmt": "o",
-                "markersize": 11,
-                "fillstyle": "none",
-                "color": "black",
-                "elinewidth": 0.7,
-                "capsize": 2,
-            }
-            axes.errorbar(*self._plane([best]), *spans, **bars, label="recommended, with 95% intervals")
-        axes.set(xlabel="general score (%): more is kept", ylabel="target score (%): more is gained")
-        caption = "Each line runs from the base to a tuned model as alpha grows. Up and to the right is better."
-        caption += " The best point is chosen on half of the questions, so it can lie off the front of all of them."
-        return Picture("tradeoff", "The trade-off", caption, style.finish(figure, self._source, beside=True))
+            series.insert(0, self._interval_of(best))
+            series.append(self._in_plane([best], Pen("recommended", line=None, size=12, fill="none")))
+        shows = "Each line runs from the base model to a tuned one as alpha grows. Up and to the right is better."
+        if any(row.partial for row in self._tuned):
+            shows += " A point that the race stopped early is placed by its change on the questions that it answered."
+        panel = Panel(_GENERAL, _TARGET, series)
+        conclusion = conclusions.of_the_trade_off(self._results)
+        return Chart("tradeoff", "The trade-off", shows, conclusion, [panel], (9, 4.4))
 
-    def alpha_curves(self) -> Picture:
-        figure, panels = style.panels(len(self._roles), size=(4.6, 3.2))
-        for axes, role in zip(panels, self._roles, strict=True):
-            axes.axhline(0, color="black", linewidth=0.8)
-            for (trial, path), rows in self._lines.items():
-                alphas, pen = [_alpha(row) for row in rows], self._pen(trial, path)
+    def _interval_of(self, row: PooledRow) -> Series:
+        """A shaded box behind the points, as error bars would run through its neighbours."""
+        (left, right), (bottom, top) = (
+            [self._base.score(role).value + end for end in (row.score(role).delta.lo, row.score(role).delta.hi)]
+            for role in ROLES[::-1]
+        )
+        return band([left, right], [bottom] * 2, [top] * 2, "#0072B2", "95% intervals of the recommended point")
+
+    def _alpha_curves(self) -> Chart:
+        panels = []
+        for role in self._roles:
+            series = []
+            for line, rows in self._lines.items():
+                alphas, pen = list(map(_alpha, rows)), self._pen(*line)
                 changes = [row.score(role).delta for row in rows]
-                axes.plot(alphas, [change.value for change in changes], **pen)
-                if len(self._lines) <= MAX_ANNOTATED:
-                    ends = [change.lo for change in changes], [change.hi for change in changes]
-                    axes.fill_between(alphas, *ends, color=pen["color"], alpha=0.1, linewidth=0)
-            axes.set(xlabel="alpha", ylabel=f"change in {role} score (points)")
-        caption = "Alpha 0 is the base and 1 the tuned model." + " Bands are 95% intervals." * (
-            len(self._lines) <= MAX_ANNOTATED
-        )
-        return Picture("alpha_curves", "Alpha curves", caption, style.finish(figure, self._source))
+                if self._is_sparse:
+                    series.append(band(alphas, [x.lo for x in changes], [x.hi for x in changes], pen.colour))
+                series.append(Series(alphas, [change.value for change in changes], pen, self._points(rows)))
+            panels.append(Panel(_ALPHA, Axis(f"change in {role} score (points)"), series))
+        shows = "Each score's change from the base model, which is alpha 0. Alpha 1 is the model as it was trained."
+        shows += " Bands are 95% intervals." * self._is_sparse
+        conclusion = conclusions.of_alphas(self._results, list(self._lines.values()))
+        return Chart("alpha_curves", "Alpha curves", shows, conclusion, panels, (4.6, 3.2))
 
-    def dual_axes(self) -> Picture:
-        lines = [(key, rows) for key, rows in self._lines.items() if len(rows) > 2]
-        figure, panels = style.panels(min(len(lines), MAX_PANELS), size=(3.7, 2.5))
-        for axes, (key, rows) in zip(panels, lines, strict=False):
-            alphas, pen, twin = [row.alpha for row in rows], self._pen(*key), axes.twinx()
-            axes.plot(alphas, self._plane(rows)[1], "o-", color=pen["color"], markersize=4)
-            twin.plot(alphas, self._plane(rows)[0], "s--", color="black", markersize=3, linewidth=1)
-            axes.set_title(pen["label"], fontsize=9)
-            axes.set_xlabel("alpha")
-            axes.set_ylabel("target (%), solid", color=pen["color"])
-            twin.set_ylabel("general (%), dashed")
-            twin.tick_params(labelsize=8)
-        caption = "As the paper's Figure 5." + f" The first {MAX_PANELS} trials are shown." * (len(lines) > MAX_PANELS)
-        return Picture("dual_axes", "Target and general on two axes", caption, style.finish(figure, self._source))
+    def _dual_axes(self) -> Chart:
+        lines = {line: rows for line, rows in self._lines.items() if len(rows) > 2}
+        panels = [self._on_two_axes(self._pen(*line), rows) for line, rows in list(lines.items())[:MAX_PANELS]]
+        shows = "The target score is solid and the general score dashed, with its 95% interval shaded. "
+        shows += "Both axes span the same number of points, so the two slopes can be compared."
+        shows += f" The first {MAX_PANELS} trials are shown." * (len(lines) > MAX_PANELS)
+        conclusion = conclusions.of_falls(list(lines.values()))
+        return Chart("dual_axes", "Target and general score on two axes", shows, conclusion, panels, (3.7, 2.5))
 
-    def trajectories(self) -> Picture:
-        trials = list(dict.fromkeys(row.trial for row in self._tuned if not row.final))[:MAX_PANELS]
-        figure, panels = style.panels(len(trials))
-        for axes, trial in zip(panels, trials, strict=True):
-            steps = sorted({x.step or 0: x for x in self._tuned if x.trial == trial and x.alpha == 1}.items())
-            axes.plot(
-                *self._plane([self._base, *(row for _, row in steps)]),
-                "s--",
-                color="black",
-                markersize=3,
-                linewidth=1,
-                label="training, by step",
-            )
-            for step, row in steps:
-                axes.annotate(str(step), self._place(row), (3, 3), textcoords="offset points", fontsize=7)
-            for key in (key for key in self._lines if key[0] == trial):
-                axes.plot(
-                    *self._plane(self._lines[key]),
-                    **self._pen(*key) | {"label": f"interpolation, {self._pen(*key)['label']}"},
-                )
-            axes.set(xlabel="general score (%)", ylabel="target score (%)")
-        caption = "Two ways from the base to the same tuned model, as the paper's Figure 6."
-        return Picture("trajectories", "Training against interpolation", caption, style.finish(figure, self._source))
-
-    def training(self) -> Picture:
-        histories = {
-            trial: history for trial, history in self._results.histories.items() if history and trial in self._pens
-        }
-        metrics = {trial: "reward" if "reward" in history[0] else "loss" for trial, history in histories.items()}
-        names = sorted(set(metrics.values())) or ["loss"]
-        figure, panels = style.panels(len(names), size=(4.6, 3))
-        for trial, history in histories.items():
-            values, axes = [step[metrics[trial]] for step in history], panels[names.index(metrics[trial])]
-            axes.plot(range(1, len(values) + 1), values, **self._pens[trial], markevery=max(1, len(values) // 8))
-        for axes, name in zip(panels, names, strict=True):
-            axes.set(xlabel="step", ylabel={"loss": "SFT loss", "reward": "GRPO reward"}[name])
-        return Picture(
-            "training", "Training", "Of each configuration's first seed.", style.finish(figure, self._source)
+    def _on_two_axes(self, pen: Pen, rows: Sequence[PooledRow]) -> Panel:
+        alphas, target, points = list(map(_alpha, rows)), self._levels(rows, "target"), self._points(rows)
+        low = [self._base.general.value + row.general.delta.lo for row in rows]
+        high = [self._base.general.value + row.general.delta.hi for row in rows]
+        half = 0.55 * max(max(target) - min(target), max(high) - min(low), 1)
+        left, right = ((min(ends) + max(ends)) / 2 for ends in (target, low + high))
+        series = [
+            replace(band(alphas, low, high, "#000000"), on_right=True),
+            Series(alphas, target, Pen(colour=pen.colour), points),
+            Series(alphas, self._levels(rows, "general"), Pen(marker="square", line="dash"), points, on_right=True),
+        ]
+        return Panel(
+            _ALPHA,
+            Axis("target (%), solid", limits=(left - half, left + half)),
+            series,
+            pen.label,
+            Axis("general (%), dashed", limits=(right - half, right + half)),
         )
 
+    def _trajectories(self) -> Chart:
+        panels = []
+        for trial in list(dict.fromkeys(row.trial for row in self._tuned if not row.final))[:MAX_PANELS]:
+            by_step = {row.step or 0: row for row in self._tuned if row.trial == trial and row.alpha == 1}
+            steps = sorted(by_step)
+            trained = Pen("training, by step", marker="square", line="dash")
+            series = [self._in_plane([self._base, *map(by_step.__getitem__, steps)], trained, ["", *map(str, steps)])]
+            for line in (line for line in self._lines if line[0] == trial):
+                pen = self._pen(*line)
+                series.append(self._in_plane(self._lines[line], replace(pen, label=f"by alpha, {pen.label}")))
+            panels.append(Panel(_GENERAL, _TARGET, series))
+        shows = "Two ways from the base model to the same tuned one: the steps of training, and a growing alpha."
+        conclusion = conclusions.of_trajectories(self._results)
+        return Chart("trajectories", "Stopping early against rewinding", shows, conclusion, panels)
 
-def _alpha(row: PointRow) -> float:
+    def _training(self) -> Chart:
+        labels, by_metric, curves = {"loss": "SFT loss", "reward": "GRPO reward"}, defaultdict(list), {}
+        for trial, pen in self._pens.items():
+            if history := self._results.histories[trial]:
+                metric = "reward" if "reward" in history[0] else "loss"
+                values = [step[metric] for step in history]
+                curves[pen.label] = metric, values
+                by_metric[metric].append(Series(range(1, len(values) + 1), values, replace(pen, marker=None)))
+        panels = [Panel(Axis("step", whole=True), Axis(labels[name]), by_metric[name]) for name in sorted(by_metric)]
+        shows = "What training optimised, at each step. Of several seeds, the first is shown."
+        return Chart("training", "Training", shows, conclusions.of_training(curves), panels, (4.6, 3))
+
+
+def _alpha(row: PooledRow) -> float:
     return row.alpha or 0.0

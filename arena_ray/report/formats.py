@@ -20,6 +20,8 @@ class Table:
     note: str = ""
     marked: set[int] = field(default_factory=set)
     """The rows to set in bold."""
+    name_columns: int = 2
+    """So many of the first columns say what a row is."""
 
     def files(self) -> dict[str, bytes]:
         return {"csv": self._csv().encode(), "md": self._markdown().encode(), "tex": self._latex().encode()}

@@ -1,6 +1,7 @@
 """The words that tables, figures and the terminal share."""
 
 import math
+from collections.abc import Iterable
 
 from arena_ray.planning.plan import Arena
 from arena_ray.scoring.rows import Labels, PointRow
@@ -15,6 +16,22 @@ def point_name(row: PointRow) -> str:
     """A rotation's path is named unless it is the default."""
     rotation = row.method == "oft" and row.path not in (None, "generator")
     return "" if row.is_base else row.point_label + (f" {row.path}" if rotation else "")
+
+
+def full_name(row: PointRow) -> str:
+    return "the base model" if row.is_base else f"{trial_name(row)} at {point_name(row)}"
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    """Such as `a, b, c and 2 more`."""
+    *others, last = distinct = list(dict.fromkeys(names))
+    if len(distinct) > most:
+        others, last = distinct[:most], f"{len(distinct) - most} more"
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def tasks(arena: Arena) -> str:

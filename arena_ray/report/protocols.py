@@ -32,4 +32,4 @@ def two_gradings(plan: Plan, results: ArenaResults) -> Table | None:
         for score, of_base in zip(scores(row), scores(start or row), strict=True):
             cells += [number(score), number(score - of_base, "+.1f") * comparable]
         rows.append([*cells, f"{row.other.disagreements} of {row.other.replies}"])
-    return Table("gradings", "Two ways of grading", _HEADER, rows, _NOTE) if rows else None
+    return Table("gradings", "Two ways of grading", _HEADER, rows, _NOTE, name_columns=3) if rows else None

@@ -1,17 +1,18 @@
 """Figures and a table of the updates' spectra."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from statistics import fmean
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from math import acos, degrees, inf
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
 
 from arena_ray.analysis.spectra import Spectrum
-from arena_ray.report import style
+from arena_ray.report.chart import Axis, Chart, Panel, Pen, Series, pens
 from arena_ray.report.formats import Table
-from arena_ray.report.naming import number, trial_name
-from arena_ray.report.style import Picture
+from arena_ray.report.naming import counted, listed, number, trial_name
 from arena_ray.scoring.rows import SpectrumRow
 
 MAX_PANELS = 24
@@ -22,7 +23,10 @@ _MEASURES: dict[str, Callable[[Spectrum], float]] = {
     "energy fluctuation / mean": lambda x: x.energy_relative_fluctuation,
 }
 
+_INDEX = Axis("singular direction")
+
 ByTrial = dict[str, list[SpectrumRow]]
+Pens = dict[str, Pen]
 
 
 def _by_trial(rows: Sequence[SpectrumRow], final: bool = True) -> ByTrial:
@@ -35,8 +39,7 @@ def _by_trial(rows: Sequence[SpectrumRow], final: bool = True) -> ByTrial:
 
 
 def _of_module(trials: ByTrial, module: str) -> list[tuple[str, Spectrum]]:
-    found = [(key, row.spectrum) for key, rows in trials.items() for row in rows if row.spectrum.module == module]
-    return found
+    return [(key, row.spectrum) for key, rows in trials.items() for row in rows if row.spectrum.module == module]
 
 
 def summary(rows: Sequence[SpectrumRow]) -> Table:
@@ -50,110 +53,145 @@ def summary(rows: Sequence[SpectrumRow]) -> Table:
         lines.append([trial_name(own[0].labels), str(len(own)), *means[1:], means[0], shares, number(worst, ".1e")])
     header = ["trial", "weights", *list(_MEASURES)[1:], "rho", "modes", "worst orthogonality error"]
     note = "Means over the weights. Mode A: jagged retention; B: spiky energy; C: both smooth; D: both rough."
-    return Table("spectra", "The updates' spectra", header, lines, note)
+    return Table("spectra", "The updates' spectra", header, lines, note, name_columns=1)
 
 
-def figures(rows: Sequence[SpectrumRow], source: str = "") -> Iterator[Picture]:
+def charts(rows: Sequence[SpectrumRow]) -> Iterator[Chart]:
     trials = _by_trial(rows)
-    pens = style.pens((key, own[0].method, trial_name(own[0].labels)) for key, own in trials.items())
+    own_pens = pens((key, own[0].method, trial_name(own[0].labels)) for key, own in trials.items())
     if trials:
-        yield _overview(trials, pens, source)
-        yield _profiles(trials, pens, source)
-        yield from (_every_direction(trials, pens, profile, source) for profile in ("energy", "retention"))
-        figure = style.finish(_measures(trials, pens, "layer", lambda row: row.spectrum.layer or 0), source)
-        caption = "Means over each layer's modules. iOFT evens out the first panel."
-        yield Picture("layers", "Rho, rank and fluctuation by layer", caption, figure)
+        yield _overview(trials, own_pens)
+        yield _profiles(trials, own_pens)
+        yield from (_every_direction(trials, own_pens, profile) for profile in ("energy", "retention"))
+        yield _by_layer(trials, own_pens)
     if rotations := {key: own for key, own in trials.items() if own[0].spectrum.orthogonality_error is not None}:
-        yield _alignment(rotations, pens, source)
-    every_step = {key: own for key, own in _by_trial(rows, final=False).items() if key in pens}
+        yield _alignment(rotations, own_pens)
+    every_step = {key: own for key, own in _by_trial(rows, final=False).items() if key in own_pens}
     if stepped := {key: own for key, own in every_step.items() if len({row.step for row in own}) > 1}:
-        figure = style.finish(_measures(stepped, pens, "step", lambda row: row.step or 0), source)
-        yield Picture("spectra_over_steps", "Spectra during training", "Means over the weights.", figure)
+        yield _by_step(stepped, own_pens)
 
 
 def _middle_module(trials: ByTrial) -> str:
     """Of those that most trials changed."""
     common = Counter(row.spectrum.module for rows in trials.values() for row in rows)
-    modules = [module for module, count in common.items() if count == max(common.values())]
+    most = max(common.values())
+    modules = [module for module, count in common.items() if count == most]
     return modules[len(modules) // 2]
 
 
-def _overview(trials: ByTrial, pens: dict[str, Any], source: str) -> Picture:
+def _extremes(what: str, values: Iterable[tuple[str, float]], pens: Pens) -> str:
+    """Of each trial's key and value."""
+    (lowest, low), *others = sorted(values, key=lambda pair: pair[1])
+    if not others:
+        return f"{what} is {low:.3g}. With one trial there is too little to compare."
+    highest, high = others[-1]
+    return f"{what} runs from {low:.3g} for {pens[lowest].label} to {high:.3g} for {pens[highest].label}."
+
+
+def _axis(label: str, values: Sequence[float]) -> Axis:
+    """Logarithmic if the values span more than twentyfold."""
+    return Axis(label, log=bool(values) and 0 < 20 * min(values) < max(values))
+
+
+def _overview(trials: ByTrial, pens: Pens) -> Chart:
     spreads: dict[str, Callable[[Spectrum], Any]] = {
-        "stable rank of a weight's update": lambda x: x.stable_rank,
-        "retention |u' dW v|": lambda x: x.retention,
-        "energy ||dW v||": lambda x: x.energy,
+        "stable rank": lambda x: x.stable_rank,
+        "retention": lambda x: x.retention,
+        "energy": lambda x: x.energy,
         "retention fluctuation": lambda x: x.retention_fluctuation,
         "energy fluctuation": lambda x: x.energy_fluctuation,
     }
-    figure, panels = style.panels(len(spreads), size=(4, 1.2 + 0.22 * len(trials)))
-    for place, (axes, (label, measure)) in enumerate(zip(panels, spreads.items(), strict=True)):
-        values = [np.hstack([measure(row.spectrum) for row in rows]) for rows in trials.values()]
-        drawn = axes.boxplot(values, orientation="horizontal", whis=(5, 95), showfliers=False, patch_artist=True)
-        for box, key in zip(drawn["boxes"], trials, strict=True):
-            box.set_facecolor(pens[key]["color"])
-        axes.set_yticklabels([pens[key]["label"] * (place % 3 == 0) for key in trials])
-        axes.set(xlabel=label, xscale="log" if all(np.percentile(x, 5) > 0 for x in values) else "linear")
-    caption = "Over all analysed weights: the median, the quartiles, and 5% to 95%. This is the paper's Figure 2."
-    return Picture(
-        "spectra_overview", "Rank, size and smoothness of the updates", caption, style.finish(figure, source)
-    )
+    panels, names = [], Axis("", limits=(-0.6, len(trials) - 0.4), names=[pens[key].label for key in trials])
+    for label, measure in spreads.items():
+        series = []
+        for place, (key, rows) in enumerate(trials.items()):
+            values = np.hstack([measure(row.spectrum) for row in rows])
+            low, first, middle, third, high = np.percentile(values, [5, 25, 50, 75, 95]).tolist()
+            series.append(Series([low, high], [place] * 2, Pen(colour=pens[key].colour, marker=None)))
+            series.append(Series([first, third], [place] * 2, Pen(colour=pens[key].colour, marker=None, width=7)))
+            series.append(Series([middle], [place], Pen(marker="diamond", line=None)))
+        panels.append(Panel(_axis(label, [value for one in series for value in one.x]), names, series))
+    shows = "Over all analysed weights: the median, the quartiles, and 5% to 95%. "
+    shows += "A low stable rank means that an update acts in few directions."
+    ranks = ((key, median(row.spectrum.stable_rank for row in rows)) for key, rows in trials.items())
+    conclusion, inches = _extremes("The median stable rank", ranks, pens), (4.4, 1.2 + 0.3 * len(trials))
+    return Chart("spectra_overview", "Rank, size and smoothness of the updates", shows, conclusion, panels, inches)
 
 
-def _every_direction(trials: ByTrial, pens: dict[str, Any], profile: str, source: str) -> Picture:
+def _every_direction(trials: ByTrial, pens: Pens, profile: str) -> Chart:
+    shown, panels = _of_module(trials, module := _middle_module(trials)), []
+    for key, spectrum in shown[:MAX_PANELS]:
+        dots = _along(getattr(spectrum, profile), Pen(colour=pens[key].colour, line=None, size=1.5))
+        panels.append(Panel(_INDEX, Axis(profile), [dots], pens[key].label))
+    shows = f"One dot for each singular direction of {module}, strongest first. Each panel has its own scale."
+    shows += f" The first {MAX_PANELS} trials are shown." * (len(shown) > MAX_PANELS)
+    scatter = ((key, getattr(spectrum, f"{profile}_relative_fluctuation")) for key, spectrum in shown)
+    conclusion = _extremes("The scatter between neighbours, as a share of the mean,", scatter, pens)
+    return Chart(f"spectra_{profile}", f"The {profile} along every direction", shows, conclusion, panels, (2.6, 1.9), 4)
+
+
+def _along(values: Any, pen: Pen) -> Series:
+    return Series(range(len(values)), values.tolist(), pen)
+
+
+def _profiles(trials: ByTrial, pens: Pens) -> Chart:
     shown = _of_module(trials, module := _middle_module(trials))
-    figure, panels = style.panels(min(len(shown), MAX_PANELS), columns=4, size=(2.6, 1.9))
-    for axes, (key, spectrum) in zip(panels, shown, strict=False):
-        values = getattr(spectrum, profile)
-        axes.scatter(range(len(values)), values, s=3, color=pens[key]["color"], linewidths=0, rasterized=True)
-        axes.set_title(pens[key]["label"], fontsize=8)
-        axes.set(xlabel="singular index", ylabel=profile)
-    caption = (
-        f"One dot for each singular direction of {module}, as in the paper's Figure 8. Each panel has its own scale."
-    )
-    caption += f" The first {MAX_PANELS} trials are shown." * (len(shown) > MAX_PANELS)
-    return Picture(f"spectra_{profile}", f"The {profile} along every direction", caption, style.finish(figure, source))
+    panels = []
+    for profile in ("retention", "energy"):
+        series = [_along(getattr(x, profile), replace(pens[key], marker=None, width=0.7)) for key, x in shown]
+        panels.append(Panel(_INDEX, _axis(profile, [value for one in series for value in one.y if value]), series))
+    shows = f"Along each singular direction of {module} in the base. Retention is how far the update changes "
+    shows += "that direction's strength, and energy is how much it adds to that direction's output."
+    jagged = [pens[key].label for key, spectrum in shown if spectrum.mode in ("A", "D")]
+    conclusion = f"Retention is jagged for {listed(jagged)}." if jagged else "No trial's retention is jagged here."
+    conclusion += " The paper links a jagged line to forgetting; one weight is too little to test that."
+    return Chart("spectra", "Retention and energy", shows, conclusion, panels, (4.8, 3.2))
 
 
-def _profiles(trials: ByTrial, pens: dict[str, Any], source: str) -> Picture:
-    shown = _of_module(trials, module := _middle_module(trials))
-    figure, (retention, energy) = style.panels(2, size=(4.8, 3.2))
-    for key, spectrum in shown:
-        pen = pens[key] | {"marker": "", "linewidth": 0.7, "alpha": 0.8}
-        retention.plot(spectrum.retention, **pen)
-        energy.plot(spectrum.energy, **pen)
-    scale = "log" if any(spectrum.rho for _, spectrum in shown) else "linear"
-    retention.set(xlabel="singular index", ylabel="retention |u' dW v|", yscale=scale)
-    energy.set(xlabel="singular index", ylabel="energy ||dW v||", yscale=scale)
-    caption = f"Of {module}, along the base's singular vectors. The paper links a jagged line to forgetting."
-    return Picture("spectra", "Retention and energy", caption, style.finish(figure, source))
-
-
-def _measures(trials: ByTrial, pens: dict[str, Any], axis: str, place_of: Callable[[SpectrumRow], int]) -> Any:
-    """A panel for each measure, with a trial's mean at each place along the axis."""
-    figure, panels = style.panels(len(_MEASURES), columns=2, size=(4.8, 2.5))
-    for axes, (label, measure) in zip(panels, _MEASURES.items(), strict=True):
-        values = []
+def _measures(trials: ByTrial, pens: Pens, axis: str, place_of: Callable[[SpectrumRow], int]) -> list[Panel]:
+    """A panel for each measure, with a trial's mean at each place along the axis. The first is of the strength."""
+    panels = []
+    for label, measure in _MEASURES.items():
+        series = []
         for key, rows in trials.items():
             places = sorted(set(map(place_of, rows)))
             means = [fmean(measure(row.spectrum) for row in rows if place_of(row) == place) for place in places]
-            axes.plot(places, means, **pens[key])
-            values += means
-        axes.set(xlabel=axis, ylabel=label, yscale="log" if 0 < 20 * min(values) < max(values) else "linear")
-        axes.xaxis.get_major_locator().set_params(integer=True)
-    return figure
+            series.append(Series(places, means, pens[key]))
+        values = [value for one in series for value in one.y]
+        panels.append(Panel(Axis(axis, whole=True), _axis(label, values), series))
+    return panels
 
 
-def _alignment(trials: ByTrial, pens: dict[str, Any], source: str) -> Picture:
+def _by_layer(trials: ByTrial, pens: Pens) -> Chart:
+    panels = _measures(trials, pens, "layer", lambda row: row.spectrum.layer or 0)
+    if strongest := Counter(one.x[one.y.index(max(one.y))] for one in panels[0].series if len(one.x) > 1):
+        ((layer, count),) = strongest.most_common(1)
+        conclusion = f"In {count} of {counted(len(trials), 'trial')}, the strongest update is that of layer {layer}."
+    else:
+        conclusion = "One layer is too little to conclude from."
+    shows = "Means over each layer's weights. Strength is how far a weight moved, for its size."
+    return Chart("layers", "Strength, rank and fluctuation by layer", shows, conclusion, panels, (4.8, 2.5), 2)
+
+
+def _by_step(trials: ByTrial, pens: Pens) -> Chart:
+    panels = _measures(trials, pens, "step", lambda row: row.step or 0)
+    growth = (
+        (key, one.y[-1] / one.y[0] if one.y[0] else inf) for key, one in zip(trials, panels[0].series, strict=True)
+    )
+    conclusion = _extremes("The last checkpoint's strength, as a multiple of the first's,", growth, pens)
+    shows = "Means over the weights, at each checkpoint."
+    return Chart("spectra_over_steps", "Spectra during training", shows, conclusion, panels, (4.8, 2.5), 2)
+
+
+def _alignment(trials: ByTrial, pens: Pens) -> Chart:
     names = [row.spectrum.module for row in next(iter(trials.values()))]
     same_kind = [name for name in names if name.endswith(names[-1].rpartition(".")[2])]
-    modules = list(dict.fromkeys(same_kind[place] for place in (0, len(same_kind) // 2, -1)))
-    figure, panels = style.panels(len(modules))
-    for axes, module in zip(panels, modules, strict=True):
-        for key, spectrum in _of_module(trials, module):
-            axes.plot(spectrum.sva, **pens[key] | {"marker": "", "linewidth": 0.7})
-        axes.set(xlabel="singular index", ylabel="|cos|")
-        axes.set_title(style.text(module), fontsize=9)
-        axes.ticklabel_format(axis="y", useOffset=False)
-    caption = "As the paper's Figure 3: a right singular vector that OFT did not turn is at 1."
-    return Picture("sva", "Singular vector alignment", caption, style.finish(figure, source))
+    panels = []
+    for module in dict.fromkeys(same_kind[place] for place in (0, len(same_kind) // 2, -1)):
+        found = [(key, spectrum.sva) for key, spectrum in _of_module(trials, module) if spectrum.sva is not None]
+        series = [_along(sva, replace(pens[key], marker=None, width=0.7)) for key, sva in found]
+        panels.append(Panel(_INDEX, Axis("alignment"), series, module))
+    shows = "The cosine between each of the base's right singular vectors and where OFT turns it. 1 is not turned."
+    least = min((value for panel in panels for one in panel.series for value in one.y), default=1)
+    conclusion = f"No direction shown is turned by more than {degrees(acos(min(1, least))):.2g} degrees."
+    return Chart("sva", "Singular vector alignment", shows, conclusion, panels)

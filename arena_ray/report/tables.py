@@ -2,25 +2,20 @@
 
 import csv
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
-from statistics import fmean
 
 import numpy as np
 
-from arena_ray.analysis.intervals import rank_correlation
 from arena_ray.analysis.pareto import hypervolume
-from arena_ray.analysis.spectra import Spectrum
 from arena_ray.planning.plan import ROLES
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import count, interval, number, point_name, tasks, trial_name
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.scoring.scorer import RoleScore
-from arena_ray.store.columns import columns_of
-
-FEWEST_TO_CORRELATE = 5
 
 
 def _with_change(score: RoleScore, partial: bool) -> str:
@@ -57,7 +52,7 @@ def points(results: ArenaResults, full: bool = False) -> Table:
             cells.append(_pair(row.target_probe.kl, row.general_probe.kl, ".3f"))
             cells.append(number(row.general_drift.kept_general, ".0f"))
         rows.append(cells + [number(100 * row.rounding_error)] * rounded)
-    note = "Pairs are target / general. Bold is each trial's best point on the selection half."
+    note = "Scores are on every question. Pairs are target / general. Bold is each trial's best point."
     note += " A contender cannot be ruled out as the best."
     note += " A point that a race stopped has scores on its first questions only." * raced
     note += " On front % is how often a point is on the front when questions are resampled." * full
@@ -67,6 +62,11 @@ def points(results: ArenaResults, full: bool = False) -> Table:
 
 def _pair(target: float, general: float, form: str = ".0f") -> str:
     return " / ".join(filter(None, (number(target, form), number(general, form))))
+
+
+def _titled(column: str) -> str:
+    """The paper's "math general" is the general score after tuning on mathematics."""
+    return re.sub(r"(\S+) general$", r"general, after tuning on \1", column)
 
 
 def _wide(
@@ -90,13 +90,13 @@ def _wide(
             header.append(f"{model}parameters")
             for cells, key in zip(rows, labels, strict=True):
                 cells.append(count(by_label[key].trainable_params) if key in by_label else "")
-        header += [f"{model}{results.arena.domain} {role}" for role in ROLES]
+        header += [_titled(f"{model}{results.arena.domain} {role}") for role in ROLES]
         for cells, key in zip(rows, labels, strict=True):
             cells += [
                 _with_change(by_label[key].score(role), by_label[key].partial) if key in by_label else ""
                 for role in ROLES
             ]
-    note = "Percent on every question, with the change from the base. "
+    note = f"Percent on every question, with the change from the base, as in the paper's Table {name[-1]}. "
     note += "* On the first questions only, as a race stopped it. " * any(x.partial for rows in chosen for x in rows)
     note += " ".join(tasks(results.arena) for results in arenas)
     return Table(name, title, header, rows, note)
@@ -104,14 +104,14 @@ def _wide(
 
 def table2(arenas: Sequence[ArenaResults]) -> Table | None:
     chosen = [[x for x in results.pooled if x.is_base or (x.alpha == 1 and x.final)] for results in arenas]
-    return _wide(arenas, "table2", "The tuned models (in the form of the paper's Table 2)", chosen, with_point=False)
+    return _wide(arenas, "table2", "The tuned models as they were trained, at alpha 1", chosen, with_point=False)
 
 
 def table3(arenas: Sequence[ArenaResults]) -> Table | None:
     chosen = [[x for x in results.pooled if not x.is_base and x.final] for results in arenas]
     if all(row.variant == "interpolate" for rows in chosen for row in rows):
         return None
-    return _wide(arenas, "table3", "Ways of rewinding (in the form of the paper's Table 3)", chosen, with_point=True)
+    return _wide(arenas, "table3", "Ways of rewinding", chosen, with_point=True)
 
 
 _PUBLISHED = {
@@ -126,7 +126,7 @@ def published(table: str, algorithms: set[str]) -> Iterator[Table]:
         rows = [row for row in rows if header[1] != "training" or row[1].lower() in ("", *algorithms)]
         source = "the project page of PEFT-Arena (arXiv 2605.28819)" if "later" in name else "Huang et al., PEFT-Arena"
         note = f"From {source}: one seed, on their models and the full benchmarks. Not measured here."
-        yield Table(f"published_{name}", title, header, rows, note)
+        yield Table(f"published_{name}", title, list(map(_titled, header)), rows, note)
 
 
 def fronts(results: ArenaResults) -> Table:
@@ -142,7 +142,8 @@ def fronts(results: ArenaResults) -> Table:
         rows.append(
             [method, algorithm.upper(), str(len(own)), str(sum(row.pareto for row in own)), number(volume, ".2f")]
         )
-    note = "Hypervolume is the percentage of the 100 x 100 square that a method's points and the base dominate."
+    note = "Hypervolume is the percentage of the 100 x 100 square that lies below and to the left of a method's "
+    note += "points or the base. More is better. It has no interval, so do not rank methods by a small difference."
     return Table(
         "fronts",
         "Each method's front",
@@ -190,33 +191,3 @@ def labels(results: ArenaResults) -> Table | None:
             )
     header = ["point", "benchmark", "accuracy", "macro-F1", "right label's probability", "most often mistaken"]
     return Table("labels", "Labels", header, rows) if rows else None
-
-
-def _measures(results: ArenaResults) -> dict[str, list[tuple[float, float]]]:
-    """By measure, its value and the general change for each point. A spectrum stands for the point at alpha 1."""
-    scored = list({row.point: row for row in results.rows if row.status == "ok" and row.alpha != 0}.values())
-    whole = {row.checkpoint: row.general.delta.value for row in scored if row.alpha == 1}
-    found, spectra = defaultdict(list), defaultdict(list)
-    for column in (x for x in columns_of(PointRow) if x.path.startswith(("target_probe.", "general_probe."))):
-        found[column.name] = [(column.of(x), x.general.delta.value) for x in scored if column.of(x) is not None]
-    for row in results.spectra:
-        spectra[row.checkpoint].append(row.spectrum)
-    for column in (x for x in columns_of(Spectrum) if x.type == "float64" and x.name != "orthogonality_error"):
-        found[column.name] = [(fmean(map(column.of, spectra[x])), whole[x]) for x in spectra if x in whole]
-    return found
-
-
-def predictors(results: ArenaResults) -> Table | None:
-    found = []
-    for name, pairs in _measures(results).items():
-        if len(pairs) >= FEWEST_TO_CORRELATE:
-            values, changes = np.array(sorted(pairs)).T
-            rho, low, high = rank_correlation(values, -changes)
-            if not np.isnan(rho):
-                found.append((-abs(rho), name, f"{rho:+z.2f}", f"[{low:+z.2f}, {high:+z.2f}]", str(len(pairs))))
-    if not found:
-        return None
-    note = "Spearman's correlation with the loss of general score. Points of one trial are not independent, so the "
-    note += f"intervals are optimistic. {tasks(results.arena)}"
-    rows = [list(row[1:]) for row in sorted(found)]
-    return Table("predictors", "What predicts forgetting", ["measure", "correlation", "95%", "points"], rows, note)

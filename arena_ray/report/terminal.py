@@ -54,7 +54,9 @@ class Terminal:
     def table(self, table: Table) -> None:
         drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for place, title in enumerate(table.header):
-            drawn.add_column(printable(title), justify="left" if place < 2 else "right", overflow="fold")
+            drawn.add_column(
+                printable(title), justify="left" if place < table.name_columns else "right", overflow="fold"
+            )
         for place, row in enumerate(table.rows):
             drawn.add_row(*map(printable, row), style="bold" if place in table.marked else None)
         self.console.print(drawn)

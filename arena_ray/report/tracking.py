@@ -3,15 +3,12 @@
 import json
 import math
 import os
-import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlencode
 from uuid import uuid4
 
 from filelock import FileLock
@@ -20,6 +17,8 @@ from actors.tracking import MlflowWriter, Run
 from arena_ray.errors import cause
 from arena_ray.events import Event, Stepped
 from arena_ray.planning.plan import ROLES, Arena, Plan, Trial
+from arena_ray.report import summaries
+from arena_ray.report.database import database, follow_store, is_damaged
 from arena_ray.report.naming import point_name, trial_name
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
@@ -33,30 +32,27 @@ _METRICS = [x for x in columns_of(PointRow) if x.type == "float64" or x.name == 
 _FRONT = ["model", "domain", "algorithm", "trial_label", "point_label", *ROLES, "target_delta", "general_delta"]
 
 
-def database(store: Store) -> Path:
-    return store.local_folder() / "mlflow.db"
-
-
-def is_damaged(path: Path) -> bool:
-    try:
-        with closing(sqlite3.connect(path)) as connection:
-            return connection.execute("PRAGMA quick_check").fetchall() != [("ok",)]
-    except sqlite3.OperationalError:  # it is locked or out of reach, which a new one would not mend
-        raise
-    except sqlite3.DatabaseError:
-        return True
-
-
-def point_links(store: Store, server: str) -> dict[str, str]:
-    """By sweep, the page that lists its points with their scores. MLflow's own first page shows neither."""
+def guide(uri: str, server: str, sweeps: Iterable[str]) -> Iterator[str]:
+    """Lines that lead to each sweep's pages, on the server that shows the tracking store `uri`."""
     from mlflow import MlflowClient
 
-    columns = [f"metrics.`{name}`" for name in ("target", "general", "target_delta", "general_delta")]
-    query = {"searchFilter": "tags.arena.kind = 'point'", "orderByKey": columns[0], "orderByAsc": "false"}
-    query |= {"selectedColumns": ",".join([*columns, "tags.`pareto`"]), "workflowType": "machine_learning"}
-    experiments = MlflowClient(f"sqlite:///{database(store)}").search_experiments()
-    ours = [x for x in experiments if x.name in store.names("sweeps")]
-    return {x.name: f"{server}/#/experiments/{x.experiment_id}/runs?{urlencode(query)}" for x in ours}
+    client, has_points = MlflowClient(uri), False
+    for sweep in sweeps:
+        pages = [
+            (f"compare the points of {sweep}", summaries.experiment_of(sweep), f"viewStateShareKey={summaries.VIEW}&"),
+            ("  its report, trials and every metric", sweep, ""),
+        ]
+        found = [(title, client.get_experiment_by_name(name), query) for title, name, query in pages]
+        if not all(experiment and experiment.lifecycle_stage == "active" for _, experiment, _ in found):
+            yield f"{sweep} has no points to compare yet: `arena-ray report {sweep}` adds those that are scored"
+        for title, experiment, query in found:
+            if experiment and experiment.lifecycle_stage == "active":
+                has_points |= bool(query)
+                link = f"{server.rstrip('/')}/#/experiments/{experiment.experiment_id}/runs"
+                yield f"{title}: {link}?{query}workflowType=machine_learning"
+    if has_points:
+        yield "to plot them: select all, Compare, Scatter Plot, with general as X and target as Y"
+        yield "for the front alone, first search for: tags.pareto = 'true'"
 
 
 class View:
@@ -68,6 +64,8 @@ class View:
         self._thread = ThreadPoolExecutor(1)
         self._writer: MlflowWriter | None = None
         self._broken = False
+        self.guide: list[str] = []
+        """Once it is rebuilt on a server, the lines that lead there."""
         self._parent = Run(SWEEP, plan.name, tags={"arena.kind": "sweep", "profile": plan.profile})
 
     def __enter__(self) -> Self:
@@ -84,7 +82,7 @@ class View:
             try:
                 if not self._broken:
                     with FileLock(self._store.local_folder() / ".mlflow.lock"):  # another driver may share the store
-                        self._writer = self._writer or self._connect()
+                        self._writer = self._writer or self._connect(self._name)
                         action(self._writer)
             except Exception as error:
                 self._broken = True
@@ -94,13 +92,15 @@ class View:
 
         self._thread.submit(act)
 
-    def _connect(self) -> MlflowWriter:
+    def _connect(self, experiment: str) -> MlflowWriter:
         if self.server:
-            return MlflowWriter(self.server, self._name)
+            return MlflowWriter(self.server, experiment)
         if (path := database(self._store)).exists() and is_damaged(path):
             aside = path.replace(path.with_name(f"mlflow.damaged-{uuid4().hex[:8]}.db"))
             self._say(f"{path} was damaged, and is now {aside.name}; `arena-ray report` brings back any other sweep")
-        return MlflowWriter(f"sqlite:///{path}", self._name, self._store.local_folder("mlflow"))
+        writer = MlflowWriter(f"sqlite:///{path}", experiment, self._store.local_folder("mlflow"))
+        follow_store(self._store)
+        return writer
 
     def _write(self, run: Run) -> None:
         self._submit(lambda writer: writer.write(run))
@@ -120,6 +120,14 @@ class View:
         runs = [replace(self._parent, status=status, files=shown, tables=tables)]
         runs += [run for results in arenas for run in _runs(results)]
         self._submit(lambda writer: writer.replace_all(runs))
+        self._submit(lambda _: self._summarise(arenas))
+
+    def _summarise(self, arenas: Sequence[ArenaResults]) -> None:
+        writer = self._connect(summaries.experiment_of(self._name))
+        writer.tag_experiment(summaries.experiment_tags(self._name))
+        writer.replace_all(list(summaries.summary_runs(arenas)))
+        if self.server:
+            self.guide = list(guide(self.server, self.server, [self._name]))
 
 
 def _status(rows: Sequence[PointRow]) -> str:

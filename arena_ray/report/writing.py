@@ -1,75 +1,52 @@
 """Everything in a sweep's folder: its Parquet tables, figures, text tables and the page."""
 
-import base64
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-from jinja2 import Environment, PackageLoader
-
-from arena_ray.planning.plan import Arena, Plan
-from arena_ray.report import spectra, style, tables
+from arena_ray.planning.plan import Plan
+from arena_ray.report import spectra, tables
 from arena_ray.report.anchors import anchor_costs
-from arena_ray.report.answer import Answer, answer
+from arena_ray.report.answer import answer
+from arena_ray.report.chart import Chart
 from arena_ray.report.curves import Curves
-from arena_ray.report.examples import Lost, lost_examples
+from arena_ray.report.drawing import chart_files
+from arena_ray.report.forgetting import changes_by_point
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import tasks
+from arena_ray.report.page import Evidence, Section, page
+from arena_ray.report.predictors import predictors
 from arena_ray.report.protocols import two_gradings
-from arena_ray.report.style import Picture
 from arena_ray.scoring.results import ArenaResults, as_tables
-from arena_ray.scoring.rows import PointRow
 from arena_ray.store.files import Store
-
-
-@dataclass(frozen=True)
-class _Image:
-    title: str
-    caption: str
-    png: str
-
-
-@dataclass(frozen=True)
-class _Section:
-    arena: Arena
-    tasks: str
-    answer: Answer
-    failed: list[tuple[str, str]]
-    blocks: list[Table | _Image]
-    lost: list[Lost]
 
 
 def write_report(store: Store, plan: Plan, arenas: Sequence[ArenaResults]) -> dict[str, bytes]:
     """Returns the files that were written beside the Parquet ones, by name."""
-    folder, stored, files, sections = f"sweeps/{plan.name}", as_tables(arenas), dict[str, bytes](), []
+    folder, stored, files = f"sweeps/{plan.name}", as_tables(arenas), dict[str, bytes]()
     for name, table in stored.items():
         store.write_table(f"{folder}/{name}.parquet", table, replace=True)
     if "spectra" not in stored:
         store.remove_file(f"{folder}/spectra.parquet")
-    for number, results in enumerate(arenas, 1):
-        arena, verdict = results.arena, answer(store, plan, results)
+    sections, overview = [_section(store, plan, results) for results in arenas], list(_overview(plan, arenas))
+    for number, section in enumerate(sections, 1):
+        arena = section.results.arena
         prefix = re.sub(r"[^\w.-]", "_", f"{number}-{arena.model.rpartition('/')[2]}-{arena.domain}-")
-        blocks = _blocks(plan, results, verdict.point) if len(results.pooled) > 1 else ()
-        shown = _place(blocks, prefix if len(arenas) > 1 else "", files)
-        sections.append(
-            _Section(arena, tasks(arena), verdict, results.failures(), shown, lost_examples(store, results))
-        )
-    overview = _place(_overview(plan, arenas), "", files)
-    page = Environment(loader=PackageLoader("arena_ray.report", ""), autoescape=True).get_template("report.html")
+        for block in section.evidence.blocks() if section.evidence else ():
+            files |= _files_of(block, prefix if len(arenas) > 1 else "", tasks(arena))
+    for table in overview:
+        files |= _files_of(table)
     made = {"profile": plan.profile, "sweep": plan.config, "versions": plan.versions, "revisions": plan.revisions}
     config = json.dumps(made, indent=2)
-    files |= {"report.html": page.render(sweep=plan, sections=sections, overview=overview, config=config).encode()}
-    files |= {"config.json": config.encode()}
+    files |= {"report.html": page(store, plan, sections, overview, config).encode(), "config.json": config.encode()}
     for part in ("figures", "tables"):  # an earlier grid's files must not pass for this one's
         for name in {f"{part}/{name}" for name in store.names(f"{folder}/{part}")} - set(files):
             store.remove_file(f"{folder}/{name}")
-    for name, content in files.items():
-        store.write(f"{folder}/{name}", content)
+    store.each(lambda name: store.write(f"{folder}/{name}", files[name]), files)
     return files
 
 
-def _overview(plan: Plan, arenas: Sequence[ArenaResults]) -> Iterable[Table | None]:
+def _overview(plan: Plan, arenas: Sequence[ArenaResults]) -> Iterator[Table]:
     algorithms = {trial.algorithm for trial in plan.trials}
     for table in filter(None, (tables.table2(arenas), tables.table3(arenas))):
         yield table
@@ -77,33 +54,26 @@ def _overview(plan: Plan, arenas: Sequence[ArenaResults]) -> Iterable[Table | No
             yield from tables.published(table.name, algorithms)
 
 
-def _blocks(plan: Plan, results: ArenaResults, best: PointRow | None) -> Iterable[Table | Picture | None]:
-    pictures = Curves(results, best).pictures()
-    yield next(pictures, None)
-    yield tables.points(results, full=True)
-    yield anchor_costs(results)
-    yield tables.labels(results)
-    yield tables.fronts(results) if results.arena.tasks("target") else None
-    yield from pictures
-    if results.spectra:
-        yield spectra.summary(results.spectra)
-        yield from spectra.figures(
-            results.spectra, f"{results.arena.model}, tuned for {results.arena.tasks('target')}."
-        )
-    yield tables.predictors(results)
-    yield tables.benchmarks(results)
-    yield two_gradings(plan, results)
+def _section(store: Store, plan: Plan, results: ArenaResults) -> Section:
+    verdict = answer(store, plan, results)
+    if len(results.pooled) < 2:
+        return Section(results, verdict, None)
+    charts = list(Curves(results, verdict.point).charts())
+    fronts = tables.fronts(results) if results.arena.tasks("target") else None
+    scores = anchor_costs(results), tables.labels(results), fronts, *charts[1:]
+    details = tables.benchmarks(results), two_gradings(plan, results)
+    geometry: list[Table | Chart] = [spectra.summary(results.spectra)] if results.spectra else []
+    geometry += spectra.charts(results.spectra)
+    evidence = Evidence(
+        first_chart=charts[0] if charts else None,
+        changes=changes_by_point(store, results, plan.evaluation.shard_size),
+        points=tables.points(results, full=True),
+        scores=[block for block in (*scores, *details) if block],
+        updates=[block for block in (predictors(results), *geometry) if block],
+    )
+    return Section(results, verdict, evidence)
 
 
-def _place(blocks: Iterable[Table | Picture | None], prefix: str, files: dict[str, bytes]) -> list[Table | _Image]:
-    """Add each block's own files, and return what the page shows of it."""
-    shown: list[Table | _Image] = []
-    for block in blocks:
-        if isinstance(block, Table):
-            files |= {f"tables/{prefix}{block.name}.{suffix}": content for suffix, content in block.files().items()}
-            shown.append(block)
-        elif block:
-            rendered = style.render(block)
-            files |= {f"figures/{prefix}{block.name}.{suffix}": content for suffix, content in rendered.items()}
-            shown.append(_Image(block.title, block.caption, base64.b64encode(rendered["png"]).decode()))
-    return shown
+def _files_of(block: Table | Chart, prefix: str = "", source: str = "") -> dict[str, bytes]:
+    folder, files = ("tables", block.files()) if isinstance(block, Table) else ("figures", chart_files(block, source))
+    return {f"{folder}/{prefix}{block.name}.{suffix}": content for suffix, content in files.items()}

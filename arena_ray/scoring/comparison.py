@@ -1,6 +1,5 @@
 """One point against another, on the questions that both have answered, even if they are of different sweeps."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +13,12 @@ from arena_ray.errors import InputError
 from arena_ray.planning.plan import ROLES, PlannedBenchmark
 from arena_ray.scoring.finer import general_prompts
 from arena_ray.scoring.lookup import Side
+from arena_ray.scoring.replies import GradedReply, StoredReplies
 from arena_ray.scoring.scorer import Scorer, mean_of
 from arena_ray.store.columns import to_table
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.inference import LIKELIHOOD
-from arena_ray.work.grade import verdicts_name
 from arena_ray.work.shard import answer_in, stored_questions
 
 
@@ -166,23 +165,12 @@ def _flipped(store: Store, pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator
         own, other = (x[pair.name].mean(0) for x in pair.aligned(a.scorer.answers(*a.keys), b.scorer.answers(*b.keys)))
         of_a, of_b = (_replies(store, side, benchmark) for side, benchmark in zip((a, b), pair.benchmarks, strict=True))
         for number in np.flatnonzero(abs(own - other) >= 50):
-            (question, gold, reply_a), (_, _, reply_b) = of_a[pair.places[0][number]], of_b[pair.places[1][number]]
-            yield FlippedRow(pair.name, "a" if own[number] > other[number] else "b", question, gold, reply_a, reply_b)
+            first, second = of_a[pair.places[0][number]], of_b[pair.places[1][number]]
+            winner = "a" if own[number] > other[number] else "b"
+            yield FlippedRow(pair.name, winner, first.question, first.gold, first.response, second.response)
 
 
-def _replies(store: Store, side: Side, benchmark: PlannedBenchmark) -> dict[int, tuple[str, str | None, str]]:
-    """By the question's place: it, its answer and the reply."""
-    found = {}
-    for number, shard in enumerate(benchmark.shards):
-        table = store.read_table(
-            verdicts_name(side.keys[0], shard), ["question", "sample", "prompt", "response", "gold"]
-        )
-        questions = stored_questions(store, shard)
-        for row in (row for row in (table.to_pylist() if table is not None else ()) if row["sample"] == 0):
-            asked = questions[row["question"]].text if questions else row["prompt"]
-            found[number * side.shard_size + row["question"]] = (
-                asked,
-                answer_in(json.loads(row["gold"])),
-                row["response"],
-            )
-    return found
+def _replies(store: Store, side: Side, benchmark: PlannedBenchmark) -> dict[int, GradedReply]:
+    """The first seed's first sample, by the question's place."""
+    replies = StoredReplies(store, side.scorer, side.shard_size).of(side.keys[0], benchmark)
+    return {reply.number: reply for reply in replies if reply.sample == 0}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from arena_ray.errors import InputError, unknown
+from arena_ray.errors import InputError
 from arena_ray.planning.plan import Plan
 from arena_ray.scoring.results import ArenaResults, collect
 from arena_ray.scoring.rows import PointRow, PooledRow
@@ -34,7 +34,7 @@ def look_up(store: Store, reference: str) -> Side:
         ]
         sweep, words = next(iter(holders), sweep), [reference]
     if (plan := Plan.load(store, sweep) if sweep in sweeps else None) is None:
-        raise unknown(f"{store.uri}: sweep", sweep, sweeps) if sweeps else InputError(f"{store.uri} holds no sweep")
+        raise store.unknown_sweep(sweep)
     by_seed = any(re.fullmatch(r"seed=.*|[0-9a-f]{24}", word) for word in words)
     rows = [(arena, row) for arena in collect(store, plan) for row in (arena.rows if by_seed else arena.pooled)]
     rows = [(arena, row) for arena, row in rows if row.status == "ok"]
@@ -57,7 +57,7 @@ def look_up(store: Store, reference: str) -> Side:
     return Side(
         f"{sweep}: {_name(row)}",
         arena.scorer,
-        _keys(arena, row),
+        arena.seeds_of(row) if isinstance(row, PooledRow) else [row.point],
         plan.evaluation.shard_size,
         not row.partial,
         was_picked,
@@ -93,11 +93,3 @@ def _words_of(row: PointRow) -> set[str]:
     return set(
         map(_plain, [*_name(row).replace(",", " ").split(), *named, row.algorithm, row.method, row.trial, row.point])
     )
-
-
-def _keys(results: ArenaResults, row: PointRow) -> list[str]:
-    if not isinstance(row, PooledRow) or row.seeds == 1:
-        return [row.point]
-    scored = {one.point for one in results.rows if one.status == "ok"}
-    groups = ([point.key for _, point in seeds] for seeds in results.arena.pooled_points())
-    return [key for key in next(keys for keys in groups if row.point in keys) if key in scored]

@@ -17,7 +17,7 @@ def wanted(store: Store, plan: Plan) -> Plan:
         return plan
     arenas = []
     for arena in plan.arenas:
-        asked = decide(Scorer(store, arena), plan).asked
+        asked = decide(Scorer(store, arena).read_all(), plan).asked
         arenas.append(arena.model_copy(update={"trials": [_narrowed(plan, arena, x, asked) for x in arena.trials]}))
     return plan.model_copy(update={"arenas": arenas})
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +15,20 @@ from arena_ray.planning.plan import Arena, Plan, Point, Role, Trial
 from arena_ray.scoring.decision import Decision, Seeds, decide
 from arena_ray.scoring.finer import drift_of, probability_of
 from arena_ray.scoring.ranking import ranked
-from arena_ray.scoring.rows import BenchmarkRow, Labels, PointRow, PooledRow, SpectrumRow, describe_point, with_result
+from arena_ray.scoring.rows import (
+    BenchmarkRow,
+    Labels,
+    PointRow,
+    PooledRow,
+    SpectrumRow,
+    StepRow,
+    describe_point,
+    with_result,
+)
 from arena_ray.scoring.scorer import Scorer, mean_of
 from arena_ray.store.columns import to_table
 from arena_ray.store.files import Store
-from arena_ray.training.snapshots import History
+from arena_ray.training.snapshots import History, history_so_far
 from arena_ray.work.decompose import read_spectra
 
 
@@ -47,7 +57,28 @@ class ArenaResults:
 
     def failures(self) -> list[tuple[str, str]]:
         """The trials that lack a point, each with the cause."""
-        return sorted({(row.trial_label, row.error or "not run yet") for row in self.rows if row.status != "ok"})
+        untrained = {trial.key for trial in self.arena.trials if not self.is_trained(trial)}
+        lacking = [row for row in self.rows if row.status != "ok"]
+        waits = {True: "not trained yet", False: "not scored yet"}
+        return sorted({(row.trial_label, row.error or waits[row.trial in untrained]) for row in lacking})
+
+    def is_trained(self, trial: Trial) -> bool:
+        return not trial.checkpoints[0].stored or bool(self.histories[trial.key])
+
+    def seeds_of(self, row: PooledRow) -> list[str]:
+        """The keys of the points that it averages."""
+        if row.seeds == 1:
+            return [row.point]
+        return [key for key in self._pools[row.point] if key in self._scored]
+
+    @cached_property
+    def _scored(self) -> set[str]:
+        return {row.point for row in self.rows if row.status == "ok"}
+
+    @cached_property
+    def _pools(self) -> dict[str, list[str]]:
+        groups = ([point.key for _, point in seeds] for seeds in self.arena.pooled_points())
+        return {key: keys for keys in groups for key in keys}
 
 
 def collect(store: Store, plan: Plan) -> list[ArenaResults]:
@@ -69,8 +100,24 @@ def as_tables(results: Sequence[ArenaResults]) -> dict[str, pa.Table]:
     return tables
 
 
+def history_table(store: Store, results: Sequence[ArenaResults]) -> pa.Table:
+    """A trial that is still training has the steps up to its last saved state."""
+    rows = []
+    for arena in results:
+        labels = {row.trial: Labels.of(row) for row in arena.rows}
+        for trial in arena.arena.trials:
+            checkpoint = trial.checkpoints[0]
+            history = arena.histories[trial.key] or (history_so_far(store, checkpoint.key) if checkpoint.stored else [])
+            rows += [StepRow(labels[trial.key], step, metrics) for step, metrics in enumerate(history, 1)]
+    table = to_table(StepRow, rows)
+    for name in dict.fromkeys(name for row in rows for name in row.metrics):
+        table = table.append_column(name, pa.array([row.metrics.get(name) for row in rows], pa.float64()))
+    return table
+
+
 def _collect(store: Store, plan: Plan, arena: Arena) -> ArenaResults:
-    scorer, histories = Scorer(store, arena), {trial.key: _history(store, trial) for trial in arena.trials}
+    scorer = Scorer(store, arena).read_all()
+    histories = dict(store.each(lambda trial: (trial.key, read_history(store, trial)), arena.trials))
     decision, has_base = decide(scorer, plan), scorer.score(arena.base.key).complete
     points = [(None, arena.base), *((trial, point) for trial in arena.trials for point in trial.points)]
     rows = {}
@@ -89,7 +136,7 @@ def _collect(store: Store, plan: Plan, arena: Arena) -> ArenaResults:
     return ArenaResults(arena, list(rows.values()), pooled, benchmarks, spectra, histories, decision, scorer)
 
 
-def _history(store: Store, trial: Trial) -> History:
+def read_history(store: Store, trial: Trial) -> History:
     stored = trial.checkpoints[0].stored
     manifest = store.read_json_in(stored, MANIFEST) if stored else None
     return manifest["history"] if manifest else []

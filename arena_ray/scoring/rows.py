@@ -178,3 +178,13 @@ class SpectrumRow:
     method: Annotated[str, "The method's name"]
     step: Annotated[int | None, "The training step of the checkpoint"] = None
     final: Annotated[bool, "Whether it is the last of its run"] = True
+
+
+@dataclass(frozen=True)
+class StepRow:
+    """`load_results(table="history")`"""
+
+    labels: Annotated[Labels, "{}"]
+    step: Annotated[int, "The training step, from 1"]
+    metrics: dict[str, float]
+    """A column each, such as `loss`, `validation_loss`, `reward`, `lr` and `seconds`."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import nan
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 
@@ -82,6 +82,7 @@ class Scorer:
         """Take in the arena's new trials, and the fine-tunes that have been scored since the last call."""
         self.arena = arena
         self._read: dict[str, Mapping[str, Verdicts]] = {}
+        self._probed: dict[str, Probed] = {}
         points = [(trial, point) for trial in arena.trials for point in trial.points if point.alpha != 0]
         self._checkpoints = {point.key: trial.checkpoint_of(point).stored for trial, point in points}
         tuned = [point.key for _, point in points if point.alpha == 1 and point.step is None]
@@ -110,7 +111,15 @@ class Scorer:
         return self._read[point_key]
 
     def probed(self, point_key: str) -> Probed:
-        return read_probe(self._store, point_key, self.arena.probe, self.stamp(point_key))
+        if point_key not in self._probed:
+            self._probed[point_key] = read_probe(self._store, point_key, self.arena.probe, self.stamp(point_key))
+        return self._probed[point_key]
+
+    def read_all(self) -> Self:
+        """Every point's verdicts and probe at once, which is far quicker on an object store than one at a time."""
+        keys = {self.arena.base.key, *(point.key for trial in self.arena.trials for point in trial.points)}
+        self._store.each(lambda key: (self.verdicts(key), self.probed(key)), keys)
+        return self
 
     def answers(self, *point_keys: str) -> Answers:
         """Of the seeds of one point. A question that the base has not answered counts as unanswered."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import pyarrow as pa
@@ -17,7 +19,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock
 from pyarrow import fs
 
-from arena_ray.errors import ArenaError, InputError, cause
+from arena_ray.errors import ArenaError, InputError, cause, unknown
 from arena_ray.store.cache import local_cache
 from arena_ray.store.digests import file_digest, stream_digest
 from arena_ray.store.keys import key_of
@@ -25,6 +27,10 @@ from arena_ray.store.writing import naming, sync, write_whole
 
 FORMAT = 1
 CONTENTS = "contents.json"
+REQUESTS_AT_ONCE = 32
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def check_format(version: int, what: object) -> None:
@@ -89,12 +95,34 @@ class Store:
         location, mark, query = self.uri.partition("?") if not self.is_local else (self.uri, "", "")
         return f"{location.rstrip('/')}/{name}{mark}{query}"
 
+    def rehomed(self, checkpoint: str) -> str:
+        """The address that a checkpoint has now, if it had this one before the store was moved or copied."""
+        found = re.search(r"/(checkpoints/[0-9a-f]{24}(-\d+)?)(\?.*)?$", checkpoint)
+        return self.address(found[1]) if found and self.stamp_of(found[1]) is not None else checkpoint
+
     def _path(self, name: str) -> str:
         return f"{self.root}/{name.lstrip('/')}".rstrip("/")
 
     def names(self, folder: str) -> list[str]:
         found = self.fs.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
         return sorted(info.base_name for info in found if not info.base_name.startswith("."))
+
+    def unknown_sweep(self, name: str) -> InputError:
+        if name in (stored := self.names("sweeps")):
+            return InputError(f"{self.address(f'sweeps/{name}/sweep.json')} is missing or torn: run the sweep again")
+        return unknown(f"{self.uri}: sweep", name, stored) if stored else InputError(f"{self.uri} holds no sweep")
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """In bytes, by the name of each file at any depth in the folder."""
+        found = self.fs.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True, recursive=True))
+        return {info.path.removeprefix(f"{self.root}/"): info.size for info in found if info.is_file}
+
+    def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """`read` of each item. An object store answers slowly, and answers many requests at once."""
+        if self.is_local:
+            return list(map(read, items))
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+            return list(threads.map(read, items))
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -117,7 +145,7 @@ class Store:
             document = json.loads(self.read(name) or b"")
         except ValueError:
             return None
-        check_format(document["format"], self.address(name))
+        check_format(document.get("format", 1), self.address(name))
         return document
 
     def write_json(self, name: str, document: dict[str, Any]) -> None:

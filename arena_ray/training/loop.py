@@ -48,7 +48,7 @@ def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = No
     learner = new_learner(job, steps * settings.updates_per_step, zero)
     snapshots, held_out = Snapshots(job, learner), _held_out(job)
     validated = {math.ceil(steps * part / VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
-    with objective_of(job, learner, examples, sampler) as objective:
+    with snapshots, objective_of(job, learner, examples, sampler) as objective:
         history = snapshots.resume()
         for step in range(len(history) + 1, steps + 1):
             started, rate = time.perf_counter(), settings.rate(step, steps)

@@ -2,6 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Self
 
 from torch import Tensor
 
@@ -9,7 +12,7 @@ from arena_ray.checkpoints.checkpoint import MANIFEST
 from arena_ray.checkpoints.prompting import save_chat
 from arena_ray.models.source import read_json, write_json
 from arena_ray.models.weights import TensorFiles, save_model
-from arena_ray.store.files import FORMAT
+from arena_ray.store.files import FORMAT, Store
 from arena_ray.training.job import Job
 from arena_ray.training.learner import Learner
 
@@ -22,10 +25,26 @@ def _follow(tensors: Iterable[tuple[str, Tensor]]) -> None:
     deque(tensors, maxlen=0)
 
 
+def history_so_far(store: Store, job_key: str) -> History:
+    """Of a run that has not ended, up to its last whole state."""
+    states = (f"resume/{job_key}/{name}" for name in reversed(store.names(f"resume/{job_key}")))
+    return next((found["history"] for name in states if (found := store.read_json_in(name, "progress.json"))), [])
+
+
 class Snapshots:
+    """Leaving its block waits for the state that is being uploaded."""
+
     def __init__(self, job: Job, learner: Learner) -> None:
         self._job, self._learner, self._states = job, learner, f"resume/{job.key}"
         self._writes = learner.ranks.rank == 0
+        self._uploader = ThreadPoolExecutor(1)
+        self._upload: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._uploader.shutdown()
 
     def save_checkpoint(self, history: History, step: int | None = None) -> None:
         job, learner = self._job, self._learner
@@ -51,13 +70,24 @@ class Snapshots:
             write_json(manifest, folder / MANIFEST)
 
     def save_state(self, history: History) -> None:
+        """It is written to this node's disk. To an object store it then goes while the next steps run."""
         store = self._job.store
         if not self._writes:
             return _follow(self._learner.state())
-        with store.new_folder(f"{self._states}/{len(history):09}") as folder:
+        if self._upload:
+            self._upload.result()
+        with ExitStack() as writing:
+            folder = writing.enter_context(store.new_folder(f"{self._states}/{len(history):09}"))
             save_model(self._learner.state(), folder)
             write_json({"updates": self._learner.updates, "history": history}, folder / "progress.json")
-        older = [name for name in store.names(self._states) if int(name) <= len(history)]
+            self._upload = self._uploader.submit(self._publish, writing.pop_all(), len(history))
+        if store.is_local:
+            self._upload.result()
+
+    def _publish(self, written: ExitStack, step: int) -> None:
+        written.close()
+        store = self._job.store
+        older = [name for name in store.names(self._states) if int(name) <= step]
         for name in older[: -self._job.settings.keep_checkpoints]:
             store.remove(f"{self._states}/{name}")
 

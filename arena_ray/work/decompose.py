@@ -25,7 +25,7 @@ def _name(checkpoint_key: str, module: str) -> str:
 
 def read_spectra(store: Store, checkpoint_key: str, modules: Sequence[str], stamp: str | None = None) -> list[Spectrum]:
     """Of the modules that the checkpoint changed, as far as they are stored."""
-    tables = [store.read_table(_name(checkpoint_key, module), stamp=stamp) for module in modules]
+    tables = store.each(lambda module: store.read_table(_name(checkpoint_key, module), stamp=stamp), modules)
     return [found for table in tables if table is not None for found in from_table(Spectrum, table)]
 
 
@@ -51,6 +51,10 @@ class Decomposition(Work[BaseWeight]):
     @property
     def needs(self) -> tuple[Training, ...]:
         return self.keyed.made_by
+
+    @property
+    def inputs(self) -> tuple[str]:
+        return (self.base_digest,)
 
     @property
     def batch(self) -> Hashable:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 from actors.engine import Request, Scored
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import as_data
-from arena_ray.models.raw_text import RawText, is_raw
+from arena_ray.models.raw_text import RawText
 from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store
 from arena_ray.store.keys import seed_of
@@ -20,7 +21,14 @@ from arena_ray.work.engines import EngineSpec
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.shard import Question, Shard
 from arena_ray.work.train import Training
-from arena_ray.work.work import Work
+from arena_ray.work.work import Division, PointWork
+
+
+class Asked(NamedTuple):
+    shard: Shard
+    number: int
+    """The question's place in the shard."""
+    question: Question
 
 
 class Reply(NamedTuple):
@@ -56,18 +64,24 @@ class Generator:
             self._renderers[model.chat.key] = Renderer(model.chat)
         return self._renderers[model.chat.key]
 
-    def generate(self, shard: Shard, questions: Sequence[Question], renderer: Renderer) -> Iterator[Reply]:
+    def generate(self, asked: Sequence[Asked], renderer: Renderer) -> list[Reply]:
+        """In one batch. A reply's seed follows from its question, so it does not depend on what is asked beside it."""
         places, requests = [], []
-        for number, question in enumerate(questions):
+        for shard, number, question in asked:
             prompt = renderer.prompt(question.messages, shard.bare_for_base)
             for sample in range(shard.samples):
                 seed = seed_of("evaluation", shard.seed, as_data(question.messages), sample)
                 requests.append(Request(prompt, shard.max_tokens, renderer.stop, shard.temperature, seed))
                 places.append((number, sample))
+        replies = []
         for place, request, completion in zip(places, requests, self.engine.generate(requests), strict=True):
             texts = renderer.decode(request.prompt), renderer.reply(request.prompt, completion.tokens)
             stop_reason = "length" if completion.truncated else "stop"
-            yield Reply(*place, *texts, len(completion.tokens), stop_reason, fmean(completion.logprobs))
+            replies.append(Reply(*place, *texts, len(completion.tokens), stop_reason, fmean(completion.logprobs)))
+        return replies
+
+    def as_table(self, replies: Iterable[Reply]) -> pa.Table:
+        return pa.Table.from_pylist([x._asdict() | {"rounding_error": self.rounding_error} for x in replies], SCHEMA)
 
     def scored(self, groups: Sequence[Sequence[Transcript]], top_k: int = 0) -> list[list[Scored]]:
         """The supervised tokens of each question's transcripts."""
@@ -108,12 +122,14 @@ class Generator:
 
 
 @dataclass(frozen=True)
-class EngineWork(Work[Generator]):
+class EngineWork(PointWork[Generator]):
     """What an engine does as one point."""
 
     model: PointModel
 
-    runs_on = "engine"
+    @property
+    def point(self) -> str:
+        return self.model.key
 
     @property
     def needs(self) -> tuple[Training, ...]:
@@ -141,14 +157,32 @@ class Generation(ShardWork):
     def name(self) -> str:
         return f"generations/{self.model.key}/{self.shard.prompts_key}.parquet"
 
+    @property
+    def division(self) -> Division | None:
+        """The transformers engine pads a batch to its longest sequence, so there only like benchmarks are joined."""
+        shard = self.shard
+        if shard.is_raw or not shard.grader:
+            return None
+        joins = None if self.model.engine.kind == "vllm" else shard.max_tokens
+        return Division(shard.size, shard.samples * shard.max_tokens, joins)
+
     def run(self, store: Store, tools: Generator) -> None:
+        if self.division:
+            return self.save(store, self.run_parts(store, tools, [(self, range(self.shard.size))]))
         renderer, questions = tools.become(self.model), self.shard.questions(store)
-        replies: Iterable[Reply]
-        if is_raw(questions[0].messages):
-            replies = tools.continue_raw(self.shard, questions, RawText(renderer))
-        elif self.shard.grader:
-            replies = tools.generate(self.shard, questions, renderer)
+        if self.shard.is_raw:
+            self.save(store, [tools.as_table(tools.continue_raw(self.shard, questions, RawText(renderer)))])
         else:
-            replies = tools.score(questions, renderer)
-        rows = [reply._asdict() | {"rounding_error": tools.rounding_error} for reply in replies]
-        store.write_table(self.name, pa.Table.from_pylist(rows, SCHEMA), stamp=self.model.stamp(store))
+            self.save(store, [tools.as_table(tools.score(questions, renderer))])
+
+    @staticmethod
+    def run_parts(store: Store, tools: Generator, parts: Sequence[tuple["Generation", range]]) -> list[pa.Table]:
+        asked = []
+        for work, numbers in parts:
+            questions = work.shard.questions(store)
+            asked += [Asked(work.shard, number, questions[number]) for number in numbers]
+        replies = iter(tools.generate(asked, tools.become(parts[0][0].model)))
+        return [tools.as_table(islice(replies, len(numbers) * work.shard.samples)) for work, numbers in parts]
+
+    def save(self, store: Store, tables: Sequence[pa.Table]) -> None:
+        store.write_table(self.name, pa.concat_tables(tables), stamp=self.model.stamp(store))

@@ -45,6 +45,10 @@ class Grading(Work[GradingPool]):
         return verdicts_name(self.model.key, self.shard.key)
 
     @property
+    def point(self) -> str:
+        return self.model.key
+
+    @property
     def needs(self) -> tuple[Generation]:
         return (Generation(self.model, self.shard),)
 

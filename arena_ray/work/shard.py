@@ -9,6 +9,7 @@ from arena_ray.config.schema import Evaluation
 from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Chat
 from arena_ray.models.message import Message, as_data
+from arena_ray.models.raw_text import is_raw
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
@@ -39,6 +40,10 @@ class Shard:
     max_tokens: int
     bare_for_base: bool
     seed: int
+    size: int
+    """How many questions it has."""
+    is_raw: bool
+    """Whether they are a harness's, which are not chats."""
 
     def save(self, store: Store, questions: Sequence[Example]) -> None:
         save_questions(store, self.key, questions)
@@ -84,4 +89,5 @@ def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterato
         revision = () if grader else chat.revision_for(question.messages for question in questions)
         prompts_key = key_of(asked, bare, (*decoding, seed) if grader else None, *revision)
         key = key_of(prompts_key, grader and grader.key, [x.gold for x in questions])
-        yield Shard(key, prompts_key, grader, *decoding, bare, settings.seed), questions
+        raw = is_raw(questions[0].messages)
+        yield Shard(key, prompts_key, grader, *decoding, bare, settings.seed, len(questions), raw), questions

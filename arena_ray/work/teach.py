@@ -55,6 +55,10 @@ class Teaching(EngineWork):
     def name(self) -> str:
         return f"lessons/{self.key}.parquet"
 
+    @property
+    def inputs(self) -> tuple[str]:
+        return (self.conversations,)
+
     def run(self, store: Store, tools: Generator) -> None:
         renderer, given = tools.become(self.model), required_questions(store, self.conversations)
         if not self.writes_its_own:

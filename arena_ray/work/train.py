@@ -83,6 +83,10 @@ class Training(Work[TrainingTools]):
         return self.prerequisites
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.job.examples, self.job.validation or ""
+
+    @property
     def rollout_engine(self) -> EngineSpec | None:
         settings = self.job.settings
         if not isinstance(settings, Grpo):

@@ -10,4 +10,4 @@ general: [ifeval, nq_open, bbh]
 train: {dtype: bfloat16, micro_batch_tokens: 8192}
 engine: vllm
 engine_dtype: bfloat16
-resources: {gpu: true, cpus: 8, workers: 8, zero: 3, trials: 4, engines: 16, graders: 12}
+resources: {gpu: true, cpus: 8, workers: 8, zero: 3, trials: 4, engines: 32, graders: 12}

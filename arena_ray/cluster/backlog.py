@@ -1,0 +1,114 @@
+"""The work that waits for engines, and how it is cut into parcels that fill an engine and leave none idle."""
+
+import asyncio
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+
+from arena_ray.work.work import PointWork
+
+GPU_PARCEL = 2**23
+CPU_PARCEL = 2**16
+"""The most tokens of replies in a parcel. Each is some minutes' work, which is what a lost engine costs."""
+SPLITS = 16
+"""A parcel is not cut finer than this share of the largest, as it would leave its engine half empty."""
+
+
+@dataclass(eq=False)
+class Order:
+    """A piece of work that somebody waits for."""
+
+    work: PointWork[Any]
+    done: asyncio.Future[None]
+    tables: dict[range, pa.Table] = field(default_factory=dict)
+    """Of the parts that are done, by their questions."""
+
+    def whole(self) -> "Part":
+        division = self.work.division
+        return Part(self, range(division.questions if division else 0))
+
+    @property
+    def is_answered(self) -> bool:
+        return sum(map(len, self.tables)) == len(self.whole().questions)
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    order: Order
+    questions: range
+    """Empty for work that is only done whole."""
+    attempts: int = 0
+
+
+class Backlog:
+    """Of one kind of engine."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._most = GPU_PARCEL if on_gpu else CPU_PARCEL
+        self._least = self._most // SPLITS
+        self._by_point: dict[str, list[Part]] = {}
+        self._begun: set[str] = set()
+        self._tokens = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._by_point)
+
+    def _size(self, part: Part) -> int:
+        division = part.order.work.division
+        return len(part.questions) * division.tokens_each if division else self._least
+
+    def add(self, part: Part) -> None:
+        self._by_point.setdefault(part.order.work.point, []).append(part)
+        self._tokens += self._size(part)
+
+    @property
+    def engines_wanted(self) -> int:
+        return max(len(self._by_point), math.ceil(self._tokens / self._least))
+
+    @property
+    def any_work(self) -> PointWork[Any]:
+        return next(iter(self._by_point.values()))[0].order.work
+
+    def take_all(self) -> list[Part]:
+        return [part for point in list(self._by_point) for part in self._take_point(point)]
+
+    def _take_point(self, point: str) -> list[Part]:
+        parts = self._by_point.pop(point)
+        self._tokens -= sum(map(self._size, parts))
+        return parts
+
+    def take(self, held: str | None, engines: int) -> list[Part]:
+        """A parcel of one point, and at most a fair share of the backlog among so many engines.
+
+        The point that the engine holds comes first, and then one that no other engine has begun on.
+        """
+        untouched = (point for point in self._by_point if point not in self._begun)
+        point = held if held in self._by_point else next(untouched, next(iter(self._by_point)))
+        self._begun.add(point)
+        room = min(self._most, max(self._least, self._tokens // engines))
+        parcel, rest = _fill(self._by_point[point], room)
+        self._tokens -= sum(map(self._size, parcel))
+        self._by_point[point] = rest
+        if not rest:
+            del self._by_point[point]
+        return parcel
+
+
+def _fill(parts: list[Part], room: int) -> tuple[list[Part], list[Part]]:
+    """The first part and what can join it, up to `room` tokens; and the rest."""
+    if (first := parts[0].order.work.division) is None:
+        return parts[:1], parts[1:]
+    parcel, rest = [], []
+    for part in parts:
+        division = part.order.work.division
+        if room <= 0 or division is None or division.joins != first.joins:
+            rest.append(part)
+            continue
+        count = math.ceil(room / division.tokens_each)
+        parcel.append(replace(part, questions=part.questions[:count]))
+        room -= len(parcel[-1].questions) * division.tokens_each
+        if part.questions[count:]:
+            rest.append(replace(part, questions=part.questions[count:]))
+    return parcel, rest

@@ -1,0 +1,104 @@
+"""`arena-ray list` and `clean`."""
+
+import sys
+from collections import defaultdict
+
+from rich.filesize import decimal
+
+from arena_ray.errors import InputError
+from arena_ray.report.database import bin_experiments
+from arena_ray.report.formats import Table
+from arena_ray.report.summaries import experiment_of
+from arena_ray.report.tally import Heartbeat
+from arena_ray.report.terminal import Terminal
+from arena_ray.store.files import Store
+from arena_ray.store.usage import Usage
+
+_KINDS = {
+    "sweeps": "its plan, report and tables",
+    "checkpoints": "checkpoints",
+    "resume": "states of unfinished training",
+    "generations": "replies",
+    "verdicts": "graded replies",
+    "probabilities": "probabilities of the right answers",
+    "probes": "probes",
+    "spectra": "spectra",
+    "questions": "copies of questions",
+    "examples": "tokenized training rows",
+    "lessons": "lessons of anchors and repairs",
+    "searches": "records of searches",
+    "bases": "decomposed base weights",
+}
+
+
+def list_sweeps(store: Store) -> None:
+    usage, terminal, rows = Usage(store), Terminal(), []
+    for sweep in usage.claims:
+        plan = store.read_json(f"sweeps/{sweep}/sweep.json") or {"arenas": []}
+        trials = [trial for arena in plan["arenas"] for trial in arena["trials"]]
+        counts = len(trials), sum(len(trial["points"]) for trial in trials)
+        sizes = (decimal(usage.bytes_of(files)) for files in (usage.of(sweep), usage.only_of(sweep)))
+        rows.append([sweep, _state(store, sweep, bool(plan.get("errors"))), *map(str, counts), *sizes])
+    if rows:
+        header = ["sweep", "state", "trials", "points", "disk", "of that, its own"]
+        note = "Sweeps share work. `arena-ray clean SWEEP` frees a sweep's own."
+        terminal.table(Table("sweeps", "Sweeps", header, rows, note))
+    else:
+        terminal.say(f"{store.uri} holds no sweep")
+    if unused := usage.unused():
+        terminal.say(f"{decimal(usage.bytes_of(unused))} belong to no sweep; `arena-ray clean` frees them")
+
+
+def _state(store: Store, sweep: str, has_errors: bool) -> str:
+    if beat := Heartbeat.load(store, sweep):
+        return "running" if beat.is_running else "stopped"
+    if "results.parquet" not in store.names(f"sweeps/{sweep}"):
+        return "stopped"
+    return "ended with failures" if has_errors else "finished"
+
+
+def clean(store: Store, sweep: str | None, confirmed: bool) -> None:
+    terminal = Terminal()
+    usage, files = _to_delete(store, sweep)
+    if not files:
+        return terminal.say(f"nothing to delete in {store.uri}")
+    terminal.say(f"in {store.uri}, {f'only {sweep} uses' if sweep else 'no sweep uses'}:")
+    terminal.table(_summary(usage, files))
+    if not (confirmed or _asked()):
+        return terminal.say("nothing was deleted")
+    usage, still = _to_delete(store, sweep)  # a sweep may have begun to use some while the question was open
+    usage.remove(files & still)
+    if sweep:
+        bin_experiments(store, [sweep, experiment_of(sweep)])
+    terminal.say(f"freed {decimal(usage.bytes_of(files & still))}")
+
+
+def _to_delete(store: Store, sweep: str | None) -> tuple[Usage, set[str]]:
+    if store.read_json("store.json") is None:
+        raise InputError(f"{store.uri} is not a store: it has no store.json")
+    usage = Usage(store)
+    if sweep is None:
+        return usage, usage.unused()
+    if sweep not in usage.claims:
+        raise store.unknown_sweep(sweep)
+    if (beat := Heartbeat.load(store, sweep)) and beat.is_running:
+        raise InputError(f"{sweep} is running: stop it first")
+    return usage, usage.only_of(sweep)
+
+
+def _summary(usage: Usage, files: set[str]) -> Table:
+    by_kind = defaultdict(list)
+    for file in files:
+        by_kind[file.partition("/")[0]].append(file)
+    groups = {words: by_kind[kind] for kind, words in _KINDS.items() if kind in by_kind} | {"in all": list(files)}
+    rows = [[words, f"{len(own):,}", decimal(usage.bytes_of(own))] for words, own in groups.items()]
+    checkpoints = sorted({file.split("/")[1] for file in by_kind.get("checkpoints", ())})
+    note = f"The checkpoints are: {', '.join(checkpoints)}" * bool(checkpoints)
+    return Table("clean", "To delete", ["what", "files", "disk"], rows, note, name_columns=1)
+
+
+def _asked() -> bool:
+    print("Delete these for good? [y/N] ", end="", flush=True)
+    if not (reply := sys.stdin.readline()):
+        raise InputError("nobody answered, so nothing was deleted: --yes deletes without asking")
+    return reply.strip().lower() in ("y", "yes")

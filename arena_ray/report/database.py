@@ -1,0 +1,46 @@
+"""A store's own MLflow database."""
+
+import sqlite3
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+
+from arena_ray.store.files import Store
+
+
+def database(store: Store) -> Path:
+    return store.local_folder() / "mlflow.db"
+
+
+def is_damaged(path: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(path)) as connection:
+            return connection.execute("PRAGMA quick_check").fetchall() != [("ok",)]
+    except sqlite3.OperationalError:  # it is locked or out of reach, which a new one would not mend
+        raise
+    except sqlite3.DatabaseError:
+        return True
+
+
+def follow_store(store: Store) -> None:
+    """MLflow records absolute paths and has no call that changes them, so those of a moved store are rewritten here."""
+    here = store.local_folder("mlflow").as_uri()
+    with closing(sqlite3.connect(database(store), timeout=60)) as connection, connection:
+        ours = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE 'file:%/mlflow'"
+        for (before,) in connection.execute(f"{ours} AND artifact_location != ?", [here]).fetchall():
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [before, here])
+        for (before,) in connection.execute("SELECT DISTINCT value FROM tags WHERE key = 'checkpoint'").fetchall():
+            if (now := store.rehomed(before)) != before:
+                connection.execute("UPDATE tags SET value = ? WHERE key = 'checkpoint' AND value = ?", [now, before])
+
+
+def bin_experiments(store: Store, names: Iterable[str]) -> None:
+    """MLflow keeps them in its bin, from which a sweep of the same name takes them back."""
+    from mlflow import MlflowClient
+
+    if database(store).exists() and not is_damaged(database(store)):
+        client = MlflowClient(f"sqlite:///{database(store)}")
+        for found in filter(None, map(client.get_experiment_by_name, names)):
+            if found.lifecycle_stage == "active":
+                client.delete_experiment(found.experiment_id)

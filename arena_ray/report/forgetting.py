@@ -1,0 +1,124 @@
+"""For each point, what it changed on each benchmark, and some of the questions on which it differs from the base."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from arena_ray.planning.plan import PlannedBenchmark
+from arena_ray.report.naming import interval, number
+from arena_ray.scoring.replies import GradedReply, StoredReplies
+from arena_ray.scoring.results import ArenaResults
+from arena_ray.scoring.rows import PooledRow
+from arena_ray.scoring.scorer import mean_of
+from arena_ray.store.files import Store
+from arena_ray.tasks.graders.inference import LIKELIHOOD
+
+SHOWN_LOST, SHOWN_GAINED = 3, 2
+MAX_CHARACTERS = 600
+FLIP = 50
+"""A question has flipped if its score, over all samples and seeds, moved by so many points."""
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    text: str
+    left_out: int
+    """Characters, from its middle."""
+    truncated: bool = False
+    """At the token limit, as the model wrote."""
+
+    @classmethod
+    def of(cls, text: str, truncated: bool = False) -> "Excerpt":
+        """Its end is kept, as that is where a question is asked and an answer given."""
+        left_out, half = max(0, len(text) - MAX_CHARACTERS), MAX_CHARACTERS // 2
+        return cls(f"{text[:half]} […] {text[-half:]}" if left_out else text, left_out, truncated)
+
+
+@dataclass(frozen=True)
+class Flip:
+    question: Excerpt
+    gold: str | None
+    before: Excerpt
+    after: Excerpt
+
+
+@dataclass(frozen=True)
+class Flips:
+    count: int = 0
+    shown: Sequence[Flip] = ()
+
+
+@dataclass(frozen=True)
+class BenchmarkChange:
+    """On the questions that the point has answered."""
+
+    name: str
+    role: str
+    questions: int
+    before: str
+    after: str
+    change: str
+    verdict: str
+    lost: Flips | None
+    gained: Flips | None
+    """None for a likelihood, where no question is right or wrong."""
+
+
+def changes_by_point(store: Store, results: ArenaResults, shard_size: int) -> list[list[BenchmarkChange]]:
+    """For each pooled row. The general benchmarks come first."""
+    scorer, arena, stored = results.scorer, results.arena, StoredReplies(store, results.scorer, shard_size)
+    base, benchmarks = scorer.answers(arena.base.key), {x.name: x for x in arena.benchmarks}
+
+    @cache
+    def replies_of_base(name: str) -> list[GradedReply]:
+        return stored.of(arena.base.key, benchmarks[name])
+
+    def change_on(benchmark: PlannedBenchmark, keys: Sequence[str]) -> BenchmarkChange:
+        own, terms, name = scorer.answers(*keys), scorer.terms([benchmark]), benchmark.name
+        change, after = scorer.change(keys, own, terms), mean_of(own, terms)
+        moved = own[name].mean(0) - base[name][0]
+
+        def flips(sign: int, most: int) -> Flips | None:
+            if benchmark.grader == LIKELIHOOD:
+                return None
+            numbers = np.flatnonzero(sign * moved >= FLIP).tolist()
+            replies = [reply for key in keys for reply in stored.of(key, benchmark, numbers[:most])]
+            return Flips(len(numbers), [_flip(x, sign, replies_of_base(name), replies) for x in numbers[:most]])
+
+        return BenchmarkChange(
+            name=name,
+            role=benchmark.role,
+            questions=int(np.isfinite(moved).sum()),
+            before=number(after - change.value),
+            after=number(after),
+            change=f"{number(change.value, '+.1f')} {interval(change)}",
+            verdict="clearly worse" if change.hi < 0 else "clearly better" if change.lo > 0 else "within noise",
+            lost=flips(-1, SHOWN_LOST),
+            gained=flips(+1, SHOWN_GAINED),
+        )
+
+    def changes(row: PooledRow) -> list[BenchmarkChange]:
+        ordered = [] if row.is_base else [*arena.of_role("general"), *arena.of_role("target")]
+        return [change_on(benchmark, results.seeds_of(row)) for benchmark in ordered]
+
+    return store.each(changes, results.pooled)
+
+
+def _flip(number: int, sign: int, of_base: Sequence[GradedReply], of_point: Sequence[GradedReply]) -> Flip:
+    """Of several samples or seeds, those that show the change."""
+    before = min((reply for reply in of_base if reply.number == number), key=lambda reply: sign * reply.score)
+    after = max((reply for reply in of_point if reply.number == number), key=lambda reply: sign * reply.score)
+    gold = before.gold and Excerpt.of(_in_words(before.gold)).text
+    return Flip(Excerpt.of(before.question), gold, *(Excerpt.of(x.response, x.truncated) for x in (before, after)))
+
+
+def _in_words(gold: str) -> str:
+    """Several right answers are stored as a JSON list."""
+    with suppress(ValueError, TypeError):
+        if gold.startswith('["'):
+            return " or ".join(json.loads(gold))
+    return gold

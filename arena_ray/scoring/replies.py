@@ -1,0 +1,106 @@
+"""The stored replies themselves, each with its question as plain text and its verdict."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from arena_ray.models.raw_text import is_raw
+from arena_ray.planning.plan import PlannedBenchmark
+from arena_ray.scoring.results import ArenaResults
+from arena_ray.scoring.rows import Labels
+from arena_ray.scoring.scorer import Scorer
+from arena_ray.store.files import Store
+from arena_ray.tasks.graders.inference import LIKELIHOOD
+from arena_ray.work.grade import verdicts_name
+from arena_ray.work.shard import Question, answer_in, stored_questions
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradedReply:
+    number: Annotated[int, "The question's place in its benchmark, from 0. It is the same for every point."]
+    sample: Annotated[int, "Which of the samples of that question it is, from 0"]
+    question: Annotated[str, "The user's last turn. A store of the first release has the whole prompt here."]
+    gold: Annotated[str | None, "The right answer, where there is one"]
+    response: Annotated[str, "The reply. For options scored by likelihood, each option with its log-probability."]
+    score: Annotated[float, "The verdict, from 0 to 1. For `likelihood`, the mean log-probability of the given reply."]
+    correct: Annotated[bool | None, "Whether the score is 1. It is empty for `likelihood`."]
+    answered: Annotated[bool, "Whether the grader found an answer in the reply"]
+    truncated: Annotated[bool, "Whether the reply was cut off at the token limit"]
+    tokens: Annotated[int, "Its length"]
+    error: Annotated[str | None, "Why the grader failed on it"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyRow:
+    """`load_results(table="replies")`"""
+
+    labels: Annotated[Labels, "{}"]
+    point: Annotated[str, "The point's key"]
+    point_label: Annotated[str, "The point as tables name it"]
+    benchmark: Annotated[str, "The benchmark's name"]
+    role: Annotated[str, "`target` or `general`"]
+    reply: Annotated[GradedReply, "{}"]
+
+
+class StoredReplies:
+    def __init__(self, store: Store, scorer: Scorer, shard_size: int) -> None:
+        self._store, self._scorer, self._shard_size = store, scorer, shard_size
+        self._questions: dict[str, list[Question] | None] = {}
+
+    def of(
+        self, point_key: str, benchmark: PlannedBenchmark, numbers: Sequence[int] | None = None
+    ) -> list[GradedReply]:
+        """To the questions of these numbers, or to all that it has answered."""
+        wanted = set(range(len(benchmark.weights)) if numbers is None else numbers)
+        shards, stamp = sorted({number // self._shard_size for number in wanted}), self._scorer.stamp(point_key)
+        found = (reply for shard in shards for reply in self._of_shard(point_key, stamp, benchmark, shard))
+        return [reply for reply in found if reply.number in wanted]
+
+    def _of_shard(
+        self, point: str, stamp: str | None, benchmark: PlannedBenchmark, place: int
+    ) -> Iterator[GradedReply]:
+        shard = benchmark.shards[place]
+        if (table := self._store.read_table(verdicts_name(point, shard), stamp=stamp)) is None:
+            return
+        if shard not in self._questions:
+            self._questions[shard] = stored_questions(self._store, shard)
+        for row in table.to_pylist():
+            question = questions[row["question"]] if (questions := self._questions[shard]) else None
+            yield GradedReply(
+                number=place * self._shard_size + row["question"],
+                sample=row["sample"],
+                question=question.text if question else row["prompt"],
+                gold=answer_in(json.loads(row["gold"])),
+                response=_readable(row["response"], question),
+                score=row["score"],
+                correct=None if benchmark.grader == LIKELIHOOD else row["score"] >= 1,
+                answered=row["answered"],
+                truncated=row["stop_reason"] == "length",
+                tokens=row["tokens"],
+                error=row["error"],
+            )
+
+
+def _readable(response: str, question: Question | None) -> str:
+    """A harness's options are not written but scored."""
+    if not (question and is_raw(question.messages) and (options := question.messages[0].fields().get("continuations"))):
+        return response
+    scored = zip(options, json.loads(response), strict=True)
+    return "\n".join(f"{logprob:.2f}: {''.join(option).strip()}" for option, (logprob, _) in scored)
+
+
+def reply_rows(store: Store, results: ArenaResults, shard_size: int) -> Iterator[ReplyRow]:
+    """Of every point, as far as they are stored."""
+    stored = StoredReplies(store, results.scorer, shard_size)
+    pairs = [(row, benchmark) for row in results.rows for benchmark in results.arena.benchmarks]
+    for (row, benchmark), replies in zip(pairs, store.each(lambda x: stored.of(x[0].point, x[1]), pairs), strict=True):
+        for reply in replies:
+            yield ReplyRow(
+                labels=Labels.of(row),
+                point=row.point,
+                point_label=row.point_label,
+                benchmark=benchmark.name,
+                role=benchmark.role,
+                reply=reply,
+            )
