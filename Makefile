@@ -13,7 +13,7 @@ run: install
 install: .venv/installed
 
 test: .venv/tools
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-cluster: .venv/tools
 	$(BIN)/pytest -m cluster

@@ -9,6 +9,7 @@ import torch
 
 from arena_ray.cluster.connection import connect
 from arena_ray.methods import METHODS
+from arena_ray.models import kernels
 from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.models.weights import Weights
 from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
@@ -68,7 +69,7 @@ def ours(clock, steps):
             )
 
 
-def trl(clock, settings, steps):
+def trl(clock, settings, onednn, steps):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -89,15 +90,21 @@ def trl(clock, settings, steps):
         peft_config=inputs.peft_config("lora"),
         callbacks=[timing_callback(clock, lambda step, logs: {"length": logs["completions/mean_length"]})],
     )
+    if onednn:
+        kernels.use_fast_linear(trainer.model)
     trainer.train()
 
 
 def run(rounds):
-    sides = {"ours": ["ours"]} | {name: ["trl", name] for name in TRL}
-    laps, _ = alternate(__name__, sides, rounds, warm_up=0)
-    best = min(TRL, key=lambda name: sum(lap["seconds"] for lap in laps[name]))
-    lengths = {name: spread([lap["length"] for lap in laps[name]]) for name in ("ours", best)}
-    assert abs(lengths["ours"]["median"] / lengths[best]["median"] - 1) < 0.1, lengths
+    peers = {name: ["trl", name, False] for name in TRL} | {f"{name}, our kernel": ["trl", name, True] for name in TRL}
+    laps, _ = alternate(__name__, {"ours": ["ours"]} | peers, rounds, warm_up=0)
     assert not any(lap["equal_reward_groups"] for lap in laps["ours"])
     parts = {x: spread([lap[f"{x}_seconds"] for lap in laps["ours"]])["median"] for x in ("sync", "rollout", "train")}
-    return {"grpo_vs_trl": entry(laps["ours"], laps[best], peer_settings=best, reply_tokens=lengths, our_seconds=parts)}
+    results = {}
+    for key, onednn in (("grpo_vs_trl", False), ("grpo_vs_trl_same_kernel", True)):
+        rivals = [name for name, call in peers.items() if call[-1] == onednn]
+        best = min(rivals, key=lambda name: sum(lap["seconds"] for lap in laps[name]))
+        lengths = {name: spread([lap["length"] for lap in laps[name]]) for name in ("ours", best)}
+        assert abs(lengths["ours"]["median"] / lengths[best]["median"] - 1) < 0.1, lengths
+        results[key] = entry(laps["ours"], laps[best], peer_settings=best, reply_tokens=lengths, our_seconds=parts)
+    return results

@@ -112,7 +112,7 @@ def product_rate():
 
 
 def run(rounds):
-    results = {}
+    results, same_kernel = {}, {}
     for method in ("lora", "oft"):
         sides = {"ours": ["ours", method, {}], "single": ["trl", method, "single", False]}
         sides["single with our kernel"] = ["trl", method, "single", True]
@@ -126,10 +126,10 @@ def run(rounds):
             tuned,
             laps["single"],
             ratio_at_our_defaults=entry(laps["ours"], laps["single"])["ratio"],
-            ratio_with_one_kernel=entry(tuned, laps["single with our kernel"])["ratio"],
         )
+        same_kernel[method] = entry(laps["ours"], laps["single with our kernel"])
         if method == "lora":
             results["sft_vs_trl_default"] = entry(laps["ours"], laps["default"])
             rate, used = product_rate(), sum(x["flop"] for x in laps["ours"]) / sum(x["seconds"] for x in laps["ours"])
-            results["product_rate"] = {"measured_gflops": rate / 1e9, "step_gflops": used / 1e9, "share": used / rate}
-    return results
+            results["product_share"] = {"ratio": used / rate, "measured_gflops": rate / 1e9, "step_gflops": used / 1e9}
+    return results | {"sft_vs_trl_same_kernel": {"ratio": min(x["ratio"] for x in same_kernel.values()), **same_kernel}}

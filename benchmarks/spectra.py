@@ -42,16 +42,18 @@ def ours(clock, folder, layers, rounds):
 
 
 def dense(clock, folder, layers, rounds):
-    """As the paper's release does: the base's SVD for each checkpoint, the update's, and for OFT the tuned weight's."""
+    """As the paper's release does: the update's SVD, and for OFT the tuned weight's. The base's is taken only once."""
     checkpoints, modules = opened(folder, layers)
     for _ in range(rounds):
         clock.start()
-        ranks, profiles = [], []
+        ranks, profiles, bases = [], [], {}
         for checkpoint in checkpoints.values():
             base, updates = checkpoint.base_weights(), checkpoint.updates(modules)
             for name in (f"{module}.weight" for module in modules):
                 weight = base[name].float()
-                tuned, (u, _, vt) = updates[name].apply(weight), torch.linalg.svd(weight, full_matrices=False)
+                if name not in bases:
+                    bases[name] = torch.linalg.svd(weight, full_matrices=False)
+                tuned, (u, _, vt) = updates[name].apply(weight), bases[name]
                 images, values = (tuned - weight) @ vt.T, torch.linalg.svdvals(tuned - weight)
                 profiles += [(u * images).sum(0).abs(), images.norm(dim=0)]
                 if checkpoint.method.rotates:
@@ -84,5 +86,6 @@ def run(rounds):
         save_checkpoints(f"{folder}/wide", f"{folder}/base")
         wide = compare(f"{folder}/wide", 0, rounds)
     return {
-        "spectra_vs_dense": result | {"peak_gib_at_four_layers": deeper["four layers"][0]["peak_gib"], "wide": wide}
+        "spectra_vs_dense": wide
+        | {"narrow": result | {"peak_gib_at_four_layers": deeper["four layers"][0]["peak_gib"]}}
     }

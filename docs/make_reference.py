@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from arena_ray.scoring.rows import BenchmarkRow, PointRow, PooledRow, SpectrumRow
+from arena_ray.scoring.replies import ReplyRow
+from arena_ray.scoring.rows import BenchmarkRow, PointRow, PooledRow, SpectrumRow, StepRow
 from arena_ray.store.columns import columns_of
 
 INTRODUCTION = """# Columns
 
-Every column of a sweep's Parquet tables. [Reading results](results.md) explains the measures.
+Every column of a sweep's tables. [Reading results](results.md) explains the measures.
 `python docs/make_reference.py` writes this page from the code.
 """
 
@@ -25,6 +26,10 @@ def columns_page():
         + section("`pooled.parquet` has those, and also", added)
         + section("`benchmarks.parquet`", columns_of(BenchmarkRow))
         + section("`spectra.parquet`", columns_of(SpectrumRow))
+        + section('`load_results(table="replies")`', columns_of(ReplyRow))
+        + section(
+            '`load_results(table="history")`, which also has a column for each training metric', columns_of(StepRow)
+        )
     )
 
 

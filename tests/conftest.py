@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -27,6 +28,14 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and os.environ.get("ARENA_TESTS_NO_SKIPS"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Run in parallel, a file's tests share a process, and so do all files that need the shared Ray."""
+    on_ray = {item.path for item in items if "cluster" in item.fixturenames}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if item.path in on_ray else item.path.stem))
 
 
 @pytest.fixture(scope="session")
@@ -73,6 +82,15 @@ def cli(capsys, monkeypatch, tmp_path):
         return exit.value.code, captured.out + captured.err
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture(scope="session")

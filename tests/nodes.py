@@ -229,8 +229,13 @@ class Nodes:
     def __init__(self, keeper):
         self._keeper = keeper
 
-    def add(self, cpus=1, **environment):
-        print("add", json.dumps({"num_cpus": cpus, "env_vars": environment}), file=self._keeper.stdin, flush=True)
+    def add(self, cpus=1, gpus=None, **environment):
+        print(
+            "add",
+            json.dumps({"num_cpus": cpus, "num_gpus": gpus, "env_vars": environment}),
+            file=self._keeper.stdin,
+            flush=True,
+        )
         return _reply(self._keeper)
 
     def raylet(self, node):

@@ -71,7 +71,7 @@ def test_the_answer_quotes_the_other_half_once_and_names_the_benchmark_that_fell
     _, storage, results, _ = raced
     found = answer(store := Store(str(storage)), Plan.load(store, "tiny"), results)
     text, point = found.lines()[0], found.point
-    assert text.count("general by") == 1 and f"general by {point.general.rest_delta.value:+.1f}" in text
+    assert text.count("general score by") == 1 and f"general score by {point.general.rest_delta.value:+.1f}" in text
     rows = {x["benchmark"]: x for x in as_tables([results])["benchmarks"].to_pylist() if x["point"] == point.point}
     assert rows["letters"]["delta_hi"] < 0 and f"falls on letters by {rows['letters']['delta']:+.1f}" in text
     assert "facts by" not in text and shlex.split(found.command)[4] == repr(point.alpha)

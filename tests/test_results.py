@@ -127,7 +127,7 @@ def test_report_mends_a_damaged_mlflow_database_and_keeps_the_old_one(described,
     assert "`arena-ray report` makes it anew" in cli("ui", "--storage", "store")[1]
     status, said = cli("report", "tiny", "--storage", "store")
     assert status == 0 and "was damaged" in said and "was not written" not in said
-    assert sqlite3.connect("store/mlflow.db").execute("SELECT count(*) FROM runs").fetchone() == (4,)
+    assert sqlite3.connect("store/mlflow.db").execute("SELECT count(*) FROM runs").fetchone() == (4 + 2,)
     assert [path.stat().st_size for path in Path("store").glob("mlflow.damaged-*.db")] == [14000]
 
 

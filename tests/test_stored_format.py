@@ -67,13 +67,13 @@ def test_ui_serves_it_and_a_report_can_be_written_to_that_server(old, cli, monke
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             address = re.search(r"http://127.0.0.1:\d+", server.stdout.readline())[0]
-            assert f"the points of tiny: {address}/#/experiments/1/runs" in server.stdout.readline()
+            assert f"the points of tiny: {address}/#/experiments/2/runs" in server.stdout.readline()
             monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "7")  # it is still starting
             (client := MlflowClient(address)).rename_experiment("1", "embedded")
             monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
             status, said = cli("report", "tiny", "--storage", old / "store")
             assert status == 0 and f"MLflow: {address}" in said and "warning" not in said
-            assert len(client.search_runs(["1"])) == len(client.search_runs(["2"])) == 1 + 3 + 10
+            assert len(client.search_runs(["1"])) == len(client.search_runs(["3"])) == 1 + 3 + 10
         finally:
             nodes.kill([*server.children(recursive=True), server])
 

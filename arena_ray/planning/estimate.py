@@ -216,9 +216,9 @@ def _priced(
     lessons = finder.sweep.lessons
     trained += steps * getattr(train, "anchor_rows", 0) * (lessons.prompt_tokens + lessons.reply_tokens)
     parameters = finder.layout(trial.model).parameters
-    hours_to_generate = 2 * parameters / rates.generation_flops / 3600
-    hours_to_train = candidate.method.flops_per_weight * parameters / rates.training_flops / 3600
-    training, scoring = trained * hours_to_train + sampled * hours_to_generate, replies * hours_to_generate
+    training = rates.hours_to_train(trained, parameters, candidate.method.flops_per_weight)
+    training += rates.hours_to_generate(sampled, parameters)
+    scoring = rates.hours_to_generate(replies, parameters)
     return replace(
         trial,
         steps=steps,

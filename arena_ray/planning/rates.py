@@ -21,6 +21,12 @@ class Rates:
         stored = store.read_json(_name(sweep, train_dtype))
         return cls(**stored["rates"]) if stored else cls()
 
+    def hours_to_train(self, tokens: float, parameters: int, flops_per_weight: float) -> float:
+        return tokens * flops_per_weight * parameters / self.training_flops / 3600
+
+    def hours_to_generate(self, tokens: float, parameters: int) -> float:
+        return tokens * 2 * parameters / self.generation_flops / 3600
+
     def __str__(self) -> str:
         training, generation = self.training_flops / 1e12, self.generation_flops / 1e12
         return f"a slot trains at {training:.3g} TFLOP/s and generates at {generation:.3g} TFLOP/s: {self.origin}"

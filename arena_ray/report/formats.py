@@ -22,6 +22,8 @@ class Table:
     """The rows to set in bold."""
     name_columns: int = 2
     """So many of the first columns say what a row is."""
+    words: dict[str, str] = field(default_factory=dict)
+    """What the page writes for a heading or a row's name. The files, which programs read, keep the short one."""
 
     def files(self) -> dict[str, bytes]:
         return {"csv": self._csv().encode(), "md": self._markdown().encode(), "tex": self._latex().encode()}

@@ -62,8 +62,7 @@ def predictors(results: ArenaResults) -> Table | None:
         return None
     found.sort(key=lambda entry: -abs(entry[1]))
     rows = [
-        [words, f"{rho:+z.2f}", f"[{low:+z.2f}, {high:+z.2f}]", str(points), column]
-        for (words, column), rho, low, high, points in found
+        [name, f"{rho:+z.2f}", f"[{lo:+z.2f}, {hi:+z.2f}]", str(points)] for (_, name), rho, lo, hi, points in found
     ]
     note = "Spearman's correlation with the loss of general score: +1 means that more of the measure always "
     note += "came with more forgetting. "
@@ -72,5 +71,5 @@ def predictors(results: ArenaResults) -> Table | None:
     else:
         note += "Every interval includes zero, so these points are too few, or too alike, to conclude from. "
     note += f"Points of one trial are not independent, so the intervals are optimistic. {tasks(results.arena)}"
-    header = ["measure", "correlation", "95%", "points", "column"]
-    return Table("predictors", "What predicts forgetting", header, rows, note, name_columns=1)
+    header, named = ["measure", "correlation", "95%", "points"], {name: words for (words, name), *_ in found}
+    return Table("predictors", "What predicts forgetting", header, rows, note, name_columns=1, words=named)

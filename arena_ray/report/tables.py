@@ -64,9 +64,9 @@ def _pair(target: float, general: float, form: str = ".0f") -> str:
     return " / ".join(filter(None, (number(target, form), number(general, form))))
 
 
-def _titled(column: str) -> str:
+def _spelt_out(header: list[str]) -> dict[str, str]:
     """The paper's "math general" is the general score after tuning on mathematics."""
-    return re.sub(r"(\S+) general$", r"general, after tuning on \1", column)
+    return {column: re.sub(r"(\S+) general$", r"general, after tuning on \1", column) for column in header}
 
 
 def _wide(
@@ -90,7 +90,7 @@ def _wide(
             header.append(f"{model}parameters")
             for cells, key in zip(rows, labels, strict=True):
                 cells.append(count(by_label[key].trainable_params) if key in by_label else "")
-        header += [_titled(f"{model}{results.arena.domain} {role}") for role in ROLES]
+        header += [f"{model}{results.arena.domain} {role}" for role in ROLES]
         for cells, key in zip(rows, labels, strict=True):
             cells += [
                 _with_change(by_label[key].score(role), by_label[key].partial) if key in by_label else ""
@@ -99,7 +99,7 @@ def _wide(
     note = f"Percent on every question, with the change from the base, as in the paper's Table {name[-1]}. "
     note += "* On the first questions only, as a race stopped it. " * any(x.partial for rows in chosen for x in rows)
     note += " ".join(tasks(results.arena) for results in arenas)
-    return Table(name, title, header, rows, note)
+    return Table(name, title, header, rows, note, words=_spelt_out(header))
 
 
 def table2(arenas: Sequence[ArenaResults]) -> Table | None:
@@ -126,7 +126,7 @@ def published(table: str, algorithms: set[str]) -> Iterator[Table]:
         rows = [row for row in rows if header[1] != "training" or row[1].lower() in ("", *algorithms)]
         source = "the project page of PEFT-Arena (arXiv 2605.28819)" if "later" in name else "Huang et al., PEFT-Arena"
         note = f"From {source}: one seed, on their models and the full benchmarks. Not measured here."
-        yield Table(f"published_{name}", title, list(map(_titled, header)), rows, note)
+        yield Table(f"published_{name}", title, header, rows, note, words=_spelt_out(header))
 
 
 def fronts(results: ArenaResults) -> Table:

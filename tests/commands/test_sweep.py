@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,8 +17,9 @@ import ray
 from mlflow import MlflowClient
 
 import nodes
+import pages
 import tiny
-from arena_ray import export, load_results, run_sweep
+from arena_ray import export, load_results, rewind, run_sweep
 from arena_ray.planning.plan import Plan
 from arena_ray.report.answer import export_command
 from arena_ray.scoring.results import as_tables, collect
@@ -78,6 +80,7 @@ def test_every_point_is_scored_once_against_one_base(swept):
         )
         assert row["pareto"] != beaten
     assert sum(row["chosen"] for row in rows) == 3 and sum(row["recommended"] for row in rows) == 1
+    assert not {"progress.json", "starting.json"} & set(os.listdir(swept[0] / "store/sweeps/tiny"))
     assert not [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 
 
@@ -156,28 +159,17 @@ def test_a_second_run_and_a_report_compute_nothing_and_add_no_mlflow_run(swept, 
     )
 
 
-def test_the_page_renders_offline_and_text_stays_text(swept):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    out, troubles = swept[0] / "store/sweeps/tiny", []
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium).new_page()
-        for event in ("pageerror", "console", "requestfailed"):
-            page.on(event, lambda trouble: troubles.append(trouble))
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or troubles.append(request.url))
-        page.goto((out / "report.html").as_uri())
-        assert not troubles and page.evaluate("window.hit") is None
-        assert (
-            HOSTILE in page.inner_text("table")
-            and HOSTILE in page.inner_text(".lost")
-            and "were cut off" in page.inner_text(".answer")
-        )
-        assert (
-            page.evaluate("[...document.images].filter(image => image.naturalWidth).length")
-            == len(list(out.glob("figures/*.pdf")))
-            == 9
-        )
+def test_the_page_renders_offline_and_text_stays_text(swept, browser):
+    out = swept[0] / "store/sweeps/tiny"
+    with pages.opened(browser, out / "report.html") as page:
+        pages.draw_everything(page)
+        assert page.locator("figure").count() == len(list(out.glob("figures/*.pdf"))) == 12
+        page.get_by_role("button", name="The one that forgot most").click()
+        for part in ("[data-name=points]", ".lead .key", ".flips.lost"):
+            assert HOSTILE in page.locator(part).first.inner_text()
+        assert "were cut off" in page.inner_text(".remarks")
+        assert HOSTILE in " ".join(pages.tooltips(page, ".lead"))
+        assert page.evaluate("window.hit") is None
     assert list(
         {row[0] for row in csv.reader((out / "tables/points.csv").read_text().splitlines()) if "script" in row[0]}
     ) == ["'" + HOSTILE]
@@ -221,6 +213,7 @@ def test_a_diverged_trial_and_a_dead_mlflow_do_not_stop_the_rest_on_s3(cluster, 
     Path("tiny.yaml").write_text(json.dumps(described))
     status, said = cli("sweep", "tiny.yaml", "--storage", s3)
     assert status == 1 and "MLflow was not written" in said, said
+    assert "training: 1 of 1 trials (100%)" in said and re.search(r"scoring: (\d+) of \1 answers \(100%\)\n", said)
     start, *failed, part, whole = load_results("tiny", storage=s3).to_pylist()
     assert all(row["status"] == "failed" and "diverged at update" in row["error"] for row in failed)
     assert start["target"] == 0 < part["target"] < whole["target"] == pytest.approx(100)
@@ -298,6 +291,9 @@ def test_rewind_races_confirms_and_exports(swept, base, cli, tmp_path):
     (best,) = [row for row in rows if row["recommended"]]
     assert len(rows) == 13 and any(row["partial"] for row in rows) and not best["partial"]
     assert best["general_select_delta"] >= -60 and Path("out/report.html").exists()
+    settings = {"max_drop": 60, "dtype": "float16", "overrides": {"eval.shard_size": 4}}
+    assert rewind(checkpoint, "again", general=Path("chats.jsonl"), **settings).to_pylist() == rows
+    assert tiny.logits(tiny.stock("again")).equal(tiny.logits(tiny.stock("out")))
     expected = tiny.stock(export(checkpoint, "expected", alpha=best["alpha"], dtype="float16"))
     assert tiny.logits(tiny.stock("out")).equal(tiny.logits(expected))
     status, said = cli(

@@ -1,6 +1,8 @@
 import random
+import threading
 
 import peft
+import pyarrow.fs
 import pytest
 import torch
 
@@ -247,3 +249,27 @@ def test_one_of_our_checkpoints_refuses_another_base(base, tmp_path):
     loop.train(job, quietly)
     with pytest.raises(InputError, match="does not hold the weights"):
         Checkpoint.open(job.checkpoint().source.location, str(tiny.save_model(tmp_path / "other", seed=5))).verify()
+
+
+def test_steps_go_on_while_a_state_is_uploaded_and_a_run_resumes_from_it(base, tmp_path, s3, monkeypatch):
+    """The upload of the fourth step's state cannot end before the sixth step has."""
+    described = tiny.sweep(base, tmp_path)
+    (job,), (unbroken,) = (tiny.jobs(described, x, "train.checkpoint_every=4") for x in (s3, tmp_path / "unbroken"))
+    sixth, copy, steps = threading.Event(), pyarrow.fs.copy_files, []
+
+    def held_copy(*arguments, **options):
+        assert sixth.wait(60)
+        copy(*arguments, **options)
+
+    def stop_at_the_sixth(step, *_):
+        if step == 6:
+            sixth.set()
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(pyarrow.fs, "copy_files", held_copy)
+    with pytest.raises(KeyboardInterrupt):
+        loop.train(job, stop_at_the_sixth)
+    loop.train(job, lambda step, *_: steps.append(step))
+    loop.train(unbroken, lambda *_: None)
+    assert steps == list(range(5, 13)) and not job.store.sizes("resume")
+    assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(unbroken.checkpoint())) < 1e-6

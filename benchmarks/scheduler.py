@@ -1,0 +1,127 @@
+"""The real scheduler on the shape of `table2_sft`: four nodes that declare eight GPUs each, and work that sleeps.
+
+It takes about 25 minutes, in which the processor is mostly idle. Ray's own delays are real, and so count sixtyfold.
+"""
+
+import json
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import ray
+from huggingface_hub.constants import HF_HOME
+
+import nodes
+from arena_ray.cluster import execution
+from arena_ray.cluster.capacity import Slot
+from arena_ray.cluster.connection import connect
+from arena_ray.cluster.workers import run_on_workers
+from arena_ray.config import grid
+from arena_ray.config.loading import load_config
+from arena_ray.events import Failed
+from arena_ray.planning.estimate import REPLY_SHARE
+from arena_ray.planning.plan import Arena, Point, Trial
+from arena_ray.planning.rates import Rates
+from arena_ray.store.files import Store
+from arena_ray.tasks.catalog import BENCHMARKS, SIZES
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.work import missing
+from benchmarks import inputs, stand_ins
+from benchmarks.stand_ins import SPEED, Model, NoGrading, SleepingGeneration, SleepingTraining
+
+NODES, GPUS = 4, 8
+PARAMETERS = {"Qwen/Qwen2.5-7B": 7.6e9, "meta-llama/Llama-3.2-3B-Instruct": 3.2e9}
+TRAINING_TOKENS = {"math": 780 * 256 * 4000, "medical": 364 * 256 * 2000}  # steps x rows x an assumed length
+UNLISTED_SIZE = 700  # assumed, for the four medical benchmarks whose size the catalogue does not have
+MEMORY_BYTES_A_SECOND, DISK_BYTES_A_SECOND = 2.5e12, 1e9
+
+
+def measured_starts(store):
+    """Seconds from asking for a Ray Train job, or for a vLLM engine of the 135M model, until it can work."""
+    source, seconds = inputs.source(), {}
+
+    def load_the_model():
+        import peft  # noqa: F401
+
+        EngineSpec("transformers", "float32", source, True, 1024).start()
+
+    def start_vllm():
+        EngineSpec("vllm", "float32", source, True, 1024).start()
+
+    starts = {
+        "job": lambda: run_on_workers(load_the_model, store, Slot(1, 0), 1, {}),
+        "engine": lambda: ray.get(ray.remote(max_calls=1)(start_vllm).remote()),
+    }
+    for name, start in starts.items():
+        started = time.perf_counter()
+        start()
+        seconds[name] = time.perf_counter() - started
+    return seconds
+
+
+def shape(sweep, starts):
+    """The bases and the trials, and the GPU-hours that `plan` reckons for those trials."""
+    rates, models, bases, trials, planned = Rates(), {}, {}, [], 0.0
+    for name, count in PARAMETERS.items():
+        step, load = (2 * count / speed for speed in (MEMORY_BYTES_A_SECOND, DISK_BYTES_A_SECOND))
+        models[name] = Model(name, 3600 * rates.hours_to_generate(1, count), step, load, starts["engine"] + load)
+    for number, candidate in enumerate(grid.candidates(sweep)):
+        model, domain, key = models[candidate.subject.model], candidate.subject.domain, f"trial-{number}"
+        names = [benchmark.name for benchmark in (*sweep.domains[domain].target, *sweep.general)]
+        if (model, domain) not in bases:
+            base = f"base-{number}"
+            work = gradings(model, base, names, sweep.eval.shard_size)
+            bases[model, domain] = Arena.model_construct(key=base, base=point(base), work=work)
+        work, count = gradings(model, key, names, sweep.eval.shard_size), PARAMETERS[model.name]
+        hours = rates.hours_to_train(TRAINING_TOKENS[domain], count, candidate.method.flops_per_weight)
+        training = SleepingTraining(key, 3600 * hours, starts["job"] + model.seconds_to_load)
+        trials.append(Trial.model_construct(key=key, points=[point(key)], work=(training, *work)))
+        limits = sum(x.generation.questions * x.generation.division.tokens_each for x in work)
+        planned += hours + rates.hours_to_generate(REPLY_SHARE * limits, count)
+    return list(bases.values()), trials, planned
+
+
+def point(key):
+    return Point(key=key, label=key, variant="interpolate")
+
+
+def gradings(model, key, benchmarks, shard_size):
+    found = []
+    for name in benchmarks:
+        entry, size = BENCHMARKS[name], SIZES.get(name, UNLISTED_SIZE)
+        for start in range(0, size, shard_size):
+            asked = min(shard_size, size - start), entry.samples, entry.max_tokens
+            found.append(NoGrading(SleepingGeneration(model, key, f"{name}-{start}", *asked)))
+    return tuple(found)
+
+
+def run(rounds):
+    sweep, events = load_config("table2_sft", "paper").sweep, []
+    with tempfile.TemporaryDirectory() as folder, nodes.cluster(Path(folder)) as (cluster, _):
+        for _ in range(NODES):
+            cluster.add(GPUS * int(sweep.resources.cpus), gpus=GPUS, HF_HOME=HF_HOME)
+        (store := Store(f"{folder}/store")).create()
+        with connect():
+            starts = measured_starts(store)
+            bases, trials, planned = shape(sweep, starts)
+
+            def fit(training, slot, resources, *_):
+                stand_ins.fit(training, store, slot, resources)
+
+            slot = Slot(sweep.resources.cpus, 1)
+            with execution.start(store, slot, sweep.resources, events.append, fit) as running:
+                running.train_and_score(trials, bases)
+                running.wait()
+        assert not [x for x in events if isinstance(x, Failed)] and not missing(
+            store, [y for x in trials for y in x.work]
+        )
+        log = [json.loads(store.read(name)) for name in store.sizes("log")]
+    held, useful = Counter(), sum(useful for _, _, useful, _ in log) / 3600
+    for kind, seconds, _, _ in log:
+        held[kind] += seconds / 3600
+    ends = [end for *_, end in log]
+    hours = NODES * GPUS * (max(ends) - min(ends)) * SPEED / 3600
+    figures = {"ratio": (held["training"] + held["generation"]) / hours, "share_at_full_rate": useful / hours}
+    figures |= {"gpu_hours": hours, "planned_gpu_hours": planned, "held_gpu_hours": dict(held), "start_seconds": starts}
+    return {"cluster_busy_share": figures}

@@ -1,0 +1,105 @@
+"""A sweep that is under way, as other processes see it, and the tables that are made on request."""
+
+import json
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+import arena_ray
+import tiny
+from arena_ray import InputError, load_results
+from arena_ray.events import Answered, Failed, Stepped
+from arena_ray.report import tally
+from arena_ray.report.progress import LiveProgress
+from arena_ray.report.tally import Heartbeat, Tally
+from arena_ray.report.terminal import Terminal
+from arena_ray.training import loop
+
+
+@pytest.fixture
+def halfway(base, tmp_path, monkeypatch):
+    """Of three trials, the first is scored, the second is only trained, and the third has saved its fourth step."""
+    monkeypatch.chdir(tmp_path)
+    described = tiny.sweep(base, tmp_path, methods=[{"name": "lora", "rank": [2, 3, 4]}])
+    store, plan = tiny.prepared(described, "arena-results", "train.checkpoint_every=4")
+    plan.save(store)
+    first, second, third = plan.trials
+    tiny.finish(store, [*plan.arenas[0].work, *first.work, *second.trainings])
+    with pytest.raises(ZeroDivisionError):
+        loop.train(third.trainings[0].job, lambda step, *_: 1 / (6 - step))
+    return store, plan
+
+
+def test_the_time_left_follows_the_pace_so_far(monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(tally.time, "monotonic", lambda: now[0])
+    counts = Tally()
+    for trial in "abc":
+        counts.expect(trial, True, {f"{trial}1": 100, f"{trial}2": 100})
+    assert list(map(str, counts.stages())) == ["training: 0 of 3 trials (0%)", "scoring: 0 of 600 answers (0%)"]
+    for step in range(1, 11):  # a minute to start, and then six seconds a step
+        now[0] = 154 + 6 * step
+        counts.count(Stepped("a", step, 10, {"loss": 1}))
+    now[0] = 214
+    for event in (Answered("a1"), Answered("a1"), Answered("stored long ago"), Failed("c", "it diverged")):
+        counts.count(event)
+    training, scoring = counts.stages()
+    assert str(training) == "training: 1 of 2 trials (50%), about 60 s left"
+    assert str(scoring) == "scoring: 100 of 400 answers (25%), about 6 min left"
+
+
+def test_status_gives_the_drivers_progress_and_the_front_so_far(halfway, cli, monkeypatch):
+    store, plan = halfway
+    (counts := Tally()).expect(plan.trials[2].key, True, {"a shard": 24})
+    counts.count(Stepped(plan.trials[2].key, 6, 12, {"loss": 1}))
+    with pytest.raises(KeyboardInterrupt), LiveProgress(store, "tiny", Terminal(), counts):
+        status, said = cli("status", "tiny")
+        assert status == 0 and "tiny is running" in said and said.count("training: 0 of 1 trials (50%)") == 2
+        assert "2 of 3 trials trained, 2 of 6 points scored" in said and "4 points still to score" in said
+        front = said.partition("the front so far")[2].partition("Recommended")[0]
+        assert front.count(" yes ") == sum(load_results("tiny")["pareto"].to_pylist()) and "rank=2" in front
+        assert " running " in cli("list")[1] and "is running: stop it first" in cli("clean", "tiny", "--yes")[1]
+        raise KeyboardInterrupt
+    assert "tiny stopped" in cli("status", "tiny")[1] and " stopped " in cli("list")[1]
+    Heartbeat([], at=0).save(store, "tiny")  # a driver that was killed says nothing
+    assert "tiny stopped" in cli("status", "tiny")[1]
+    assert "did you mean 'tiny'" in cli("status", "tinny")[1]
+
+
+def test_report_and_load_results_give_what_there_is_and_never_an_earlier_report(halfway, cli):
+    store, plan = halfway
+    Heartbeat([]).save(store, "tiny")
+    assert load_results("tiny")["status"].to_pylist() == ["ok"] * 3 + ["pending"] * 4
+    status, said = cli("report", "tiny")
+    assert status == 0 and "lora rank=3: not scored yet" in said and "lora rank=4: not trained yet" in said
+    tiny.finish(store, plan.trials[1].work)
+    assert load_results("tiny")["status"].to_pylist() == ["ok"] * 5 + ["pending"] * 2
+
+
+def test_the_replies_add_up_to_the_scores_and_the_history_has_every_saved_step(halfway):
+    replies = load_results("tiny", table="replies").to_pylist()
+    scores = load_results("tiny", table="benchmarks").to_pylist()
+    assert len(replies) == 12 * len(scores) == 72
+    for row in scores:
+        own = [x for x in replies if (x["point"], x["benchmark"]) == (row["point"], row["benchmark"])]
+        assert [x["number"] for x in own] == list(range(12)) and own[0]["trial_label"] == row["trial_label"]
+        assert 100 * sum(x["correct"] for x in own) / 12 == pytest.approx(row["score"])
+    assert {x["question"] for x in replies if x["role"] == "target"} == {f"say {n}" for n in range(12)}
+    history = load_results("tiny", table="history").to_pylist()
+    assert [x["step"] for x in history] == [*range(1, 13), *range(1, 13), *range(1, 5)]
+    manifest = json.loads(Path(load_results("tiny")["checkpoint"][1].as_py(), "arena.json").read_text())
+    assert [x["loss"] for x in history if x["trial_label"] == "lora rank=2"] == [x["loss"] for x in manifest["history"]]
+    with pytest.raises(InputError, match="did you mean 'replies'"):
+        load_results("tiny", table="reply")
+
+
+def test_plan_and_score_from_python_are_their_commands(base, tmp_path, cli):
+    Path("tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path)))
+    assert arena_ray.plan("tiny.yaml", overrides={"seed": [0, 1]}) == json.loads(
+        cli("plan", "tiny.yaml", "--set=seed=[0, 1]", "--json")[1]
+    )
+    rows = tiny.write_rows("rows.jsonl", [{"response": reply, "answer": "a"} for reply in "aab"])
+    assert arena_ray.score("exact", rows) == json.loads(cli("score", "exact", rows)[1])
+    assert arena_ray.score("exact", rows)["accuracy"] == pytest.approx(200 / 3)
+    assert cli("--version") == (0, f"arena-ray {version('arena-ray')}\n")

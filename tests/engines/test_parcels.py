@@ -1,0 +1,78 @@
+"""Shards are split and joined on their way to the engines, and what is stored stays the same."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+import tiny
+from arena_ray.cluster.backlog import GPU_PARCEL, Backlog, Order
+from arena_ray.work.generate import Generation
+from arena_ray.work.grade import Grading
+from arena_ray.work.work import Division
+
+
+def order(point, division):
+    return Order(SimpleNamespace(point=point, division=division), None)
+
+
+def backlog_of(orders):
+    backlog = Backlog(on_gpu=True)
+    for one in orders:
+        backlog.add(one.whole())
+    return backlog
+
+
+def parcels(backlog, engines):
+    found = []
+    while backlog:
+        found.append(backlog.take(None, engines))
+    return found
+
+
+def test_aime_is_split_among_idle_engines_and_small_shards_are_joined():
+    aime = backlog_of([order("a", Division(30, 16 * 8192, None))])
+    assert aime.engines_wanted == 8 and [len(part.questions) for (part,) in parcels(aime, 32)] == [4] * 7 + [2]
+    nq = backlog_of([order("a", Division(256, 50, None)) for _ in range(14)])
+    assert nq.engines_wanted == 1 and list(map(len, parcels(nq, 32))) == [14]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_question_is_served_once_in_a_parcel_of_one_point(seed):
+    draw = random.Random(seed)
+    divisions = [
+        draw.choice([None, Division(draw.randint(1, 256), draw.choice([50, 8192, 2**17]), draw.choice("xy"))])
+        for _ in range(30)
+    ]
+    orders = [order(draw.choice("abc"), division) for division in divisions]
+    backlog = backlog_of(orders)
+    served = parcels(backlog, draw.randint(1, 32))
+    for parcel in served:
+        works = [part.order.work for part in parcel]
+        assert len({(work.point, work.division and work.division.joins) for work in works}) == 1
+        if works[0].division:
+            assert sum(len(x.questions) * x.order.work.division.tokens_each for x in parcel) < GPU_PARCEL + 2**17
+        else:
+            assert len(parcel) == 1
+    for one in orders:
+        own = [part.questions for parcel in served for part in parcel if part.order is one]
+        assert own and [number for part in own for number in part] == list(one.whole().questions)
+    assert backlog.engines_wanted == 0
+
+
+def test_parts_of_several_shards_give_the_replies_of_whole_ones(base, tmp_path):
+    described = tiny.sweep(
+        base, tmp_path, target=[{"path": f"{tmp_path}/sevens.jsonl", "samples": 3, "temperature": 1}]
+    )
+    store, plan = tiny.prepared(described, tmp_path / "whole")
+    tiny.finish(store, plan.arenas[0].work)
+    other, _ = tiny.prepared(described, tmp_path / "in parts")
+    sampled, greedy = (grading.needs[0] for grading in tiny.pieces(plan.arenas[0], Grading))
+    with sampled.tools(other) as tools:
+        late, every = Generation.run_parts(other, tools, [(sampled, range(5, 12)), (greedy, range(12))])
+        (early,) = Generation.run_parts(other, tools, [(sampled, range(5))])
+    sampled.save(other, [early, late])
+    greedy.save(other, [every])
+    for work in (sampled, greedy):
+        whole, joined = (x.read_table(work.name).to_pydict() for x in (store, other))
+        assert joined.pop("mean_logprob") == pytest.approx(whole.pop("mean_logprob"), abs=1e-5) and joined == whole

@@ -1,0 +1,53 @@
+"""What a person sees in a browser."""
+
+from contextlib import contextmanager
+
+LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 844}
+
+
+@contextmanager
+def opened(browser, path, viewport=LAPTOP):
+    """A report, which must raise nothing and fetch nothing."""
+    page, troubles = browser.new_page(viewport=viewport), []
+    page.set_default_timeout(120_000)
+    for event in ("pageerror", "console", "requestfailed"):
+        page.on(event, lambda trouble: troubles.append(trouble))
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or troubles.append(request.url))
+    page.goto(path.as_uri())
+    page.wait_for_selector(".lead .main-svg")
+    yield page
+    page.close()
+    assert not troubles
+
+
+def draw_everything(page):
+    for plot in page.locator(".plot").all():
+        plot.scroll_into_view_if_needed()
+        plot.locator(".main-svg").first.wait_for()
+    page.evaluate("scrollTo(0, 0)")
+
+
+def marks(page, within):
+    """The centre of each mark of a plotly scatter plot, once each."""
+    page.locator(within).first.scroll_into_view_if_needed()
+    boxes = [mark.bounding_box() for mark in page.locator(f"{within} .scatterlayer .point").all()]
+    return sorted({(round(x["x"] + x["width"] / 2), round(x["y"] + x["height"] / 2)) for x in boxes})
+
+
+def tooltip_at(page, mark):
+    page.mouse.move(0, 0)
+    page.wait_for_selector(".hoverlayer .hovertext", state="detached")
+    page.wait_for_timeout(100)  # plotly ignores moves that come in quick succession
+    page.mouse.move(*mark)
+    page.wait_for_selector(".hoverlayer .hovertext")
+    return " ".join(page.locator(".hoverlayer .hovertext .line").all_text_contents())
+
+
+def tooltips(page, within):
+    return [tooltip_at(page, mark) for mark in marks(page, within)]
+
+
+def is_on_screen(page, locator):
+    box, size = locator.bounding_box(), page.viewport_size
+    fits_across = box["x"] >= 0 and box["x"] + box["width"] <= size["width"]
+    return fits_across and box["y"] >= 0 and box["y"] + box["height"] <= size["height"]
