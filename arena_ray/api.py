@@ -54,7 +54,8 @@ def plan(
     from arena_ray.planning.estimate import estimate
     from arena_ray.planning.finder import Finder
 
-    return asdict(estimate(Finder(_config(sweep, profile, overrides, data_dir)), open_store(_text(storage))))
+    found = estimate(Finder(_config(sweep, profile, overrides, data_dir)), open_store(_text(storage)))
+    return json.loads(json.dumps(asdict(found)))
 
 
 def rewind(

@@ -31,6 +31,8 @@ class Graded:
 class Failed:
     owner: str
     cause: str
+    work: tuple[str, ...] | None = None
+    """The names of the work that will not be done, if that is not all of the owner's."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from arena_ray import load_results, run_sweep
 from benchmarks import inputs
 
 KEPT = 0.95
-WEIGHTS = [0.1, 0.5]
+WEIGHTS = {"lora": [0.1, 0.5], "oft": [0.1, 0.5, 1.0]}
 SWEEP = {
     "data": {"path": "support/banking77/train.csv", "holdout": 300},
     "general": [{"name": "ifeval", "limit": 64, "max_tokens": 96}, {"name": "nq_open", "limit": 64, "max_tokens": 16}],
@@ -23,7 +23,13 @@ SWEEP = {
     "analysis": {"spectra": False},
 }
 PLAIN = SWEEP | {"name": "unanchored", "variants": [{"name": "interpolate", "alpha": [0.7, 0.8, 0.9, 1.0]}]}
-ANCHORED = SWEEP | {"name": "anchored", "train": SWEEP["train"] | {"anchor": {"kind": "kl", "weight": WEIGHTS}}}
+ANCHORED = SWEEP | {
+    "name": "anchored",
+    "methods": [
+        method | {"train": method["train"] | {"anchor": {"kind": "kl", "weight": WEIGHTS[method["name"]]}}}
+        for method in SWEEP["methods"]
+    ],
+}
 
 
 def points(sweep, storage):

@@ -9,7 +9,7 @@ LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 844}
 def opened(browser, path, viewport=LAPTOP):
     """A report, which must raise nothing and fetch nothing."""
     page, troubles = browser.new_page(viewport=viewport), []
-    page.set_default_timeout(120_000)
+    page.set_default_timeout(60_000)
     for event in ("pageerror", "console", "requestfailed"):
         page.on(event, lambda trouble: troubles.append(trouble))
     page.on("request", lambda request: request.url.startswith(("file:", "data:")) or troubles.append(request.url))

@@ -14,7 +14,7 @@ from arena_ray.cluster.capacity import Slot, fewest, find_slot, most_slots, on_t
 from arena_ray.cluster.pool import EnginePool
 from arena_ray.cluster.tasks import run_tasks
 from arena_ray.cluster.training import fit, workers_for
-from arena_ray.cluster.trial import Context, grade
+from arena_ray.cluster.trial import Context, grade, grade_if_trained
 from arena_ray.cluster.tuning import run_trials
 from arena_ray.config.schema import Resources
 from arena_ray.events import Event, Failed, Note
@@ -72,8 +72,7 @@ class Execution:
         def on_trained(trial: Trial) -> None:
             del untrained[trial.key]
             self._leave_room_for(len(untrained))
-            if not missing(store, trial.trainings):
-                self.score([trial])
+            self._scoring.append(_background(partial(grade_if_trained, trial, self._context)))
 
         self._leave_room_for(len(untrained))
         self.score([*bases, *(trial for trial in trials if trial.key not in untrained)])
@@ -103,7 +102,7 @@ class Execution:
             self._notify(Note(f"analysing: {len(work)} probes and spectra"))
         owners = {piece.name: owner for owner, piece in owned}
         for batch, failure in run_tasks(store, self._context.slot, work):
-            self._notify(Failed(owners[batch[0].name], f"analysis: {failure}"))
+            self._notify(Failed(owners[batch[0].name], f"analysis: {failure}", tuple(x.name for x in batch)))
 
     def grade_rounds(self, rounds: Iterator[Sequence[Trial]]) -> None:
         """The engines stay up between rounds."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, cast
 
@@ -36,6 +37,7 @@ class EnginePool:
     def __init__(self, store: Store, slot: Slot, resources: Resources, events: Queue) -> None:
         self._store, self._slot, self._events, self._most = store, slot, events, resources.engines
         self._graders = GradingPool(resources.graders, TIME_LIMIT)
+        self._gradings = ThreadPoolExecutor(resources.graders + 1)  # their own, so that no reply waits to be saved
         self._backlogs: dict[Hashable, Backlog] = defaultdict(lambda: Backlog(bool(slot.gpus)))
         self._engines: dict[asyncio.Task[None], Hashable] = {}
         self._placed: set[Any] = set()
@@ -85,7 +87,7 @@ class EnginePool:
                 await self._on_engines(work)
             else:
                 await asyncio.gather(*map(self._once, work.needs))
-                await asyncio.to_thread(work.run, self._store, self._graders)
+                await asyncio.wrap_future(self._gradings.submit(work.run, self._store, self._graders))
         if work.runs_on == "graders":
             await self._events.put_async(Answered(work.name))
 
@@ -146,6 +148,8 @@ class EnginePool:
         held = None
         while await self._has_work(backlog):
             parcel = backlog.take(held, len(self._placed))
+            if not (parcel := [part for part in parcel if not part.order.done.done()]):  # another part of it failed
+                continue
             held = parcel[0].order.work.point
             try:
                 tables = await actor.serve.remote([(part.order.work, part.questions) for part in parcel])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.util.queue import Queue
 
 from arena_ray.cluster.capacity import Slot
@@ -72,8 +73,22 @@ def grade(owners: Sequence[Arena | Trial], context: Context) -> None:
                 by_point[piece.point].append(piece)
         for point in owner.points if isinstance(owner, Trial) else [owner.base]:
             if point.key in by_point:
-                waiting[context.pool.finish.remote(by_point[point.key])] = owner.key, point
+                waiting[context.pool.finish.remote(by_point[point.key])] = owner.key, point, by_point[point.key]
     while waiting:
         (done,), _ = ray.wait(list(waiting))
-        (key, point), error = waiting.pop(done), ray.get(done)
-        context.events.put(Failed(key, f"{point.label}: {error}") if error else Graded(key, point.key))
+        key, point, work = waiting.pop(done)
+        try:
+            error = ray.get(done)
+        except RayError as failure:  # the pool itself is lost
+            error = root_cause(failure)
+        names = tuple(piece.name for piece in work)
+        context.events.put(Failed(key, f"{point.label}: {error}", names) if error else Graded(key, point.key))
+
+
+def grade_if_trained(trial: Trial, context: Context) -> None:
+    """One whose training failed has been reported."""
+    try:
+        if not missing(context.store, trial.trainings):
+            grade([trial], context)
+    except (OSError, ArenaError) as error:
+        context.events.put(Failed(trial.key, root_cause(error)))

@@ -12,28 +12,12 @@ from arena_ray.report.summaries import experiment_of
 from arena_ray.report.tally import Heartbeat
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
-from arena_ray.store.usage import Usage
-
-_KINDS = {
-    "sweeps": "its plan, report and tables",
-    "checkpoints": "checkpoints",
-    "resume": "states of unfinished training",
-    "generations": "replies",
-    "verdicts": "graded replies",
-    "probabilities": "probabilities of the right answers",
-    "probes": "probes",
-    "spectra": "spectra",
-    "questions": "copies of questions",
-    "examples": "tokenized training rows",
-    "lessons": "lessons of anchors and repairs",
-    "searches": "records of searches",
-    "bases": "decomposed base weights",
-}
+from arena_ray.store.usage import KINDS, Usage, is_starting
 
 
 def list_sweeps(store: Store) -> None:
     usage, terminal, rows = Usage(store), Terminal(), []
-    for sweep in usage.claims:
+    for sweep in filter(usage.of, usage.claims):
         plan = store.read_json(f"sweeps/{sweep}/sweep.json") or {"arenas": []}
         trials = [trial for arena in plan["arenas"] for trial in arena["trials"]]
         counts = len(trials), sum(len(trial["points"]) for trial in trials)
@@ -49,7 +33,9 @@ def list_sweeps(store: Store) -> None:
         terminal.say(f"{decimal(usage.bytes_of(unused))} belong to no sweep; `arena-ray clean` frees them")
 
 
-def _state(store: Store, sweep: str, has_errors: bool) -> str:
+def _state(store: Store, sweep: str, has_errors: bool = False) -> str:
+    if is_starting(store, sweep):
+        return "starting"
     if beat := Heartbeat.load(store, sweep):
         return "running" if beat.is_running else "stopped"
     if "results.parquet" not in store.names(f"sweeps/{sweep}"):
@@ -71,6 +57,8 @@ def clean(store: Store, sweep: str | None, confirmed: bool) -> None:
     if sweep:
         bin_experiments(store, [sweep, experiment_of(sweep)])
     terminal.say(f"freed {decimal(usage.bytes_of(files & still))}")
+    if sweep and (left := store.names(f"sweeps/{sweep}")):
+        terminal.say(f"kept, as the sweep did not write them: {', '.join(left)} in {store.address(f'sweeps/{sweep}')}")
 
 
 def _to_delete(store: Store, sweep: str | None) -> tuple[Usage, set[str]]:
@@ -81,7 +69,7 @@ def _to_delete(store: Store, sweep: str | None) -> tuple[Usage, set[str]]:
         return usage, usage.unused()
     if sweep not in usage.claims:
         raise store.unknown_sweep(sweep)
-    if (beat := Heartbeat.load(store, sweep)) and beat.is_running:
+    if _state(store, sweep) in ("starting", "running"):
         raise InputError(f"{sweep} is running: stop it first")
     return usage, usage.only_of(sweep)
 
@@ -90,7 +78,7 @@ def _summary(usage: Usage, files: set[str]) -> Table:
     by_kind = defaultdict(list)
     for file in files:
         by_kind[file.partition("/")[0]].append(file)
-    groups = {words: by_kind[kind] for kind, words in _KINDS.items() if kind in by_kind} | {"in all": list(files)}
+    groups = {words: by_kind[kind] for kind, (words, _) in KINDS.items() if kind in by_kind} | {"in all": list(files)}
     rows = [[words, f"{len(own):,}", decimal(usage.bytes_of(own))] for words, own in groups.items()]
     checkpoints = sorted({file.split("/")[1] for file in by_kind.get("checkpoints", ())})
     note = f"The checkpoints are: {', '.join(checkpoints)}" * bool(checkpoints)

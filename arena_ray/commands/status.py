@@ -10,10 +10,14 @@ from arena_ray.report.tally import Heartbeat, duration
 from arena_ray.report.terminal import Terminal
 from arena_ray.scoring.results import ArenaResults, collect
 from arena_ray.store.files import Store
+from arena_ray.store.usage import is_starting
 
 
 def run(name: str, store: Store) -> None:
-    plan, beat, terminal = Plan.require(store, name), Heartbeat.load(store, name), Terminal()
+    terminal = Terminal()
+    if is_starting(store, name):
+        return terminal.say(f"{name} is starting: it is reading its models and data")
+    plan, beat = Plan.require(store, name), Heartbeat.load(store, name)
     if beat and beat.is_running:
         terminal.say(f"{name} is running")
         for stage in beat.stages:

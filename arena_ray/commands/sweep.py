@@ -48,7 +48,7 @@ def compute(inputs: Inputs, store: Store, terminal: Terminal, stack: ExitStack) 
     search = Search(inputs, store, plan) if inputs.config.sweep.searches else None
     plan = search.plan if search else plan
     store.create()
-    plan.claim(store)
+    stack.enter_context(plan.claiming(store))
     lacking = missing(store, wanted(store, plan).work)
     if lacking or (search and search.trials_left):
         plan = _Run(inputs, store, plan, search, terminal).finish({piece.name for piece in lacking}, stack)
@@ -78,8 +78,9 @@ class _Run:
         with View(store, self._plan, terminal.say) as view, progress:
 
             def notify(event: Event) -> None:
-                if isinstance(event, Failed):
-                    self._errors.setdefault(event.owner, event.cause)
+                if isinstance(event, Failed) and event.owner not in self._errors:
+                    self._errors[event.owner] = event.cause
+                    self._with_errors().save(store)
                 progress.show(event, self._plan)
                 view.show(event, self._plan)
 
@@ -100,7 +101,10 @@ class _Run:
                     running.grade_rounds(self._rounds({piece.name for trial in trials for piece in trial.work}))
                 running.wait()
             self._tally.close()
-        return self._plan.model_copy(update={"errors": self._errors})
+        return self._with_errors()
+
+    def _with_errors(self) -> Plan:
+        return self._plan.model_copy(update={"errors": dict(self._errors)})
 
     def _prepare(self, lacking: set[str]) -> tuple[list[Arena], list[Trial]]:
         """Returns the arenas whose base is not scored, and the trials that are not."""
@@ -138,7 +142,7 @@ class _Run:
     def _suggestions(self, search: Search) -> Iterator[Trial]:
         for trial in search.new_trials():
             self._plan = search.plan
-            self._plan.save(self._store)
+            self._with_errors().save(self._store)
             self._preflight.prepare_trial(self._plan.arenas[0], trial)
             opened = opening(self._plan, self._plan.arenas[0], trial)
             self._expect(trial.key, missing(self._store, opened.work), was_suggested=True)
@@ -147,7 +151,7 @@ class _Run:
     def _rounds(self, tried: set[str]) -> Iterator[list[Trial]]:
         """The trials of each further round of the race, with the work that it wants of them. Each is tried once."""
         while True:
-            trials, plan = [], wanted(self._store, self._plan.model_copy(update={"errors": self._errors}))
+            trials, plan = [], wanted(self._store, self._with_errors())
             for trial in plan.trials:
                 untried = [x for x in trial.work if x.runs_on in ("graders", "engine") and x.name not in tried]
                 if (work := missing(self._store, untried)) and not missing(self._store, trial.trainings):

@@ -3,7 +3,10 @@
 All but the work is stored as `sweep.json`. With the store, that is all that scores and reports are made from.
 """
 
+import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, Literal, Self
 
@@ -194,9 +197,15 @@ class Plan(_Frozen):
         names = (name for piece in with_needs(self.work) for name in (piece.name, *piece.inputs))
         return sorted({*self.uses, *keys_in(" ".join(names))})
 
-    def claim(self, store: Store) -> None:
-        """Keep `clean` off its work until it is saved. Were it saved at once, a bad input would cost the last plan."""
-        store.write_json(f"sweeps/{self.name}/{CLAIM}", {"uses": self._keys_used()})
+    @contextmanager
+    def claiming(self, store: Store) -> Iterator[None]:
+        """Keep `clean` off all that it names until it is saved. Saved at once, a bad input would cost the last plan."""
+        uses, name = [*self._keys_used(), *keys_in(self.model_dump_json())], f"sweeps/{self.name}/{CLAIM}"
+        store.write_json(name, {"uses": uses, "at": time.time()})
+        try:
+            yield
+        finally:
+            store.remove_file(name)
 
     def save(self, store: Store) -> None:
         store.write_json(f"sweeps/{self.name}/sweep.json", self.model_dump(mode="json") | {"uses": self._keys_used()})

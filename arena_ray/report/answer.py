@@ -53,7 +53,7 @@ def answer(store: Store, plan: Plan, results: ArenaResults) -> Answer:
     row, (trial, _) = results.pooled_row(seeds), seeds[0]
     if not outcome.keeps_limits:
         headline = f"No point stays within {_limits(plan, results)}. The nearest is {full_name(row)}."
-        return Answer(headline, _meaning(row), _estimate(row))
+        return Answer(headline, _meaning(row), _estimate(row), caveats=list(_caveats(plan, results, row)))
     found = Answer(
         headline=f"Recommended: {full_name(row)}.",
         meaning=_meaning(row),

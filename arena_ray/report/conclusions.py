@@ -84,4 +84,4 @@ def of_training(curves: Mapping[str, tuple[str, Sequence[float]]]) -> str:
         return (
             f"The last quarter of the steps is no better than the first for {listed(stuck)}: check its learning rate."
         )
-    return "Every trial learned: the last quarter of its steps is better than the first."
+    return "Every run shown has learned: the last quarter of its steps is better than the first."

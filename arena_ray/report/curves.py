@@ -139,10 +139,10 @@ class Curves:
     def _trajectories(self) -> Chart:
         panels = []
         for trial in list(dict.fromkeys(row.trial for row in self._tuned if not row.final))[:MAX_PANELS]:
-            by_step = {row.step or 0: row for row in self._tuned if row.trial == trial and row.alpha == 1}
-            steps = sorted(by_step)
+            by_step = {(row.final, row.step): row for row in self._tuned if row.trial == trial and row.alpha == 1}
+            rows = [by_step[step] for step in sorted(by_step)]
             trained = Pen("training, by step", marker="square", line="dash")
-            series = [self._in_plane([self._base, *map(by_step.__getitem__, steps)], trained, ["", *map(str, steps)])]
+            series = [self._in_plane([self._base, *rows], trained, ["", *(str(x.step or "final") for x in rows)])]
             for line in (line for line in self._lines if line[0] == trial):
                 pen = self._pen(*line)
                 series.append(self._in_plane(self._lines[line], replace(pen, label=f"by alpha, {pen.label}")))

@@ -15,6 +15,7 @@ from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PooledRow
 from arena_ray.scoring.scorer import mean_of
 from arena_ray.store.files import Store
+from arena_ray.tasks.graders.harness import HARNESS
 from arena_ray.tasks.graders.inference import LIKELIHOOD
 
 SHOWN_LOST, SHOWN_GAINED = 3, 2
@@ -44,6 +45,8 @@ class Flip:
     gold: str | None
     before: Excerpt
     after: Excerpt
+    verdicts: tuple[str, str]
+    """On the reply before and on the one after."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,9 @@ def changes_by_point(store: Store, results: ArenaResults, shard_size: int) -> li
                 return None
             numbers = np.flatnonzero(sign * moved >= FLIP).tolist()
             replies = [reply for key in keys for reply in stored.of(key, benchmark, numbers[:most])]
-            return Flips(len(numbers), [_flip(x, sign, replies_of_base(name), replies) for x in numbers[:most]])
+            return Flips(
+                len(numbers), [_flip(x, sign, benchmark.grader, replies_of_base(name), replies) for x in numbers[:most]]
+            )
 
         return BenchmarkChange(
             name=name,
@@ -108,17 +113,30 @@ def changes_by_point(store: Store, results: ArenaResults, shard_size: int) -> li
     return store.each(changes, results.pooled)
 
 
-def _flip(number: int, sign: int, of_base: Sequence[GradedReply], of_point: Sequence[GradedReply]) -> Flip:
+def _flip(number: int, sign: int, grader: str, of_base: Sequence[GradedReply], of_point: Sequence[GradedReply]) -> Flip:
     """Of several samples or seeds, those that show the change."""
     before = min((reply for reply in of_base if reply.number == number), key=lambda reply: sign * reply.score)
     after = max((reply for reply in of_point if reply.number == number), key=lambda reply: sign * reply.score)
-    gold = before.gold and Excerpt.of(_in_words(before.gold)).text
-    return Flip(Excerpt.of(before.question), gold, *(Excerpt.of(x.response, x.truncated) for x in (before, after)))
+    return Flip(
+        question=Excerpt.of(before.question),
+        gold=before.gold and Excerpt.of(_in_words(before.gold, grader)).text,
+        before=Excerpt.of(before.response, before.truncated),
+        after=Excerpt.of(after.response, after.truncated),
+        verdicts=(_verdict(before), _verdict(after)),
+    )
 
 
-def _in_words(gold: str) -> str:
-    """Several right answers are stored as a JSON list."""
+def _verdict(reply: GradedReply) -> str:
+    if reply.error:
+        return "not graded"
+    return "right" if reply.correct else f"{reply.score:.0%} right" if reply.score > 0 else "wrong"
+
+
+def _in_words(gold: str, grader: str) -> str:
+    """Several right answers, or a harness's right options, are stored as a JSON list."""
     with suppress(ValueError, TypeError):
-        if gold.startswith('["'):
+        if grader.startswith(f"{HARNESS} "):
+            return " or ".join(f"option {place}" for place in json.loads(gold))
+        if grader in ("nq", "exact") and gold.startswith('["'):
             return " or ".join(json.loads(gold))
     return gold

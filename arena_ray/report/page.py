@@ -17,6 +17,7 @@ from arena_ray.report.chart import Chart
 from arena_ray.report.forgetting import BenchmarkChange
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import full_name, interval, number, tasks
+from arena_ray.scoring.lookup import POOLED
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PooledRow
 from arena_ray.store.files import Store
@@ -84,7 +85,8 @@ def _described(row: PooledRow) -> dict[str, Any]:
         scores += [f"{role} {number(score.value)}{change}"] if number(score.value) else []
     scores += [f"on its first {row.questions} questions"] * row.partial
     scores += [f"mean of {row.seeds} seeds"] * (row.seeds > 1)
-    return {"name": full_name(row), "scores": scores, "key": row.point, "front": row.pareto, "contender": row.contender}
+    words = f"{row.trial} {row.point} {POOLED}"  # by which `compare` finds it
+    return {"name": full_name(row), "scores": scores, "words": words, "front": row.pareto, "contender": row.contender}
 
 
 def _plain(value: Any) -> Any:

@@ -66,7 +66,8 @@ def charts(rows: Sequence[SpectrumRow]) -> Iterator[Chart]:
         yield _by_layer(trials, own_pens)
     if rotations := {key: own for key, own in trials.items() if own[0].spectrum.orthogonality_error is not None}:
         yield _alignment(rotations, own_pens)
-    every_step = {key: own for key, own in _by_trial(rows, final=False).items() if key in own_pens}
+    numbered = [row for row in rows if row.step]  # the last checkpoint of a run from elsewhere has no step
+    every_step = {key: own for key, own in _by_trial(numbered, final=False).items() if key in own_pens}
     if stepped := {key: own for key, own in every_step.items() if len({row.step for row in own}) > 1}:
         yield _by_step(stepped, own_pens)
 
@@ -178,7 +179,7 @@ def _by_step(trials: ByTrial, pens: Pens) -> Chart:
     growth = (
         (key, one.y[-1] / one.y[0] if one.y[0] else inf) for key, one in zip(trials, panels[0].series, strict=True)
     )
-    conclusion = _extremes("The last checkpoint's strength, as a multiple of the first's,", growth, pens)
+    conclusion = _extremes("The last strength shown, as a multiple of the first,", growth, pens)
     shows = "Means over the weights, at each checkpoint."
     return Chart("spectra_over_steps", "Spectra during training", shows, conclusion, panels, (4.8, 2.5), 2)
 

@@ -96,6 +96,8 @@ class Tally:
                     self._trained[owner] = step / steps
                 case Answered(name) if name in self._asked:
                     self._answered += self._asked.pop(name)[1]
+                case Failed(work=tuple(names)):
+                    self._asked = {name: asked for name, asked in self._asked.items() if name not in names}
                 case Failed(owner):  # what it had left will not be done
                     self._asked = {name: asked for name, asked in self._asked.items() if asked[0] != owner}
                     if self._trained.get(owner) != 1:

@@ -20,6 +20,7 @@ from arena_ray.planning.plan import ROLES, Arena, Plan, Trial
 from arena_ray.report import summaries
 from arena_ray.report.database import database, follow_store, is_damaged
 from arena_ray.report.naming import point_name, trial_name
+from arena_ray.report.tally import Heartbeat
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.store.columns import columns_of, to_table
@@ -119,6 +120,8 @@ class View:
         tables = {"front.json": front.select(_FRONT).to_pydict()}
         runs = [replace(self._parent, status=status, files=shown, tables=tables)]
         runs += [run for results in arenas for run in _runs(results)]
+        if (beat := Heartbeat.load(self._store, self._name)) and beat.is_running:
+            runs = [replace(run, status="RUNNING") if run.status == "KILLED" else run for run in runs]
         self._submit(lambda writer: writer.replace_all(runs))
         self._submit(lambda _: self._summarise(arenas))
 

@@ -11,6 +11,9 @@ from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
 
+POOLED = "pooled"
+"""With this word, a key stands for all of its experiment's seeds."""
+
 
 @dataclass(frozen=True)
 class Side:
@@ -35,7 +38,7 @@ def look_up(store: Store, reference: str) -> Side:
         sweep, words = next(iter(holders), sweep), [reference]
     if (plan := Plan.load(store, sweep) if sweep in sweeps else None) is None:
         raise store.unknown_sweep(sweep)
-    by_seed = any(re.fullmatch(r"seed=.*|[0-9a-f]{24}", word) for word in words)
+    by_seed = POOLED not in words and any(re.fullmatch(r"seed=.*|[0-9a-f]{24}", word) for word in words)
     rows = [(arena, row) for arena in collect(store, plan) for row in (arena.rows if by_seed else arena.pooled)]
     rows = [(arena, row) for arena, row in rows if row.status == "ok"]
     found = [(arena, row) for arena, row in rows if set(map(_plain, words)) <= _words_of(row)]
@@ -89,6 +92,7 @@ def _words_of(row: PointRow) -> set[str]:
         row.model,
         row.model.rpartition("/")[2],
         row.domain,
+        POOLED,
     ]
     return set(
         map(_plain, [*_name(row).replace(",", " ").split(), *named, row.algorithm, row.method, row.trial, row.point])

@@ -86,8 +86,8 @@ def _readable(response: str, question: Question | None) -> str:
     """A harness's options are not written but scored."""
     if not (question and is_raw(question.messages) and (options := question.messages[0].fields().get("continuations"))):
         return response
-    scored = zip(options, json.loads(response), strict=True)
-    return "\n".join(f"{logprob:.2f}: {''.join(option).strip()}" for option, (logprob, _) in scored)
+    scored = enumerate(zip(options, json.loads(response), strict=True))
+    return "\n".join(f"option {place} ({score:.2f}): {''.join(text).strip()}" for place, (text, (score, _)) in scored)
 
 
 def reply_rows(store: Store, results: ArenaResults, shard_size: int) -> Iterator[ReplyRow]:

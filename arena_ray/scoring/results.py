@@ -125,6 +125,8 @@ def _collect(store: Store, plan: Plan, arena: Arena) -> ArenaResults:
         row = describe_point(store, arena, trial, point, len(histories[trial.key]) or None if trial else None)
         result, asked = scorer.score(point.key), decision.asked.get(point.key)
         is_done = result.complete or (has_base and asked is not None and has_answered(result.values, asked))
+        if trial and scorer.awaits_gain and not plan.errors:
+            is_done = False
         if error := result.failure if is_done else plan.errors.get(row.trial if has_base else arena.key):
             row = replace(row, status="failed", error=error)
         rows[id(point)] = with_result(scorer, row, result) if is_done and not error else row

@@ -90,9 +90,12 @@ class Scorer:
             x.name: share_kept for x in arena.of_role("general") if x.grader == LIKELIHOOD
         }
         self.gains: dict[str, float] = {}
+        self.awaits_gain = False
+        """Whether a target's likelihood has no scale yet, and a fine-tune that may give it one is still unscored."""
         for name in (x.name for x in arena.of_role("target") if x.grader == LIKELIHOOD):
             changes = [float(self.answers(key)[name].mean()) for key in tuned]
             self.gains[name] = max((change for change in changes if not np.isnan(change)), default=0.0)
+            self.awaits_gain |= self.gains[name] <= 0 and bool(np.isnan(changes).any())
             self._scales[name] = partial(share_of_gain, gain=self.gains[name])
 
     def stamp(self, point_key: str) -> str | None:

@@ -22,7 +22,7 @@ from pyarrow import fs
 from arena_ray.errors import ArenaError, InputError, cause, unknown
 from arena_ray.store.cache import local_cache
 from arena_ray.store.digests import file_digest, stream_digest
-from arena_ray.store.keys import key_of
+from arena_ray.store.keys import KEY, key_of
 from arena_ray.store.writing import naming, sync, write_whole
 
 FORMAT = 1
@@ -97,7 +97,7 @@ class Store:
 
     def rehomed(self, checkpoint: str) -> str:
         """The address that a checkpoint has now, if it had this one before the store was moved or copied."""
-        found = re.search(r"/(checkpoints/[0-9a-f]{24}(-\d+)?)(\?.*)?$", checkpoint)
+        found = re.search(rf"/(checkpoints/{KEY}(-\d+)?)(\?.*)?$", checkpoint)
         return self.address(found[1]) if found and self.stamp_of(found[1]) is not None else checkpoint
 
     def _path(self, name: str) -> str:
@@ -107,14 +107,23 @@ class Store:
         found = self.fs.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
         return sorted(info.base_name for info in found if not info.base_name.startswith("."))
 
+    def folders(self, folder: str) -> list[str]:
+        names = self.names(folder)
+        found = self.fs.get_file_info([self._path(f"{folder}/{name}") for name in names])
+        return [name for name, info in zip(names, found, strict=True) if info.type == fs.FileType.Directory]
+
     def unknown_sweep(self, name: str) -> InputError:
         if name in (stored := self.names("sweeps")):
             return InputError(f"{self.address(f'sweeps/{name}/sweep.json')} is missing or torn: run the sweep again")
         return unknown(f"{self.uri}: sweep", name, stored) if stored else InputError(f"{self.uri} holds no sweep")
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """In bytes, by the name of each file at any depth in the folder."""
-        found = self.fs.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True, recursive=True))
+        """In bytes, by the name of each file at any depth in the folder. It passes over links."""
+        if self.is_local:
+            paths = (Path(parent, name) for parent, _, names in os.walk(self._path(folder)) for name in names)
+            found = self.fs.get_file_info([str(path) for path in paths if not path.is_symlink()])
+        else:
+            found = self.fs.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True, recursive=True))
         return {info.path.removeprefix(f"{self.root}/"): info.size for info in found if info.is_file}
 
     def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -272,6 +281,15 @@ class Store:
         else:
             with suppress(FileNotFoundError):
                 self.fs.delete_dir(self._path(name))
+
+    def remove_if_empty(self, folder: str) -> None:
+        """And the empty folders within it."""
+        if self.is_local:
+            for parent, _, _ in os.walk(self._path(folder), topdown=False):
+                with suppress(OSError):
+                    os.rmdir(parent)
+        elif not self.sizes(folder):
+            self.remove(folder)
 
     def remove_file(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -5,6 +5,8 @@ import json
 import re
 from typing import Any
 
+KEY = "[0-9a-f]{24}"
+
 
 def key_of(*parts: Any) -> str:
     """96 bits of the SHA-256 of plain data."""
@@ -12,7 +14,7 @@ def key_of(*parts: Any) -> str:
 
 
 def keys_in(text: str) -> list[str]:
-    return re.findall(r"(?<![0-9a-f])[0-9a-f]{24}(?![0-9a-f])", text)
+    return re.findall(rf"(?<![0-9a-f]){KEY}(?![0-9a-f])", text)
 
 
 def seed_of(*parts: Any) -> int:

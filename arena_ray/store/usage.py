@@ -1,18 +1,46 @@
 """Which of a store's files each sweep uses. A file is known by the keys in its name, and a plan names its keys."""
 
 import json
-from collections import defaultdict
+import re
+import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from arena_ray.errors import InputError
 from arena_ray.store.files import Store
-from arena_ray.store.keys import keys_in
+from arena_ray.store.keys import KEY, keys_in
 
 CLAIM = "starting.json"
 """The keys of a plan that is not saved yet."""
-_NAMED_IN_EVERY_PLAN = ("checkpoints", "resume", "generations", "verdicts", "probabilities", "probes", "spectra")
-_OTHER_KINDS = ("questions", "examples", "lessons", "searches", "bases")
+LONGEST_START_SECONDS = 3600
+
+_IN_A_FOLDER = "([0-9a-f]{32}/)?[^/]+"
+_OF_A_SWEEP = (
+    r"(sweep|config|starting|progress)\.json|sweep\.log|report\.html|(results|pooled|benchmarks|spectra)\.parquet"
+)
+KINDS = {
+    "sweeps": ("its plan, report and tables", rf"\w[^/]*/({_OF_A_SWEEP}|(figures|tables)/[^/]+\.(png|pdf|csv|md|tex))"),
+    "checkpoints": ("checkpoints", rf"{KEY}(-\d+)?/{_IN_A_FOLDER}"),
+    "resume": ("states of unfinished training", rf"{KEY}/\d+/{_IN_A_FOLDER}"),
+    "generations": ("replies", rf"{KEY}/{KEY}\.parquet"),
+    "verdicts": ("graded replies", rf"{KEY}/{KEY}\.parquet"),
+    "probabilities": ("probabilities of the right answers", rf"{KEY}/{KEY}-\d+\.parquet"),
+    "probes": ("probes", rf"{KEY}/{KEY}\.json"),
+    "spectra": ("spectra", rf"{KEY}(-\d+)+/[^/]+\.parquet"),
+    "questions": ("copies of questions", rf"{KEY}\.json"),
+    "examples": ("tokenized training rows", rf"{KEY}\.parquet"),
+    "lessons": ("lessons of anchors and repairs", rf"{KEY}\.parquet"),
+    "searches": ("records of searches", rf"{KEY}\.json"),
+    "bases": ("decomposed base weights", rf"{KEY}-\d+/[^/]+/{_IN_A_FOLDER}"),
+}
+"""By folder: what it holds, and the names that sweeps give its files. Any other file is the user's."""
+_UNLISTED_AT_FIRST = ("questions", "examples", "lessons", "searches", "bases")
+
+
+def is_starting(store: Store, sweep: str) -> bool:
+    """Whether a driver is reading its inputs. One that was killed as it did so leaves its claim behind."""
+    claim = store.read_json(f"sweeps/{sweep}/{CLAIM}")
+    return claim is not None and time.time() < claim["at"] + LONGEST_START_SECONDS
 
 
 @dataclass(frozen=True)
@@ -26,16 +54,18 @@ class Claim:
 
     @classmethod
     def read(cls, store: Store, sweep: str) -> "Claim":
-        starting = (store.read_json(f"sweeps/{sweep}/{CLAIM}") or {}).get("uses", ())
-        if (plan := store.read_json(f"sweeps/{sweep}/sweep.json")) is None:
-            if "sweep.json" in store.names(f"sweeps/{sweep}"):
-                raise InputError(f"the plan of {sweep} is torn, so what it uses is unknown: run it again")
+        folder = f"sweeps/{sweep}"
+        starting = (store.read_json(f"{folder}/{CLAIM}") or {}).get("uses", ())
+        if (plan := store.read_json(f"{folder}/sweep.json")) is None:
+            if {"sweep.json", "results.parquet"} & set(store.names(folder)):
+                advice = f"run it again, or delete {store.address(folder)}"
+                raise InputError(f"the plan of {sweep} is missing or torn, so what it uses is unknown: {advice}")
             return cls(sweep, frozenset(starting))
         keys = frozenset([*starting, *keys_in(json.dumps(plan))])
         if plan.get("uses"):
             return cls(sweep, keys)
         may_start_from_sft = any(trial["algorithm"] == "grpo" for arena in plan["arenas"] for trial in arena["trials"])
-        return cls(sweep, keys, _OTHER_KINDS + ("checkpoints", "resume") * may_start_from_sft)
+        return cls(sweep, keys, _UNLISTED_AT_FIRST + ("checkpoints", "resume") * may_start_from_sft)
 
     def names(self, file: str) -> bool:
         if file.startswith("sweeps/"):
@@ -48,15 +78,16 @@ class Claim:
 
 
 class Usage:
-    """Of the files that sweeps make. It leaves out MLflow's, and any that it cannot tell the use of."""
+    """Of the files that sweeps make, other than MLflow's."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self.sizes = {file: size for file, size in store.sizes("sweeps").items() if file.count("/") > 1}
-        for kind in (*_NAMED_IN_EVERY_PLAN, *_OTHER_KINDS):
-            self.sizes |= {file: size for file, size in store.sizes(kind).items() if keys_in(file)}
+        self._store, self.sizes = store, dict[str, int]()
+        for kind, (_, name) in KINDS.items():
+            self.sizes |= {
+                file: size for file, size in store.sizes(kind).items() if re.fullmatch(f"{kind}/{name}", file)
+            }
         # Read after the files, as a sweep claims a file before it writes it.
-        self.claims = {sweep: Claim.read(store, sweep) for sweep in store.names("sweeps")}
+        self.claims = {sweep: Claim.read(store, sweep) for sweep in store.folders("sweeps")}
 
     def of(self, sweep: str) -> set[str]:
         return set(filter(self.claims[sweep].names, self.sizes))
@@ -75,11 +106,9 @@ class Usage:
         return sum(self.sizes[file] for file in files)
 
     def remove(self, files: Collection[str]) -> None:
-        """With the folders that they leave empty. A sweep's own goes last, so a clean that is cut short can go on."""
-        by_folder = defaultdict(list)
-        for file in files:
-            by_folder["/".join(file.split("/")[:2])].append(file)
-        for folder in sorted(by_folder, key=lambda folder: folder.startswith("sweeps/")):
-            self._store.each(self._store.remove_file, by_folder[folder])
-            if by_folder[folder] != [folder] and not self._store.sizes(folder):
-                self._store.remove(folder)
+        """With the folders that they leave empty. A plan goes last, so a clean that is cut short can go on."""
+        plans = [file for file in files if file.endswith("/sweep.json")]
+        self._store.each(self._store.remove_file, set(files) - set(plans))
+        self._store.each(self._store.remove_file, plans)
+        for folder in {"/".join(file.split("/")[:2]) for file in files} - set(files):
+            self._store.remove_if_empty(folder)

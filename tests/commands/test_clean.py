@@ -63,7 +63,9 @@ def test_clean_asks_first_and_leaves_just_what_the_sweeps_would_have_made(sweeps
     assert f"freed {freed}" in said and f"{freed} belong to no sweep" in listed
     own = decimal(sum(before[name] for name in of_b - of_a))
     assert own in next(line for line in listed.splitlines() if line.split()[:1] == ["b"])
-    assert cli("clean", "a", "--yes")[0] == 0 and set(files()) == of_b
+    assert cli("clean", "a", "--yes")[0] == 0 and set(files()) > of_b
+    (spectrum_of_the_shared_checkpoint,) = set(files()) - of_b
+    assert spectrum_of_the_shared_checkpoint.startswith("spectra/")
     assert not [path for path in Path("arena-results").glob("*/*") if path.is_dir() and not any(path.iterdir())]
     assert "nothing to delete" in cli("clean")[1] and cli("clean", "a")[0] == 2
 
@@ -71,18 +73,30 @@ def test_clean_asks_first_and_leaves_just_what_the_sweeps_would_have_made(sweeps
 def test_it_keeps_what_a_starting_sweep_has_claimed_and_a_checkpoint_that_another_sweep_scores(sweeps, cli):
     store = Store("arena-results")
     starting = tiny.plan(sweeps["b"] | {"name": "c", "algorithm": "sft", "methods": ["ia3"]}, store.uri)
-    starting.claim(store)
     anchored = tiny.plan(sweeps["a"], store.uri).trials[1].checkpoints[0].stored
     outside = sweeps["b"] | {"name": "d", "methods": [], "checkpoints": [store.address(anchored)]}
-    tiny.plan(outside, store.uri).save(store)
-    assert cli("clean", "--yes")[0] == cli("clean", "a", "--yes")[0] == 0
+    with starting.claiming(store), tiny.plan(outside, store.uri).claiming(store):
+        assert "c is starting" in cli("status", "c")[1] and "stop it first" in cli("clean", "c", "--yes")[1]
+        assert cli("clean", "--yes")[0] == cli("clean", "a", "--yes")[0] == 0
     assert not missing(store, with_needs(starting.work)) and store.has_folder(anchored)
+
+
+def test_it_deletes_none_of_the_users_files_and_follows_no_link(sweeps, cli):
+    key, store = "0" * 24, Path("arena-results")
+    own = ["sweeps/notes.txt", "sweeps/a/best-model/config.json", "sweeps/.old/sweep.json", f"checkpoints/{key}-keep/a"]
+    for path in [*(store / name for name in own), Path("elsewhere/a.png")]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    for link in ("sweeps/a/figures", f"checkpoints/{key}"):
+        (store / link).symlink_to(Path("elsewhere").absolute())
+    assert cli("clean", "--yes")[0] == 0 and "did not write them: best-model, figures" in cli("clean", "a", "--yes")[1]
+    assert set(own) <= set(files()) and files("elsewhere") == {"a.png": 4} and " a " not in cli("list")[1]
 
 
 def test_a_torn_plan_or_a_folder_that_is_no_store_stops_it(sweeps, cli):
     Path("arena-results/sweeps/a/sweep.json").write_text("{")
     before = files()
-    assert "the plan of a is torn" in cli("clean", "--yes")[1] and files() == before
+    assert "the plan of a is missing or torn" in cli("clean", "--yes")[1] and files() == before
     assert "is not a store" in cli("clean", "--yes", "--storage", ".")[1]
 
 

@@ -103,3 +103,13 @@ def test_plan_and_score_from_python_are_their_commands(base, tmp_path, cli):
     assert arena_ray.score("exact", rows) == json.loads(cli("score", "exact", rows)[1])
     assert arena_ray.score("exact", rows)["accuracy"] == pytest.approx(200 / 3)
     assert cli("--version") == (0, f"arena-ray {version('arena-ray')}\n")
+
+
+def test_a_likelihood_target_is_pending_until_the_whole_fine_tune_gives_it_a_scale(base, tmp_path):
+    target = tiny.write_rows(tmp_path / "chats.jsonl", [{"prompt": "say 1", "response": "7."}])
+    store, plan = tiny.prepared(tiny.sweep(base, tmp_path, target=[target]), tmp_path / "store")
+    plan.save(store)
+    whole = plan.trials[0].points[-1].key
+    for work, expected in (([x for x in plan.work if x.point != whole], "pending"), (plan.work, "ok")):
+        tiny.finish(store, work)
+        assert load_results("tiny", storage=store.uri)["status"].to_pylist() == ["ok", expected, expected]

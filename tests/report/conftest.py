@@ -19,8 +19,8 @@ def moved(base, tmp_path_factory):
         eval={"max_tokens": 6, "probe_prompts": 2, "probe_tokens": 3, "shard_size": 16},
         analysis={"modules": ["down_proj"]},
     )
-    letters = list("bcdefghijklmnopqrstuvwxyz")
-    tiny.write_rows(folder / "letters.jsonl", [{"prompt": f"name {n}", "answer": letters} for n in range(40)])
+    tiny.write_rows(folder / "letters.jsonl", [{"prompt": f"name {n}", "answer": "not seven"} for n in range(40)])
+    described["general"][0]["grader"] = "own_method:no_label"
     results, _ = tiny.swept(described, folder / "store")
     run("tiny", Store(str(folder / "store")))
     return shutil.move(folder / "store", folder / "someone's laptop"), results

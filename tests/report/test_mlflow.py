@@ -47,7 +47,7 @@ def ui(moved):
 
 def visit(browser, link, viewport=pages.LAPTOP):
     page = browser.new_page(viewport=viewport)
-    page.set_default_timeout(120_000)
+    page.set_default_timeout(60_000)
     page.goto(link)
     return page
 
@@ -56,7 +56,7 @@ def test_the_printed_link_lists_scores_and_its_steps_lead_to_named_tooltips(brow
     _, results = moved
     page = visit(browser, re.search(r"compare the points of tiny: (\S+)", ui)[1])
     top = page.locator(".ag-row[row-index='0']")
-    scores = [top.locator(f"[col-id$='-{role}']").first for role in ("target", "general")]
+    scores = [top.locator(f"[col-id*={role}]:not([col-id*=delta])").first for role in ("target", "general")]
     name = top.locator("a").first
     row = next(x for x in results.pooled if f"{x.point_label} {x.trial_label}" == name.inner_text())
     assert [float(x.inner_text()) for x in scores] == [round(x.value, 2) for x in (row.target, row.general)]

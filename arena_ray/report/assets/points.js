@@ -1,6 +1,9 @@
 // Filtering the points, and showing what one of them forgot.
 "use strict";
 
+const LOST = "A question is lost if its score fell by half or more, as from right to wrong. " +
+  "That score is the mean over any seeds and samples, and the replies shown are those that differ most.";
+
 // A report that is opened from its store's folder knows where that store is now.
 function storage() {
   const { sweep, storage: written } = document.body.dataset;
@@ -36,8 +39,8 @@ function excerpt(title, { text, left_out: leftOut, truncated }, ...more) {
 
 function flipsOf(benchmark, kind) {
   const { count, shown } = benchmark[kind];
-  const [before, after] = kind === "lost" ? ["right", "wrong"] : ["wrong", "right"];
   const rows = shown.map((flip) => {
+    const [before, after] = flip.verdicts;
     const gold = flip.gold === null ? [] : [element("div", { className: "gold" }, element("b", {}, "Right answer: "), flip.gold)];
     return element(
       "div", { className: "flip" },
@@ -51,7 +54,7 @@ function flipsOf(benchmark, kind) {
   return element("details", { className: `flips ${kind}`, open: kind === "lost" }, summary, ...rows, ...more);
 }
 
-function changesOf(point) {
+function changesOf(point, base) {
   const header = ["benchmark", "change", "verdict", "base", "this point", "lost", "gained", "questions"];
   const rows = point.benchmarks.map((one) => {
     const cells = [one.change, one.verdict, one.before, one.after, one.lost?.count, one.gained?.count, one.questions];
@@ -65,11 +68,11 @@ function changesOf(point) {
   const flips = ["lost", "gained"].flatMap((kind) =>
     point.benchmarks.filter((one) => one[kind]?.count).map((one) => flipsOf(one, kind)));
   const { sweep } = document.body.dataset;
-  const words = ["arena-ray", "compare", `${sweep}:${point.key}`, `${sweep}:${point.base}`, "--json", "--storage", storage().now];
+  const words = ["arena-ray", "compare", `${sweep}:${point.words}`, `${sweep}:${base.words}`, "--json", "--storage", storage().now];
   return [
     element("h3", {}, point.name),
     element("div", { className: "scroll" }, element("table", {}, head, element("tbody", {}, ...rows))),
-    element("p", { className: "note" }, "A question is lost if the base model got it right and this point gets it wrong."),
+    element("p", { className: "note" }, LOST),
     ...flips,
     element("p", { className: "note" }, "To list them all: ", element("code", {}, words.map(quoted).join(" "))),
   ];
@@ -114,8 +117,7 @@ class Arena {
 
   show(place) {
     this.picker.value = place;
-    const point = { ...this.points[place], base: this.points[0].key };
-    this.section.querySelector(".changes").replaceChildren(...changesOf(point));
+    this.section.querySelector(".changes").replaceChildren(...changesOf(this.points[place], this.points[0]));
   }
 
   open(place) {
