@@ -220,7 +220,7 @@ def repair(
     max_drop: MaxDrop = 1.0,
     steps: Annotated[int | None, Option(min=1, help="Of further training. [default: 48]")] = None,
     lr: Annotated[float | None, Option(help="[default: a quarter of the checkpoint's, else by its method]")] = None,
-    weight: Annotated[float | None, Option(min=0, help="Of the base against the tuned model. [default: 1]")] = None,
+    weight: Annotated[float | None, Option(min=0, help="Of the base against the tuned model. [default: 0.2]")] = None,
     dtype: RaceDtype = None,
     base: Base = None,
     profile: RaceProfile = None,

@@ -118,7 +118,7 @@ class Repair(Sft):
 
     steps: PositiveInt | None = 48
     batch_size: PositiveInt = 8
-    anchor: Anchor | None = Anchor(rows=2)
+    anchor: Anchor | None = Anchor(weight=0.2, rows=2)
     prompts: DataSettings | None = None
     """The task's. By default those of the sweep's `data`, or else of its targets."""
 

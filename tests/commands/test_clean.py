@@ -90,7 +90,7 @@ def test_it_deletes_none_of_the_users_files_and_follows_no_link(sweeps, cli):
     for link in ("sweeps/a/figures", f"checkpoints/{key}"):
         (store / link).symlink_to(Path("elsewhere").absolute())
     assert cli("clean", "--yes")[0] == 0 and "did not write them: best-model, figures" in cli("clean", "a", "--yes")[1]
-    assert set(own) <= set(files()) and files("elsewhere") == {"a.png": 4} and " a " not in cli("list")[1]
+    assert set(own) <= set(files()) and files("elsewhere") == {"a.png": 4} and "\n a " not in cli("list")[1]
 
 
 def test_a_torn_plan_or_a_folder_that_is_no_store_stops_it(sweeps, cli):
