@@ -1,4 +1,4 @@
-"""The share of `oft_grid`'s time that is not training, generation or analysis, and how quickly commands answer."""
+"""The share of `oft_grid`'s time that is training, generation or analysis, and how quickly commands answer."""
 
 import json
 import subprocess
@@ -31,7 +31,7 @@ def grid(storage):
     assert driver.returncode == 0
     manifests = [json.loads(path.read_text()) for path in Path(storage).glob("checkpoints/*/arena.json")]
     busy["training"] = sum(step["seconds"] for manifest in manifests for step in manifest["history"])
-    return {"seconds": last - started, "slot_seconds": busy, "share": 1 - sum(busy.values()) / SLOTS / (last - started)}
+    return {"ratio": sum(busy.values()) / SLOTS / (last - started), "seconds": last - started, "slot_seconds": busy}
 
 
 def answer_seconds(rounds, *arguments):
@@ -49,5 +49,5 @@ def run(rounds):
         return {
             "help_seconds": answer_seconds(rounds, "--help"),
             "plan_of_10000_points_seconds": answer_seconds(rounds, "plan", "quickstart", "--storage", storage, *large),
-            "oft_grid_orchestration": grid(storage),
+            "busy_share": grid(storage),
         }

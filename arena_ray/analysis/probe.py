@@ -22,11 +22,11 @@ MAX_ROWS = 512
 class ProbeMeasures:
     """All but `kl` are means over the probed modules."""
 
-    kl: Annotated[float, "KL(base, point) along the base's replies, in nats a token"] = nan
+    kl: Annotated[float, "The KL divergence from the base, along the base's replies, in nats per token"] = nan
     drift: Annotated[float, "The mean square of what the update adds to a module's output"] = nan
-    relative_drift: Annotated[float, "That over the mean square of the base's output"] = nan
-    directional_drift: Annotated[float, "That over the update's and the input's sizes: how well it is aimed"] = nan
-    procrustes: Annotated[float, "How much of the outputs' change no rotation explains"] = nan
+    relative_drift: Annotated[float, "`drift`, divided by the mean square of the base's output"] = nan
+    directional_drift: Annotated[float, "`drift`, divided by the squared norms of the update and the input"] = nan
+    procrustes: Annotated[float, "The part of the change in a module's outputs that no rotation explains"] = nan
     gram_distortion: Annotated[float, "How much the angles between tokens' outputs change"] = nan
     cka: Annotated[float, "The linear CKA of the point's outputs and the base's"] = nan
 

@@ -27,12 +27,12 @@ class Spectrum:
     energy: Annotated[np.ndarray, "The norm of dW v along each right singular vector"]
     sva: Annotated[np.ndarray | None, "For a rotation, each right singular vector's alignment with its image"]
     retention_fluctuation: Annotated[float, "The mean distance of `retention` from its moving average"]
-    energy_fluctuation: Annotated[float, "The same of `energy`"]
-    retention_relative_fluctuation: Annotated[float, "The fluctuation of `retention` over its mean"]
-    energy_relative_fluctuation: Annotated[float, "The same of `energy`"]
+    energy_fluctuation: Annotated[float, "The mean distance of `energy` from its moving average"]
+    retention_relative_fluctuation: Annotated[float, "The fluctuation of `retention`, divided by its mean"]
+    energy_relative_fluctuation: Annotated[float, "The fluctuation of `energy`, divided by its mean"]
     mode: Annotated[str | None, "A if only retention is jagged, B if only energy, C if neither, D if both"]
     stable_rank: Annotated[float, "The update's squared Frobenius norm over its largest squared singular value"]
-    rho: Annotated[float, "The update's strength"]
+    rho: Annotated[float, "The update's size, relative to the weight's"]
     orthogonality_error: Annotated[float | None, "For a rotation, how far it is from orthogonal"]
 
 

@@ -26,27 +26,43 @@ class Domain(Settings):
 
 class ChatSettings(Settings):
     template: str | None = None
-    """Jinja text, a file of it, or `plain` for `Question: ...` and `Answer:`."""
+    """Jinja text, a file of it, or `plain` for `Question: ...` and `Answer:`. By default the tokenizer's, or else
+    `plain`."""
     system: str | None = None
+    """A system prompt for the rows that have none."""
     arguments: dict[str, Any] = Field(default_factory=dict)
+    """Passed to the template. `enable_thinking` is false unless it is set here."""
     tokenizer: str | None = None
+    """A folder or Hub id to take the tokenizer from. By default the model's."""
 
 
 class Evaluation(Settings):
     limit: PositiveInt | None = None
+    """The most questions to take from each benchmark."""
     max_tokens: PositiveInt | None = None
+    """The longest reply, in tokens."""
     samples: PositiveInt | None = None
+    """The most replies to sample for each question."""
     max_length: PositiveInt = 16384
+    """The engines' context length, if the model's own is longer."""
     seed: int = 0
+    """The seed of sampled replies."""
     shard_size: PositiveInt = 256
+    """How many questions are stored together. A race starts with one such shard of each benchmark."""
     max_drop: NonNegativeFloat | None = None
+    """How much general score the recommended point may lose, in percentage points."""
     max_drop_of: Literal["estimate", "bound"] = "estimate"
-    """Which must keep each `max_drop`: a change's estimate, or the lower end of its interval."""
+    """What is held to each `max_drop`: the measured change, or the lower end of its interval."""
     tolerance: NonNegativeFloat = 1.0
+    """Scores that differ by less than this count as equally good, in percentage points."""
     race: bool = False
+    """Stop scoring a point as soon as it is ruled out."""
     probabilities: bool = True
+    """For labels and options, also record the probability of the right answer."""
     probe_prompts: NonNegativeInt = 32
+    """How many prompts the probe uses to measure drift from the base. 0 turns it off."""
     probe_tokens: PositiveInt = 32
+    """How many tokens of the base's reply follow each of those prompts."""
 
 
 class LessonSettings(Settings):
@@ -55,73 +71,111 @@ class LessonSettings(Settings):
     count: PositiveInt = 2048
     """The most conversations that a teacher writes or reads."""
     prompt_tokens: PositiveInt = 128
-    """Of a prompt that the base writes."""
+    """The longest prompt that the base writes, in tokens."""
     reply_tokens: PositiveInt = 256
+    """The longest reply that a teacher writes, in tokens."""
     top_k: PositiveInt = 32
-    """So many of the teacher's likeliest tokens are stored at each position."""
+    """How many of the teacher's likeliest tokens are stored at each position."""
 
 
 class Analysis(Settings):
     spectra: bool = True
+    """Take the spectra of each checkpoint's update."""
     layers: tuple[NonNegativeInt, ...] | None = None
+    """The layers to analyse, counted from 0. By default the spectra take all, and the probe takes four."""
     modules: tuple[str, ...] | None = None
+    """Such as `[q_proj, down_proj]`. By default the spectra take all, and the probe takes `down_proj`."""
 
 
 class Resources(Settings):
     gpu: bool = False
-    """Whether each worker and engine takes one."""
+    """Whether each training worker, engine and analysis task takes a GPU."""
     cpus: PositiveFloat | None = None
-    """For each worker and engine; by default half a node's."""
+    """The CPUs that each of them takes. By default half a node's, and at most 8."""
     workers: PositiveInt | tuple[PositiveInt, PositiveInt] = 1
+    """The workers of one training job. A range such as `[2, 8]` makes an adapter's job elastic. Full fine-tuning takes
+    the larger number."""
     zero: Literal[0, 2, 3] = 0
+    """DeepSpeed's stage for full fine-tuning, or 0 for none. Adapters use plain data parallelism."""
     trials: PositiveInt = 2
+    """The most trials that train at once."""
     engines: PositiveInt = 2
+    """The most engines that run at once."""
     graders: PositiveInt = 1
+    """How many processes grade replies, on the driver's node."""
 
 
 class OutsideCheckpoint(Settings):
     path: str
+    """A folder or a Hub id. A `*` matches several."""
     name: str | None = None
+    """What tables call it."""
     base: str | None = None
+    """The model that it was tuned from. It is needed for a full model, or if an adapter's base has moved."""
     algorithm: Literal["sft", "grpo"] | None = None
+    """How it was trained. This only labels it."""
     trajectory: bool = False
-    """For a Trainer's output folder: score each earlier `checkpoint-N` too."""
+    """For a Trainer's output folder: also score each earlier `checkpoint-N`."""
 
 
 class Sweep(Settings):
     """The fields that are typed as `Any` can hold grid axes, and are checked as they are expanded."""
 
     name: str = Field(pattern=r"^\w[\w.-]{0,99}$")
+    """The name that its results are stored under. By default the file's name."""
     model: Any
+    """The base model, as a folder or a Hub id. The profile gives a default."""
     domain: Any
+    """Which of `domains` to train and score on. The profiles define `math` and `medical`."""
     algorithm: Any = "sft"
+    """`sft` or `grpo`."""
     seed: Any = 0
+    """The seed of initialisation, data order, dropout and rollouts."""
     methods: tuple[dict[str, Any], ...] = ()
+    """The methods to train. Each is a name, or a mapping of its `name`, its settings and its own `train`."""
     sft: dict[str, Any] = Field(default_factory=dict)
+    """Training settings for SFT only."""
     grpo: dict[str, Any] = Field(default_factory=dict)
+    """Training settings for GRPO only."""
     variants: tuple[dict[str, Any], ...] = Field(({"name": "interpolate"},), min_length=1)
+    """The ways in which each checkpoint is rewound before it is scored."""
     checkpoints: tuple[OutsideCheckpoint, ...] = ()
+    """Models that were trained elsewhere, to score beside the trials."""
     repair: bool | dict[str, Any] = False
+    """`true` repairs every trial and checkpoint. A mapping also sets how."""
     lessons: LessonSettings = LessonSettings()
+    """The general text that anchors and repairs train on."""
     search: Literal["grid", "optuna"] = "grid"
+    """`grid` runs every combination. `optuna` searches among them."""
     trials: PositiveInt | None = None
+    """How many trials a search runs."""
 
     domains: dict[str, Domain] = Field(default_factory=dict)
+    """Named pairs of `data` and `target`, to compare several tasks in one sweep."""
     data: DataSettings | None = None
+    """The training set. It replaces the domain's."""
     target: tuple[BenchmarkSettings, ...] | None = None
+    """The benchmarks of your task. They replace the domain's."""
     general: Benchmarks
+    """The benchmarks that should not get worse. The profile gives a default."""
     chat: ChatSettings = ChatSettings()
+    """How conversations become text."""
     protocol: Literal["arena", "release"] = "arena"
     """`release` takes the prompts, the grading and the loss weighting of the paper's own code."""
     revisions: dict[str, str] = Field(default_factory=dict)
-    """By Hub id, the commit or tag at which a model or a dataset is read."""
+    """For each Hub id, the commit or tag at which that model or dataset is read."""
     engine: Literal["transformers", "vllm"] = "transformers"
+    """The library that generates and scores replies."""
     engine_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The dtype in which points are scored."""
     eval: Evaluation = Evaluation()
+    """How points are scored, and how the best is chosen."""
     analysis: Analysis = Analysis()
+    """Which weights are analysed."""
     resources: Resources = Resources()
+    """What the sweep asks of Ray. None of it changes a result's name."""
     published: bool = False
-    """Whether the report shows the paper's own figures beside this sweep's."""
+    """Show the paper's own tables beside this sweep's."""
 
     @property
     def has_own_target(self) -> bool:

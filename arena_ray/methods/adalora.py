@@ -23,10 +23,11 @@ class AdaLora(Lora):
     """`rank` is the mean that is left. Pruning runs from 10% to 80% of the updates."""
 
     init_rank: PositiveInt | None = None
-    """One and a half times the rank by default."""
+    """The rank before pruning. By default one and a half times `rank`."""
     orthogonality: NonNegativeFloat = 0.5
+    """The weight of the penalty that keeps the factors orthogonal."""
     prune: bool = True
-    """The paper's release never does, and so keeps `init_rank`."""
+    """Prune to a mean of `rank`. The paper's code never does, and so keeps `init_rank`."""
     rslora: Literal[False] = False
     experts: Literal[False] = False
 

@@ -29,9 +29,9 @@ class KeepLora(Lora):
     """A comes from the first gradient G of W, less its part along W's top right singular vectors."""
 
     principal_rank: PositiveInt | None = None
-    """How many of W's directions are kept clear; four times the rank by default."""
+    """How many of the weight's top singular directions the update avoids. By default four times the rank."""
     starts_at_base: bool = True
-    """Otherwise B starts as in the paper's release, where BA is the best approximation of what is left of G."""
+    """Start B at zero. If false, B starts from the first gradient, as in the paper's code."""
     experts: Literal[False] = False
 
     quantizes = False  # it needs the gradient of W itself

@@ -58,13 +58,15 @@ def _read_experts(site: Site) -> Updates:
 
 class Lora(LowRankMethod):
     rank: PositiveInt = 8
+    """The rank of the update."""
     lora_alpha: PositiveFloat | None = None
-    """Twice the rank by default."""
+    """The update is scaled by `lora_alpha / rank`. By default twice the rank."""
     dropout: float = Field(0.05, ge=0, lt=1)
+    """Dropout on the adapter's input."""
     rslora: bool = False
-    """Divide `lora_alpha` by the square root of the rank, and not by the rank."""
+    """Divide `lora_alpha` by the square root of the rank, and not by the rank. AdaLoRA cannot."""
     experts: bool = False
-    """Adapt each expert of a mixture as well. They get no dropout."""
+    """Adapt each expert of a mixture as well. They get no dropout. Only `lora` can."""
     lr_ratio: PositiveFloat = 1.0
     """LoRA+: B trains at so many times the learning rate."""
 

@@ -40,7 +40,7 @@ class Method(Settings):
     """
 
     target_modules: tuple[str, ...] | None = Field(default=None, min_length=1)
-    """Such as `[q_proj, v_proj]`, or modules' whole names; by default every linear module of the decoder layers."""
+    """Such as `[q_proj, v_proj]`, or modules' whole names. By default every linear module of the decoder layers."""
 
     rates: ClassVar[dict[str, float]] = {"sft": 2e-4, "grpo": 1e-5}
     repair_rate: ClassVar[float] = 5e-4

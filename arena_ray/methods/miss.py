@@ -21,7 +21,9 @@ def _repeats(block: Tensor, inputs: int) -> Tensor:
 
 class Miss(LowRankMethod):
     rank: PositiveInt = 8
+    """The width of the block that is repeated."""
     dropout: float = Field(0.05, ge=0, lt=1)
+    """Dropout on the adapter's input."""
 
     quantizes = False
     peft_type = "MISS"

@@ -30,8 +30,9 @@ def _series_in(config: dict[str, Any]) -> tuple[float, ...] | None:
 
 class Oft(PeftMethod):
     block_size: int = Field(32, ge=2)
+    """The size of each rotation block. It must divide every adapted module's input width."""
     exact: bool = False
-    """The exact Cayley map, in place of five terms of its series."""
+    """Use the exact Cayley map, in place of five terms of its series."""
 
     repair_rate = 2e-4
     peft_type = "OFT"

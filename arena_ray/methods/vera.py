@@ -14,8 +14,11 @@ from arena_ray.updates import LowRank, Updates
 
 class Vera(LowRankMethod):
     rank: PositiveInt = 256
+    """The rank of the frozen random projections."""
     d_initial: float = 0.1
+    """The initial value of the vector d."""
     dropout: float = Field(0.05, ge=0, lt=1)
+    """Dropout on the adapter's input."""
 
     repair_rate = 5e-3
     peft_type = "VERA"

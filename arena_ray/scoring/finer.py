@@ -17,17 +17,19 @@ KL, KEPT = "KL on general prompts", "next tokens kept"
 @dataclass(frozen=True)
 class Drift:
     kl_general_lo: Annotated[float, "The lower end of the 95% interval of `kl_general`"] = nan
-    kl_general_hi: Annotated[float, "The upper end"] = nan
-    kept_general: Annotated[float, "Percent of the base's own next tokens on general prompts that stay likeliest"] = nan
-    kept_general_lo: Annotated[float, "The lower end of its 95% interval"] = nan
-    kept_general_hi: Annotated[float, "The upper end"] = nan
+    kl_general_hi: Annotated[float, "The upper end of the 95% interval of `kl_general`"] = nan
+    kept_general: Annotated[
+        float, "On general prompts, how often its likeliest next token is the base's, in percent"
+    ] = nan
+    kept_general_lo: Annotated[float, "The lower end of the 95% interval of `kept_general`"] = nan
+    kept_general_hi: Annotated[float, "The upper end of the 95% interval of `kept_general`"] = nan
 
 
 @dataclass(frozen=True)
 class Probability:
     value: Annotated[float, "For labels and options, the mean probability of the right answer, in percent"] = nan
-    lo: Annotated[float, "The lower end of its 95% interval"] = nan
-    hi: Annotated[float, "The upper end"] = nan
+    lo: Annotated[float, "The lower end of that probability's 95% interval"] = nan
+    hi: Annotated[float, "The upper end of that probability's 95% interval"] = nan
     delta: Change = Change()
 
 

@@ -27,7 +27,7 @@ class GradedReply:
     correct: Annotated[bool | None, "Whether the score is 1. It is empty for `likelihood`."]
     answered: Annotated[bool, "Whether the grader found an answer in the reply"]
     truncated: Annotated[bool, "Whether the reply was cut off at the token limit"]
-    tokens: Annotated[int, "Its length"]
+    tokens: Annotated[int, "The reply's length in tokens"]
     error: Annotated[str | None, "Why the grader failed on it"]
 
 

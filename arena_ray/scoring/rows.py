@@ -25,21 +25,21 @@ class PointRow:
     domain: Annotated[str, "The domain"]
     algorithm: Annotated[str, "`sft`, `grpo` or `base`"] = "base"
     method: Annotated[str, "The method's name, or `base`"] = "base"
-    params: Annotated[str, "The method's settings, the rate, and the training settings that vary, as JSON"] = "{}"
+    params: Annotated[str, "JSON of the method's settings, the learning rate and other varied settings"] = "{}"
     anchor: Annotated[str, "The anchor's kind: `none`, `kl` or `replay`; or `repair` for a repaired checkpoint"] = (
         "none"
     )
     seed: Annotated[int | None, "The trial's seed"] = None
     step: Annotated[int | None, "The training step of the checkpoint"] = 0
     variant: Annotated[str, "The variant's name"]
-    path: Annotated[str | None, "The path of an interpolation"]
+    path: Annotated[str | None, "For OFT, which path the interpolation takes"]
     alpha: Annotated[float | None, "How much of the update an interpolation keeps"]
     checkpoint: Annotated[str | None, "Where the checkpoint is, as `export` takes it"] = None
     trainable_params: Annotated[int | None, "How many parameters the method trains"] = 0
     target: RoleScore = RoleScore()
     general: RoleScore = RoleScore()
-    front_share: Annotated[float, "How often the point is on the front when the questions are resampled"] = nan
-    rounding_error: Annotated[float, "The noise of rounding to the engine's dtype, over the size of the update"] = nan
+    front_share: Annotated[float, "The share of resamples of the questions in which it is on the Pareto front"] = nan
+    rounding_error: Annotated[float, "The error from rounding to the engine's dtype, relative to the update"] = nan
     general_probe: Annotated[ProbeMeasures, "{}_general"] = ProbeMeasures()
     target_probe: Annotated[ProbeMeasures, "{}_target"] = ProbeMeasures()
     general_drift: Annotated[Drift, "{}"] = Drift()
@@ -60,7 +60,7 @@ class PointRow:
     point_label: Annotated[str, "The point as tables name it"]
     variant_options: Annotated[str, "The variant's settings, as JSON"]
     target_tasks: Annotated[str, "The target benchmarks, each with its number of questions"]
-    general_tasks: Annotated[str, "The general benchmarks, likewise"]
+    general_tasks: Annotated[str, "The general benchmarks, each with its number of questions"]
 
     @property
     def is_base(self) -> bool:
@@ -127,7 +127,7 @@ class PooledRow(PointRow):
 
     seeds: Annotated[int, "How many seeds were averaged"]
     target_sd: Annotated[float, "The standard deviation of their target scores"] = nan
-    general_sd: Annotated[float, "That of their general scores"] = nan
+    general_sd: Annotated[float, "The standard deviation of their general scores"] = nan
 
 
 @dataclass(frozen=True, kw_only=True)

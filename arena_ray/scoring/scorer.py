@@ -20,9 +20,9 @@ Part = Literal["every", "selection", "rest"]
 
 @dataclass(frozen=True)
 class Change:
-    value: Annotated[float, "Its change from the base, in points"] = nan
+    value: Annotated[float, "That score's change from the base, in percentage points"] = nan
     lo: Annotated[float, "The lower end of that change's 95% interval"] = nan
-    hi: Annotated[float, "The upper end"] = nan
+    hi: Annotated[float, "The upper end of that change's 95% interval"] = nan
 
     @classmethod
     def of(cls, found: Difference) -> "Change":
@@ -33,11 +33,13 @@ class Change:
 class RoleScore:
     """The unweighted mean over the target benchmarks, or over the general ones. NaN where there is none."""
 
-    value: Annotated[float, "The score in percent, on every question unless it is `partial`: the paper's figure"] = nan
+    value: Annotated[
+        float, "The score in percent, as the paper reports it. It covers every question, unless `partial`."
+    ] = nan
     delta: Change = Change()
     select: Annotated[float, "The score on the selection half of the questions"] = nan
-    select_delta: Annotated[float, "Its change from the base, which picks the best point"] = nan
-    rest: Annotated[float, "The score on the other half"] = nan
+    select_delta: Annotated[float, "That score's change from the base. The best point is chosen by it."] = nan
+    rest: Annotated[float, "The score on the other half, which had no part in the choice"] = nan
     rest_delta: Change = Change()
     rates: Annotated[ReplyRates, "{}"] = ReplyRates()
 

@@ -25,7 +25,7 @@ _COLUMNS = ["score", "answered", "extras", "error", "stop_reason", "tokens", "ro
 class ReplyRates:
     truncated: Annotated[float, "Percent of replies that were cut off"] = nan
     no_answer: Annotated[
-        float, "Percent of replies that held no answer: a lost format, perhaps, and not lost knowledge"
+        float, "Percent of replies that held no answer. A rise can mean that only the format was lost."
     ] = nan
     grader_errors: Annotated[
         float, "Percent of replies that the grader failed on. They count as wrong until a later run grades them."
@@ -34,9 +34,7 @@ class ReplyRates:
 
 @dataclass(frozen=True)
 class OtherGrading:
-    other_protocol_score: Annotated[
-        float, "The score of the same replies by the other protocol's rule: the release's, or under that ours"
-    ] = nan
+    other_protocol_score: Annotated[float, "The score of the same replies when the other `protocol` grades them"] = nan
     replies: Annotated[int | None, "How many replies both rules graded"] = None
     disagreements: Annotated[int | None, "On how many of those the two rules disagree"] = None
 

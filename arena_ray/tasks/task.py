@@ -17,18 +17,25 @@ VALIDATION_ROWS = 256
 
 class TaskSettings(Settings):
     name: str | None = None
-    """A shipped task; with `path`, only a label."""
+    """A shipped task. With `path`, it is only a label."""
     path: str | None = None
-    """A file or a Hub id."""
+    """A `.parquet`, `.jsonl`, `.json`, `.csv` or `.tsv` file, or a Hub id. Text files may be gzipped."""
     config: str | None = None
+    """For a Hub id: the dataset's configuration."""
     split: str | None = None
+    """For a Hub id: the split. By default `train` for training data, and `test` for a benchmark."""
     file: str | None = None
+    """For a Hub id: one file of the repository."""
     revision: str | None = None
+    """For a Hub id: a commit or a tag."""
     columns: dict[Literal["prompt", "response", "answer", "messages", "options"], str] = {}  # noqa: RUF012
+    """Which column is the `prompt`, `response`, `answer`, `messages` or `options`. A dot reaches into a record."""
     prompt: str | None = None
-    """A template such as `{Body} {Question}`."""
+    """A template for the user's turn. `{column}` takes a cell, and `{prompt}` the row's own question."""
     grader: str | None = None
+    """A grader's name or `module:function`. By default it is chosen from the answers."""
     limit: PositiveInt | None = None
+    """Take a sample of so many rows. The sample depends only on their content."""
 
     @model_validator(mode="after")
     def _is_somewhere(self) -> Self:
@@ -39,18 +46,24 @@ class TaskSettings(Settings):
 
 class DataSettings(TaskSettings):
     holdout: PositiveInt | None = None
-    """So many rows are set aside, to be a target benchmark and to give a validation loss."""
+    """Set so many rows aside. They become a target benchmark, and give a validation loss."""
 
 
 class BenchmarkSettings(TaskSettings):
     samples: PositiveInt | None = None
+    """Replies for each question. For a file, 1 by default."""
     temperature: NonNegativeFloat | None = None
+    """The sampling temperature. For a file, 0 by default."""
     max_tokens: PositiveInt | None = None
+    """The longest reply. For a file, `eval.max_tokens` by default, or else 512."""
     max_drop: NonNegativeFloat | None = None
+    """How much the recommended point may lose on this benchmark, in percentage points."""
     harness: str | None = None
-    """A task or group of lm-evaluation-harness, or the path of its YAML."""
+    """In place of `path`: a task or group of lm-evaluation-harness, or the path of its YAML."""
     shots: NonNegativeInt | None = None
+    """For a harness task: how many examples precede each question."""
     metric: str | None = None
+    """For a harness task: which of its metrics is the score. By default the first that fits."""
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:

@@ -13,25 +13,38 @@ class Train(Settings):
     algorithm: ClassVar[str]
 
     lr: PositiveFloat | None = None
-    """By default the paper's rate for the method and algorithm."""
+    """AdamW's learning rate. By default 2e-4 for SFT and 1e-5 for GRPO; for full fine-tuning, 5e-5 and 1e-6."""
     batch_size: PositiveInt = 256
+    """Rows in each step, or prompts for GRPO. An epoch's last partial batch is dropped."""
     steps: PositiveInt | None = None
+    """How many steps to train for."""
     epochs: PositiveInt | None = None
-    """Counts when `steps` is not given."""
+    """How many epochs to train for. If one file gives both, `steps` wins."""
     schedule: Literal["cosine", "constant"] = "cosine"
+    """How the learning rate changes after the warm-up."""
     warmup: float = Field(0.1, ge=0, lt=1)
+    """The share of the steps over which the learning rate rises."""
     beta1: float = Field(0.9, ge=0, lt=1)
+    """AdamW's first beta."""
     beta2: float = Field(0.95, ge=0, lt=1)
+    """AdamW's second beta."""
     weight_decay: NonNegativeFloat = 0.01
+    """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
+    """The gradient is clipped to this norm."""
     dtype: Literal["float32", "bfloat16"] = "float32"
-    """Of the frozen weights and the arithmetic. What trains is always fp32."""
+    """The dtype of the frozen weights and of the arithmetic. Trainable weights are always fp32."""
 
     eval_steps: tuple[PositiveInt, ...] = ()
+    """Earlier steps whose checkpoints are kept and scored too."""
     micro_batch_tokens: PositiveInt = 1024
+    """The most tokens in one forward and backward pass."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """`auto` recomputes as few layers as a GPU's memory allows, and none on a CPU."""
     checkpoint_every: PositiveInt = 50
+    """Steps between the saved states from which a stopped run resumes."""
     keep_checkpoints: PositiveInt = 1
+    """How many of those states are kept. All are deleted when the run ends."""
 
     MECHANICS: ClassVar[tuple[str, ...]] = (
         "eval_steps",
@@ -80,10 +93,11 @@ class Anchor(Settings):
     kind: Literal["kl", "replay"] = "kl"
     """`kl` matches the base's next-token distribution. `replay` trains on the text itself."""
     weight: NonNegativeFloat = 1.0
+    """Multiplies the anchor's mean loss per token, which is added to the task's. At 0 the run has no anchor."""
     rows: PositiveInt | None = None
-    """Added to each batch; by default an eighth of it."""
+    """How many rows of general text join each batch. By default an eighth of `batch_size`."""
     data: DataSettings | None = None
-    """Prompts or conversations. By default the base writes its own."""
+    """Prompts or conversations. The base answers prompts that have no reply. By default it writes both."""
 
 
 class Sft(Train):
@@ -91,11 +105,14 @@ class Sft(Train):
 
     epochs: PositiveInt | None = 4
     max_length: PositiveInt = 8192
+    """Rows of more tokens are dropped and counted. They are never cut."""
     anchor: Anchor | None = None
+    """A second loss against forgetting: `none`, `kl`, `replay`, or a mapping."""
     quantize: Literal["none", "nf4"] = "none"
-    """QLoRA: the frozen base is held in four bits while it trains. Its points are merged into the unquantised base."""
+    """`nf4` is QLoRA: the frozen base is held in four bits. Points are merged into the unquantised base."""
     loss: Literal["tokens", "pairs"] = "tokens"
-    """The mean over the batch's tokens; or, as in the paper's release, the mean over pairs of rows of each pair's."""
+    """`tokens` averages over the batch's tokens. `pairs` first averages within each pair of rows, as the paper's code
+    does."""
 
     ADDED = ("anchor", "quantize", "loss")
 
@@ -119,8 +136,9 @@ class Repair(Sft):
     steps: PositiveInt | None = 48
     batch_size: PositiveInt = 8
     anchor: Anchor | None = Anchor(weight=0.2, rows=2)
+    """How the base teaches on general text."""
     prompts: DataSettings | None = None
-    """The task's. By default those of the sweep's `data`, or else of its targets."""
+    """The task's prompts. By default those of the sweep's `data`, or else of its targets."""
 
     def content(self) -> dict[str, Any]:
         return {name: value for name, value in super().content().items() if name != "prompts"} | {"repair": True}
@@ -138,19 +156,31 @@ class Grpo(Train):
     checkpoint_every: PositiveInt = 10
 
     group_size: int = Field(8, ge=2)
+    """Samples for each prompt."""
     mini_batch_size: PositiveInt = 64
+    """Prompts for each update."""
     max_prompt_tokens: PositiveInt = 1024
+    """Longer prompts are dropped."""
     max_response_tokens: PositiveInt = 8192
+    """The longest sample, in tokens."""
     temperature: PositiveFloat = 1.0
+    """The sampling temperature. There is no top-p or top-k, because the trainer could not match them."""
     clip: PositiveFloat = 0.2
+    """PPO's clipping range for the probability ratio."""
     dual_clip: float = Field(3.0, gt=1)
+    """The cap on that ratio where the advantage is negative."""
     kl: NonNegativeFloat = 0.0
+    """The weight of a k3 KL term against the policy before the first update."""
     importance_cap: PositiveFloat = 2.0
+    """With an engine in 16 bits, each token's loss is weighted by the trainer's probability over the engine's. This
+    caps that weight."""
     max_logprob_gap: PositiveFloat = 0.1
+    """The run stops if the engine's and the trainer's log-probabilities differ by more than this on average."""
     reward: str | None = None
-    """A grader's name or `module:function`; by default the training set's grader."""
+    """A grader's name or `module:function`. By default the training set's grader."""
     start: str | None = None
-    """`sft` for this sweep's own SFT run of the method, or a checkpoint of the same method."""
+    """`sft` for this sweep's own SFT run of the method, or a checkpoint of the same method and settings. By default the
+    base."""
 
     @property
     def updates_per_step(self) -> int:

@@ -51,7 +51,9 @@ class Interpolate(Variant):
 
     name = "interpolate"
     alpha: float = Field(default=1.0, ge=0, le=2)
+    """How much of the update to keep, from 0 to 2."""
     path: Literal["generator", "strength", "dense"] = "generator"
+    """For OFT: scale the generator by alpha, scale it by the root of alpha, or take the straight line."""
 
     def apply(self, updates: Updates, base: Weights) -> Updates:
         if self.alpha in (0, 1):
@@ -89,6 +91,7 @@ class _MatchStrength(Variant):
     """iOFT: layer l is turned by sqrt(rho_ref / rho_l). A layer that did not move is left alone."""
 
     only_shrink: bool = False
+    """Never make a layer's update larger than it was."""
 
     @abstractmethod
     def reference(self, strengths: list[float]) -> float: ...
@@ -130,7 +133,9 @@ class BlockDrop(Variant):
 
     name = "block_drop"
     p: float = Field(ge=0, le=1)
+    """The share of the blocks to drop."""
     seed: int = 0
+    """The seed that picks them."""
 
     def suited(self, rotates: bool) -> Self | None:
         return self if rotates else None
@@ -150,6 +155,7 @@ class LayerDrop(Variant):
 
     name = "layer_drop"
     layers: str
+    """The layers that get the base's weights, such as `18-27`. They count from 0, and both ends are included."""
 
     @field_validator("layers", mode="before")
     @classmethod

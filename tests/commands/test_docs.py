@@ -28,8 +28,18 @@ def test_sweep_files_are_valid(text):
     assert grid.candidates(load_config(parse(text, "docs")).sweep, grid.extremes)
 
 
+@pytest.mark.parametrize("page", [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / (file or page.name)).exists(), file
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], (file, anchor)
+
+
 def test_the_reference_is_that_of_the_code():
-    assert runpy.run_path(str(DOCS / "make_reference.py"))["columns_page"]() == (DOCS / "columns.md").read_text()
+    for name, page in runpy.run_path(str(DOCS / "make_reference.py"))["PAGES"].items():
+        assert page() == (DOCS / name).read_text()
 
 
 def test_the_method_of_ones_own_and_the_python_api(cluster, base, tmp_path, monkeypatch):

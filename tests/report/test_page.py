@@ -70,7 +70,9 @@ def test_hover_names_a_point_and_a_click_shows_its_questions(page, moved):
     assert flips.locator(".more").inner_text() == f"And {len(lost) - 3} more."
     (was, now), first = lost[0], flips.locator(".flip").first
     assert first.locator("pre").all_text_contents() == [was["question"], was["response"], now["response"]]
-    assert re.fullmatch(r"name \d+", was["question"]) and first.locator(".gold").inner_text() == "Right answer: not seven"
+    assert (
+        re.fullmatch(r"name \d+", was["question"]) and first.locator(".gold").inner_text() == "Right answer: not seven"
+    )
     assert first.get_by_text("Cut off at the token limit").count() == was["truncated"] + now["truncated"] > 0
 
 

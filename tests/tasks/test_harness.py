@@ -1,7 +1,6 @@
 """Tasks of lm-evaluation-harness on our engines, against the harness itself on the exported model."""
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,65 +10,26 @@ import pytest
 import tiny
 from arena_ray import InputError, export
 from arena_ray.work.grade import Grading
+from local_tasks import mmlu, task_file, validation_set
 
-TASKS = Path(find_spec("lm_eval").origin).with_name("tasks")
-SUBJECTS = ("anatomy", "high_school_geography", "marketing")
 ROWS = 12
-
-
-def task_file(folder, name, include, files, **changes):
-    """The harness's own task, on the first rows of local files."""
-    paths = {split: str(folder / f"{name}-{split}.parquet") for split in files}
-    for split, file in files.items():
-        pq.write_table(pq.read_table(file)[:ROWS], paths[split])
-    splits = {"training_split": None, "validation_split": None, "test_split": "test"}
-    data = {"dataset_path": "parquet", "dataset_name": None, "dataset_kwargs": {"data_files": paths}}
-    config = {"include": str(TASKS / include), "task": f"local_{name}", "tag": [], **data, **splits, **changes}
-    (path := folder / f"{name}.yaml").write_text("".join(f"{key}: {json.dumps(x)}\n" for key, x in config.items()))
-    return str(path)
 
 
 def entries(real_data, folder):
     data = real_data / "harness"
-    for subject in SUBJECTS:
-        files = {split: data / f"mmlu/{subject}/{split}.parquet" for split in ("dev", "test")}
-        task_file(folder, subject, f"mmlu/default/mmlu_{subject}.yaml", files)
-    group = f"group: local_mmlu\ntask: {[f'local_{x}' for x in SUBJECTS]}\naggregate_metric_list: [{{metric: acc, weight_by_size: true}}]"
-    (folder / "mmlu.yaml").write_text(group)
     questions = [{"question": f"say {n}", "answer": f"#### {n}"} for n in range(ROWS)]
     pq.write_table(pa.Table.from_pylist(questions), folder / "sums.parquet")
     decoding = {"until": ["\n", "ee"], "do_sample": False, "max_gen_toks": 16}
+    options = {"generation_kwargs": decoding, "fewshot_split": None, "num_fewshot": None}
+    sums = task_file(folder, "sums", "gsm8k/gsm8k.yaml", {"test": folder / "sums.parquet"}, ROWS, **options)
     lambada = {"test": data / "lambada_openai/test_every4th.parquet"}
     return [
-        {
-            "harness": task_file(
-                folder, "arc_easy", "arc/arc_easy.yaml", {"test": data / "arc_easy/validation.parquet"}
-            ),
-            "metric": "acc_norm",
-        },
-        {
-            "harness": task_file(folder, "piqa", "piqa/piqa.yaml", {"test": data / "piqa/validation.parquet"}),
-            "shots": 2,
-        },
-        {
-            "harness": task_file(
-                folder, "winogrande", "winogrande/default.yaml", {"test": data / "winogrande/validation.parquet"}
-            )
-        },
-        {"harness": str(folder / "mmlu.yaml"), "shots": 5, "name": "five_shot"},
-        {"harness": task_file(folder, "lambada", "lambada/lambada_openai.yaml", lambada)},
-        {
-            "harness": task_file(
-                folder,
-                "sums",
-                "gsm8k/gsm8k.yaml",
-                {"test": folder / "sums.parquet"},
-                generation_kwargs=decoding,
-                fewshot_split=None,
-                num_fewshot=None,
-            ),
-            "metric": "exact_match,flexible-extract",
-        },
+        {"harness": validation_set(data, folder, "arc_easy", ROWS), "metric": "acc_norm"},
+        {"harness": validation_set(data, folder, "piqa", ROWS), "shots": 2},
+        {"harness": validation_set(data, folder, "winogrande", ROWS)},
+        {"harness": mmlu(data, folder, ROWS), "shots": 5, "name": "five_shot"},
+        {"harness": task_file(folder, "lambada", "lambada/lambada_openai.yaml", lambada, ROWS)},
+        {"harness": sums, "metric": "exact_match,flexible-extract"},
     ]
 
 

@@ -19,9 +19,9 @@ function dataIn(parent) {
   return JSON.parse(parent.querySelector(":scope > script").textContent);
 }
 
-// Plotly reads tags in its labels.
+// Plotly reads tags in its labels, and takes what lies between dollar signs for TeX.
 function asText(text) {
-  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("$", "&#36;");
 }
 
 function wrapped(text, width) {

@@ -1,0 +1,106 @@
+"""What people do without this project: TRL trains, peft merges, and lm-evaluation-harness scores each point.
+
+It is all one process, so nothing is imported or loaded twice, and it has our kernel for matrix products.
+`python -m benchmarks.usual_tools JOB.json` writes `scores.json` beside the job.
+"""
+
+import json
+import sys
+from copy import deepcopy
+from pathlib import Path
+
+import peft
+import torch
+from datasets import load_dataset
+from lm_eval import simple_evaluate
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from arena_ray.models.kernels import use_fast_linear
+from benchmarks import inputs
+
+GENERATING_BATCH, SCORING_BATCH = 64, 16
+
+
+def train(base, trial, data, folder):
+    """With no recomputed layers, and a loss on the replies alone."""
+    from trl import SFTConfig, SFTTrainer
+
+    def as_chat(row):
+        turns = {"prompt": ("user", row["text"]), "completion": ("assistant", row["category"])}
+        return {name: [{"role": role, "content": content}] for name, (role, content) in turns.items()}
+
+    rows = load_dataset("csv", data_files=data, split="train").shuffle(0).take(trial["steps"] * trial["batch_size"])
+    config = SFTConfig(
+        folder,
+        learning_rate=trial["lr"],
+        max_steps=trial["steps"],
+        per_device_train_batch_size=trial["batch_size"],
+        lr_scheduler_type="cosine",
+        warmup_steps=trial["steps"] // 10,
+        adam_beta2=0.95,
+        weight_decay=0.01,
+        gradient_checkpointing=False,
+        bf16=False,
+        use_cpu=True,
+        report_to="none",
+        save_strategy="no",
+    )
+    trainer = SFTTrainer(
+        deepcopy(base),
+        config,
+        train_dataset=rows.map(as_chat, remove_columns=rows.column_names),
+        peft_config=inputs.peft_config(trial["method"]),
+    )
+    use_fast_linear(trainer.model)
+    trainer.train()
+    trainer.model.save_pretrained(folder)
+
+
+@torch.no_grad()
+def merged(base, adapter, alpha):
+    """LoRA's B and OFT's generator are both linear in alpha."""
+    model = peft.PeftModel.from_pretrained(deepcopy(base), adapter)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or "oft_R" in name:
+            parameter *= alpha
+    return model.merge_and_unload()
+
+
+def scores(model, tokenizer, tasks, manager):
+    """In percent, by task. A task in a chat is generated, and the others are scored by likelihood."""
+    use_fast_linear(model := deepcopy(model).eval())
+    found = {}
+    for task in tasks:
+        is_chat, name = task.get("chat", False), f"local_{Path(task['harness']).stem}"
+        results = simple_evaluate(
+            HFLM(model, tokenizer=tokenizer, batch_size=GENERATING_BATCH if is_chat else SCORING_BATCH),
+            tasks=[name],
+            num_fewshot=task.get("shots"),
+            apply_chat_template=is_chat,
+            task_manager=manager,
+            bootstrap_iters=0,
+            log_samples=False,
+        )["results"]
+        found[Path(task["harness"]).stem] = 100 * results[name]["exact_match,none" if is_chat else "acc,none"]
+    return found
+
+
+def main(file):
+    job, folder = json.loads(file.read_text()), file.parent
+    base = AutoModelForCausalLM.from_pretrained(inputs.MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(inputs.MODEL)
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    points = [{"adapter": None, "alpha": 0.0, "scores": scores(base, tokenizer, job["tasks"], manager)}]
+    for adapter, trial in job["adapters"].items():
+        if trial:
+            train(base, trial, job["data"], adapter)
+        for alpha in job["alphas"]:
+            found = scores(merged(base, adapter, alpha), tokenizer, job["tasks"], manager)
+            points.append({"adapter": adapter, "alpha": alpha, "scores": found})
+    (folder / "scores.json").write_text(json.dumps(points))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,97 @@
+"""Every command and code block of the README and of the walk-throughs, in their order, on a tiny model."""
+
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from arena_ray import load_results
+from arena_ray.config import grid
+from arena_ray.config.loading import SHIPPED, load_config
+from arena_ray.config.parsing import parse
+
+ROOT = Path(__file__).parents[2]
+TOPICS = {"card": "late", "bill": "twice"}
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(script):
+    return [shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines()]
+
+
+def write_tickets(name, numbers):
+    rows = [f"no {number} {topic},{label}\n" for number in numbers for topic, label in TOPICS.items()]
+    Path(name).write_text("text,category\n" + "".join(rows))
+
+
+@pytest.fixture
+def follow(cluster, base, cli, monkeypatch):
+    """Carries out a page in a scratch folder, under the `cpu` profile made smaller. Returns what Python defined."""
+    profile = parse((SHIPPED / "profiles/cpu.yaml").read_text(), "cpu") | {"model": str(base)}
+    profile["sft"] |= {"steps": 2}
+    profile["eval"] |= {"limit": 4, "max_tokens": 4, "probe_prompts": 2}
+    profile["lessons"] |= {"count": 8, "prompt_tokens": 8, "reply_tokens": 4}
+    profile |= {"general": ["facts"], "resources": {"cpus": 0.5, "engines": 1}, "analysis": {"spectra": False}}
+    Path("small.yaml").write_text(json.dumps(profile))
+    monkeypatch.setenv("ARENA_PROFILE", str(Path("small.yaml").absolute()))
+
+    def run(program, *arguments, more):
+        if program == "arena-ray":
+            status, said = cli(*arguments, *more.get(arguments[0], ()))
+            assert status == 0, said
+        elif program == "make":  # these are what installs and starts this test
+            subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True)
+        else:
+            assert [program, *arguments] == ["source", ".venv/bin/activate"]
+
+    def follow(page, **more):
+        """`more` gives further arguments for a command."""
+        names = {}
+        for language, text in blocks(page):
+            if language == "yaml":
+                Path(text.partition("\n")[0].removeprefix("# ")).write_text(text)
+            elif language == "python":
+                exec(text, names)
+            elif language == "sh":
+                for words in commands(text):
+                    run(*words, more=more)
+        return names
+
+    return follow
+
+
+def test_the_readme_and_then_ones_own_data(follow):
+    write_tickets("tickets.csv", range(1000, 1400))
+    follow("README.md")
+    assert [row["anchor"] for row in load_results("quickstart").to_pylist()].count("kl") == 3
+    names = follow("docs/walk-through-data.md")
+    assert {row["anchor"] for row in names["rows"]} == {"none", "kl"} and names["best"]["target"] > 90
+    asked = [{"role": "user", "content": "no 1234 bill"}]
+    assert names["route"](asked, max_new_tokens=8, do_sample=False)[0]["generated_text"][-1]["content"] == "twice"
+
+
+def test_a_checkpoint_that_one_already_has(follow, base):
+    tiny.stock_checkpoint(base, "my-adapter", "lora", size=0.001)
+    write_tickets("test.csv", range(8))
+    write_tickets("prompts.csv", range(8, 24))
+    small = "--set=eval.limit=4", "--set=eval.max_tokens=4"
+    names = follow("docs/walk-through-checkpoint.md", rewind=small, repair=(*small, "--steps=2"))
+    assert names["chat"][0]["generated_text"][-1]["role"] == "assistant" and Path("rewound/report.html").exists()
+    before, *after = (tiny.logits(tiny.stock(x)) for x in (base, "rewound", "repaired", "gentler-adapter"))
+    assert all(not logits.equal(before) and torch.allclose(logits, before, atol=0.05) for logits in after)
+
+
+def test_the_trial_that_the_papers_walk_through_runs_first_is_one_of_the_table():
+    (words,) = [x for _, text in blocks("docs/walk-through-paper.md") for x in commands(text) if "--set" in x]
+    settings = [words[place + 1] for place, word in enumerate(words) if word == "--set"]
+    (first,) = grid.candidates(load_config("table2_release", "paper", settings).sweep)
+    table = grid.candidates(load_config("table2_release", "paper").sweep)
+    assert (first.subject, first.method, first.train) in [(x.subject, x.method, x.train) for x in table]
