@@ -157,7 +157,9 @@ def test_a_race_goes_on_with_the_seeds_and_points_that_did_not_fail(raced, tmp_p
         pass
     (results,) = collect(store, plan)
     found = answer(store, plan, results).point
-    assert (found.seed, found.alpha) == (1, 1) and results.failures() == [(second.label, "the engine failed")]
+    assert (found.seed, found.alpha) == (1, 1) and results.failures() == [
+        (f"{first.label} seed=0", "the engine failed")
+    ]
     assert [row.trial for row in results.rows if row.recommended] == [second.key]
 
 

@@ -19,6 +19,7 @@ from arena_ray.updates.variants import VARIANTS
 
 MOST = 50
 NAMED = 2
+MOST_TIMES_MORE = 100
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,9 @@ def _rivals(plan: Plan, results: ArenaResults, row: PointRow) -> Iterator[str]:
             yield f"{unsure}, so these may still be the best: {listed(others, NAMED)}."
         else:
             yield f"It cannot be told apart from {listed(others, NAMED)}."
-        if outcome.times_more_questions > 1:
+        if outcome.times_more_questions > MOST_TIMES_MORE:
+            yield f"Even {MOST_TIMES_MORE} times as many questions would not settle the closest call."
+        elif outcome.times_more_questions > 1:
             now = sum(len(benchmark.weights) for benchmark in results.arena.benchmarks)
             needed = float(f"{max(outcome.times_more_questions, 1.5) * now:.2g}")
             yield f"Settling the closest call would take about {needed:,.0f} questions; this sweep has {now:,}."

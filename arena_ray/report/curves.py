@@ -86,10 +86,14 @@ class Curves:
 
     def _interval_of(self, row: PooledRow) -> Series:
         """A shaded box behind the points, as error bars would run through its neighbours."""
-        (left, right), (bottom, top) = (
-            [self._base.score(role).value + end for end in (row.score(role).delta.lo, row.score(role).delta.hi)]
-            for role in ROLES[::-1]
-        )
+        unbounded = {x.role for x in self._results.benchmarks if x.grader == "likelihood"}
+
+        def ends(role: Role) -> list[float]:
+            change = row.score(role).delta
+            scores = [self._base.score(role).value + end for end in (change.lo, change.hi)]
+            return scores if role in unbounded else [min(max(score, 0), 100) for score in scores]
+
+        (left, right), (bottom, top) = ends("general"), ends("target")
         return band([left, right], [bottom] * 2, [top] * 2, "#0072B2", "95% intervals of the recommended point")
 
     def _alpha_curves(self) -> Chart:

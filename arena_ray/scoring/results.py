@@ -60,7 +60,12 @@ class ArenaResults:
         untrained = {trial.key for trial in self.arena.trials if not self.is_trained(trial)}
         lacking = [row for row in self.rows if row.status != "ok"]
         waits = {True: "not trained yet", False: "not scored yet"}
-        return sorted({(row.trial_label, row.error or waits[row.trial in untrained]) for row in lacking})
+        has_seeds = len({trial.seed for trial in self.arena.trials} - {None}) > 1
+
+        def name(row: PointRow) -> str:
+            return row.trial_label + (f" seed={row.seed}" if has_seeds and row.seed is not None else "")
+
+        return sorted({(name(row), row.error or waits[row.trial in untrained]) for row in lacking})
 
     def is_trained(self, trial: Trial) -> bool:
         return not trial.checkpoints[0].stored or bool(self.histories[trial.key])

@@ -31,7 +31,8 @@ def test_sweep_files_are_valid(text):
 @pytest.mark.parametrize("page", [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / (file or page.name)).exists(), file
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], (file, anchor)
