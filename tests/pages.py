@@ -48,6 +48,7 @@ def tooltips(page, within):
 
 
 def is_on_screen(page, locator):
+    """To within a pixel, since a page scrolls by whole ones."""
     box, size = locator.bounding_box(), page.viewport_size
-    fits_across = box["x"] >= 0 and box["x"] + box["width"] <= size["width"]
-    return fits_across and box["y"] >= 0 and box["y"] + box["height"] <= size["height"]
+    fits_across = box["x"] > -1 and box["x"] + box["width"] < size["width"] + 1
+    return fits_across and box["y"] > -1 and box["y"] + box["height"] < size["height"] + 1

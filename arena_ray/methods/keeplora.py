@@ -50,6 +50,10 @@ class KeepLora(Lora):
     def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         return self.rank * linear.outputs
 
+    def saved_bytes(self, linear: Linear, tokens: int, width: int) -> int:
+        """The first step keeps the input, for the gradient of W. Later ones keep less, since A is frozen."""
+        return tokens * linear.inputs * width
+
     def extra_gradient_bytes(self, layout: ModelLayout) -> int:
         """The first step's gradient of every adapted weight, taken as 16 bits, is held beside all else."""
         return 2 * sum(linear.inputs * linear.outputs for linear in self.targets(layout))

@@ -34,6 +34,7 @@ def measured_peak(method, config, recomputed):
         for number, layer in enumerate(model.model.layers):
             layer.gradient_checkpointing = number < recomputed
         moments = [torch.zeros_like(x) for x in 2 * tiny.trainable(model)]
+        method.before_passes(model)  # KeepLoRA's first step is its largest
         for parameter in tiny.trainable(model):  # as from an earlier pass of the same step
             parameter.grad = torch.zeros_like(parameter)
         live.peak = live.now
