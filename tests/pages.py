@@ -34,6 +34,18 @@ def marks(page, within):
     return sorted({(round(x["x"] + x["width"] / 2), round(x["y"] + x["height"] / 2)) for x in boxes})
 
 
+def marks_on_a_canvas(page):
+    """As `marks`, for the page's one plot if WebGL draws it. Then no mark is an element."""
+    area = page.locator(".nsewdrag")
+    area.scroll_into_view_if_needed()
+    places = area.evaluate("""(area) => {
+        const { data, _fullLayout: { xaxis, yaxis } } = area.closest(".plot-container").parentNode;
+        const { left, top } = area.getBoundingClientRect();
+        return data.flatMap(({ x, y }) => x.map((_, at) => [left + xaxis.d2p(x[at]), top + yaxis.d2p(y[at])]));
+    }""")
+    return sorted({(round(x), round(y)) for x, y in places})
+
+
 def tooltip_at(page, mark):
     page.mouse.move(0, 0)
     page.wait_for_selector(".hoverlayer .hovertext", state="detached")

@@ -24,7 +24,8 @@ from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
 from arena_ray.training.head import use_chunked_head
 from arena_ray.training.job import Job
 from arena_ray.training.learner import Learner
-from arena_ray.training.lessons import Lesson, lesson_of
+from arena_ray.training.lesson_tables import lesson_of
+from arena_ray.training.lessons import Lesson
 from arena_ray.training.rollout import Rollouts, Sampler
 from arena_ray.training.settings import Grpo, Repair, Sft
 from arena_ray.training.sft import AnchorTerm, SftObjective, validation_loss

@@ -12,7 +12,7 @@ from arena_ray.models.message import Message, as_data
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, seed_of
 from arena_ray.tasks.overlap import occurrences, words_of
-from arena_ray.training.lessons import as_table
+from arena_ray.training.lesson_tables import as_table
 from arena_ray.work.generate import EngineWork, Generator
 from arena_ray.work.shard import Question, required_questions, save_questions
 

@@ -72,7 +72,7 @@ def test_the_printed_link_lists_scores_and_its_steps_lead_to_named_tooltips(brow
         page.get_by_role("option", name=metric, exact=True).click()
     page.wait_for_function("document.querySelector('.ytitle')?.textContent === 'target'")
     names = ("base", *(f"{x.point_label} {x.trial_label}" for x in results.pooled[1:]))
-    tooltips = pages.tooltips(page, "[role=tabpanel]:visible")
+    tooltips = [pages.tooltip_at(page, mark) for mark in pages.marks_on_a_canvas(page)]
     assert len(tooltips) > 2 and all(text.startswith(names) for text in tooltips), tooltips
 
 

@@ -15,7 +15,8 @@ from arena_ray.models.chat import Renderer
 from arena_ray.report.anchors import anchor_costs
 from arena_ray.store.files import Store
 from arena_ray.training import head, loop
-from arena_ray.training.lessons import Lesson, Teacher, lesson_of
+from arena_ray.training.lesson_tables import lesson_of
+from arena_ray.training.lessons import Lesson, Teacher
 from arena_ray.training.settings import Sft
 from arena_ray.training.sft import AnchorTerm, SftObjective
 from arena_ray.updates.variants import Interpolate
