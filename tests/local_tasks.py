@@ -19,10 +19,10 @@ def write(folder, name, config):
 
 
 def task_file(folder, name, include, files, rows, **changes):
-    """The harness's own task, on the first rows of local files."""
+    """The harness's own task on local files, with the first rows of its test split."""
     paths = {split: str(folder / f"{name}-{split}.parquet") for split in files}
     for split, file in files.items():
-        pq.write_table(pq.read_table(file)[:rows], paths[split])
+        pq.write_table(pq.read_table(file)[: rows if split == "test" else None], paths[split])
     splits = {"training_split": None, "validation_split": None, "test_split": "test"}
     data = {"dataset_path": "parquet", "dataset_name": None, "dataset_kwargs": {"data_files": paths}}
     return write(folder, name, {"include": str(TASKS / include), "tag": [], **data, **splits, **changes})
