@@ -218,9 +218,13 @@ def repair(
     ] = None,
     general: Generals = None,
     max_drop: MaxDrop = 1.0,
-    steps: Annotated[int | None, Option(min=1, help="Of further training. [default: 48]")] = None,
-    lr: Annotated[float | None, Option(help="[default: a quarter of the checkpoint's, else by its method]")] = None,
-    weight: Annotated[float | None, Option(min=0, help="Of the base against the tuned model. [default: 0.2]")] = None,
+    steps: Annotated[int | None, Option(min=1, help="How many steps the repair trains for. [default: 96]")] = None,
+    lr: Annotated[
+        float | None, Option(help="The learning rate. [default: a quarter of the checkpoint's, else by its method]")
+    ] = None,
+    weight: Annotated[
+        float | None, Option(min=0, help="How much the base counts against the tuned model. [default: 0.2]")
+    ] = None,
     dtype: RaceDtype = None,
     base: Base = None,
     profile: RaceProfile = None,

@@ -23,7 +23,8 @@ def run(rounds):
         if not (adapter := Path(storage, "stock-adapter")).exists():
             seconds = stock.train("lora", DataSettings(**SWEEP["data"]), adapter, STEPS, RATE, BATCH)
             (adapter / "seconds.json").write_text(json.dumps(seconds))
-        sweep = SWEEP | {"name": "repaired", "methods": [], "checkpoints": [str(adapter)], "repair": True}
+        sweep = SWEEP | {"name": "repaired", "methods": [], "checkpoints": [str(adapter)]}
+        sweep |= {"repair": True, "lessons": {"count": 768}}
         sweep["variants"] = [{"name": "interpolate", "alpha": [0.7, 0.85, 1.0]}]
         run_sweep(sweep, storage=storage, data_dir=LOCATIONS.data_dir)
         _, *rewound, repaired = points("repaired", storage)

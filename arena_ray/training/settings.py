@@ -133,7 +133,7 @@ class Repair(Sft):
 
     algorithm = "repair"
 
-    steps: PositiveInt | None = 48
+    steps: PositiveInt | None = 96
     batch_size: PositiveInt = 8
     anchor: Anchor | None = Anchor(weight=0.2, rows=2)
     """How the base teaches on general text."""
