@@ -10,7 +10,8 @@ from arena_ray import load_results, run_sweep
 from benchmarks import inputs
 
 KEPT = 0.95
-WEIGHTS = {"lora": [0.1, 0.5], "oft": [0.1, 0.5, 1.0]}
+ANCHORS = {"lora": {"weight": [0.1, 0.5]}, "oft": {"weight": 1.0, "rows": 6}}
+LESSONS = {"lora": 256, "oft": 768}
 SWEEP = {
     "data": {"path": "support/banking77/train.csv", "holdout": 300},
     "general": [{"name": "ifeval", "limit": 64, "max_tokens": 96}, {"name": "nq_open", "limit": 64, "max_tokens": 16}],
@@ -23,13 +24,19 @@ SWEEP = {
     "analysis": {"spectra": False},
 }
 PLAIN = SWEEP | {"name": "unanchored", "variants": [{"name": "interpolate", "alpha": [0.7, 0.8, 0.9, 1.0]}]}
-ANCHORED = SWEEP | {
-    "name": "anchored",
-    "methods": [
-        method | {"train": method["train"] | {"anchor": {"kind": "kl", "weight": WEIGHTS[method["name"]]}}}
-        for method in SWEEP["methods"]
-    ],
-}
+
+
+def with_anchor(method):
+    name = method["name"]
+    train = method["train"] | {"anchor": ANCHORS[name]}
+    return SWEEP | {
+        "name": f"anchored_{name}",
+        "methods": [method | {"train": train}],
+        "lessons": {"count": LESSONS[name]},
+    }
+
+
+ANCHORED = {method["name"]: with_anchor(method) for method in SWEEP["methods"]}
 
 
 def points(sweep, storage):
@@ -62,12 +69,12 @@ def run(rounds):
     """The weight is the largest that keeps `KEPT` of the gain on the selection half, or else the smallest."""
     with tempfile.TemporaryDirectory() as scratch:
         storage, results = os.environ.get("ARENA_STORAGE", scratch), {}
-        for sweep in (ANCHORED, PLAIN):
+        for sweep in (*ANCHORED.values(), PLAIN):
             run_sweep(sweep, storage=storage, data_dir=inputs.LOCATIONS.data_dir)
         for method in ("lora", "oft"):
             plain, anchored = (
                 [row for row in points(sweep["name"], storage) if row["method"] == method]
-                for sweep in (PLAIN, ANCHORED)
+                for sweep in (PLAIN, ANCHORED[method])
             )
             gain = next(row for row in plain if row["alpha"] == 1)["target_select_delta"]
             enough = [row for row in anchored if row["target_select_delta"] >= KEPT * gain]
