@@ -29,7 +29,7 @@ def draw(base, rewound, repaired):
         places = [(row["kl_general"] or 0, row["target"]) for _, row in named]
         axes.plot(*zip(*places, strict=True), "o-", color=colour, markersize=8)
         for (name, _), place in zip(named, places, strict=True):
-            axes.annotate(name, place, (0, 10), textcoords="offset points", ha="center", color=colour)
+            axes.annotate(name, place, (0, 13), textcoords="offset points", ha="center", color=colour)
     axes.set(xlim=(-0.2, 2.3), ylim=(-4, 88), ylabel="accuracy on Banking77 (%)")
     axes.set_xlabel("drift from the base on general prompts (KL per token; less is better)")
     axes.spines[["top", "right"]].set_visible(False)
