@@ -96,12 +96,14 @@ def trl(clock, settings, onednn, steps):
 
 
 def run(rounds):
-    peers = {name: ["trl", name, False] for name in TRL} | {f"{name}, our kernel": ["trl", name, True] for name in TRL}
+    peers = {name: ["trl", name, False] for name in TRL}
+    if kernels.USES_ONEDNN:
+        peers |= {f"{name}, our kernel": ["trl", name, True] for name in TRL}
     laps, _ = alternate(__name__, {"ours": ["ours"]} | peers, rounds, warm_up=0)
     assert not any(lap["equal_reward_groups"] for lap in laps["ours"])
     parts = {x: spread([lap[f"{x}_seconds"] for lap in laps["ours"]])["median"] for x in ("sync", "rollout", "train")}
     results = {}
-    for key, onednn in (("grpo_vs_trl", False), ("grpo_vs_trl_same_kernel", True)):
+    for key, onednn in (("grpo_vs_trl", False), ("grpo_vs_trl_same_kernel", kernels.USES_ONEDNN)):
         rivals = [name for name, call in peers.items() if call[-1] == onednn]
         best = min(rivals, key=lambda name: sum(lap["seconds"] for lap in laps[name]))
         lengths = {name: spread([lap["length"] for lap in laps[name]]) for name in ("ours", best)}

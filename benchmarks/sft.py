@@ -115,7 +115,8 @@ def run(rounds):
     results, same_kernel = {}, {}
     for method in ("lora", "oft"):
         sides = {"ours": ["ours", method, {}], "single": ["trl", method, "single", False]}
-        sides["single with our kernel"] = ["trl", method, "single", True]
+        if kernels.USES_ONEDNN:
+            sides["single with our kernel"] = ["trl", method, "single", True]
         if method == "lora":
             sides["ours in small passes"] = ["ours", method, SMALL_PASSES]
             sides["default"] = ["trl", method, "default", False]
@@ -127,7 +128,7 @@ def run(rounds):
             laps["single"],
             ratio_at_our_defaults=entry(laps["ours"], laps["single"])["ratio"],
         )
-        same_kernel[method] = entry(laps["ours"], laps["single with our kernel"])
+        same_kernel[method] = entry(laps["ours"], laps.get("single with our kernel", laps["single"]))
         if method == "lora":
             results["sft_vs_trl_default"] = entry(laps["ours"], laps["default"])
             rate, used = product_rate(), sum(x["flop"] for x in laps["ours"]) / sum(x["seconds"] for x in laps["ours"])

@@ -1,13 +1,15 @@
-"""Matrix products in fp32 through oneDNN, which on AMD processors with AVX-512 is twice as fast as torch's default."""
+"""Matrix products in fp32 through oneDNN, on processors with AVX-512.
 
-import platform
+On AMD's it is twice as fast as torch's default. With AVX2 alone it is a fifth slower, and is not used.
+"""
+
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+USES_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _MIN_WEIGHT_SIZE = 2**16  # below this the call costs more than it saves
 _FEW_ROWS = 64
 
@@ -36,7 +38,7 @@ class _OneDnnLinear(torch.autograd.Function):
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     plain_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return _AVAILABLE and plain_fp32 and x.shape[:-1].numel() > 1 and weight.numel() >= _MIN_WEIGHT_SIZE
+    return USES_ONEDNN and plain_fp32 and x.shape[:-1].numel() > 1 and weight.numel() >= _MIN_WEIGHT_SIZE
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, takewhile
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
+
+BLOCK_QUERIES = 96
+"""Short branches of a trie attend in one call, up to so many tokens at a time."""
 
 
 def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
@@ -51,6 +55,15 @@ def has_varlen_kernel(value: Tensor) -> bool:
     return value.is_cuda and fits and torch.cuda.get_device_capability(value.device) >= (8, 0)
 
 
+class _Block(NamedTuple):
+    """The slots that attend in one call, and those that they attend to."""
+
+    queries: Tensor
+    keys: Tensor
+    visible: Tensor | None
+    """[queries, keys]. None for one whole sequence, which is causal and needs no mask."""
+
+
 class Pack:
     """A trie of sequences, laid out flat. `paths[i]` holds the slots of sequence i's tokens."""
 
@@ -59,7 +72,6 @@ class Pack:
         positions: list[int] = []
         paths: dict[int, list[int]] = {}
         walk: list[int] = []  # the paths that add a slot, end to end
-        firsts: list[int] = []  # where in the walk each slot first occurs
         self._lengths: list[int] = []  # of each path in the walk
         self._added: list[int] = []  # the slots that it adds, which are its last
         previous: Sequence[int] = ()
@@ -72,14 +84,13 @@ class Pack:
             if shared < len(sequence):
                 tokens += sequence[shared:]
                 positions += range(shared, len(sequence))
-                firsts += range(len(walk) + shared, len(walk) + len(sequence))
                 walk += path
                 self._lengths.append(len(sequence))
                 self._added.append(len(sequence) - shared)
         self.tokens = torch.tensor([tokens], device=device)
         self.positions = torch.tensor([positions], device=device)
         self.paths = [torch.tensor(paths[index], device=device) for index in range(len(sequences))]
-        self._walk, self._firsts = torch.tensor(walk, device=device), torch.tensor(firsts, device=device)
+        self._walk = torch.tensor(walk, device=device)
         self._query_starts, self._key_starts = (
             torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
             for counts in (self._added, self._lengths)
@@ -88,17 +99,14 @@ class Pack:
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         at_once = has_varlen_kernel(value) and not (rule.softcap or rule.dropout)
         query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # [slots, heads, width]
-        return (self._attend_at_once if at_once else self._attend_in_turn)(query, key, value, rule)[None]
-
-    def _along_walk(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._walk) if len(self._walk) > len(x) else x
+        return (self._attend_at_once if at_once else self._attend_in_blocks)(query, key, value, rule)[None]
 
     def _attend_at_once(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """One call. A path's queries are the slots that it adds, and the kernel lines them up with its last keys."""
         return varlen_attn(  # type: ignore[return-value]
             query.to(value.dtype),  # under autocast, the rotary embedding leaves queries and keys in fp32
-            self._along_walk(key.to(value.dtype)),
-            self._along_walk(value),
+            _gather(key.to(value.dtype), self._walk),
+            _gather(value, self._walk),
             self._query_starts,
             self._key_starts,
             max(self._added),
@@ -108,12 +116,56 @@ class Pack:
             enable_gqa=True,
         )
 
-    def _attend_in_turn(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        """A call for each path, which on a CPU costs nothing more."""
-        paths = zip(*(self._along_walk(x).split(self._lengths) for x in (query, key, value)), strict=True)
-        outputs = [rule.attend(*(x.transpose(0, 1)[None] for x in path)) for path in paths]
-        output = torch.cat([x[0].transpose(0, 1) for x in outputs])
-        return output.index_select(0, self._firsts) if len(output) > len(query) else output
+    @cached_property
+    def _blocks(self) -> list[_Block]:
+        """In the order of the slots. Those that a block adds are its last queries."""
+        groups: list[list[tuple[Tensor, int]]] = []
+        for path, added in zip(self._walk.split(self._lengths), self._added, strict=True):
+            if not groups or added + sum(count for _, count in groups[-1]) > BLOCK_QUERIES:
+                groups.append([])
+            groups[-1].append((path, added))
+        return list(map(_block, groups))
+
+    @cached_property
+    def _slots(self) -> tuple[Tensor, Tensor, Tensor]:
+        """All blocks' queries, all their keys, and where among those queries each slot first occurs."""
+        queries, keys = (torch.cat([block[part] for block in self._blocks]) for part in (0, 1))
+        is_first = queries.cummax(0).values.diff(prepend=queries[:1] - 1) > 0
+        return queries, keys, is_first.nonzero()[:, 0]
+
+    def _attend_in_blocks(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        query_slots, key_slots, firsts = self._slots
+        queries = _gather(query, query_slots).split([len(block.queries) for block in self._blocks])
+        keys, values = (_gather(x, key_slots).split([len(block.keys) for block in self._blocks]) for x in (key, value))
+        outputs = []
+        for block, *parts in zip(self._blocks, queries, keys, values, strict=True):
+            visible = block.visible
+            if visible is not None and rule.window:
+                distances = self.positions[0, block.queries, None] - self.positions[0, block.keys]
+                visible = visible & (distances < rule.window)
+            query, key, value = (x.transpose(0, 1)[None] for x in parts)
+            outputs.append(rule.attend(query, key, value, visible)[0].transpose(0, 1))
+        output = torch.cat(outputs)
+        return output.index_select(0, firsts) if len(output) > len(firsts) else output
+
+
+def _gather(x: Tensor, slots: Tensor) -> Tensor:
+    """`slots` holds every slot, and is in order unless it repeats some."""
+    return x.index_select(0, slots) if len(slots) > len(x) else x
+
+
+def _block(paths: Sequence[tuple[Tensor, int]]) -> _Block:
+    """Of neighbouring paths, each with the number of slots that it adds.
+
+    A path that adds most of its slots is computed whole, as its mask would cost more than its prefix.
+    """
+    first, added = paths[0]
+    if len(paths) == 1 and 2 * added >= len(first):
+        return _Block(first, first, None)
+    queries = torch.cat([path[-added:] for path, added in paths])
+    keys = torch.cat([first[:-added], queries])
+    on_path = torch.cat([torch.isin(keys, path).expand(added, -1) for path, added in paths])
+    return _Block(queries, keys, on_path & (keys <= queries[:, None]))
 
 
 class Padded:

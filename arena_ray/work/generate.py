@@ -23,6 +23,9 @@ from arena_ray.work.shard import Question, Shard
 from arena_ray.work.train import Training
 from arena_ray.work.work import Division, PointWork
 
+RAW_TOKENS = 64
+"""What a harness's question counts as in a parcel. It may write nothing, but its options have to be read."""
+
 
 class Asked(NamedTuple):
     shard: Shard
@@ -103,22 +106,24 @@ class Generator:
             texts = renderer.decode(tokens[:start]), renderer.decode(tokens[start:])
             yield Reply(number, 0, *texts, len(logprobs), "given", fmean(logprobs))
 
-    def continue_raw(self, shard: Shard, questions: Sequence[Question], text: RawText) -> list[Reply]:
+    def continue_raw(self, asked: Sequence[Asked], text: RawText) -> list[Reply]:
         """A harness's questions: each has continuations to score, or is written on until some text."""
-        messages, replies = dict(enumerate(question.messages[0] for question in questions)), []
-        given = {number: message for number, message in messages.items() if "continuations" in message.fields()}
-        for number, scores in zip(given, self.scored(list(map(text.continuations, given.values()))), strict=True):
+        messages, replies = [one.question.messages[0] for one in asked], {}
+        given = [place for place, message in enumerate(messages) if "continuations" in message.fields()]
+        for place, scores in zip(given, self.scored([text.continuations(messages[x]) for x in given]), strict=True):
             response = json.dumps([(sum(scored.logprobs), scored.greedy) for scored in scores])
             logprobs = [logprob for scored in scores for logprob in scored.logprobs]
-            replies.append(Reply(number, 0, given[number].content, response, len(logprobs), "given", fmean(logprobs)))
-        written = {number: message for number, message in messages.items() if number not in given}
-        requests = [Request(text.prompt(x.content), shard.max_tokens, text.stop(x)) for x in written.values()]
-        for (number, message), completion in zip(written.items(), self.engine.generate(requests), strict=True):
-            response, was_cut = text.reply(message, completion.tokens)
+            replies[place] = response, len(logprobs), "given", fmean(logprobs)
+        written = [place for place in range(len(asked)) if place not in replies]
+        requests = [
+            Request(text.prompt(messages[x].content), asked[x].shard.max_tokens, text.stop(messages[x]))
+            for x in written
+        ]
+        for place, completion in zip(written, self.engine.generate(requests), strict=True):
+            response, was_cut = text.reply(messages[place], completion.tokens)
             stop_reason = "length" if completion.truncated and not was_cut else "stop"
-            tokens, logprob = len(completion.tokens), fmean(completion.logprobs)
-            replies.append(Reply(number, 0, message.content, response, tokens, stop_reason, logprob))
-        return sorted(replies)
+            replies[place] = response, len(completion.tokens), stop_reason, fmean(completion.logprobs)
+        return [Reply(one.number, 0, messages[place].content, *replies[place]) for place, one in enumerate(asked)]
 
 
 @dataclass(frozen=True)
@@ -161,27 +166,27 @@ class Generation(ShardWork):
     def division(self) -> Division | None:
         """The transformers engine pads a batch to its longest sequence, so there only like benchmarks are joined."""
         shard = self.shard
-        if shard.is_raw or not shard.grader:
+        if not (shard.is_raw or shard.grader):
             return None
-        joins = None if self.model.engine.kind == "vllm" else shard.max_tokens
-        return Division(shard.size, shard.samples * shard.max_tokens, joins)
+        joins = shard.is_raw, self.model.engine.kind == "vllm" or shard.max_tokens
+        return Division(shard.size, shard.samples * max(shard.max_tokens, RAW_TOKENS * shard.is_raw), joins)
 
     def run(self, store: Store, tools: Generator) -> None:
         if self.division:
-            return self.save(store, self.run_parts(store, tools, [(self, range(self.shard.size))]))
-        renderer, questions = tools.become(self.model), self.shard.questions(store)
-        if self.shard.is_raw:
-            self.save(store, [tools.as_table(tools.continue_raw(self.shard, questions, RawText(renderer)))])
+            tables = self.run_parts(store, tools, [(self, range(self.shard.size))])
         else:
-            self.save(store, [tools.as_table(tools.score(questions, renderer))])
+            tables = [tools.as_table(tools.score(self.shard.questions(store), tools.become(self.model)))]
+        self.save(store, tables)
 
     @staticmethod
     def run_parts(store: Store, tools: Generator, parts: Sequence[tuple["Generation", range]]) -> list[pa.Table]:
-        asked = []
+        asked, first = [], parts[0][0]
         for work, numbers in parts:
             questions = work.shard.questions(store)
             asked += [Asked(work.shard, number, questions[number]) for number in numbers]
-        replies = iter(tools.generate(asked, tools.become(parts[0][0].model)))
+        renderer = tools.become(first.model)
+        is_raw = first.shard.is_raw
+        replies = iter(tools.continue_raw(asked, RawText(renderer)) if is_raw else tools.generate(asked, renderer))
         return [tools.as_table(islice(replies, len(numbers) * work.shard.samples)) for work, numbers in parts]
 
     def save(self, store: Store, tables: Sequence[pa.Table]) -> None:

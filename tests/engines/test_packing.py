@@ -140,7 +140,36 @@ def test_uneven_sequences_take_one_call_of_torchs_kernel_a_layer_each_way(base, 
     assert "aten::scaled_dot_product_attention" not in calls and not torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_the_fast_linear_has_the_value_and_gradients_of_torchs():
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("block", [1, 8, 96])
+def test_any_trie_in_blocks_of_any_size_has_stock_transformers_states_and_gradients(
+    tmp_path, family, block, monkeypatch
+):
+    monkeypatch.setattr(packing, "BLOCK_QUERIES", block)
+    folder = tiny.save_model(tmp_path, family, **FAMILIES[family])
+    model, reference = load_decoder(str(folder), torch.float32, CPU), tiny.stock(folder)
+    reference.set_attn_implementation("eager")
+    draw, sequences = random.Random(block), [()]
+    for _ in range(16):
+        stem = draw.choice(sequences)
+        sequences.append((*stem[: draw.randint(0, len(stem))], *draw.choices(range(1, 9), k=draw.choice([1, 3, 20]))))
+    pack = Pack(sequences := sequences[1:], CPU)
+    found = hidden_states(model, pack)[torch.cat(pack.paths)]
+    expected = torch.cat([reference.model(torch.tensor([x])).last_hidden_state[0] for x in sequences])
+    gradients = [
+        torch.autograd.grad(states.sin().mean(), owner.model.layers[0].self_attn.k_proj.weight)
+        for states, owner in ((found, model), (expected, reference))
+    ]
+    torch.testing.assert_close([found, gradients[0]], [expected, gradients[1]], atol=1e-4, rtol=1e-3)
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """Also on a processor where it is the slower kernel."""
+    monkeypatch.setattr(kernels, "USES_ONEDNN", torch.backends.mkldnn.is_available())
+
+
+def test_the_fast_linear_has_the_value_and_gradients_of_torchs(onednn):
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((1, 7, 300), (260, 300), (260,))]
     found, expected = (f(*inputs) for f in (kernels.linear, torch.nn.functional.linear))
@@ -150,7 +179,7 @@ def test_the_fast_linear_has_the_value_and_gradients_of_torchs():
 
 @pytest.mark.parametrize("rows", [1, 5, 100])
 @torch.no_grad()
-def test_the_kernel_for_decoding_gives_torchs_product(rows):
+def test_the_kernel_for_decoding_gives_torchs_product(rows, onednn):
     x, weight, bias = torch.randn(rows, 1, 256), torch.randn(300, 256), torch.randn(300)
     expected = torch.nn.functional.linear(x, weight, bias)
     torch.testing.assert_close(kernels.linear(x, weight, bias), expected, atol=1e-4, rtol=1e-4)

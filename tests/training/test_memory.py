@@ -47,7 +47,7 @@ def measured_peak(method, config, recomputed):
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", head.CHUNK_LOGITS["cuda"])
     monkeypatch.setattr(packing, "has_varlen_kernel", lambda value: True)
-    monkeypatch.setattr("arena_ray.models.kernels._AVAILABLE", False)
+    monkeypatch.setattr("arena_ray.models.kernels.USES_ONEDNN", False)
     monkeypatch.setattr(torch.nn.Module, "to", lambda module, *_, **__: module)  # it cannot move fake tensors
 
 

@@ -63,6 +63,7 @@ def test_each_method_trains_alike_on_the_kernel_that_real_models_are_large_enoug
     families, name, recompute, monkeypatch
 ):
     def steps(smallest):
+        monkeypatch.setattr(kernels, "USES_ONEDNN", torch.backends.mkldnn.is_available())
         monkeypatch.setattr(kernels, "_MIN_WEIGHT_SIZE", smallest)
         torch.manual_seed(0)
         learner = tiny.learner(families["qwen2"], name, Sft(gradient_checkpointing=recompute), updates=8)
