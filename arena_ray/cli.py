@@ -20,14 +20,29 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Sweep = Annotated[str, Argument(metavar="SWEEP", help="A shipped sweep's name, or a YAML file.")]
-Checkpoint = Annotated[str, Argument(help="One of ours, a peft adapter's folder, a model's folder or a Hub id.")]
-Profile = Annotated[str | None, Option(help="cpu, gpu, paper or a YAML file. [default: ARENA_PROFILE, else cpu]")]
-Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting; may be repeated.")]
-Storage = Annotated[str | None, Option(help="A folder or s3:// URI. [default: ARENA_STORAGE, else ./arena-results]")]
-DataDir = Annotated[Path | None, Option(help="A folder of data and models to read before the Hub.")]
-Base = Annotated[str | None, Option(help="The model that it was tuned from, if it does not say or has moved.")]
-Out = Annotated[Path, Option(help="A folder to write.")]
+Sweep = Annotated[
+    str, Argument(metavar="SWEEP", help="A YAML file, or the name of a built-in sweep such as quickstart.")
+]
+Checkpoint = Annotated[
+    str, Argument(help="A checkpoint from a sweep, a peft adapter's folder, a model's folder or a Hub id.")
+]
+Profile = Annotated[
+    str | None,
+    Option(help="Defaults for the hardware: cpu, gpu, paper or a YAML file. [default: ARENA_PROFILE, else cpu]"),
+]
+Sets = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting, as in eval.limit=48. Repeatable.")
+]
+Storage = Annotated[
+    str | None,
+    Option(help="Where results are kept: a folder or an s3:// URI. [default: ARENA_STORAGE, else ./arena-results]"),
+]
+DataDir = Annotated[Path | None, Option(help="A folder in which to look for data and models before the Hub.")]
+Base = Annotated[
+    str | None,
+    Option(help="The model that was fine-tuned. Give it if the checkpoint does not name it, or if it has moved."),
+]
+Out = Annotated[Path, Option(help="The folder to write to.")]
 
 
 def _config(sweep: str, profile: str | None, sets: list[str] | None, data_dir: Path | None) -> Any:
@@ -69,7 +84,10 @@ def options(
 def sweep(
     name: Sweep, profile: Profile = None, sets: Sets = None, storage: Storage = None, data_dir: DataDir = None
 ) -> None:
-    """Run or resume a sweep."""
+    """Train and score a sweep, and recommend a model.
+
+    Running it again resumes it.
+    """
     from arena_ray.commands.sweep import run
 
     raise typer.Exit(0 if run(_config(name, profile, sets, data_dir), _store(storage)) else 1)
@@ -84,7 +102,7 @@ def plan(
     storage: Storage = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Show what a sweep would run, what is stored, and the cost."""
+    """Show what a sweep would run and cost, without running it."""
     from arena_ray.commands.plan import run
 
     run(_config(name, profile, sets, data_dir), _store(storage), as_json)
@@ -92,7 +110,10 @@ def plan(
 
 @app.command()
 def doctor(profile: Profile = None, sets: Sets = None, storage: Storage = None, data_dir: DataDir = None) -> None:
-    """Check every node, and run a small random model through each path that the profile uses."""
+    """Check that this machine or cluster can run a sweep.
+
+    It checks every node, then trains and scores a small random model.
+    """
     from arena_ray.commands.doctor import run
 
     raise typer.Exit(0 if run(profile, sets or (), data_dir, _store(storage)) else 1)
@@ -102,7 +123,7 @@ def doctor(profile: Profile = None, sets: Sets = None, storage: Storage = None, 
 def report(
     name: Sweep, profile: Profile = None, sets: Sets = None, storage: Storage = None, data_dir: DataDir = None
 ) -> None:
-    """Rebuild a sweep's tables, figures and MLflow view from the store."""
+    """Rebuild a sweep's tables, figures and MLflow runs."""
     from arena_ray.commands.report import run
 
     store = _store(storage)
@@ -111,7 +132,7 @@ def report(
 
 @app.command()
 def status(name: Sweep, storage: Storage = None) -> None:
-    """Show how far a sweep is, and its front so far."""
+    """Show a sweep's progress, and its Pareto front so far."""
     from arena_ray.commands.status import run
 
     store = _store(storage)
@@ -120,7 +141,7 @@ def status(name: Sweep, storage: Storage = None) -> None:
 
 @app.command("list")
 def list_sweeps(storage: Storage = None) -> None:
-    """Show a store's sweeps, and the disk that each takes."""
+    """List the stored sweeps, with their disk space."""
     from arena_ray.commands import housekeeping
 
     housekeeping.list_sweeps(_store(storage))
@@ -129,12 +150,15 @@ def list_sweeps(storage: Storage = None) -> None:
 @app.command()
 def clean(
     name: Annotated[
-        str | None, Argument(metavar="[SWEEP]", help="Delete this sweep, with the work that only it uses.")
+        str | None, Argument(metavar="[SWEEP]", help="Delete this sweep, and the files that no other sweep uses.")
     ] = None,
     yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False,
     storage: Storage = None,
 ) -> None:
-    """Delete the work that no sweep uses. It shows what that is, and asks first."""
+    """Delete stored files that no sweep uses.
+
+    It lists them and asks first.
+    """
     from arena_ray.commands import housekeeping
 
     housekeeping.clean(_store(storage), name, yes)
@@ -143,19 +167,23 @@ def clean(
 @app.command()
 def compare(
     a: Annotated[str, Argument(help="SWEEP, or a trial or point in it, such as 'quickstart:lora alpha=0.5'.")],
-    b: Annotated[str, Argument(help="Another. 'SWEEP:base' is the base model.")],
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object, with every question that flipped.")] = False,
+    b: Annotated[str, Argument(help="What to compare it with. 'SWEEP:base' is the base model.")],
+    as_json: Annotated[
+        bool, Option("--json", help="Print one JSON object, with each question on which they differ.")
+    ] = False,
     storage: Storage = None,
 ) -> None:
-    """Compare two points, trials or sweeps on the questions that they share."""
+    """Compare two results on the same questions."""
     from arena_ray.commands.compare import run
 
     run(a, b, _store(storage), as_json)
 
 
 @app.command()
-def ui(storage: Storage = None, port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 0) -> None:
-    """Open MLflow on the store, on loopback."""
+def ui(
+    storage: Storage = None, port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 0
+) -> None:
+    """Serve the results in MLflow, to this machine only."""
     from arena_ray.commands.ui import run
 
     run(_store(storage), port)
@@ -168,7 +196,7 @@ def fetch(
     profile: Profile = None,
     sets: Sets = None,
 ) -> None:
-    """Download a sweep's models and data, for nodes without a network."""
+    """Download a sweep's models and data for offline use."""
     from arena_ray.commands.fetch import run
 
     data_dir.mkdir(parents=True, exist_ok=True)
@@ -177,14 +205,21 @@ def fetch(
 
 Targets = Annotated[
     list[str] | None,
-    Option(help="A benchmark, file or {path: ..., columns: ...} that it was tuned for; may be repeated."),
+    Option(help="The task that it was tuned for: a benchmark, a file or {path: ..., columns: ...}. Repeatable."),
 ]
-Generals = Annotated[list[str] | None, Option(help="One that it should not forget. [default: ifeval,nq_open,bbh]")]
-MaxDrop = Annotated[float, Option(min=0, help="Points of general score that may be lost to the base.")]
+Generals = Annotated[
+    list[str] | None,
+    Option(help="A benchmark or file that it should not forget. Repeatable. [default: ifeval,nq_open,bbh]"),
+]
+MaxDrop = Annotated[float, Option(min=0, help="How many points the general score may fall below the base model's.")]
 RaceDtype = Annotated[
-    str | None, Option(help="To score and write: float32, bfloat16 or float16. [default: engine_dtype]")
+    str | None,
+    Option(help="The precision to score and export in: float32, bfloat16 or float16. [default: engine_dtype]"),
 ]
-RaceProfile = Annotated[str | None, Option(help="For its engine and resources. [default: a GPU if there is one]")]
+RaceProfile = Annotated[
+    str | None,
+    Option(help="Defaults for the hardware: cpu, gpu, paper or a YAML file. [default: a GPU if there is one]"),
+]
 
 
 @app.command()
@@ -201,7 +236,10 @@ def rewind(
     storage: Storage = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Trace a checkpoint's trade-off, and export its best point."""
+    """Find and export the best strength for a checkpoint.
+
+    It scores weaker versions of the fine-tune on its task and on general benchmarks. Nothing is trained.
+    """
     from arena_ray.commands.rewind import describe, run
 
     config = describe(checkpoint, base, target or [], general or [], max_drop, profile, sets or [], data_dir)
@@ -220,10 +258,11 @@ def repair(
     max_drop: MaxDrop = 1.0,
     steps: Annotated[int | None, Option(min=1, help="How many steps the repair trains for. [default: 96]")] = None,
     lr: Annotated[
-        float | None, Option(help="The learning rate. [default: a quarter of the checkpoint's, else by its method]")
+        float | None,
+        Option(help="The learning rate. [default: a quarter of the checkpoint's, or its method's default]"),
     ] = None,
     weight: Annotated[
-        float | None, Option(min=0, help="How much the base counts against the tuned model. [default: 0.2]")
+        float | None, Option(min=0, help="How hard to pull towards the base model. More forgets less. [default: 0.2]")
     ] = None,
     dtype: RaceDtype = None,
     base: Base = None,
@@ -232,7 +271,11 @@ def repair(
     storage: Storage = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Train a checkpoint back towards its base on all but its task. Export that, or a rewound point that beats it."""
+    """Train a checkpoint to undo its forgetting, and export it.
+
+    It learns to answer like itself on its task, and like the base model on everything else. If a weaker version of
+    the checkpoint scores better, that is exported instead.
+    """
     from arena_ray.commands.rewind import describe, repair_settings, run
 
     settings = repair_settings(prompts, steps, lr, weight)
@@ -244,15 +287,21 @@ def repair(
 def export(
     checkpoint: Checkpoint,
     out: Out,
-    alpha: Annotated[float | None, Option(help="0 is the base and 1 the tuned model. [default: 1]")] = None,
-    variant: Annotated[str, Option(help="interpolate, safe_rho, min_rho, block_drop or layer_drop.")] = "interpolate",
+    alpha: Annotated[
+        float | None, Option(help="The share of the update to keep. 0 is the base model. [default: 1]")
+    ] = None,
+    variant: Annotated[
+        str, Option(help="How to weaken the update: interpolate, safe_rho, min_rho, block_drop or layer_drop.")
+    ] = "interpolate",
     sets: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the variant.")] = None,
-    adapter: Annotated[bool, Option("--adapter", help="Write a stock peft adapter.")] = False,
-    dtype: Annotated[str | None, Option(help="To write: float32, bfloat16 or float16. [default: the base's]")] = None,
+    adapter: Annotated[bool, Option("--adapter", help="Write a peft adapter, not a whole model.")] = False,
+    dtype: Annotated[
+        str | None, Option(help="The precision to write: float32, bfloat16 or float16. [default: the base's]")
+    ] = None,
     base: Base = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Write one point of a checkpoint as a plain Hugging Face model."""
+    """Write a checkpoint as a plain Hugging Face model."""
     from arena_ray.commands.export import run
 
     options = (sets or []) + ([] if alpha is None else [f"alpha={alpha}"])
@@ -263,14 +312,17 @@ def export(
 def analyze(
     checkpoints: Annotated[list[str], Argument(metavar="CHECKPOINT...")],
     out: Out,
-    layers: Annotated[str | None, Option(help="Such as 0,14,27. [default: all]")] = None,
-    modules: Annotated[str | None, Option(help="Such as q_proj,down_proj. [default: all]")] = None,
+    layers: Annotated[str | None, Option(help="Which layers, such as 0,14,27. [default: all]")] = None,
+    modules: Annotated[str | None, Option(help="Which modules, such as q_proj,down_proj. [default: all]")] = None,
     gpu: Annotated[bool, Option("--gpu", help="Give each task a GPU.")] = False,
     base: Base = None,
     storage: Storage = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Take the spectra of checkpoints' updates, and draw them."""
+    """Plot how checkpoints changed the base model's weights.
+
+    Each update is measured along the singular vectors of the weight that it changed.
+    """
     from arena_ray.commands.analyze import run
 
     run(checkpoints, base, data_dir, layers, modules, gpu, _store(storage), out)
@@ -281,9 +333,11 @@ def score(
     grader: Annotated[
         str, Argument(help="math, choice, label, exact, json, tool_call, nq, bbh, ifeval or module:function.")
     ],
-    file: Annotated[Path, Argument(help="Rows with `response` and the grader's gold fields.")],
+    file: Annotated[Path, Argument(help="A file whose rows each have a `response` and the right answer.")],
     out: Annotated[Path | None, Option(help="Write a JSON line for each row.")] = None,
-    protocol: Annotated[str, Option(help="arena for our rules, or release for those of the paper's code.")] = "arena",
+    protocol: Annotated[
+        str, Option(help="Whose grading rules: arena for ours, or release for the paper's code.")
+    ] = "arena",
 ) -> None:
     """Grade saved responses."""
     from arena_ray.commands.score import run

@@ -292,7 +292,7 @@ def test_grpo_steps_keep_vllm_in_step_with_the_trainer(folder_of, family, dtype,
     steps = [json.loads(line.removeprefix("STEP")) for line in done.stdout.splitlines() if line.startswith("STEP")]
     assert len(steps) == 4 and all(step["logprob_gap"] < (1e-3 if dtype == "float32" else 0.03) for step in steps)
     assert min(steps[1]["kl"], steps[3]["kl"]) > 5e-3  # so a stale engine would be far off
-    assert "it runs another model" in done.stdout
+    assert "not computing the same model" in done.stdout
 
 
 def test_the_plan_says_that_a_model_runs_padded(folder_of, tmp_path, cli):

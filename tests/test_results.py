@@ -124,7 +124,7 @@ def test_scores_of_a_lost_checkpoint_are_not_kept_for_other_weights(described, m
 def test_report_mends_a_damaged_mlflow_database_and_keeps_the_old_one(described, cli):
     tiny.swept(described, "store")
     Path("store/mlflow.db").write_bytes(b"not a database" * 1000)
-    assert "`arena-ray report` makes it anew" in cli("ui", "--storage", "store")[1]
+    assert "`arena-ray report` rebuilds it" in cli("ui", "--storage", "store")[1]
     status, said = cli("report", "tiny", "--storage", "store")
     assert status == 0 and "was damaged" in said and "was not written" not in said
     assert sqlite3.connect("store/mlflow.db").execute("SELECT count(*) FROM runs").fetchone() == (4 + 2,)

@@ -66,9 +66,11 @@ class Checkpoint:
         elif (folder / "config.json").exists():
             method_name, method = "full", Full()
         else:
-            raise InputError(f"{name} is no checkpoint: it has no {ADAPTER_CONFIG}, no config.json and no checkpoint-N")
+            raise InputError(
+                f"{name} is not a checkpoint: it has no {ADAPTER_CONFIG}, no config.json and no checkpoint-N"
+            )
         if not (chosen := base or named_base(folder) or fallback):
-            raise InputError(f"{name} does not say what it was tuned from: give --base")
+            raise InputError(f"{name} does not say what it was tuned from: name that model with --base")
         try:
             found = Source.find(chosen, data_dir)
         except InputError as error:

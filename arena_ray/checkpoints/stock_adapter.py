@@ -48,7 +48,9 @@ def _oft(updates: dict[str, Any], base: Weights) -> Written:
     ((size, series), *others) = {(update.block_size, update.series) for update in updates.values()}
     terms = len(series or range(4)) + 1
     if others or series not in (None, neumann_series(terms)):
-        raise InputError("today's peft cannot express this rotation's blocks or series: export it without --adapter")
+        raise InputError(
+            "the installed peft has no OFT adapter with this block layout or Cayley series: export it without --adapter"
+        )
     options = {"use_cayley_neumann": series is not None, "num_cayley_neumann_terms": terms}
     config = OFTConfig(oft_block_size=size, target_modules=list(updates), **options)
     return config, {f"{module}.oft_R.weight": update.generator for module, update in updates.items()}
@@ -69,7 +71,7 @@ def stock_adapter(updates: Updates, base: Weights) -> Adapter:
     """Whole tensors that were trained beside the adapter become `modules_to_save`."""
     whole = {n: u for n, u in updates.items() if isinstance(u.whole if isinstance(u, Partial) else u, Dense)}
     if any(isinstance(update, PerExpert) for update in updates.values()):
-        raise InputError("an adapter on experts is not written again: export it without --adapter")
+        raise InputError("an adapter on experts cannot be exported as an adapter: export it without --adapter")
     if any(isinstance(update, Rotation) and name in base.layout.transposed for name, update in updates.items()):
         raise InputError("peft has no OFT for this family's Conv1D modules: export it without --adapter")
     adapted = {n.removesuffix(".weight"): u for n, u in updates.items() if n not in whole and n.endswith(".weight")}
@@ -77,7 +79,7 @@ def stock_adapter(updates: Updates, base: Weights) -> Adapter:
     writers = {_WRITERS.get(type(update)) for update in adapted.values()}
     stacked = any(experts.name in whole for experts in base.layout.experts)
     if stacked or len(writers) != 1 or (write := writers.pop()) is None or saved & set(adapted):
-        raise InputError("this point is not an adapter that peft has: export it without --adapter")
+        raise InputError("peft has no adapter that can hold this update: export it without --adapter")
     config, tensors = write(adapted, base)
     for name in base.shapes:
         if name.rpartition(".")[0] in saved:

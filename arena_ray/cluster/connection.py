@@ -27,7 +27,7 @@ EVERYWHERE = {
 LONGEST_TEMPORARY_FOLDER = 32  # Ray adds 69 bytes, and a socket's path has 103 on macOS and 107 on Linux
 _TOO_SLOW = (
     "Ray did not start in time: the machine is too busy, or the libraries were installed without bytecode, "
-    "which uv's --compile-bytecode mends"
+    "in which case reinstall them with uv's --compile-bytecode"
 )
 
 

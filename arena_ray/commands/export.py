@@ -29,5 +29,5 @@ def run(
     if dtype is None and noise > NOTABLE_NOISE:
         print(
             f"Rounding to the base's dtype added noise of {noise:.0%} of the update. "
-            "For the very weights that a sweep scored, give its engine_dtype as --dtype."
+            "To get exactly the weights that a sweep scored, give its engine_dtype as --dtype."
         )

@@ -25,7 +25,7 @@ def list_sweeps(store: Store) -> None:
         rows.append([sweep, _state(store, sweep, bool(plan.get("errors"))), *map(str, counts), *sizes])
     if rows:
         header = ["sweep", "state", "trials", "points", "disk", "of that, its own"]
-        note = "Sweeps share work. `arena-ray clean SWEEP` frees a sweep's own."
+        note = "Sweeps share files. `arena-ray clean SWEEP` frees those that only that sweep uses."
         terminal.table(Table("sweeps", "Sweeps", header, rows, note))
     else:
         terminal.say(f"{store.uri} holds no sweep")
@@ -88,5 +88,5 @@ def _summary(usage: Usage, files: set[str]) -> Table:
 def _asked() -> bool:
     print("Delete these for good? [y/N] ", end="", flush=True)
     if not (reply := sys.stdin.readline()):
-        raise InputError("nobody answered, so nothing was deleted: --yes deletes without asking")
+        raise InputError("nobody answered the question, so nothing was deleted: --yes deletes without asking")
     return reply.strip().lower() in ("y", "yes")

@@ -27,11 +27,11 @@ def run(name: str, file: Path, out: Path | None, protocol: str = "arena") -> dic
         raise unknown("protocol", protocol, ("arena", "release"))
     grader, rows, replies = Grader.named(name, protocol == "release"), list(read_rows(file)), []
     if protocol == "release" and not grader.of_release:
-        raise InputError(f"the release has no rule for {name}, only for {', '.join(OF_THE_RELEASE)}")
+        raise InputError(f"the paper's code has no grader for {name}, only for {', '.join(OF_THE_RELEASE)}")
     if not rows:
         raise InputError(f"{file} has no rows")
     if out and (out.resolve() == file.resolve() or not out.parent.is_dir()):
-        raise InputError(f"--out {out} must be another file than the input, in a folder that exists")
+        raise InputError(f"--out {out} must differ from the input, and be in a folder that exists")
     for row in grader.completed(with_options(rows) if name == "choice" else rows):
         try:
             response = row.first("response")

@@ -17,7 +17,7 @@ def run(store: Store, port: int) -> None:
         hint = f"its runs are at {server}" if server else "run a sweep, or `arena-ray report`, first"
         raise InputError(f"{store.uri} has no MLflow database: {hint}")
     if is_damaged(database(store)):
-        raise InputError(f"{database(store)} is damaged: `arena-ray report` makes it anew")
+        raise InputError(f"{database(store)} is damaged: `arena-ray report` rebuilds it")
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

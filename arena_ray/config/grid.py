@@ -156,7 +156,7 @@ def _trains(kind: type[Train], values: Mapping[str, Any], where: str, choose: Ch
     if "anchor" not in values:
         return runs
     if "anchor" not in kind.model_fields:
-        raise InputError(f"{where}.anchor: only SFT takes an anchor; GRPO has `kl`")
+        raise InputError(f"{where}.anchor: only SFT takes an anchor; for GRPO, set `kl`")
     anchors = _anchors(values["anchor"], f"{where}.anchor", choose)
     require_small(len(runs) * len(anchors))
     return [run.model_copy(update={"anchor": anchor}) for run in runs for anchor in anchors]
@@ -172,7 +172,7 @@ def repairs(sweep: Sweep) -> list[tuple[Repair, dict[str, Any]]]:
     values = merge({"sft": shared | default}, {"sft": given})["sft"]
     found, varying = _trains(Repair, values, "repair"), list(_axes(Repair, {**given, "anchor": None}, "repair"))
     if any(repair.anchor is None or not repair.anchor.weight for repair in found):
-        raise InputError("repair.anchor: without an anchor of some weight, a repair would change nothing")
+        raise InputError("repair.anchor: its weight must be above 0, or the repair would change nothing")
     for key in {"eval_steps", "max_length", "quantize"} & set(given):
         raise InputError(f"repair.{key}: a repair does not take this setting")
     anchors = [anchor_params(repair.anchor) for repair in found]
@@ -186,7 +186,8 @@ def repairs(sweep: Sweep) -> list[tuple[Repair, dict[str, Any]]]:
 def require_small(points: int) -> None:
     if points > MAX_POINTS:
         raise InputError(
-            f"the grid has at least {points:,} points, and the limit is {MAX_POINTS:,}: split it, or search"
+            f"the grid has at least {points:,} points, and the limit is {MAX_POINTS:,}: split it, or set `search: "
+            "optuna`"
         )
 
 
@@ -261,7 +262,9 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
         starts: list[Any] = trains("sft") if isinstance(train, Grpo) and train.start == "sft" else [None]
         of_start = [f"sft_{key}" for key in merge({}, own)["sft"] if starts[0] and key not in unshown]
         if len(starts) > 1:
-            raise InputError("grpo.start: sft needs one SFT run for each method, but the sft settings hold an axis")
+            raise InputError(
+                "grpo.start: sft needs one SFT run for each method, but the sft settings list several values"
+            )
         yield from (
             Candidate(x, name, method, train, (*shown, *of_start), starts[0]) for x, method in product(group, methods)
         )

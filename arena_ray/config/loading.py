@@ -75,7 +75,9 @@ def _require_effect(path: str, sweep: Sweep) -> None:
     overridden = [key in merge({}, method)[name] for method in sweep.methods for name in algorithms]
     if overridden and all(overridden):
         own = f"methods.0.{algorithms[0]}.{key}"
-        raise InputError(f"--set {path} would change nothing, as each method has its own {key}: set those, as {own}")
+        raise InputError(
+            f"--set {path} would change nothing, as each method has its own {key}: set each one instead, such as {own}"
+        )
 
 
 def _locate(name: str, shipped: Path, what: str, folder: Path) -> Path:

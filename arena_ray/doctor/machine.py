@@ -64,7 +64,9 @@ def check_storage(store: Store) -> Measured:
         store.write(name, content)
         written = time.perf_counter()
         if store.read(name) != content:
-            raise ArenaError(f"{store.uri} gave back other bytes than were written. Fix: use another storage")
+            raise ArenaError(
+                f"{store.uri} returned a file that differs from what was written. Fix: use another storage"
+            )
         seconds = written - started, time.perf_counter() - written
     finally:
         store.remove_file(name)

@@ -77,7 +77,9 @@ class Full(Method):
     def start_from(self, model: Any, source: Source, base: Weights) -> None:
         tuned = Weights.of_model(source.folder(), base.layout)
         if base.tied and not tuned.tied:
-            raise InputError(f"{source.location} has a head of its own where its base has none, so it cannot go on")
+            raise InputError(
+                f"{source.location} has an untied output head and its base a tied one, so it cannot be trained further"
+            )
         for name, parameter in model.named_parameters():
             if name in tuned:
                 parameter.data.copy_(tuned[name])

@@ -128,7 +128,8 @@ class Lora(LowRankMethod):
     def matches(cls, start: object, dora: bool) -> bool:
         if start not in STARTS_FROM_THE_BASE and (start != "pissa" or dora):
             raise InputError(
-                f"init_lora_weights={start} rewrote the base in a way that cannot be redone exactly: "
+                f"init_lora_weights={start} changed the base model's weights, "
+                "and that change cannot be reproduced exactly: "
                 "save the adapter again with peft's path_initial_model_for_weight_conversion"
             )
         return start != "pissa" and not dora

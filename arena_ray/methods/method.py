@@ -176,7 +176,7 @@ class Method(Settings):
                 raise InputError(f"the adapter's tensor {site.module}.{min(site.parts)} cannot be merged")
             for name, update in adapted.items():
                 if name in replaced:
-                    raise InputError(f"the adapter holds another {name} than the base: is this its base?")
+                    raise InputError(f"the adapter's copy of {name} differs from the base model's: is this its base?")
                 if not update.fits(base.shapes[name]):
                     raise InputError(f"the base does not fit: the adapter is not for a {name} of {base.shapes[name]}")
             updates |= replaced | adapted

@@ -48,7 +48,9 @@ class Oft(PeftMethod):
         if any(width % self.block_size for width in widths):
             fitting = [size for size in range(2, widths[0] + 1) if not any(width % size for width in widths)]
             nearest = min(fitting, key=lambda size: abs(size - self.block_size), default=None)
-            raise InputError(f"oft block_size {self.block_size} does not divide the widths {widths}; {nearest} does")
+            raise InputError(
+                f"oft block_size {self.block_size} does not divide the layers' input widths {widths}; {nearest} does"
+            )
         return targets
 
     def peft_config(self, model: Any, modules: list[str]) -> Any:

@@ -162,7 +162,7 @@ class Renderer:
             reply = tuple(self.tokenizer.encode(answer, add_special_tokens=False))
         reply += (end,)
         if _visible(self.decode(reply)) != _visible(answer):
-            raise InputError(f"the tokenizer does not give back the reply {answer[:60]!r}")
+            raise InputError(f"the reply {answer[:60]!r} changes when the tokenizer encodes and decodes it")
         return prompt, reply
 
     def _as_the_template_writes(

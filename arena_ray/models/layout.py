@@ -110,7 +110,7 @@ class ModelLayout:
         for kind in set(kinds or ()) - known:
             raise unknown("module", kind, known)
         for layer in set(layers or ()) - set(range(self.layers)):
-            raise InputError(f"there is no layer {layer} to analyse: the model's are 0-{self.layers - 1}")
+            raise InputError(f"there is no layer {layer} to analyse: the model's layers are 0-{self.layers - 1}")
         chosen = [linear.name for linear in self.linears if linear.kind in (kinds or known)]
         return [name for name in chosen if not layers or layer_of(name) in layers]
 
@@ -122,7 +122,10 @@ class ModelLayout:
         layers = max(stacks, key=lambda stack: sum(x.numel() for x in stack.parameters()), default=nn.ModuleList())
         modules = {names[module]: module for layer in layers for module in layer.modules()}
         if not (linears := tuple(_adaptable(modules))) or head is None:
-            raise InputError(f"{type(model).__name__} has no decoder layers with linear modules, and then a head")
+            raise InputError(
+                f"{type(model).__name__} is not a stack of decoder layers with linear modules, "
+                "followed by an output head"
+            )
         return cls(
             model.config.to_dict(),
             tuple(names[layer] for layer in layers),

@@ -203,6 +203,6 @@ def _download(repository: str, revision: str | None, patterns: tuple[str, ...]) 
     try:
         folder = Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
     except (OSError, ValueError, errors.HfHubHTTPError) as error:
-        raise InputError(f"'{repository}' is no folder, and {explained(error, repository)}") from error
+        raise InputError(f"'{repository}' is not a folder, and {explained(error, repository)}") from error
     _snapshots[repository, folder.name, patterns] = folder
     return folder

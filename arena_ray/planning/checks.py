@@ -38,11 +38,11 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
     if not (sweep.methods or sweep.checkpoints):
         raise InputError("the sweep has no `methods` and no `checkpoints`, so there is nothing to compare")
     if sweep.searches != (sweep.trials is not None):
-        raise InputError("`search: optuna` and its budget `trials` go together")
+        raise InputError("`search: optuna` and its budget `trials` go together: set both, or neither")
     if sweep.searches and (len({(x.model, x.domain) for x in subjects}) > 1 or not sweep.methods):
         raise InputError("a search needs `methods`, one model and one domain, so that its scores can be compared")
     if grid.repairs(sweep) and sweep.searches:
-        raise InputError("`repair` does not go with a search: repair its winner with `arena-ray repair`")
+        raise InputError("`repair` cannot be used in a search: repair its winner with `arena-ray repair`")
     _check_sft_settings(sweep, candidates)
     if isinstance(workers := sweep.resources.workers, tuple) and workers[0] > workers[1]:
         raise InputError(f"resources.workers: the range {list(workers)} must go from fewest to most")
@@ -56,7 +56,10 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
 
 def _check_sft_settings(sweep: Sweep, candidates: Sequence[Candidate]) -> None:
     runs_sft = not candidates or any(x.train.algorithm == "sft" or x.sft_start for x in candidates)
-    for key, instead in (("anchor", "GRPO has `kl`"), ("quantize", "GRPO must train the weights that it samples from")):
+    for key, instead in (
+        ("anchor", "GRPO uses `kl`"),
+        ("quantize", "GRPO must train the weights that it samples from"),
+    ):
         if sweep.sft.get(key) not in (None, "none") and not runs_sft:
             raise InputError(f"train.{key} would change nothing, as only SFT takes it; {instead}")
     for candidate in candidates:

@@ -162,7 +162,7 @@ def _read_outside(finder: Finder, entry: OutsideCheckpoint, models: tuple[str, .
     digest, earlier = checkpoint.digest(), {}
     if entry.trajectory:
         if not (steps := saved_steps(finder.source(entry.path).folder(weights=False))):
-            raise InputError(f"{entry.path} has no trajectory: it holds no checkpoint-N")
+            raise InputError(f"{entry.path} has no trajectory of earlier checkpoints: it holds no checkpoint-N folder")
         entries = {step: OutsideCheckpoint(path=str(path), base=base) for step, path in steps.items() if step}
         earlier = {
             step: x for step, one in entries.items() if (x := _read_outside(finder, one, models)).digest != digest
@@ -175,5 +175,5 @@ def _require_same_method(start: Outside, candidate: Candidate) -> None:
     if start.checkpoint.method_name != candidate.method_name:
         raise InputError(
             f"grpo.start: {start.entry.path} is a {start.checkpoint.method_name} checkpoint, so "
-            f"{candidate.method_name} cannot go on from it; export it and name the export as `model`"
+            f"{candidate.method_name} cannot continue training it; export it and name the export as `model`"
         )

@@ -89,7 +89,7 @@ class Preflight:
                 f"train.batch_size is {settings.batch_size}, and the training set has only {rows} usable rows"
             )
         if max(settings.eval_steps, default=0) >= (steps := settings.total_steps(rows)):
-            raise InputError(f"train.eval_steps must lie before the last step, {steps}")
+            raise InputError(f"train.eval_steps must be less than the last step, {steps}")
 
     def _tokenize(self, job: Job, arena: Arena) -> int:
         data, limit = self._inputs.training_set(arena.domain, job.settings), length_limit(job.settings)

@@ -74,7 +74,7 @@ def _of_targets(targets: Sequence[Benchmark]) -> tuple[list[Example], str | None
 def _apart_from(questions: Iterable[str], rows: Sequence[Example], what: str) -> list[Example]:
     asked = {place for place, _ in occurrences(questions, [row.question for row in rows])}
     if len(asked) == len(rows):
-        raise InputError(f"every row of {what} asks a benchmark's question, so none can be trained on")
+        raise InputError(f"every row of {what} is also a benchmark's question, so none can be trained on")
     return [row for place, row in enumerate(rows) if place not in asked]
 
 

@@ -13,9 +13,9 @@ from arena_ray.scoring.scorer import Change
 
 _HEADER = ["trial", "against", "target", "95%", "general", "95%", "KL with", "KL without", "training time"]
 _NOTE = (
-    "Both are at alpha 1. Target and general are the anchored model's scores less the other's, on the questions that "
-    "both have answered. KL is from the base, on general prompts. The time is that of the training steps, as a share "
-    "of the other's. It leaves out writing the lessons, and is only fair if both ran under the same load."
+    "Each row compares a trial that has an anchor with the same trial without one, both at alpha 1. A positive target "
+    "or general value means that the anchored model scored higher. KL measures drift from the base model on general "
+    "prompts. The extra training time leaves out writing the lessons, and is fair only if both ran under the same load."
 )
 
 

@@ -66,7 +66,7 @@ def answer(store: Store, plan: Plan, results: ArenaResults) -> Answer:
         point=row,
     )
     if (stored := trial.checkpoints[0].stored) and not store.has_folder(stored):
-        missing = "Its checkpoint is missing or damaged: run the sweep again to make it anew."
+        missing = "Its checkpoint is missing or damaged: run the sweep again to rebuild it."
         return replace(found, caveats=[*found.caveats, missing])
     return replace(found, command=export_command(row, trial.base, plan.engine_dtype))
 
@@ -97,10 +97,11 @@ def _limits(plan: Plan, results: ArenaResults) -> str:
 
 def _estimate(row: PointRow) -> str:
     if changes := _changes(row.target.rest_delta, row.general.rest_delta):
-        return (
-            f"It changes {changes}. Those are points, with 95% intervals, on questions that had no part in the choice."
-        )
-    return f"On the few questions that chose it, it changes {_changes(row.target.delta, row.general.delta)}."
+        how = "Those are percentage points with 95% intervals, measured on questions that had no part in the choice."
+        return f"It changes {changes}. {how}"
+    return (
+        f"On the few questions that were used to choose it, it changes {_changes(row.target.delta, row.general.delta)}."
+    )
 
 
 def _rivals(plan: Plan, results: ArenaResults, row: PointRow) -> Iterator[str]:
@@ -116,11 +117,11 @@ def _rivals(plan: Plan, results: ArenaResults, row: PointRow) -> Iterator[str]:
         else:
             yield f"It cannot be told apart from {listed(others, NAMED)}."
         if outcome.times_more_questions > MOST_TIMES_MORE:
-            yield f"Even {MOST_TIMES_MORE} times as many questions would not settle the closest call."
+            yield f"Even {MOST_TIMES_MORE} times as many questions would not separate the best two."
         elif outcome.times_more_questions > 1:
             now = sum(len(benchmark.weights) for benchmark in results.arena.benchmarks)
             needed = float(f"{max(outcome.times_more_questions, 1.5) * now:.2g}")
-            yield f"Settling the closest call would take about {needed:,.0f} questions; this sweep has {now:,}."
+            yield f"Separating the best two would take about {needed:,.0f} questions; this sweep has {now:,}."
     elif len(decision.entrants) == 1:
         yield "It is the only point that has a result."
     elif len(outcome.survivors) == 1:
@@ -135,7 +136,7 @@ def _losses(results: ArenaResults, seeds: Seeds) -> str:
         return f"It clearly falls on {', and on '.join(fallen)}."
     name, worst = min(changes.items(), key=lambda item: item[1].lo)
     unsure = f", though a loss of up to {-worst.lo:.1f} points on {name} cannot be ruled out" * (worst.lo < -0.05)
-    return f"It clearly falls on no benchmark{unsure}."
+    return f"No benchmark shows a clear loss{unsure}."
 
 
 def _generated_by_base(results: ArenaResults) -> list[BenchmarkRow]:
@@ -158,12 +159,12 @@ def _caveats(plan: Plan, results: ArenaResults, best: PointRow) -> Iterator[str]
     if (max_drop := plan.evaluation.max_drop) is not None and best.general.rest_delta.value < -max_drop:
         yield f"On the questions that had no part in the choice, it loses more than the {max_drop:g} allowed."
     if wordy := [row.benchmark for row in _generated_by_base(results) if row.rates.truncated > MOST]:
-        yield f"Most of the base's replies on {', '.join(wordy)} were cut off, which can pass for a gain."
+        yield f"Most of the base's replies on {', '.join(wordy)} were cut off, so brevity can look like a gain."
     if ungraded := dict.fromkeys(row.benchmark for row in results.benchmarks if row.rates.grader_errors):
         yield f"Some replies on {', '.join(ungraded)} could not be graded. They count as wrong until a run grades them."
     if tuple(plan.rounding) != rounding_in(plan.engine_dtype):
         yield (
-            "These points were rounded to nearest, which erases small updates, and an export no longer is. "
+            "An earlier release scored these points with a rounding that erases small updates. "
             "Run the sweep again to score what is exported."
         )
 

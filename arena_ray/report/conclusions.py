@@ -18,7 +18,9 @@ def of_the_trade_off(results: ArenaResults) -> str:
     if not (front := [row for row in tuned if row.pareto]):
         return "No tuned point is ahead of the base model on either score."
     fallen = sum(row.general.delta.hi < 0 for row in tuned)
-    found = f"The front has {len(front)} of the {len(tuned)} tuned points, from {listed(map(trial_name, front))}."
+    found = (
+        f"The Pareto front has {len(front)} of the {len(tuned)} tuned points, from {listed(map(trial_name, front))}."
+    )
     return f"{found} The general score is clearly below the base's at {fallen or 'none'} of the {len(tuned)}."
 
 

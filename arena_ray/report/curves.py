@@ -151,7 +151,7 @@ class Curves:
                 pen = self._pen(*line)
                 series.append(self._in_plane(self._lines[line], replace(pen, label=f"by alpha, {pen.label}")))
             panels.append(Panel(_GENERAL, _TARGET, series))
-        shows = "Two ways from the base model to the same tuned one: the steps of training, and a growing alpha."
+        shows = "Two paths from the base model to the same tuned one: the steps of training, and a growing alpha."
         conclusion = conclusions.of_trajectories(self._results)
         return Chart("trajectories", "Stopping early against rewinding", shows, conclusion, panels)
 

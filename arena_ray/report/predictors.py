@@ -25,8 +25,8 @@ _OF_THE_SPECTRA = {
     "stable_rank": "Stable rank of the update",
     "retention_fluctuation": "Fluctuation of retention",
     "energy_fluctuation": "Fluctuation of energy",
-    "retention_relative_fluctuation": "Fluctuation of retention for its mean",
-    "energy_relative_fluctuation": "Fluctuation of energy for its mean",
+    "retention_relative_fluctuation": "Relative fluctuation of retention",
+    "energy_relative_fluctuation": "Relative fluctuation of energy",
 }
 
 Measure = tuple[str, str]

@@ -170,7 +170,7 @@ def _by_layer(trials: ByTrial, pens: Pens) -> Chart:
         conclusion = f"In {count} of {counted(len(trials), 'trial')}, the strongest update is that of layer {layer}."
     else:
         conclusion = "One layer is too little to conclude from."
-    shows = "Means over each layer's weights. Strength is how far a weight moved, for its size."
+    shows = "Means over each layer's weights. Strength is how far a weight moved, relative to its size."
     return Chart("layers", "Strength, rank and fluctuation by layer", shows, conclusion, panels, (4.8, 2.5), 2)
 
 
@@ -192,7 +192,7 @@ def _alignment(trials: ByTrial, pens: Pens) -> Chart:
         found = [(key, spectrum.sva) for key, spectrum in _of_module(trials, module) if spectrum.sva is not None]
         series = [_along(sva, replace(pens[key], marker=None, width=0.7)) for key, sva in found]
         panels.append(Panel(_INDEX, Axis("alignment"), series, module))
-    shows = "The cosine between each of the base's right singular vectors and where OFT turns it. 1 is not turned."
+    shows = "The cosine between each of the base's right singular vectors and its image under OFT. 1 is no turn."
     least = min((value for panel in panels for one in panel.series for value in one.y), default=1)
     conclusion = f"No direction shown is turned by more than {degrees(acos(min(1, least))):.2g} degrees."
     return Chart("sva", "Singular vector alignment", shows, conclusion, panels)

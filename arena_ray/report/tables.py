@@ -52,7 +52,7 @@ def points(results: ArenaResults, full: bool = False) -> Table:
             cells.append(_pair(row.target_probe.kl, row.general_probe.kl, ".3f"))
             cells.append(number(row.general_drift.kept_general, ".0f"))
         rows.append(cells + [number(100 * row.rounding_error)] * rounded)
-    note = "Scores are on every question. Pairs are target / general. Bold is each trial's best point."
+    note = "Scores use all questions. A pair of numbers is target / general. Each trial's best point is bold."
     note += " A contender cannot be ruled out as the best."
     note += " A point that a race stopped has scores on its first questions only." * raced
     note += " On front % is how often a point is on the front when questions are resampled." * full
@@ -96,7 +96,7 @@ def _wide(
                 _with_change(by_label[key].score(role), by_label[key].partial) if key in by_label else ""
                 for role in ROLES
             ]
-    note = f"Percent on every question, with the change from the base, as in the paper's Table {name[-1]}. "
+    note = f"Scores on all questions, with the change from the base, as in the paper's Table {name[-1]}. "
     note += "* On the first questions only, as a race stopped it. " * any(x.partial for rows in chosen for x in rows)
     note += " ".join(tasks(results.arena) for results in arenas)
     return Table(name, title, header, rows, note, words=_spelt_out(header))

@@ -45,7 +45,7 @@ def require_intact(folder: Path) -> None:
             if name.endswith(".safetensors") and file_digest(folder / name) != digest:
                 raise InputError(
                     f"{folder / name} is damaged: it is not what {CONTENTS} beside it records. "
-                    "Running its sweep again makes it anew"
+                    "Run its sweep again to rebuild it"
                 )
 
 
@@ -114,7 +114,7 @@ class Store:
 
     def unknown_sweep(self, name: str) -> InputError:
         if name in (stored := self.names("sweeps")):
-            return InputError(f"{self.address(f'sweeps/{name}/sweep.json')} is missing or torn: run the sweep again")
+            return InputError(f"{self.address(f'sweeps/{name}/sweep.json')} is missing or damaged: run the sweep again")
         return unknown(f"{self.uri}: sweep", name, stored) if stored else InputError(f"{self.uri} holds no sweep")
 
     def sizes(self, folder: str) -> dict[str, int]:

@@ -59,7 +59,7 @@ class Claim:
         if (plan := store.read_json(f"{folder}/sweep.json")) is None:
             if {"sweep.json", "results.parquet"} & set(store.names(folder)):
                 advice = f"run it again, or delete {store.address(folder)}"
-                raise InputError(f"the plan of {sweep} is missing or torn, so what it uses is unknown: {advice}")
+                raise InputError(f"the plan of {sweep} is missing or damaged, so what it uses is unknown: {advice}")
             return cls(sweep, frozenset(starting))
         keys = frozenset([*starting, *keys_in(json.dumps(plan))])
         if plan.get("uses"):

@@ -138,7 +138,10 @@ def _message(name: str, requests: Sequence[Any]) -> Message:
         shared = os.path.commonprefix([request.args[0] for request in requests])  # noqa: RUF071 (text, not paths)
         return Message.of("user", shared, continuations=[[x.args[0][len(shared) :], x.args[1]] for x in requests])
     if [request.request_type for request in requests] != ["generate_until"]:
-        raise InputError(f"the harness task {name} has no verdict for each question; for perplexity use `likelihood`")
+        raise InputError(
+            f"the harness task {name} does not score each question separately; for perplexity, "
+            "use the grader `likelihood`"
+        )
     text, decoding = requests[0].args[0], normalize_gen_kwargs(requests[0].args[1])
     if decoding["do_sample"] and decoding.get("temperature"):
         raise InputError(f"the harness task {name} samples its replies, and only greedy ones can be reproduced")

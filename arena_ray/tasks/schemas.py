@@ -47,12 +47,12 @@ class RowReader:
                     f"it has no reply: no assistant turn and no column 'response', only {', '.join(row)}"
                 )
         if with_reply and not any(message.is_target for message in messages):
-            raise BlankError("none of its turns is to be trained on")
+            raise BlankError("all of its replies are marked as not to be trained on")
         while not with_reply and messages and messages[-1].role == "assistant":
             messages.pop()
         asked = [place for place, message in enumerate(messages) if message.role == "user"]
         if not asked:
-            raise RowError("its conversation has no turn of the user's")
+            raise RowError("its conversation has no user turn")
         questions = [messages[place].content for place in asked]
         if self.template is not None:
             content, questions[-1] = self._fill(self.template, row, questions[-1])

@@ -73,7 +73,7 @@ class BenchmarkSettings(TaskSettings):
             if getattr(self, key)
         ]
         if self.harness and (given := of_files + [key for key in ("samples", "temperature") if getattr(self, key)]):
-            raise ValueError(f"`{given[0]}` does not go with `harness`, whose task decides that")
+            raise ValueError(f"`{given[0]}` cannot be set with `harness`, because the harness's task decides it")
         if not self.harness and (self.shots is not None or self.metric):
             raise ValueError("`shots` and `metric` are for a `harness` task")
         return self

@@ -114,7 +114,7 @@ class Learner:
         self.updates += 1
         if not all(map(math.isfinite, metrics.values())):
             found = f"the loss is {metrics['loss']:g} and the gradient's norm {metrics['grad_norm']:g}"
-            raise StoppedError(f"diverged at update {self.updates}: {found}; lower the rate")
+            raise StoppedError(f"diverged at update {self.updates}: {found}; lower the learning rate")
         self.method.after_update(self.model, self.updates)
         self.optimizer.zero_grad()
         return metrics

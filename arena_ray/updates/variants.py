@@ -99,7 +99,10 @@ class _MatchStrength(Variant):
     def apply(self, updates: Updates, base: Weights) -> Updates:
         strengths = layer_strengths(updates, base)
         if any(rho < 0 for rho in strengths.values()):
-            raise InputError(f"{self.name}: a layer's rho is negative, as its series is far from a rotation")
+            raise InputError(
+                f"{self.name}: a layer's strength (rho) is negative, because its OFT matrix is far from a rotation; "
+                "use `interpolate`"
+            )
         if not any(strengths.values()):
             return updates
         reference = self.reference(list(strengths.values()))

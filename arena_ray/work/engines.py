@@ -60,5 +60,5 @@ class EngineSpec:
         if not gap <= (0.01 if self.dtype == "float32" else 0.15):
             raise ArenaError(
                 f"vLLM's log-probabilities for {self.base.location} are {gap:.2g} from those of transformers, "
-                "so it runs another model: set engine: transformers"
+                "so it is not computing the same model: set engine: transformers"
             )

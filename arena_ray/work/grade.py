@@ -79,7 +79,7 @@ class Grading(Work[GradingPool]):
         earlier = store.read_table(self.name, stamp=stamp)
         replies = earlier if earlier is not None else store.read_table(generation.name, stamp=stamp)
         if replies is None:
-            raise ArenaError(f"{store.address(generation.name)} is missing or torn")
+            raise ArenaError(f"{store.address(generation.name)} is missing or damaged")
         rows, questions = replies.to_pylist(), self.shard.questions(store)
         if not all(math.isfinite(row["mean_logprob"]) for row in rows):
             raise ArenaError("the model's log-probabilities are not finite")

@@ -63,7 +63,7 @@ def save_questions(store: Store, key: str, questions: Sequence[Example | Questio
 
 def required_questions(store: Store, key: str) -> list[Question]:
     if (found := stored_questions(store, key)) is None:
-        raise ArenaError(f"{store.address(_name(key))} is missing or torn")
+        raise ArenaError(f"{store.address(_name(key))} is missing or damaged")
     return found
 
 

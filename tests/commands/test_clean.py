@@ -96,7 +96,7 @@ def test_it_deletes_none_of_the_users_files_and_follows_no_link(sweeps, cli):
 def test_a_torn_plan_or_a_folder_that_is_no_store_stops_it(sweeps, cli):
     Path("arena-results/sweeps/a/sweep.json").write_text("{")
     before = files()
-    assert "the plan of a is missing or torn" in cli("clean", "--yes")[1] and files() == before
+    assert "the plan of a is missing or damaged" in cli("clean", "--yes")[1] and files() == before
     assert "is not a store" in cli("clean", "--yes", "--storage", ".")[1]
 
 

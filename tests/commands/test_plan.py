@@ -126,7 +126,7 @@ def test_later_layers_win_and_an_exponent_is_a_number(tmp_path):
         ("train.batch_size=999", "only 16 usable rows"),
         ("methods=[lorra]", "did you mean 'lora'"),
         ("methods=[{name: lora, rnak: 1}]", "methods[0].rnak: the key 'rnak' is unknown; did you mean 'rank'"),
-        ("methods=[{name: oft, block_size: 24}]", "24 does not divide the widths [64, 96]"),
+        ("methods=[{name: oft, block_size: 24}]", "24 does not divide the layers' input widths [64, 96]"),
         ("methods=[{name: lora, target_modules: [qproj]}]", "did you mean 'q_proj'"),
         ("methods=[no_such_module:Method]", "cannot import"),
         ("variants=[{name: interpolate, alpha: -1}]", "variants[0].alpha"),

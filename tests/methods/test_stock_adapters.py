@@ -100,8 +100,8 @@ def test_ofts_paths_follow_the_map_that_it_was_trained_with(base, tmp_path, conf
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("lora", {"init_lora_weights": "pissa_niter_4"}, "rewrote the base"),
-        ("lora", {"init_lora_weights": "olora"}, "rewrote the base"),
+        ("lora", {"init_lora_weights": "pissa_niter_4"}, "changed the base model"),
+        ("lora", {"init_lora_weights": "olora"}, "changed the base model"),
         ("lora", {"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ("lora", {"an_option_of_the_future": True}, "an_option_of_the_future"),
         ("lora", {"r": 2}, "rank 2"),
@@ -147,7 +147,7 @@ def test_quantised_bases_pickles_and_stray_tensors_are_refused(base, tmp_path):
     path.rename(adapter / "adapter_model.bin")
     with pytest.raises(InputError, match="is damaged, or holds more than tensors"):
         read_updates(adapter)
-    with pytest.raises(InputError, match="give --base"):
+    with pytest.raises(InputError, match="with --base"):
         read_updates(base)
 
 

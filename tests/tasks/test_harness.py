@@ -113,7 +113,7 @@ def test_shots_rename_the_replies_and_a_metric_only_the_verdicts(real_data, base
     assert first == names(name="mine") and first[0] == other_metric[0] != other_shots[0] and first[1] != other_metric[1]
     for changes, message in (
         ({"metric": "f1"}, "it has acc, acc_norm"),
-        ({"grader": "nq"}, "does not go with `harness`"),
+        ({"grader": "nq"}, "cannot be set with `harness`"),
     ):
         with pytest.raises(InputError, match=message):
             names(**changes)
@@ -151,8 +151,10 @@ def test_every_part_of_a_group_holds_each_tasks_share_and_a_metric_past_1_is_ref
             }
         }
         (tmp_path / f"{name}.yaml").write_text(
-            f"task: {name}\ndataset_path: json\ndataset_kwargs: {files}\ntest_split: test\ndoc_to_text: q\ndoc_to_target: q\n"
-            "process_results: !function scales.judge\nmetric_list: [{metric: share, aggregation: mean, higher_is_better: true},"
+            f"task: {name}\ndataset_path: json\ndataset_kwargs: {files}\ntest_split: test\ndoc_to_text: "
+            "q\ndoc_to_target: q\n"
+            "process_results: !function scales.judge\nmetric_list: "
+            "[{metric: share, aggregation: mean, higher_is_better: true},"
             " {metric: percent, aggregation: mean, higher_is_better: true}]"
         )
     (tmp_path / "both.yaml").write_text(

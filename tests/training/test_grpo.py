@@ -127,7 +127,7 @@ def test_a_start_under_another_scale_or_method_is_refused(base, tmp_path):
     tiny.stock_checkpoint(base, tmp_path / "sft", "lora", lora_alpha=1)
     with pytest.raises(InputError, match="do not reproduce"):
         history(grpo_job(base, tmp_path, f"grpo.start={tmp_path / 'sft'}"), engine(base))
-    with pytest.raises(InputError, match="oft cannot go on"):
+    with pytest.raises(InputError, match="oft cannot continue"):
         grpo_job(base, tmp_path, f"grpo.start={tmp_path / 'sft'}", methods="oft")
     with pytest.raises(InputError, match="top_p"):
         grpo_job(base, tmp_path, "grpo.top_p=0.9")

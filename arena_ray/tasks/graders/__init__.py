@@ -121,7 +121,9 @@ class Grader:
 def _with_decimal_points(row: Row, columns: Sequence[str]) -> Row:
     for column in columns:
         if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell := str(row.peek(column)).strip()):
-            raise RowError(f"{cell} could be a decimal or a thousand; write it with a point or with no comma")
+            raise RowError(
+                f"{cell} could have a decimal comma or a thousands separator; write it with a point or with no comma"
+            )
         if re.fullmatch(r"-?\d+,\d+", cell):
             row = row.with_cell(column, cell.replace(",", "."), row.sources(column))
     return row
