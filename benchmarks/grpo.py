@@ -10,6 +10,7 @@ import torch
 from arena_ray.cluster.connection import connect
 from arena_ray.methods import METHODS
 from arena_ray.models import kernels
+from arena_ray.models.allocator import keep_freed_memory
 from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.models.weights import Weights
 from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
@@ -27,6 +28,7 @@ TRL = {
     "micro-batches of 8": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4},
     "micro-batches of 2": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 16},
 }
+DEFAULT = "micro-batches of 8"
 
 
 def digits(text):
@@ -47,6 +49,7 @@ class Prompts:
 
 
 def ours(clock, steps):
+    keep_freed_memory()
     settings = Grpo(batch_size=PROMPTS, group_size=GROUP, max_response_tokens=TOKENS)
     learner = Learner(
         load_decoder(inputs.folder(), torch.float32, default_device()), METHODS["lora"]().for_rl(), settings, steps
@@ -69,7 +72,7 @@ def ours(clock, steps):
             )
 
 
-def trl(clock, settings, onednn, steps):
+def trl(clock, settings, same_kernel, steps):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -90,21 +93,20 @@ def trl(clock, settings, onednn, steps):
         peft_config=inputs.peft_config("lora"),
         callbacks=[timing_callback(clock, lambda step, logs: {"length": logs["completions/mean_length"]})],
     )
-    if onednn:
+    if same_kernel:
+        keep_freed_memory()
         kernels.use_fast_linear(trainer.model)
     trainer.train()
 
 
 def run(rounds):
-    peers = {name: ["trl", name, False] for name in TRL}
-    if kernels.USES_ONEDNN:
-        peers |= {f"{name}, our kernel": ["trl", name, True] for name in TRL}
+    peers = {f"{name}, our kernel": ["trl", name, True] for name in TRL} | {DEFAULT: ["trl", DEFAULT, False]}
     laps, _ = alternate(__name__, {"ours": ["ours"]} | peers, rounds, warm_up=0)
     assert not any(lap["equal_reward_groups"] for lap in laps["ours"])
     parts = {x: spread([lap[f"{x}_seconds"] for lap in laps["ours"]])["median"] for x in ("sync", "rollout", "train")}
     results = {}
-    for key, onednn in (("grpo_vs_trl", False), ("grpo_vs_trl_same_kernel", kernels.USES_ONEDNN)):
-        rivals = [name for name, call in peers.items() if call[-1] == onednn]
+    for key, same_kernel in (("grpo_vs_trl", False), ("grpo_vs_trl_same_kernel", True)):
+        rivals = [name for name, call in peers.items() if call[-1] == same_kernel]
         best = min(rivals, key=lambda name: sum(lap["seconds"] for lap in laps[name]))
         lengths = {name: spread([lap["length"] for lap in laps[name]]) for name in ("ours", best)}
         assert abs(lengths["ours"]["median"] / lengths[best]["median"] - 1) < 0.1, lengths

@@ -1,4 +1,7 @@
-"""SFT steps of eight GSM8K rows in fp32, against TRL's SFTTrainer. Both get the same tokens in the same batches."""
+"""SFT steps of eight GSM8K rows in fp32, against TRL's SFTTrainer. Both get the same tokens in the same batches.
+
+With `same_kernel`, TRL gets our tuning that only a CPU gains from: the matrix kernel and the allocator's settings.
+"""
 
 import tempfile
 import time
@@ -7,6 +10,7 @@ import torch
 
 from arena_ray.methods import METHODS
 from arena_ray.models import kernels
+from arena_ray.models.allocator import keep_freed_memory
 from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
@@ -33,6 +37,7 @@ def tokens_of(rows, step):
 
 
 def ours(clock, method, settings, steps):
+    keep_freed_memory()
     rows, model = transcripts(steps), load_decoder(inputs.folder(), torch.float32, default_device())
     learner = Learner(model, METHODS[method]().for_rl(), Sft(**settings), steps)
     objective = SftObjective(learner, lambda row: [rows[row]])
@@ -82,7 +87,7 @@ def common_settings(steps):
     )
 
 
-def trl(clock, method, settings, onednn, steps):
+def trl(clock, method, settings, same_kernel, steps):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -96,7 +101,8 @@ def trl(clock, method, settings, onednn, steps):
     trainer = SFTTrainer(
         inputs.folder(), config, train_dataset=data, peft_config=inputs.peft_config(method), callbacks=[callback]
     )
-    if onednn:
+    if same_kernel:
+        keep_freed_memory()
         kernels.use_fast_linear(trainer.model)
     trainer.train()
 
@@ -115,8 +121,7 @@ def run(rounds):
     results, same_kernel = {}, {}
     for method in ("lora", "oft"):
         sides = {"ours": ["ours", method, {}], "single": ["trl", method, "single", False]}
-        if kernels.USES_ONEDNN:
-            sides["single with our kernel"] = ["trl", method, "single", True]
+        sides["single with our kernel"] = ["trl", method, "single", True]
         if method == "lora":
             sides["ours in small passes"] = ["ours", method, SMALL_PASSES]
             sides["default"] = ["trl", method, "default", False]
@@ -128,7 +133,7 @@ def run(rounds):
             laps["single"],
             ratio_at_our_defaults=entry(laps["ours"], laps["single"])["ratio"],
         )
-        same_kernel[method] = entry(laps["ours"], laps.get("single with our kernel", laps["single"]))
+        same_kernel[method] = entry(laps["ours"], laps["single with our kernel"])
         if method == "lora":
             results["sft_vs_trl_default"] = entry(laps["ours"], laps["default"])
             rate, used = product_rate(), sum(x["flop"] for x in laps["ours"]) / sum(x["seconds"] for x in laps["ours"])

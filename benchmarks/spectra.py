@@ -10,6 +10,7 @@ import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.models.allocator import keep_freed_memory
 from arena_ray.models.layout import ModelLayout
 from arena_ray.store.files import Store
 from arena_ray.work.decompose import Decomposition, read_spectra
@@ -25,6 +26,7 @@ WIDE |= {"num_hidden_layers": 1, "vocab_size": 64}  # one random layer of Qwen2.
 
 
 def opened(folder, layers):
+    keep_freed_memory()
     checkpoints = {path.name: Checkpoint.open(str(path)) for path in sorted(Path(folder).iterdir())}
     return checkpoints, ModelLayout.of_config(checkpoints["oft-0"].base.config()).select(layers, None)
 

@@ -1,6 +1,6 @@
 """What people do without this project: TRL trains, peft merges, and lm-evaluation-harness scores each point.
 
-It is all one process, so nothing is imported or loaded twice, and it has our kernel for matrix products.
+It is all one process, so nothing is imported or loaded twice, and it has our matrix kernel and allocator settings.
 `python -m benchmarks.usual_tools JOB.json` writes `scores.json` beside the job.
 """
 
@@ -17,6 +17,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from arena_ray.models.allocator import keep_freed_memory
 from arena_ray.models.kernels import use_fast_linear
 from benchmarks import inputs
 
@@ -103,4 +104,5 @@ def main(file):
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     main(Path(sys.argv[1]))

@@ -9,6 +9,7 @@ import ray
 
 from arena_ray.cluster.capacity import NODE_LABEL, Slot, live_nodes
 from arena_ray.errors import ArenaError, cause
+from arena_ray.models.allocator import keep_freed_memory
 from arena_ray.store.files import Store
 
 
@@ -25,10 +26,12 @@ class NodeError(ArenaError):
 
 @contextmanager
 def starting(store: Store) -> Iterator[None]:
-    """Check the storage, and the GPU if the work uses one. What fails here or in the block is laid to this node."""
+    """Check the storage, and get the GPU or the CPU ready. What fails here or in the block is laid to this node."""
     try:
         store.require_visible()
-        if ray.get_gpu_ids() and "torch" in sys.modules:
+        if not ray.get_gpu_ids():
+            keep_freed_memory()
+        elif "torch" in sys.modules:
             from arena_ray.models.decoder import require_gpu
 
             require_gpu()

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from actors.engine import Completion, Request
 from arena_ray.cluster.capacity import on_this_node
+from arena_ray.models.allocator import keep_freed_memory
 from arena_ray.training.rollout import AdapterParcel, SamplerLostError
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.rollout_engine import RolloutEngine
@@ -31,6 +32,13 @@ def _noticing_loss() -> Iterator[None]:
         raise SamplerLostError from error
 
 
+class _InOwnProcess(RolloutEngine):
+    def __init__(self, spec: EngineSpec) -> None:
+        if not torch.cuda.is_available():
+            keep_freed_memory()
+        super().__init__(spec)
+
+
 class RolloutActor:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec, self.takes_disk_form = spec, spec.takes_disk_form
@@ -45,7 +53,7 @@ class RolloutActor:
             environment |= {"CUDA_VISIBLE_DEVICES": own, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
         outside_group = PlacementGroupSchedulingStrategy(placement_group=None)
         options = on_this_node() | {"runtime_env": {"env_vars": environment}, "scheduling_strategy": outside_group}
-        self._actor = ray.remote(RolloutEngine).options(**options).remote(self._spec)
+        self._actor = ray.remote(_InOwnProcess).options(**options).remote(self._spec)
 
     def close(self) -> None:
         if self._actor is not None:

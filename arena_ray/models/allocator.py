@@ -1,0 +1,17 @@
+"""A worker that computes on a CPU keeps the memory that it frees, as torch does on a GPU.
+
+Otherwise glibc returns each large tensor to the system, and the next one faults its pages in again.
+"""
+
+import ctypes
+import platform
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4  # from malloc.h
+_THREAD_HEAP = 2**26  # a thread's heap is kept only if the padding is as large as it
+
+
+def keep_freed_memory() -> None:
+    """For the rest of this process's life, so it is for workers, and not for a user's own process."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_TOP_PAD, _THREAD_HEAP)):
+            ctypes.CDLL(None).mallopt(option, value)
