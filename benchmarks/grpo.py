@@ -28,7 +28,11 @@ TRL = {
     "micro-batches of 8": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4},
     "micro-batches of 2": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 16},
 }
-DEFAULT = "micro-batches of 8"
+PEERS = {
+    "grpo_vs_trl": ["trl", "micro-batches of 8", False],
+    "grpo_vs_trl_same_kernel": ["trl", "micro-batches of 2", True],
+}
+"""With a third peer, the sides would need over 20 GiB together, and evict each other's files from memory."""
 
 
 def digits(text):
@@ -100,15 +104,12 @@ def trl(clock, settings, same_kernel, steps):
 
 
 def run(rounds):
-    peers = {f"{name}, our kernel": ["trl", name, True] for name in TRL} | {DEFAULT: ["trl", DEFAULT, False]}
-    laps, _ = alternate(__name__, {"ours": ["ours"]} | peers, rounds, warm_up=0)
+    laps, _ = alternate(__name__, {"ours": ["ours"]} | PEERS, rounds, warm_up=0)
     assert not any(lap["equal_reward_groups"] for lap in laps["ours"])
     parts = {x: spread([lap[f"{x}_seconds"] for lap in laps["ours"]])["median"] for x in ("sync", "rollout", "train")}
-    results = {}
-    for key, same_kernel in (("grpo_vs_trl", False), ("grpo_vs_trl_same_kernel", True)):
-        rivals = [name for name, call in peers.items() if call[-1] == same_kernel]
-        best = min(rivals, key=lambda name: sum(lap["seconds"] for lap in laps[name]))
-        lengths = {name: spread([lap["length"] for lap in laps[name]]) for name in ("ours", best)}
-        assert abs(lengths["ours"]["median"] / lengths[best]["median"] - 1) < 0.1, lengths
-        results[key] = entry(laps["ours"], laps[best], peer_settings=best, reply_tokens=lengths, our_seconds=parts)
-    return results
+    lengths = {name: spread([lap["length"] for lap in found])["median"] for name, found in laps.items()}
+    assert max(lengths.values()) < 1.1 * min(lengths.values()), lengths
+    return {
+        key: entry(laps["ours"], laps[key], peer_settings=settings, our_seconds=parts)
+        for key, (_, settings, _) in PEERS.items()
+    }

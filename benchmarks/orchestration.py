@@ -48,6 +48,6 @@ def run(rounds):
     with tempfile.TemporaryDirectory() as storage:
         return {
             "help_seconds": answer_seconds(rounds, "--help"),
-            "plan_of_10000_points_seconds": answer_seconds(rounds, "plan", "quickstart", "--storage", storage, *large),
+            "plan_of_15000_points_seconds": answer_seconds(rounds, "plan", "quickstart", "--storage", storage, *large),
             "busy_share": grid(storage),
         }

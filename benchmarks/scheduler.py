@@ -4,9 +4,12 @@ It takes about 25 minutes, in which the processor is mostly idle. Ray's own dela
 """
 
 import json
+import os
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import ray
@@ -96,26 +99,32 @@ def gradings(model, key, benchmarks, shard_size):
     return tuple(found)
 
 
+def run_sweep(sweep, store):
+    """Returns the measured starts, and the GPU-hours that were planned."""
+
+    def fit(training, slot, resources, *_):
+        stand_ins.fit(training, store, slot, resources)
+
+    with connect():
+        starts, events = measured_starts(store), []
+        bases, trials, planned = shape(sweep, starts)
+        with execution.start(store, Slot(sweep.resources.cpus, 1), sweep.resources, events.append, fit) as running:
+            running.train_and_score(trials, bases)
+            running.wait()
+    assert not (failures := [x for x in events if isinstance(x, Failed)]), failures[0]
+    assert not missing(store, [piece for trial in trials for piece in trial.work])
+    return starts, planned
+
+
 def run(rounds):
-    sweep, events = load_config("table2_sft", "paper").sweep, []
+    sweep = load_config("table2_sft", "paper").sweep
     with tempfile.TemporaryDirectory() as folder, nodes.cluster(Path(folder)) as (cluster, _):
+        os.environ["HF_HOME"] = HF_HOME  # the cluster has a home of its own
         for _ in range(NODES):
             cluster.add(GPUS * int(sweep.resources.cpus), gpus=GPUS, HF_HOME=HF_HOME)
         (store := Store(f"{folder}/store")).create()
-        with connect():
-            starts = measured_starts(store)
-            bases, trials, planned = shape(sweep, starts)
-
-            def fit(training, slot, resources, *_):
-                stand_ins.fit(training, store, slot, resources)
-
-            slot = Slot(sweep.resources.cpus, 1)
-            with execution.start(store, slot, sweep.resources, events.append, fit) as running:
-                running.train_and_score(trials, bases)
-                running.wait()
-        assert not [x for x in events if isinstance(x, Failed)] and not missing(
-            store, [y for x in trials for y in x.work]
-        )
+        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # Ray reads its token and its address only once
+            starts, planned = fresh.submit(run_sweep, sweep, store).result()
         log = [json.loads(store.read(name)) for name in store.sizes("log")]
     held, useful = Counter(), sum(useful for _, _, useful, _ in log) / 3600
     for kind, seconds, _, _ in log:

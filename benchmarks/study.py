@@ -1,70 +1,96 @@
-"""`python -m benchmarks.study` runs or resumes the sweep `study`, and writes its figures and scores to `docs/study`."""
+"""`python -m benchmarks.study` runs or resumes the study in `docs/study.md`, and writes its results to `docs/study`."""
 
 import argparse
+import json
 from pathlib import Path
 
+import yaml
+
+import local_tasks
 from arena_ray import run_sweep
-from arena_ray.analysis import intervals
 from arena_ray.commands.storage import open_store
 from arena_ray.planning.plan import Plan
 from arena_ray.report.formats import Table
 from arena_ray.scoring.scorer import Scorer
+from benchmarks.claims import Curve, contrasts
 
-OUT = Path(__file__).parents[1] / "docs" / "study"
+ROOT = Path(__file__).parents[1]
+RATES = {"lora": [1e-3, 3e-3, 9e-3], "oft": [3e-4, 1e-3, 3e-3]}
+SEEDS = [0, 1, 2]
+ALPHAS = [0.3, 0.55, 0.8, 1.0]
 FROM_THE_REPORT = {
-    "tables": ("points.csv", "benchmarks.csv", "fronts.csv", "predictors.csv", "spectra.csv"),
-    "figures": ("tradeoff.png", "alpha_curves.png", "spectra.png"),
+    "study-search": {"tables/points.csv": "search.csv"},
+    "study": {f"tables/{name}": name for name in ("points.csv", "benchmarks.csv", "spectra.csv")}
+    | {f"figures/{name}": name for name in ("tradeoff.png", "spectra.png")},
+    "study-anchored": {"tables/points.csv": "anchored.csv", "tables/benchmarks.csv": "anchored_benchmarks.csv"},
+    "study-ioft": {"tables/points.csv": "ioft.csv"},
 }
 
 
-def contrasts(rows):
-    """Two groups of points for each question that the study asks."""
-    base, *tuned = rows
-    others = {row["method"] for row in tuned} - {"oft"}
+class Study:
+    """Its stages are sweeps in one store, so that a trial or a point that two of them share is computed once."""
 
-    def at(*alphas, methods=others | {"oft"}):
-        """An alpha of None is MinRho."""
-        return [row for row in tuned if row["alpha"] in alphas and row["method"] in methods]
+    def __init__(self, storage, data_dir):
+        self._storage, self._data_dir, self.store = storage, data_dir, open_store(storage)
+        self._sweep = sweep = yaml.safe_load((ROOT / "sweeps/study.yaml").read_text())
+        self.anchors = dict(zip(("none", "kl"), sweep["train"].pop("anchor"), strict=True))
+        task = sweep["general"][-1]
+        folder = self.store.local_folder("sweeps/study")
+        task["harness"] = local_tasks.validation_set(data_dir / "harness", folder, task["harness"], None)
 
-    return {
-        "all methods: alpha 1 - base": (at(1), [base]),
-        "all methods: alpha 0.6 - alpha 1": (at(0.6), at(1)),
-        "all methods: alpha 0.3 - alpha 1": (at(0.3), at(1)),
-        "all methods: MinRho - alpha 1": (at(None), at(1)),
-        "alpha 1: OFT - the other methods": (at(1, methods={"oft"}), at(1, methods=others)),
-        "OFT: MinRho - alpha 1": (at(None, methods={"oft"}), at(1, methods={"oft"})),
-    }
+    def run(self, name, rates, **settings):
+        """`rates` has the learning rates of each arm, which is a method and an anchor's kind."""
+        methods = {method["name"]: method for method in self._sweep["methods"]}
+        arms = [methods[x] | {"train": {"lr": lr, "anchor": self.anchors[kind]}} for (x, kind), lr in rates.items()]
+        sweep = self._sweep | {"name": name, "methods": arms} | settings
+        rows = run_sweep(sweep, storage=self._storage, data_dir=self._data_dir).to_pylist()
+        if any(row["status"] != "ok" for row in rows):
+            raise SystemExit(f"the sweep {name} is not whole; run this again")
+        return [row for row in rows if row["algorithm"] != "base"]
 
 
-def difference(store, arena, groups, role):
-    """Between the groups' means, with its paired interval over questions."""
-    scorer = Scorer(store, arena)
-    answers = [scorer.answers(*(row["point"] for row in group)) for group in groups]
-    means = [{name: values.mean(0, keepdims=True) for name, values in group.items()} for group in answers]
-    found = intervals.difference(*means, scorer.terms(arena.of_role(role)))
-    return [f"{found.value:+z.1f}", f"[{found.low:+z.1f}, {found.high:+z.1f}]"]
+def arm_of(row):
+    return row["method"], row["anchor"]
+
+
+def best_rates(rows):
+    """By the target's selection half. The general benchmarks have no part in the choice."""
+    return {arm_of(row): json.loads(row["params"])["lr"] for row in sorted(rows, key=lambda x: x["target_select"])}
+
+
+def curves(scorer, rows):
+    keys = {}
+    for row in sorted(rows, key=lambda row: (row["alpha"], row["seed"])):
+        keys.setdefault(arm_of(row), {}).setdefault(row["alpha"], []).append(row["point"])
+    return {arm: Curve({alpha: scorer.answers(*x) for alpha, x in seeds.items()}) for arm, seeds in keys.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--storage")
-    parser.add_argument("--data-dir")
+    parser.add_argument("--data-dir", type=Path, required=True)
     arguments = parser.parse_args()
-    rows = run_sweep("study", storage=arguments.storage, data_dir=arguments.data_dir).to_pylist()
-    if any(row["status"] != "ok" for row in rows):
-        raise SystemExit("the sweep is not whole; run this again")
-    store = open_store(arguments.storage)
-    (arena,) = Plan.load(store, "study").arenas
-    found = [
-        [name, *difference(store, arena, groups, "target"), *difference(store, arena, groups, "general")]
-        for name, groups in contrasts(rows).items()
-    ]
-    table = Table("contrasts", "", ["contrast", "target", "95%", "general", "95%"], found)
-    OUT.mkdir(exist_ok=True)
-    (OUT / "contrasts.csv").write_bytes(table.files()["csv"])
-    for folder, names in FROM_THE_REPORT.items():
-        for name in names:
-            (OUT / name).write_bytes(store.read(f"sweeps/study/{folder}/{name}"))
+    study = Study(arguments.storage, arguments.data_dir.absolute())
+    tried = {(method, kind): rates for method, rates in RATES.items() for kind in study.anchors}
+    found = best_rates(study.run("study-search", tried, analysis={"spectra": False}))
+    rates = {arm: found[arm] for arm in tried}
+    rewound = [{"name": "interpolate", "alpha": ALPHAS}]
+    plain = {arm: rate for arm, rate in rates.items() if arm[1] == "none"}
+    anchored = {arm: rate for arm, rate in rates.items() if arm not in plain}
+    rows = {"study": study.run("study", plain, seed=SEEDS, variants=rewound)}
+    rows["study-anchored"] = study.run("study-anchored", anchored, seed=SEEDS)
+    variants = [{"name": "interpolate", "alpha": 1.0}, {"name": "safe_rho"}, {"name": "min_rho"}]
+    study.run("study-ioft", {("oft", "none"): rates["oft", "none"]}, seed=SEEDS, variants=variants)
+
+    scorers = {name: Scorer(study.store, *Plan.load(study.store, name).arenas) for name in rows}
+    every = {arm: curve for name, scorer in scorers.items() for arm, curve in curves(scorer, rows[name]).items()}
+    header = ["claim", "of", "alphas", "target", "95%", "general", "95%", "verdict"]
+    table = Table("contrasts", "", header, list(contrasts(scorers["study"], every)))
+    (out := ROOT / "docs/study").mkdir(exist_ok=True)
+    (out / "contrasts.csv").write_bytes(table.files()["csv"])
+    for sweep, files in FROM_THE_REPORT.items():
+        for stored, name in files.items():
+            (out / name).write_bytes(study.store.read(f"sweeps/{sweep}/{stored}"))
 
 
 if __name__ == "__main__":

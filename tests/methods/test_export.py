@@ -79,7 +79,7 @@ def test_shards_are_written_and_released_one_at_a_time(base, tmp_path):
 
 def test_a_refused_export_writes_and_loses_nothing(base, tmp_path, cli):
     tiny.stock_checkpoint(base, tmp_path / "tuned", "oft")
-    with pytest.raises(InputError, match="not an adapter"):
+    with pytest.raises(InputError, match="peft has no adapter"):
         export(tmp_path / "tuned", tmp_path / "out", adapter=True, alpha=0.5, path="dense")
     assert [path.name for path in tmp_path.iterdir()] == ["tuned"]
     status, said = cli("export", "tuned", "--out", "tuned")

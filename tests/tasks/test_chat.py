@@ -38,7 +38,7 @@ def test_a_template_that_rewrites_history_gives_each_turn_the_prompt_it_would_se
 def test_a_reply_that_the_tokenizer_cannot_give_back_is_an_error(base, monkeypatch):
     chat = renderer(base)
     monkeypatch.setattr(chat, "_encode", lambda text: tuple(chat.tokenizer.encode(text.replace("é", ""))))
-    with pytest.raises(InputError, match="does not give back"):
+    with pytest.raises(InputError, match="encodes and decodes"):
         chat.transcripts([ASK, REPLY])
 
 

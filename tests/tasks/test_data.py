@@ -56,7 +56,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
         ("a.jsonl", b'{"question": "a", "options": ["x"], "answer": "Q"}', r"line 1: its answer 'Q' is not one"),
         ("a.jsonl", b'{"messages": [{"role": "critic", "content": "x"}]}', r"line 1: .*role 'critic'"),
         ("a.csv", b"question,answer\na,1\nb,1,200\n", r"line 3: 3 cells"),
-        ("a.csv", b"question;answer\na;1,234\n", r"line 2: 1,234 could be"),
+        ("a.csv", b"question;answer\na;1,234\n", r"line 2: 1,234 could have"),
         ("a.csv", b'question,answer\n"a,1\nb,2\n', r"a.csv, line 2: .*must end with one"),
         ("a.csv", b"question,answer\ncaf\xe9,1\n", r"a.csv is not UTF-8"),
         ("a.csv", b"question,answer\n", r"has no rows"),
