@@ -129,7 +129,8 @@ class Pack:
     @cached_property
     def _slots(self) -> tuple[Tensor, Tensor, Tensor]:
         """All blocks' queries, all their keys, and where among those queries each slot first occurs."""
-        queries, keys = (torch.cat([block[part] for block in self._blocks]) for part in (0, 1))
+        queries = torch.cat([block.queries for block in self._blocks])
+        keys = torch.cat([block.keys for block in self._blocks])
         is_first = queries.cummax(0).values.diff(prepend=queries[:1] - 1) > 0
         return queries, keys, is_first.nonzero()[:, 0]
 
