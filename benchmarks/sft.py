@@ -1,6 +1,6 @@
 """SFT steps of eight GSM8K rows in fp32, against TRL's SFTTrainer. Both get the same tokens in the same batches.
 
-With `same_kernel`, TRL gets our tuning that only a CPU gains from: the matrix kernel and the allocator's settings.
+With `same_kernel`, TRL gets our two CPU settings too: the matrix kernel and the allocator's.
 """
 
 import tempfile
