@@ -46,7 +46,7 @@ def against_their_pick(rows, pick):
     return {"our_pick": ours, "peer_pick": pick, "peer_pick_is_a_contender": points[pick]["contender"]}
 
 
-def run(rounds, questions=256, steps=64):
+def run(rounds, questions=256, steps=32):
     with tempfile.TemporaryDirectory() as scratch:
         folder, data = Path(scratch), str(LOCATIONS.find("support/banking77/train.csv"))
         test_file, test_task = banking77(folder, questions)
