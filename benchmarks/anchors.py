@@ -55,7 +55,7 @@ def against_rewinding(chosen, plain):
     whole = next(row for row in plain if row["alpha"] == 1)
     enough = [row for row in plain if row["target_delta"] >= KEPT * whole["target_delta"]]
     rival = min(enough, key=lambda row: row["kl_general"])
-    shown = ("trial_label", "alpha", "target", "target_rest", "kl_general", "kept_general")
+    shown = ("alpha", "target", "target_rest", "kl_general", "kept_general")
     shown += tuple(column for column in chosen if column.startswith("ifeval"))
     rows = {"chosen": chosen, "plain": whole, "best_alpha": rival}
     return {name: {column: row[column] for column in shown} for name, row in rows.items()} | {
@@ -78,5 +78,6 @@ def run(rounds):
             )
             gain = next(row for row in plain if row["alpha"] == 1)["target_select_delta"]
             enough = [row for row in anchored if row["target_select_delta"] >= KEPT * gain]
-            results[method] = against_rewinding(enough[-1] if enough else anchored[0], plain)
+            chosen = enough[-1] if enough else anchored[0]
+            results[method] = {"trial": chosen["trial_label"], **against_rewinding(chosen, plain)}
         return {"anchor_vs_rewinding": results}
