@@ -18,6 +18,11 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def _as_operand(x: Tensor) -> Tensor:
+    """A matrix with no gaps between its rows. With a slice as its second operand, oneDNN is a thousand times slower."""
+    return x.reshape(-1, x.shape[-1]).contiguous()
+
+
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -31,7 +36,7 @@ class _OneDnnLinear(torch.autograd.Function):
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         return (
             _product(grad, weight.T) if needs_x else None,
-            _product(rows.T, x.flatten(0, -2).T) if needs_weight else None,
+            _product(rows.T, _as_operand(x).T) if needs_weight else None,
             rows.sum(0) if needs_bias else None,
         )
 
@@ -49,7 +54,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled() or rows > _FEW_ROWS:
         return _OneDnnLinear.apply(x, weight, bias)
     # The kernel repacks its second operand, which in decoding had better be the few rows than the weight.
-    output = _product(weight, x.reshape(rows, -1)).T.contiguous().view(*x.shape[:-1], -1)
+    output = _product(weight, _as_operand(x)).T.contiguous().view(*x.shape[:-1], -1)
     return output if bias is None else output + bias
 
 

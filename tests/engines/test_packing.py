@@ -1,4 +1,5 @@
 import random
+import timeit
 
 import pytest
 import torch
@@ -175,6 +176,17 @@ def test_the_fast_linear_has_the_value_and_gradients_of_torchs(onednn):
     found, expected = (f(*inputs) for f in (kernels.linear, torch.nn.functional.linear))
     grads = [torch.autograd.grad(output.square().mean(), inputs) for output in (found, expected)]
     torch.testing.assert_close([found, grads[0]], [expected, grads[1]], atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_slice_of_the_hidden_states_costs_no_more_than_its_copy(onednn):
+    last, head = torch.randn(32, 5, 256)[:, -1:], torch.randn(4096, 256)
+
+    def seconds(x):
+        return min(timeit.repeat(lambda: kernels.linear(x, head), number=1, repeat=5))
+
+    assert seconds(last) < 10 * seconds(last.contiguous())
+    torch.testing.assert_close(kernels.linear(last, head), last @ head.T, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 100])
