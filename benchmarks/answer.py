@@ -46,7 +46,7 @@ def against_their_pick(rows, pick):
     return {"our_pick": ours, "peer_pick": pick, "peer_pick_is_a_contender": points[pick]["contender"]}
 
 
-def run(rounds, questions=256, steps=32):
+def run(rounds, questions=128, steps=16):
     with tempfile.TemporaryDirectory() as scratch:
         folder, data = Path(scratch), str(LOCATIONS.find("support/banking77/train.csv"))
         test_file, test_task = banking77(folder, questions)
@@ -80,5 +80,6 @@ def run(rounds, questions=256, steps=32):
             evaluation = {"max_tokens": REPLY_TOKENS, "race": races, "shard_size": max(1, questions // 8)}
             ours = timed_sweep(sweep | {"eval": evaluation}, folder / name)
             rows = load_results("answer", storage=folder / name).to_pylist()
-            results[name] = entry([ours], [peer], **against_their_pick(rows, pick))
-        return {"answer_vs_peers": results["raced"] | {"without_racing": results["in_full"]}}
+            results[name] = entry([ours], [peer], slot_seconds=ours["slot_seconds"], **against_their_pick(rows, pick))
+        size = {"questions": questions, "steps": steps}
+        return {"answer_vs_peers": results["raced"] | size | {"without_racing": results["in_full"]}}

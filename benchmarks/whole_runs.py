@@ -12,30 +12,43 @@ import psutil
 from benchmarks import inputs
 
 POLL_SECONDS = 2
+TITLES = {"ray::EngineActor.serve": "generation", "ray::_run": "analysis"}  # Ray names a process after its task
 
 
-def _memory(process):
-    """Proportional set size, in which a page that several processes share counts once."""
-    total = 0
+def _members(process):
+    """The title and memory of it and of each descendant. A page that several of them share counts once."""
     for member in (process, *process.children(recursive=True)):
         with suppress(psutil.Error):
-            total += member.memory_full_info().pss
-    return total
+            yield "".join(member.cmdline()[:1]), member.memory_full_info().pss
 
 
 def timed(*arguments):
     """Runs `python -m` with the arguments, and returns a lap for `summary.entry`."""
     quiet = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_OFFLINE": "1"}
-    started, peak = time.perf_counter(), 0
+    started = last = time.perf_counter()
+    peak, busy = 0, dict.fromkeys(TITLES.values(), 0.0)
     process = psutil.Popen([sys.executable, "-m", *map(str, arguments)], stdout=sys.stderr, env=os.environ | quiet)
     while True:
         try:
             status = process.wait(POLL_SECONDS)
         except psutil.TimeoutExpired:
-            peak = max(peak, _memory(process))
+            passed, last = time.perf_counter() - last, time.perf_counter()
+            members = list(_members(process))
+            peak = max(peak, sum(memory for _, memory in members))
+            for title, _ in members:
+                if title in TITLES:
+                    busy[TITLES[title]] += passed
         else:
             assert status == 0, f"{arguments} failed"
-            return {"seconds": time.perf_counter() - started, "peak_gib": peak / 2**30}
+            return {"seconds": time.perf_counter() - started, "peak_gib": peak / 2**30, "slot_seconds": busy}
+
+
+def profiled_sweep(sweep, storage):
+    """Its `slot_seconds` are work, summed over the slots. The rest is starting, grading, reporting and waiting."""
+    lap = timed("arena_ray.sweep", sweep, "--storage", storage)
+    manifests = [json.loads(path.read_text()) for path in Path(storage).glob("checkpoints/*/arena.json")]
+    lap["slot_seconds"]["training"] = sum(step["seconds"] for manifest in manifests for step in manifest["history"])
+    return lap
 
 
 def timed_sweep(sweep, storage):
@@ -43,7 +56,7 @@ def timed_sweep(sweep, storage):
     evaluation = sweep["eval"] | {"limit": None, "probe_prompts": 0, "probabilities": False}
     sweep = sweep | {"model": inputs.MODEL, "eval": evaluation, "analysis": {"spectra": False}}
     (file := Path(f"{storage}.yaml")).write_text(json.dumps(sweep))
-    return timed("arena_ray.sweep", file, "--storage", storage)
+    return profiled_sweep(file, storage)
 
 
 def timed_usual_tools(job, folder):
