@@ -39,8 +39,9 @@ def banking77(folder, questions):
     return file, local_tasks.write(folder, "banking77", task)
 
 
-def against_their_pick(rows, pick):
+def against_their_pick(storage, pick):
     """`pick` is the peer's best point, as its method, learning rate and alpha."""
+    rows = load_results("answer", storage=storage).to_pylist()
     points = {(x["method"], json.loads(x["params"]).get("lr"), x["alpha"]): x for x in rows}
     ours = next(point for point, row in points.items() if row["recommended"])
     return {"our_pick": ours, "peer_pick": pick, "peer_pick_is_a_contender": points[pick]["contender"]}
@@ -75,11 +76,12 @@ def run(rounds, questions=128, steps=16):
             "train": training,
             "variants": [{"name": "interpolate", "alpha": ALPHAS}],
         }
-        results = {}
-        for name, races in (("raced", True), ("in_full", False)):
-            evaluation = {"max_tokens": REPLY_TOKENS, "race": races, "shard_size": max(1, questions // 8)}
-            ours = timed_sweep(sweep | {"eval": evaluation}, folder / name)
-            rows = load_results("answer", storage=folder / name).to_pylist()
-            results[name] = entry([ours], [peer], slot_seconds=ours["slot_seconds"], **against_their_pick(rows, pick))
-        size = {"questions": questions, "steps": steps}
-        return {"answer_vs_peers": results["raced"] | size | {"without_racing": results["in_full"]}}
+        evaluation, storage = {"max_tokens": REPLY_TOKENS, "shard_size": max(1, questions // 8)}, folder / "store"
+        raced = timed_sweep(sweep | {"eval": evaluation | {"race": True}}, storage)
+        result = entry([raced], [peer], slot_seconds=raced["slot_seconds"], **against_their_pick(storage, pick))
+
+        # The same store, so this adds the answers that the race left out. The sum counts Ray's start twice.
+        rest = timed_sweep(sweep | {"eval": evaluation | {"race": False}}, storage)
+        both = {"seconds": raced["seconds"] + rest["seconds"], "peak_gib": max(raced["peak_gib"], rest["peak_gib"])}
+        result["without_racing"] = entry([both], [peer], **against_their_pick(storage, pick))
+        return {"answer_vs_peers": result | {"questions": questions, "steps": steps}}
