@@ -9,6 +9,8 @@ from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Adapter, Site, stored_name
 from arena_ray.methods.lora import Lora, read_factors
 from arena_ray.models.layout import Linear, ModelLayout
+from arena_ray.models.source import Source
+from arena_ray.models.weights import Weights
 from arena_ray.updates import LowRank, Updates
 from arena_ray.updates.basis import Basis
 
@@ -36,13 +38,33 @@ class Pissa(Lora):
     @torch.no_grad()
     def attach(self, model: Any, modules: list[str]) -> None:
         super().attach(model, modules)
-        gain = self.gain
         for layer in map(model.get_submodule, modules):
             weight = layer.base_layer.weight
-            b, a = self.first_factors(Basis.of(weight), self.rank, gain)
+            b, a = self.first_factors(Basis.of(weight), self.rank, self.gain)
             layer.lora_B["default"].weight.data, layer.lora_A["default"].weight.data = b.clone(), a.clone()
-            layer.first_factors = {"first_B": b, "first_A": a}
-            weight.data = (weight.float() - gain * b @ a).to(weight.dtype)
+            self._keep_residual(layer, weight, b, a)
+
+    def _keep_residual(self, layer: Any, weight: Tensor, b: Tensor, a: Tensor) -> None:
+        """The frozen weight becomes what the first factors leave of W."""
+        frozen = layer.base_layer.weight
+        weight, b, a = (x.to(frozen.device, torch.float32) for x in (weight, b, a))
+        layer.first_factors = {"first_B": b, "first_A": a}
+        frozen.data = (weight - self.gain * b @ a).to(frozen.dtype)
+
+    def start_from(self, model: Any, source: Source, base: Weights) -> None:
+        """With the checkpoint's own first factors: another decomposition differs where singular values nearly tie."""
+        for site in Adapter.load(source, base).sites(base, None, self.shared_tensors):
+            if site.is_adapted:
+                tuned = read_factors(site)
+                stored = -tuned.b[:, self.rank :], tuned.a[self.rank :]
+                first = stored if len(tuned.a) > self.rank else self._first_factors_in_peft(site, tuned)
+                self._keep_residual(model.get_submodule(site.module), base[site.weight], *first)
+        super().start_from(model, source, base)
+
+    def _first_factors_in_peft(self, site: Site, tuned: LowRank) -> tuple[Tensor, Tensor]:
+        """peft trained on what its fp32 SVD left of W, rounding included."""
+        u, s, vt = torch.linalg.svd(site.base[site.weight].float(), full_matrices=False)
+        return self.first_factors(Basis(u, s, vt.T), len(tuned.a), tuned.gain)
 
     def snapshot(self, model: nn.Module) -> Adapter:
         adapter = super().snapshot(model)
@@ -80,9 +102,7 @@ class Pissa(Lora):
         if "first_A" in site.parts:
             b, a = site.take("first_B"), site.take("first_A")
         elif site.config.get("init_lora_weights") == "pissa" and tuned.fits(site.shape):
-            # peft trained on what its fp32 SVD left of W, rounding included.
-            u, s, vt = torch.linalg.svd(site.base[site.weight].float(), full_matrices=False)
-            b, a = self.first_factors(Basis(u, s, vt.T), len(tuned.a), tuned.gain)
+            b, a = self._first_factors_in_peft(site, tuned)
         else:
             return {site.weight: tuned}
         # BA - B0 A0 = (B - B0) A + B0 (A - A0): the large, nearly equal products are never formed.

@@ -237,6 +237,27 @@ def test_a_repair_starts_at_a_stock_checkpoint_and_ends_as_one(base, tmp_path, n
     torch.testing.assert_close(tiny.logits(loaded), tiny.logits(merged), atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize("trainer", ["peft", "ours in bfloat16"])
+def test_a_repair_starts_at_pissa_whose_last_singular_value_ties_with_the_next(base, tmp_path, trainer):
+    """Each decomposition then picks another vector, so only the checkpoint's own will do."""
+    shutil.copytree(base, tied := tmp_path / "tied")
+    weight = (model := tiny.stock(base)).model.layers[0].mlp.up_proj.weight
+    u, s, vt = torch.linalg.svd(weight.data, full_matrices=False)
+    s[4] = s[3]
+    weight.data = u * s @ vt
+    model.save_pretrained(tied)
+    if trainer == "peft":
+        tiny.stock_checkpoint(tied, tuned := tmp_path / "tuned", "pissa")
+    else:
+        described = sweep(tied, tmp_path, "none", methods=[{"name": "pissa", "rank": 4}])
+        (first,) = trained(described, tmp_path / "first", "train.dtype=bfloat16")
+        tuned = first.checkpoint().source.location
+    described = sweep(tied, tmp_path, "none", methods=[], checkpoints=[str(tuned)], repair={"steps": 3})
+    (job,) = trained(described, tmp_path / "store")
+    history = Checkpoint.open(job.checkpoint().source.location).manifest["history"]
+    assert history[0]["loss"] == pytest.approx(0, abs=1e-4)
+
+
 def test_an_adapter_that_cannot_go_on_is_refused_before_any_work(base, tmp_path):
     tiny.stock_checkpoint(base, tmp_path / "tuned", "lora", rank_pattern={"q_proj": 2})
     with pytest.raises(InputError, match="rank_pattern: export it"):
