@@ -4,7 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
+import pyarrow as pa
 import yaml
+from pyarrow import csv
 
 import local_tasks
 from arena_ray import run_sweep
@@ -15,11 +17,11 @@ from arena_ray.scoring.scorer import Scorer
 from benchmarks.claims import Curve, contrasts
 
 ROOT = Path(__file__).parents[1]
+OUT = ROOT / "docs/study"
 RATES = {"lora": [1e-3, 3e-3, 9e-3], "oft": [3e-4, 1e-3, 3e-3]}
 SEEDS = [0, 1, 2]
 ALPHAS = [0.3, 0.55, 0.8, 1.0]
 FROM_THE_REPORT = {
-    "study-search": {"tables/points.csv": "search.csv"},
     "study": {f"tables/{name}": name for name in ("points.csv", "benchmarks.csv", "spectra.csv")}
     | {f"figures/{name}": name for name in ("tradeoff.png", "spectra.png")},
     "study-anchored": {"tables/points.csv": "anchored.csv", "tables/benchmarks.csv": "anchored_benchmarks.csv"},
@@ -53,9 +55,20 @@ def arm_of(row):
     return row["method"], row["anchor"]
 
 
-def best_rates(rows):
+def search(study, file):
+    """Try each arm's learning rates with one seed, and write their scores."""
+    tried = {(method, kind): rates for method, rates in RATES.items() for kind in study.anchors}
+    rows = [
+        {"method": row["method"], "anchor": row["anchor"], "lr": json.loads(row["params"])["lr"]}
+        | {column: round(row[column], 2) for column in ("target_select", "target", "general")}
+        for row in study.run("study-search", tried, analysis={"spectra": False})
+    ]
+    csv.write_csv(pa.Table.from_pylist(rows), file)
+
+
+def best_rates(file):
     """By the target's selection half. The general benchmarks have no part in the choice."""
-    return {arm_of(row): json.loads(row["params"])["lr"] for row in sorted(rows, key=lambda x: x["target_select"])}
+    return {arm_of(row): row["lr"] for row in csv.read_csv(file).sort_by("target_select").to_pylist()}
 
 
 def curves(scorer, rows):
@@ -71,9 +84,10 @@ def main():
     parser.add_argument("--data-dir", type=Path, required=True)
     arguments = parser.parse_args()
     study = Study(arguments.storage, arguments.data_dir.absolute())
-    tried = {(method, kind): rates for method, rates in RATES.items() for kind in study.anchors}
-    found = best_rates(study.run("study-search", tried, analysis={"spectra": False}))
-    rates = {arm: found[arm] for arm in tried}
+    OUT.mkdir(exist_ok=True)
+    if not (searched := OUT / "search.csv").exists():
+        search(study, searched)
+    rates = dict(sorted(best_rates(searched).items()))
     rewound = [{"name": "interpolate", "alpha": ALPHAS}]
     plain = {arm: rate for arm, rate in rates.items() if arm[1] == "none"}
     anchored = {arm: rate for arm, rate in rates.items() if arm not in plain}
@@ -86,11 +100,10 @@ def main():
     every = {arm: curve for name, scorer in scorers.items() for arm, curve in curves(scorer, rows[name]).items()}
     header = ["claim", "of", "alphas", "target", "95%", "general", "95%", "verdict"]
     table = Table("contrasts", "", header, list(contrasts(scorers["study"], every)))
-    (out := ROOT / "docs/study").mkdir(exist_ok=True)
-    (out / "contrasts.csv").write_bytes(table.files()["csv"])
+    (OUT / "contrasts.csv").write_bytes(table.files()["csv"])
     for sweep, files in FROM_THE_REPORT.items():
         for stored, name in files.items():
-            (out / name).write_bytes(study.store.read(f"sweeps/{sweep}/{stored}"))
+            (OUT / name).write_bytes(study.store.read(f"sweeps/{sweep}/{stored}"))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pytest
 
 from arena_ray.analysis.intervals import Difference, Term
 from benchmarks.claims import Curve, contrasts, verdict
+from benchmarks.study import best_rates
 
 QUESTIONS = 2000
 SCORER = SimpleNamespace(
@@ -58,3 +59,9 @@ def test_methods_are_compared_at_equal_gain_and_not_at_equal_alpha():
 )
 def test_a_verdict_follows_from_both_intervals(target, general, expected):
     assert verdict(Difference(0, *target), Difference(0, *general)) == expected
+
+
+def test_each_arm_takes_the_rate_that_is_best_on_the_selection_half(tmp_path):
+    rows = ["lora,none,0.001,30,50", "lora,none,0.003,40,35", "lora,kl,0.001,45,40", "lora,kl,0.003,9,60"]
+    (file := tmp_path / "search.csv").write_text("\n".join(["method,anchor,lr,target_select,target", *rows]))
+    assert best_rates(file) == {("lora", "none"): 0.003, ("lora", "kl"): 0.001}
