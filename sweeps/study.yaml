@@ -1,6 +1,6 @@
 # LoRA and OFT of matched size on Banking77, with and without an anchor. `benchmarks/study.py` searches each one's
 # learning rate, and then runs three seeds. `--data-dir` names a folder that holds the two files.
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
 data: support/banking77/train.csv
 target:
   - {name: banking77, path: support/banking77/test.csv, limit: 384, max_tokens: 16}

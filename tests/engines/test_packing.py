@@ -69,7 +69,7 @@ def test_a_model_that_only_rounds_badly_is_accepted_and_left_as_it_was(tmp_path,
 
 
 def test_a_real_model_is_accepted_in_bf16():
-    folder = Source.find("HuggingFaceTB/SmolLM2-135M-Instruct").folder()
+    folder = Source.find("HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac").folder()
     assert load_decoder(str(folder), torch.bfloat16, tiny.DEVICE).config._attn_implementation == "arena_packed"
 
 
