@@ -80,7 +80,7 @@ def _card(checkpoint: Checkpoint, variant: Variant, noise: float) -> str:
     }
     origin = f"base_model: {json.dumps(base.location)}\n" if base.commit else ""
     return (
-        f"---\n{origin}tags: [arena-ray]\n---\n\n# A rewound fine-tune\n\n"
-        "The base below with part of a fine-tune's update, exported by arena-ray. The base's licence applies.\n\n"
+        f"---\n{origin}tags: [arena-ray]\n---\n\n# A fine-tune exported by arena-ray\n\n"
+        "`variant` says how much of the fine-tune's update was applied to `base`. The base's licence applies.\n\n"
         f"```json\n{json.dumps(facts, indent=2)}\n```\n"
     )

@@ -26,8 +26,8 @@ EVERYWHERE = {
 }
 LONGEST_TEMPORARY_FOLDER = 32  # Ray adds 69 bytes, and a socket's path has 103 on macOS and 107 on Linux
 _TOO_SLOW = (
-    "Ray did not start in time: the machine is too busy, or the libraries were installed without bytecode, "
-    "in which case reinstall them with uv's --compile-bytecode"
+    "Ray did not start in time. If the machine is busy, run the same command again. "
+    "If you installed with uv, reinstall with --compile-bytecode"
 )
 
 

@@ -99,7 +99,7 @@ class Execution:
         store = self._context.store
         owned = [(trial.key, piece) for trial in trials for piece in trial.work if piece.runs_on == "task"]
         if work := ready(store, missing(store, (piece for _, piece in owned))):
-            self._notify(Note(f"analysing: {len(work)} probes and spectra"))
+            self._notify(Note(f"measurements of drift or spectra to take: {len(work)}"))
         owners = {piece.name: owner for owner, piece in owned}
         for batch, failure in run_tasks(store, self._context.slot, work):
             self._notify(Failed(owners[batch[0].name], f"analysis: {failure}", tuple(x.name for x in batch)))

@@ -51,7 +51,7 @@ def _train(training: Work[Any], owner: str, context: Context, is_start: bool = F
     for start in (need for need in training.needs if need.runs_on == "workers"):
         _train(start, owner, context, is_start=True)
     if lessons := missing(context.store, (need for need in training.needs if need.runs_on == "engine")):
-        events.put(Note("waits for its teachers to write their lessons", owner))
+        events.put(Note("waits for the text that it trains on to be generated", owner))
         if error := ray.get(context.pool.finish.remote(lessons)):
             raise ArenaError(error)
 

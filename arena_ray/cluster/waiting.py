@@ -30,7 +30,7 @@ def holders() -> str:
     for actor in ray_internals.actors().values():
         add(actor.job, "this sweep's engines hold", actor.amounts)
     in_use = Counter(ray.cluster_resources()) - Counter(ray.available_resources())
-    held["tasks and actors that are starting hold"] = in_use - sum(held.values(), Counter())
+    held["short tasks and starting processes hold"] = in_use - sum(held.values(), Counter())
     clauses = [f"{holder} {_amounts(amounts)}" for holder, amounts in sorted(held.items()) if _amounts(amounts)]
     return "; ".join(clauses) or "no node has room for that yet"
 

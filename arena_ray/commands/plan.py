@@ -8,7 +8,6 @@ from arena_ray.config.schema import Subject
 from arena_ray.planning.estimate import Cost, estimate
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.reading import MARKS, Reading
-from arena_ray.planning.resolution import DISAGREEMENT
 from arena_ray.report.formats import Table
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
@@ -71,9 +70,10 @@ def run(config: Config, store: Store, as_json: bool) -> None:
         _show_data(terminal, found.data)
     terminal.table(Table("plan", "Plan", ["trial", *(title for title, *_ in _COLUMNS.values())], rows))
     for one in found.resolution:
+        domain = f"{one.domain}: " if "domain" in axes else ""
         terminal.say(
-            f"{one.domain} {one.role}: half of its {one.questions:,} questions can detect a difference of about "
-            f"{one.points:.1f} points, if two points disagree on {DISAGREEMENT:.0%} of them"
+            f"{domain}with {one.questions:,} {one.role} questions, a difference under about {one.points:.1f} "
+            "percentage points cannot be told from noise"
         )
     for text in found.warnings:
         terminal.say(f"note: {text}")

@@ -23,7 +23,7 @@ from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
 from arena_ray.report import tables
 from arena_ray.report.anchors import anchor_costs
-from arena_ray.report.answer import answer
+from arena_ray.report.answer import answer, export_command
 from arena_ray.report.tally import Heartbeat
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.writing import write_report
@@ -122,15 +122,19 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
         if anchors := anchor_costs(results):
             terminal.table(anchors)
         terminal.say(verdict.text)
+        checkpoint = inputs.outside[0].checkpoint
         if point := verdict.point:
             variant = one_variant(point.variant, json.loads(point.variant_options))
-            checkpoint, is_repair = inputs.outside[0].checkpoint, point.trial != plan.trials[0].key
-            if is_repair:
+            if is_repair := point.trial != plan.trials[0].key:
                 checkpoint = Checkpoint.open(str(point.checkpoint), checkpoint.base.name)
             export(checkpoint, variant, out, sweep.engine_dtype)
             winner = "the repaired model" if is_repair else "the rewound point " * bool(inputs.repairs) + variant.label
             terminal.say(f"wrote {winner} to {out}, in {sweep.engine_dtype} as it was scored")
             Store(str(out)).write("report.html", files["report.html"])
+        for row in results.rows:
+            if row.anchor == "repair" and not row.recommended:
+                command = export_command(row, checkpoint.base.name, sweep.engine_dtype)
+                terminal.say(f"the repaired model did not win; to export it anyway: {command}")
         terminal.say(f"report: {out / 'report.html' if point else store.address(f'sweeps/{plan.name}/report.html')}")
     if not point:
         raise ArenaError("nothing was exported: allow a larger --max-drop, or keep the base")

@@ -73,7 +73,7 @@ class _Run:
         terminal.divert(log := store.local_folder(f"sweeps/{self._plan.name}") / "sweep.log")
         bases, trials = self._prepare(lacking)
         count = len(trials) + (self._search.trials_left if self._search else 0)
-        terminal.say(f"trials to run: {count}; the log is {log}")
+        terminal.say(f"trials to train or score: {count}; the log is {log}")
         progress = LiveProgress(store, self._plan.name, terminal, self._tally)
         with View(store, self._plan, terminal.say) as view, progress:
 

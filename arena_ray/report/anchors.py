@@ -11,11 +11,12 @@ from arena_ray.scoring.decision import Seeds
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.scorer import Change
 
-_HEADER = ["trial", "against", "target", "95%", "general", "95%", "KL with", "KL without", "training time"]
+_HEADER = ["trial", "against", "target", "95%", "general", "95%", "KL with", "KL without", "extra training"]
 _NOTE = (
-    "Each row compares a trial that has an anchor with the same trial without one, both at alpha 1. A positive target "
-    "or general value means that the anchored model scored higher. KL measures drift from the base model on general "
-    "prompts. The extra training time leaves out writing the lessons, and is fair only if both ran under the same load."
+    "Each row compares a model that was anchored or repaired with the same model without that, both at alpha 1. "
+    "A positive target or general value means that the first scored higher. KL measures drift from the base model on "
+    "general prompts. The extra training time is in seconds if the other model's is unknown. It leaves out generating "
+    "the general text, and is fair only if both ran under the same load."
 )
 
 

@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import isnan
+from math import inf, isnan
 
 from arena_ray.planning.plan import Plan
 from arena_ray.report.naming import count, counted, full_name, interval, listed, number
@@ -97,8 +97,9 @@ def _limits(plan: Plan, results: ArenaResults) -> str:
 
 def _estimate(row: PointRow) -> str:
     if changes := _changes(row.target.rest_delta, row.general.rest_delta):
-        how = "Those are percentage points with 95% intervals, measured on questions that had no part in the choice."
-        return f"It changes {changes}. {how}"
+        noise = " Its gain over the base cannot be told from noise." * (row.target.rest_delta.lo <= 0)
+        how = "Those are percentage points with 95% intervals, on the half of the questions that did not pick it."
+        return f"It changes {changes}. {how}{noise}"
     return (
         f"On the few questions that were used to choose it, it changes {_changes(row.target.delta, row.general.delta)}."
     )
@@ -112,12 +113,11 @@ def _rivals(plan: Plan, results: ArenaResults, row: PointRow) -> Iterator[str]:
         yield f"It is shown to be {best}, and drifts less from the base."
     if others := [names[place] for place in outcome.survivors if place not in (outcome.best, outcome.recommended)]:
         if _limits(plan, results):
-            unsure = "It is not sure which points keep the limit, or gain more"
-            yield f"{unsure}, so these may still be the best: {listed(others, NAMED)}."
+            yield f"With these questions, {listed(others, NAMED)} could also be the best within the allowed loss."
         else:
             yield f"It cannot be told apart from {listed(others, NAMED)}."
         if outcome.times_more_questions > MOST_TIMES_MORE:
-            yield f"Even {MOST_TIMES_MORE} times as many questions would not separate the best two."
+            yield f"Separating the best two would take over {MOST_TIMES_MORE} times as many questions."
         elif outcome.times_more_questions > 1:
             now = sum(len(benchmark.weights) for benchmark in results.arena.benchmarks)
             needed = float(f"{max(outcome.times_more_questions, 1.5) * now:.2g}")
@@ -132,10 +132,12 @@ def _losses(results: ArenaResults, seeds: Seeds) -> str:
     """On all of a benchmark's questions: a loss is too important to wait for the other half alone to show it."""
     scorer, keys = results.scorer, [point.key for _, point in seeds]
     changes = {x.name: scorer.change(keys, scorer.answers(*keys), scorer.terms([x])) for x in results.arena.benchmarks}
-    if fallen := [f"{name} by {number(x.value, '+.1f')} {interval(x)}" for name, x in changes.items() if x.hi < 0]:
-        return f"It clearly falls on {', and on '.join(fallen)}."
-    name, worst = min(changes.items(), key=lambda item: item[1].lo)
-    unsure = f", though a loss of up to {-worst.lo:.1f} points on {name} cannot be ruled out" * (worst.lo < -0.05)
+    if fallen := [f"{name}: {number(x.value, '+.1f')} {interval(x)}" for name, x in changes.items() if x.hi < 0]:
+        return f"Over both halves, it clearly scores below the base on {', and on '.join(fallen)}."
+    to_lose = {row.benchmark: row.score for row in _generated_by_base(results)}
+    possible = {name: min(-x.lo, to_lose.get(name, inf)) for name, x in changes.items()}
+    name, worst = max(possible.items(), key=lambda item: item[1])
+    unsure = f", though a loss of up to {worst:.1f} points on {name} cannot be ruled out" * (worst > 0.05)
     return f"No benchmark shows a clear loss{unsure}."
 
 
@@ -154,12 +156,13 @@ def _caveats(plan: Plan, results: ArenaResults, best: PointRow) -> Iterator[str]
         yield results.arena.warning
     if waiting := sum(row.status == "pending" for row in results.rows):
         yield f"The sweep has {counted(waiting, 'point')} still to score, so this may change."
-    if best.target.rest_delta.lo <= 0:
-        yield "Its gain over the base cannot be told from noise."
     if (max_drop := plan.evaluation.max_drop) is not None and best.general.rest_delta.value < -max_drop:
         yield f"On the questions that had no part in the choice, it loses more than the {max_drop:g} allowed."
     if wordy := [row.benchmark for row in _generated_by_base(results) if row.rates.truncated > MOST]:
-        yield f"Most of the base's replies on {', '.join(wordy)} were cut off, so brevity can look like a gain."
+        yield (
+            f"On {' and '.join(wordy)}, most of the base's replies were cut off at max_tokens, "
+            "so a shorter reply can look like a gain."
+        )
     if ungraded := dict.fromkeys(row.benchmark for row in results.benchmarks if row.rates.grader_errors):
         yield f"Some replies on {', '.join(ungraded)} could not be graded. They count as wrong until a run grades them."
     if tuple(plan.rounding) != rounding_in(plan.engine_dtype):

@@ -73,7 +73,9 @@ def of_trajectories(results: ArenaResults) -> str:
 
 
 def of_training(curves: Mapping[str, tuple[str, Sequence[float]]]) -> str:
-    """Each trial's name has its metric and that metric's values."""
+    """Each trial's name has its metric and that metric's values. Repairs are left out."""
+    if not curves:
+        return "A repair starts from the model that it imitates, so its loss starts at 0 and need not fall."
     if min(len(values) for _, values in curves.values()) < 4:
         return "There are too few steps to conclude from."
     stuck = []
@@ -86,4 +88,4 @@ def of_training(curves: Mapping[str, tuple[str, Sequence[float]]]) -> str:
         return (
             f"The last quarter of the steps is no better than the first for {listed(stuck)}: check its learning rate."
         )
-    return "Every run shown has learned: the last quarter of its steps is better than the first."
+    return "Every fine-tune shown has learned: the last quarter of its steps is better than the first."

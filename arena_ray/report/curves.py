@@ -157,11 +157,13 @@ class Curves:
 
     def _training(self) -> Chart:
         labels, by_metric, curves = {"loss": "SFT loss", "reward": "GRPO reward"}, defaultdict(list), {}
+        repairs = {row.trial for row in self._tuned if row.anchor == "repair"}
         for trial, pen in self._pens.items():
             if history := self._results.histories[trial]:
                 metric = "reward" if "reward" in history[0] else "loss"
                 values = [step[metric] for step in history]
-                curves[pen.label] = metric, values
+                if trial not in repairs:
+                    curves[pen.label] = metric, values
                 by_metric[metric].append(Series(range(1, len(values) + 1), values, replace(pen, marker=None)))
         panels = [Panel(Axis("step", whole=True), Axis(labels[name]), by_metric[name]) for name in sorted(by_metric)]
         shows = "What training optimised, at each step. Of several seeds, the first is shown."

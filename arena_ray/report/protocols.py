@@ -8,7 +8,8 @@ from arena_ray.scoring.rows import BenchmarkRow
 
 _HEADER = ["trial", "point", "benchmark", "ours", "change", "the release's", "change", "replies graded differently"]
 _NOTE = (
-    "Both rules grade the same replies, to this sweep's prompts. Changes are from the base under the same rule. "
+    "The release is the code that was published with the PEFT-Arena paper. Its rule and ours grade the same replies. "
+    "Changes are from the base under the same rule. "
     "A loss that only one rule shows is a change of format, and not of ability."
 )
 

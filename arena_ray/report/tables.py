@@ -52,10 +52,12 @@ def points(results: ArenaResults, full: bool = False) -> Table:
             cells.append(_pair(row.target_probe.kl, row.general_probe.kl, ".3f"))
             cells.append(number(row.general_drift.kept_general, ".0f"))
         rows.append(cells + [number(100 * row.rounding_error)] * rounded)
-    note = "Scores use all questions. A pair of numbers is target / general. Each trial's best point is bold."
+    note = "These scores use all questions. The recommendation is picked on one half and measured on the other, so its"
+    note += " numbers and order can differ. A pair of numbers is target / general. Each trial's best point is bold."
     note += " A contender cannot be ruled out as the best."
     note += " A point that a race stopped has scores on its first questions only." * raced
     note += " On front % is how often a point is on the front when questions are resampled." * full
+    note += " Kept % is how often its likeliest next token is the base's, on general prompts." * full
     marked = {place for place, row in enumerate(results.pooled) if row.chosen}
     return Table("points", "Every point", header, rows, f"{tasks(results.arena)} {note}", marked)
 

@@ -180,7 +180,7 @@ def test_the_grid_the_column_and_the_table(base, tmp_path):
     ]
     table = anchor_costs(results)
     cells = dict(zip(table.header, table.rows[0], strict=True))
-    assert len(table.rows) == 2 and cells["against"] == "lora rank=4" and cells["training time"].endswith("%")
+    assert len(table.rows) == 2 and cells["against"] == "lora rank=4" and cells["extra training"].endswith("%")
     assert float(cells["target"]) == pytest.approx(whole[1].target.value - whole[0].target.value, abs=0.051)
     assert float(cells["KL with"]) < float(cells["KL without"])
 
@@ -292,6 +292,7 @@ def test_the_repair_command_exports_its_winner_and_says_which_it_is(base, tmp_pa
     (winner,), (repaired,) = [row for row in rows if row["recommended"]], [x for x in rows if x["anchor"] == "repair"]
     assert repaired["kl_general"] < next(row for row in rows if row["alpha"] == 1)["kl_general"]
     assert ("wrote the repaired model" if winner is repaired else "wrote the rewound point alpha=") in output
+    assert (f"to export it anyway: arena-ray export {repaired['checkpoint']} " in output) == (winner is not repaired)
     expected = dict(Checkpoint.open(winner["checkpoint"]).merge(Interpolate(alpha=winner["alpha"])))
     assert tiny.distance(expected, {name: tiny.stock("best").state_dict()[name] for name in expected}) == 0
 
