@@ -81,6 +81,7 @@ def _card(checkpoint: Checkpoint, variant: Variant, noise: float) -> str:
     origin = f"base_model: {json.dumps(base.location)}\n" if base.commit else ""
     return (
         f"---\n{origin}tags: [arena-ray]\n---\n\n# A fine-tune exported by arena-ray\n\n"
-        "`variant` says how much of the fine-tune's update was applied to `base`. The base's licence applies.\n\n"
+        "`variant` says how much of the fine-tune's update was applied to `base`. Only OFT has a choice of `path`.\n"
+        "The base's licence applies.\n\n"
         f"```json\n{json.dumps(facts, indent=2)}\n```\n"
     )

@@ -33,6 +33,7 @@ def publish(store: Store, plan: Plan, terminal: Terminal) -> list[ArenaResults]:
         if arena.pooled:
             terminal.table(tables.points(arena))
         for table in filter(None, (tables.labels(arena), anchor_costs(arena))):
+            terminal.say(f"{table.title}:")
             terminal.table(table)
         for line in answer(store, plan, arena).lines():
             terminal.say(line)

@@ -120,6 +120,7 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
         Heartbeat.clear(store, plan.name)
         terminal.table(tables.points(results))
         if anchors := anchor_costs(results):
+            terminal.say(f"{anchors.title}:")
             terminal.table(anchors)
         terminal.say(verdict.text)
         checkpoint = inputs.outside[0].checkpoint

@@ -160,7 +160,7 @@ def _caveats(plan: Plan, results: ArenaResults, best: PointRow) -> Iterator[str]
         yield f"On the questions that had no part in the choice, it loses more than the {max_drop:g} allowed."
     if wordy := [row.benchmark for row in _generated_by_base(results) if row.rates.truncated > MOST]:
         yield (
-            f"On {' and '.join(wordy)}, most of the base's replies were cut off at max_tokens, "
+            f"On {listed(wordy, len(wordy))}, most of the base's replies were cut off at max_tokens, "
             "so a shorter reply can look like a gain."
         )
     if ungraded := dict.fromkeys(row.benchmark for row in results.benchmarks if row.rates.grader_errors):

@@ -67,7 +67,9 @@ def _pair(target: float, general: float, form: str = ".0f") -> str:
 
 
 def _spelt_out(header: list[str]) -> dict[str, str]:
-    """The paper's "math general" is the general score after tuning on mathematics."""
+    """The paper's "math general" is the general score after tuning on mathematics. A lone domain goes unnamed."""
+    if len({column.split()[-2] for column in header if column.endswith(" general")}) == 1:
+        return {column: re.sub(r"\S+ (target|general)$", r"\1 score", column) for column in header}
     return {column: re.sub(r"(\S+) general$", r"general, after tuning on \1", column) for column in header}
 
 
