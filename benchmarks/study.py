@@ -15,6 +15,7 @@ from arena_ray.planning.plan import Plan
 from arena_ray.report.formats import Table
 from arena_ray.scoring.scorer import Scorer
 from benchmarks.claims import Curve, contrasts
+from benchmarks.study_figure import draw
 
 ROOT = Path(__file__).parents[1]
 OUT = ROOT / "docs/study"
@@ -23,7 +24,7 @@ SEEDS = [0, 1, 2]
 ALPHAS = [0.3, 0.55, 0.8, 1.0]
 FROM_THE_REPORT = {
     "study": {f"tables/{name}": name for name in ("points.csv", "benchmarks.csv", "spectra.csv")}
-    | {f"figures/{name}": name for name in ("tradeoff.png", "spectra.png")},
+    | {"figures/spectra.png": "spectra.png"},
     "study-anchored": {"tables/points.csv": "anchored.csv", "tables/benchmarks.csv": "anchored_benchmarks.csv"},
     "study-ioft": {"tables/points.csv": "ioft.csv"},
 }
@@ -104,6 +105,7 @@ def main():
     for sweep, files in FROM_THE_REPORT.items():
         for stored, name in files.items():
             (OUT / name).write_bytes(study.store.read(f"sweeps/{sweep}/{stored}"))
+    draw(OUT)
 
 
 if __name__ == "__main__":
