@@ -3,7 +3,6 @@
 With ARENA_STORAGE set it resumes.
 """
 
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -21,14 +20,10 @@ def run(rounds):
     with tempfile.TemporaryDirectory() as scratch:
         storage = os.environ.get("ARENA_STORAGE", scratch)
         if not (adapter := Path(storage, "stock-adapter")).exists():
-            seconds = stock.train("lora", DataSettings(**SWEEP["data"]), adapter, STEPS, RATE, BATCH)
-            (adapter / "seconds.json").write_text(json.dumps(seconds))
+            stock.train("lora", DataSettings(**SWEEP["data"]), adapter, STEPS, RATE, BATCH)
         sweep = SWEEP | {"name": "repaired", "methods": [], "checkpoints": [str(adapter)]}
         sweep |= {"repair": True, "lessons": {"count": 768}}
         sweep["variants"] = [{"name": "interpolate", "alpha": [0.7, 0.85, 1.0]}]
         run_sweep(sweep, storage=storage, data_dir=LOCATIONS.data_dir)
         _, *rewound, repaired = points("repaired", storage)
-        history = json.loads(Path(repaired["checkpoint"], "arena.json").read_text())["history"]
-        seconds = {"training_seconds": json.loads((adapter / "seconds.json").read_text())}
-        seconds["repair_step_seconds"] = sum(step["seconds"] for step in history)
-        return {"repair_vs_rewinding": against_rewinding(repaired, rewound) | seconds}
+        return {"repair_vs_rewinding": against_rewinding(repaired, rewound)}
