@@ -1,7 +1,5 @@
 """Adapters trained by stock transformers and peft, as users bring them."""
 
-import time
-
 import peft
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
@@ -11,7 +9,6 @@ from benchmarks import inputs
 
 
 def train(method, data, folder, steps, rate, batch_size=8):
-    """Returns the seconds that its steps took."""
     torch.manual_seed(0)
     tokenizer, examples = AutoTokenizer.from_pretrained(inputs.MODEL), []
     for row in Task(data, inputs.LOCATIONS).training_set(False).rows:
@@ -25,7 +22,5 @@ def train(method, data, folder, steps, rate, batch_size=8):
     settings = TrainingArguments(
         folder, max_steps=steps, learning_rate=rate, per_device_train_batch_size=batch_size, **quiet
     )
-    started = time.perf_counter()
     Trainer(model, settings, DataCollatorForSeq2Seq(tokenizer), examples).train()
     model.save_pretrained(folder)
-    return time.perf_counter() - started
