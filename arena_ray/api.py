@@ -64,7 +64,7 @@ def rewind(
     *,
     target: Benchmarks = (),
     general: Benchmarks = (),
-    max_drop: float = 1.0,
+    max_drop: float = 5.0,
     dtype: str | None = None,
     base: StrPath | None = None,
     profile: str | None = None,
@@ -74,7 +74,7 @@ def rewind(
 ) -> pa.Table:
     """Race a checkpoint's rewound points and export the best to `out`. Returns them all, with that one `recommended`.
 
-    A benchmark is a name, a file, or a mapping as in a sweep file. If no point keeps `max_drop`, it raises.
+    A benchmark is a name, a file, or a mapping as in a sweep file. If none is recommended, it raises.
     """
     from arena_ray.commands import rewind as command
     from arena_ray.commands.storage import open_store

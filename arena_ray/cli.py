@@ -209,7 +209,7 @@ Targets = Annotated[
 ]
 Generals = Annotated[
     list[str] | None,
-    Option(help="A benchmark or file that it should not forget. Repeatable. [default: ifeval,nq_open,bbh]"),
+    Option(help="A benchmark or file that it should not forget. Repeatable. [default: the profile's]"),
 ]
 MaxDrop = Annotated[float, Option(min=0, help="How many points the general score may fall below the base model's.")]
 RaceDtype = Annotated[
@@ -228,7 +228,7 @@ def rewind(
     out: Out,
     target: Targets = None,
     general: Generals = None,
-    max_drop: MaxDrop = 1.0,
+    max_drop: MaxDrop = 5.0,
     dtype: RaceDtype = None,
     base: Base = None,
     profile: RaceProfile = None,
@@ -255,7 +255,7 @@ def repair(
         str | None, Option(help="A file of the task's prompts; no answers are needed. [default: from the target]")
     ] = None,
     general: Generals = None,
-    max_drop: MaxDrop = 1.0,
+    max_drop: MaxDrop = 5.0,
     steps: Annotated[int | None, Option(min=1, help="How many steps the repair trains for. [default: 96]")] = None,
     lr: Annotated[
         float | None,

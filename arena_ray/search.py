@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from arena_ray.analysis.race import has_answered
 from arena_ray.config import grid
 from arena_ray.config.grid import Range
 from arena_ray.planning.inputs import Inputs
-from arena_ray.planning.plan import Plan, Trial
+from arena_ray.planning.plan import Arena, Plan, Trial
 from arena_ray.planning.planner import plan_trial
-from arena_ray.scoring.decision import best_of, looks_of
+from arena_ray.scoring.decision import contest_of, looks_of, rules_of
+from arena_ray.scoring.fitness import unfit_benchmarks
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
+from arena_ray.training.settings import ALGORITHMS
 
 Choices = dict[str, Any]
 """By axis: a number from a range, or the place of a value in a list."""
@@ -24,16 +25,28 @@ class Search:
     def __init__(self, inputs: Inputs, store: Store, plan: Plan) -> None:
         self._inputs, self._store, self._sweep, self.plan = inputs, store, inputs.config.sweep, plan
         arena = plan.arenas[0]
-        space = self._sweep.model_dump(mode="json", include={"algorithm", "seed", "methods", "sft", "grpo", "variants"})
-        shards = [shard for benchmark in arena.benchmarks for shard in benchmark.shards]
-        self.key = key_of(
-            space, arena.base.key, shards, inputs.training_set(arena.domain, inputs.candidates[0].train).digest
-        )
+        self.key = self._key_of(plan.config, arena)
         self.plan = plan.model_copy(update={"uses": [self.key]})
         self._scorer, self._tried = Scorer(store, arena), list[tuple[Choices, Trial]]()
-        stored = store.read_json(f"searches/{self.key}.json")
+        stored = store.read_json(f"searches/{self.key}.json") or self._taken_over()
         for choices in stored["choices"][: self._sweep.trials] if stored else ():
             self._add(choices)
+
+    def _key_of(self, config: dict[str, Any], arena: Arena) -> str:
+        space = {name: config[name] for name in ("algorithm", "seed", "methods", "sft", "grpo", "variants")}
+        shards = [shard for x in arena.benchmarks if x.role != "behaviour" for shard in x.shards]
+        data = self._inputs.training_set(self.plan.arenas[0].domain, self._inputs.candidates[0].train)
+        return key_of(space, arena.base.key, shards, data.digest)
+
+    def _taken_over(self) -> dict[str, Any] | None:
+        """The choices of this sweep's last run, if it searched the same trials and scored them in another way."""
+        if (earlier := Plan.load(self._store, self.plan.name)) is None:
+            return None
+        used = {run.algorithm for x in self._inputs.candidates for run in (x.train, x.sft_start) if run}
+        config = self.plan.config | {name: earlier.config[name] for name in ALGORITHMS if name not in used}
+        if stored := self._store.read_json(f"searches/{self._key_of(config, earlier.arenas[0])}.json"):
+            self._store.write_json(f"searches/{self.key}.json", stored)
+        return stored
 
     @property
     def trials_left(self) -> int:
@@ -59,15 +72,16 @@ class Search:
         return trial
 
     def objectives(self) -> list[tuple[float, float] | None]:
-        """For each trial so far, the target and general scores of its best point on the selection half."""
+        """For each trial so far, what its best point gains and keeps on the selection half."""
         scorer, (selection,) = self._scorer, looks_of(self.plan, self.plan.arenas[0])
         scorer.refresh(self.plan.arenas[0])
+        rules = rules_of(scorer, self.plan, unfit_benchmarks(scorer, [], selection))
         found: list[tuple[float, float] | None] = []
         for _, trial in self._tried:
             final = [point for point in trial.points if point.step is None and not scorer.failure(point.key)]
-            scored = [[point] for point in final if has_answered(scorer.answers(point.key), selection)]
-            best = scorer.score(scored[best_of(scorer, self.plan, scored, {})][0].key) if scored else None
-            found.append((best.target.select, best.general.select) if best else None)
+            if scored := [[point] for point in final if scorer.has_answered(point.key, selection)]:
+                best = (contest := contest_of(scorer, rules, selection, scored)).best_or_mildest()
+            found.append((contest.gains[best], -contest.losses[best]) if scored else None)
         return found
 
     def _suggest(self) -> Choices:

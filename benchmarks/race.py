@@ -1,99 +1,96 @@
-"""Races and full grids, simulated on real verdicts whose means are the truth.
+"""The recommendation, simulated on questions whose true scores are known.
 
-`race_verdicts.npz` holds the verdicts of 40 points of `banking77.yaml`: two methods at twenty alphas. Delete it to
-score them again, which takes an hour on two cores.
+A question has an ease, and a point gets it right if that is within its true score. On a few questions each point has
+an ease of its own, so that points disagree both ways, about as often as real ones do.
 """
-
-import os
-from pathlib import Path
 
 import numpy as np
 
-from arena_ray.analysis.contest import Entrant, Rules
+from arena_ray.analysis.contest import Entrant
 from arena_ray.analysis.intervals import Term, difference
 from arena_ray.analysis.race import looks_at, race
+from arena_ray.analysis.rules import CHURN, Limit, Rules, resolves
 
-VERDICTS = Path(__file__).with_name("race_verdicts.npz")
-TARGET, SHARD_SIZE, RUNS, TIED = "train_holdout", 64, 1000, 8
-SIZES = {TARGET: 3080, "facts": 1000, "instructions": 1000, "puzzles": 1000}
-"""Of the simulated benchmarks. The target's is that of Banking77's test set."""
-
-
-def score_the_grid():
-    from arena_ray import run_sweep
-    from arena_ray.commands.storage import open_store
-    from arena_ray.planning.plan import Plan
-    from arena_ray.scoring.scorer import Scorer
-
-    overrides = {"name": "banking77_grid", "eval.race": False, "eval.probe_prompts": 0, "eval.probabilities": False}
-    overrides["variants.0.alpha"] = [step / 20 for step in range(1, 21)]
-    run_sweep(Path(__file__).with_name("banking77.yaml"), overrides=overrides, data_dir=os.environ["DATA_DIR"])
-    (arena,) = Plan.load(store := open_store(None), "banking77_grid").arenas
-    answers = Scorer(store, arena).answers(arena.base.key, *(x.key for trial in arena.trials for x in trial.points))
-    np.savez_compressed(VERDICTS, **{name: values.astype(np.uint8) for name, values in answers.items()})
+RUNS, SHARD_SIZE = 1000, 32
+ALPHAS = np.arange(1, 11) / 10
+BASE = {"target": 30, "facts": 70, "instructions": 45, "puzzles": 40}
+GENERAL = list(BASE)[1:]
+SIZES = {"target": 300, "facts": 450, "instructions": 480, "puzzles": 260}
+"""About those of a default holdout and of the whole built-in suite."""
 
 
-def grids():
-    """By benchmark, [the base and then the points, questions]. The tied are the closest eight of the better half."""
-    if not VERDICTS.exists():
-        score_the_grid()
-    spread = {name: values.astype(float) for name, values in np.load(VERDICTS).items()}
-    leading = 1 + np.argsort(-merits(spread)[1:], kind="stable")[:20]
-    windows = [leading[start : start + TIED] for start in range(len(leading) - TIED + 1)]
-    leaders = min(windows, key=lambda places: np.ptp(merits(spread)[places]))
-    return {"spread": spread, "tied": {name: values[[0, *np.sort(leaders)]] for name, values in spread.items()}}
+def draw(generator, changes, sizes=SIZES):
+    """The base, and an entrant for each row of `changes`, which gives each benchmark's true changes."""
+    answers = {}
+    for name, size in sizes.items():
+        true = (BASE[name] + np.concatenate([[0], changes[name]]))[:, None] / 100
+        shared, own, strays = generator.random(size), *generator.random((2, len(true), size))
+        answers[name] = 100.0 * (np.where(strays < CHURN, own, shared) < true)
+    base, *points = ({name: values[[place]] for name, values in answers.items()} for place in range(len(true)))
+    alphas = np.resize(ALPHAS, len(points))
+    entrants = [Entrant(x, sizes, alphas[place], place // len(ALPHAS)) for place, x in enumerate(points)]
+    return Entrant(base, sizes), entrants
 
 
-def role_means(verdicts):
-    general = [values.mean(1) for name, values in verdicts.items() if name != TARGET]
-    return verdicts[TARGET].mean(1), np.mean(general, axis=0)
+def terms(names, sizes=SIZES):
+    return [Term(name, np.ones(sizes[name])) for name in names]
 
 
-def merits(verdicts):
-    return sum(role_means(verdicts))
+def decide(base, entrants, max_drop=None, races=True):
+    sizes = base.answered
+    limits = [] if max_drop is None else [Limit(terms(GENERAL, sizes), max_drop)]
+    rules, halves = Rules(terms(["target"], sizes), terms(GENERAL, sizes), (), limits), {x: sizes[x] // 2 for x in sizes}
+    return race(rules, looks_at(halves, SHARD_SIZE) if races else [halves], base, entrants)
 
 
-def terms(in_selection):
-    """Of the target and of the general score, on one half of the questions."""
-    halves = {name: 1.0 * ((np.arange(size) < size // 2) == in_selection) for name, size in SIZES.items()}
-    general = [Term(name, half, 1 / (len(halves) - 1)) for name, half in halves.items() if name != TARGET]
-    return [Term(TARGET, halves[TARGET])], general
+def curve(generator, gain, loss):
+    """True changes along the alphas: the gain levels off, and each benchmark's loss grows at its own pace."""
+    shares, bend = generator.dirichlet([4] * len(GENERAL)) * len(GENERAL), generator.uniform(1, 3)
+    losses = {name: -loss * share * ALPHAS**bend for name, share in zip(GENERAL, shares, strict=True)}
+    return {"target": gain * (1 - (1 - ALPHAS) ** 2)} | losses
 
 
-def one_run(verdicts, generator):
-    """With and without a race, on the same questions."""
-    drawn = {name: x[:, generator.integers(x.shape[1], size=SIZES[name])] for name, x in verdicts.items()}
-    base, *points = ({name: x[place, None] for name, x in drawn.items()} for place in range(len(drawn[TARGET])))
-    truth, selections = merits(verdicts)[1:], {name: size // 2 for name, size in SIZES.items()}
-    for mode, looks in (("race", looks_at(selections, SHARD_SIZE)), ("grid", [selections])):
-        outcome = race(Rules(*terms(True)), looks, base, list(map(Entrant, points)))
-        shards = [
-            min(SIZES[x], -(-count // SHARD_SIZE) * SHARD_SIZE) for look in outcome.asked for x, count in look.items()
-        ]
-        found = {
-            "holds_the_best": truth[outcome.survivors].max() == truth.max(),
-            "contenders": len(outcome.survivors),
-            "regret": truth.max() - truth[outcome.recommended],
-            "share": (sum(shards) / sum(SIZES.values()) + 1) / (len(points) + 1) if mode == "race" else 1,
-        }
-        for role, of_role, means in zip(("target", "general"), terms(False), role_means(verdicts), strict=True):
-            quoted = difference(points[outcome.recommended], base, of_role)
-            found[f"{role}_covered"] = quoted.low <= means[1 + outcome.recommended] - means[0] <= quoted.high
-            found[f"{role}_width"] = quoted.high - quoted.low
-        yield mode, found
+def without_a_gain(runs):
+    """The share of runs that recommend one of twenty points that all equal the base."""
+    generator, changes = np.random.default_rng(0), dict.fromkeys(BASE, np.zeros(20))
+    return float(np.mean([decide(*draw(generator, changes)).recommended is not None for _ in range(runs)]))
 
 
-def simulate(verdicts, runs):
-    """The mean of each figure, by mode."""
-    generator = np.random.default_rng(0)
-    found = [dict(one_run(verdicts, generator)) for _ in range(runs)]
-    return {
-        mode: {x: float(np.mean([run[mode][x] for run in found])) for x in figures}
-        for mode, figures in found[0].items()
-    }
+def under_a_limit(runs, sizes=SIZES):
+    """At the tightest limit that these questions are said to hold, on curves that lose up to six times as much."""
+    limit = next(x / 10 for x in range(1, 1000) if resolves(terms(GENERAL, sizes), x / 10))
+    generator, exceeds, is_exported = np.random.default_rng(0), [], []
+    for _ in range(runs):
+        changes = curve(generator, 50, limit * generator.uniform(0.5, 6))
+        drops = -np.mean([changes[name] for name in GENERAL], axis=0)
+        recommended = decide(*draw(generator, changes, sizes), limit).recommended
+        if recommended is not None:
+            exceeds.append(drops[recommended] > limit)
+        if (drops <= limit / 2).any():
+            is_exported.append(recommended is not None)
+    lone = {"target": [50.0]} | {name: [-limit / 2] for name in GENERAL}
+    alone = [decide(*draw(generator, lone, sizes), limit).recommended is not None for _ in range(runs)]
+    figures = {"exceed_it": exceeds, "exported": is_exported, "exported_alone_at_half": alone}
+    return {"limit": limit} | {name: float(np.mean(values)) for name, values in figures.items()}
+
+
+def raced_and_full(runs):
+    """Four trials of ten alphas, from gentle to ruinous, on ten times the questions."""
+    generator, sizes = np.random.default_rng(0), {name: 10 * size for name, size in SIZES.items()}
+    curves = [curve(generator, gain, loss) for gain, loss in ((20, 1), (48, 5), (50, 12), (55, 25))]
+    changes = {name: np.concatenate([one[name] for one in curves]) for name in BASE}
+    (test_half,), found = [x.between(sizes["target"] // 2) for x in terms(["target"], sizes)], []
+    for _ in range(runs):
+        base, entrants = draw(generator, changes, sizes)
+        raced, full = (decide(base, entrants, races=races) for races in (True, False))
+        quoted = difference(entrants[raced.recommended].answers, base.answers, [test_half])
+        share = sum(sum(look.values()) for look in raced.asked) / (len(entrants) * sum(sizes.values()))
+        covers = quoted.low <= changes["target"][raced.recommended] <= quoted.high
+        found.append((share, raced.recommended == full.recommended, covers))
+    return dict(zip(("ratio", "same_pick", "gain_covered"), np.mean(found, axis=0).tolist(), strict=True))
 
 
 def run(rounds):
-    """Nothing is timed. `ratio` is the race's share of the spread grid's generations, the base's included."""
-    found = {name: simulate(verdicts, RUNS) for name, verdicts in grids().items()}
-    return {"race_share": {"ratio": found["spread"]["race"]["share"], **found}}
+    """Nothing is timed. `ratio` is the share of a full grid's replies that a race asks for."""
+    rule = {"recommends_without_a_gain": without_a_gain(RUNS), "max_drop": under_a_limit(RUNS)}
+    return {"race_share": raced_and_full(RUNS // 5), "recommendation": rule}

@@ -14,6 +14,5 @@ profiles:
       - {name: oft, block_size: 32, train: {lr: 4e-4}}
       - {name: lora, rank: 8, train: {lr: 2e-3, anchor: kl}}
     domains: {math: {target: [word_problems_large]}}
-    general: [facts_large, instructions_large, puzzles_large]
     eval: {limit: null}
     analysis: {layers: [0, 10, 20, 29]}

@@ -186,19 +186,19 @@ def sweep(base, folder, **changes):
     } | changes
 
 
-def inputs(described, *overrides, profile="cpu"):
+def inputs(described, *overrides, profile="cpu", storage="nowhere"):
     finder = Finder(load_config(described, profile, overrides))
-    return read_inputs(finder, checked_candidates(finder))
+    return read_inputs(finder, checked_candidates(finder), Store(str(storage)))
 
 
 def plan(described, storage, *overrides):
-    return make_plan(inputs(described, *overrides), Store(str(storage)))
+    return make_plan(inputs(described, *overrides, storage=storage), Store(str(storage)))
 
 
 def prepared(described, storage, *overrides, profile="cpu"):
     """A sweep's store, with its questions and training rows in it, and its plan."""
     (store := Store(str(storage))).create()
-    found = inputs(described, *overrides, profile=profile)
+    found = inputs(described, *overrides, profile=profile, storage=storage)
     planned, preflight = make_plan(found, store), Preflight(found, store, lambda text: None)
     for arena in planned.arenas:
         preflight.prepare_arena(arena)

@@ -2,11 +2,12 @@
 
 An interval is a t interval on the questions' differences. Two made-up questions on which the points disagree, one each
 way, keep its level when there are few questions or all answers are equal (Bonett and Price). Seeds widen it.
+Two points with as many seeds are compared seed by seed, so that what a run's luck gives to both cancels.
 """
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import comb, nan
 
 import numpy as np
@@ -31,6 +32,25 @@ class Term:
     """By how much two points can differ on a question; 0 where values are continuous."""
     scale: Callable[[np.ndarray], np.ndarray] | None = None
     """Turns the mean over its questions into its score."""
+    strata: np.ndarray | None = None
+    """Each question's task. The tasks count the same on any part of the questions."""
+
+    def between(self, start: int, stop: int | None = None) -> "Term":
+        """With only the questions at these places counting."""
+        weights = np.zeros(len(self.weights))
+        weights[start:stop] = self.weights[start:stop]
+        return replace(self, weights=weights)
+
+    def of_questions(self, places: np.ndarray) -> "Term":
+        """For values that hold only these questions."""
+        return replace(self, weights=self.weights[places], strata=None if self.strata is None else self.strata[places])
+
+    def shares_of(self, places: np.ndarray) -> np.ndarray:
+        """The weights of these questions, which add up to 1."""
+        weights = self.weights[places]
+        if self.strata is not None:
+            weights = weights / np.bincount(self.strata[places], weights)[self.strata[places]]
+        return weights / weights.sum()
 
 
 @dataclass(frozen=True)
@@ -48,7 +68,8 @@ class Standings:
         self.scores = np.zeros(len(points)) if terms else np.full(len(points), nan)
         self.questions, self._made_up = 0, 0.0
         self._seeds = np.array([len(next(iter(point.values()))) for point in points])
-        self._seed_scores, self._seed_noise = [np.zeros(count) for count in self._seeds], np.zeros(len(points))
+        self._by_seed = [np.zeros((count, 0)) for count in self._seeds]
+        self._seed_scores = [np.zeros(count) for count in self._seeds]
         parts = [self._add(term, [point[term.name] for point in points], len(terms)) for term in terms]
         self._residuals = np.hstack([np.zeros((len(points), 0)), *parts])
         sizes = np.array([max(2, part.shape[1]) for part in parts])
@@ -62,7 +83,7 @@ class Standings:
         if not len(shared):
             self.scores += nan
             return values[:, :0]
-        values, weights = values[:, shared], term.weights[shared] / term.weights[shared].sum()
+        values, weights = values[:, shared], term.shares_of(shared)
         means = values @ weights
         residuals = (values - means[:, None]) * weights * np.sqrt(len(shared) / max(1, len(shared) - 1))
         slopes = np.full(len(points), term.share)
@@ -76,7 +97,8 @@ class Standings:
         for place in np.flatnonzero(self._seeds > 1):
             by_seed = slopes[place] * (points[place][:, shared] - values[place])
             self._seed_scores[place] += by_seed @ weights
-            self._seed_noise[place] += (by_seed - (by_seed @ weights)[:, None]).var(0, ddof=1) @ weights**2
+            noise = (by_seed - (by_seed @ weights)[:, None]) * weights
+            self._by_seed[place] = np.hstack([self._by_seed[place], noise])
         return slopes[:, None] * residuals
 
     @property
@@ -89,13 +111,21 @@ class Standings:
         sizes = np.square(self._residuals).sum(1)
         variances = sizes[:, None] + sizes[rivals] - 2 * self._residuals @ self._residuals[rivals].T
         of_questions = stdtrit(self._freedom, error_rate) ** 2 * (variances.clip(0) + self._made_up)
-        of_seeds = np.zeros(len(sizes))
-        for place in np.flatnonzero(self._seeds > 1):
-            # The questions' noise is in both parts. With few seeds, taking all of it out would often leave nothing.
-            counted_twice = (1 - 1 / (self._seeds[place] - 1)) * self._seed_noise[place]
-            excess = max(0, self._seed_scores[place].var(ddof=1) - counted_twice)
-            of_seeds[place] = stdtrit(self._seeds[place] - 1, error_rate) ** 2 * excess / self._seeds[place]
-        return np.sqrt(of_questions + of_seeds[:, None] + of_seeds[rivals])
+        alone = [_seed_margin(*own, error_rate) for own in zip(self._seed_scores, self._by_seed, strict=True)]
+        of_seeds = np.square(alone)[:, None] + np.square(alone)[rivals]
+        for place, column in np.argwhere((self._seeds[:, None] == self._seeds[rivals]) & (self._seeds[rivals] > 1)):
+            scores, noise = (part[place] - part[rivals[column]] for part in (self._seed_scores, self._by_seed))
+            of_seeds[place, column] = _seed_margin(scores, noise, error_rate) ** 2
+        return np.sqrt(of_questions + of_seeds)
+
+
+def _seed_margin(scores: np.ndarray, noise: np.ndarray, error_rate: float) -> float:
+    """From each seed's score, and from what each question adds to its error, [seeds, questions]."""
+    if (seeds := len(scores)) == 1:
+        return 0.0
+    # The questions' noise is in both parts. With few seeds, taking all of it out would often leave nothing.
+    counted_twice = (1 - 1 / (seeds - 1)) * noise.var(0, ddof=1).sum()
+    return float(-stdtrit(seeds - 1, error_rate) * np.sqrt(max(0, scores.var(ddof=1) - counted_twice) / seeds))
 
 
 def difference(a: Answers, b: Answers, terms: Sequence[Term]) -> Difference:
@@ -124,12 +154,17 @@ def resampled_changes(points: Sequence[Answers], base: Answers, terms: Sequence[
     return draws
 
 
-def detectable(terms: Sequence[Term], disagreement: float) -> float:
-    """The difference that an interval shows four times in five, if two points disagree on that share of questions."""
+def standard_error(terms: Sequence[Term], disagreement: float) -> float:
+    """Of the difference between two points that disagree on that share of questions."""
     variances = [
         (x.share * x.spread) ** 2 * disagreement * (x.weights @ x.weights) / x.weights.sum() ** 2 for x in terms
     ]
-    return 2.8 * sum(variances) ** 0.5
+    return sum(variances) ** 0.5
+
+
+def detectable(terms: Sequence[Term], disagreement: float) -> float:
+    """The difference that an interval shows four times in five."""
+    return 2.8 * standard_error(terms, disagreement)
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:

@@ -51,7 +51,7 @@ def _show_data(terminal: Terminal, readings: list[Reading]) -> None:
     terminal.table(Table("data", "Data", ["data", "use", "rows", "dropped", "grader", "unused columns"], rows))
     first_of_each_use = {(reading.domain, reading.role): reading for reading in reversed(readings)}
     for reading in reversed(first_of_each_use.values()):
-        if reading.example and reading.role != "general":
+        if reading.example and reading.role not in ("general", "behaviour"):
             marked = f", with the supervised part in {' '.join(MARKS)}" * (reading.grader in (None, "likelihood"))
             what = "question" if reading.role == "target" else "training row"
             terminal.say(f"A {what} of {reading.name}, as the model will see it{marked}:\n{reading.example}\n")

@@ -31,8 +31,7 @@ from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 
-GENERAL = ("ifeval", "nq_open", "bbh")
-QUESTIONS = 256
+TARGET_QUESTIONS = 256
 FIRST_BLOCK = 32
 
 
@@ -57,7 +56,6 @@ def describe(
         "domain": "rewind",
         "checkpoints": [{"path": path, "base": checkpoint.base.name, "name": checkpoint.method_name}],
         "target": _entries(target, "--target"),
-        "general": _entries(general, "--general") or list(GENERAL),
         "chat": {
             "tokenizer": chat.tokenizer.name,
             "template": chat.template,
@@ -65,22 +63,23 @@ def describe(
             "arguments": chat.arguments,
         },
         "variants": [{"name": "interpolate", "alpha": [x / 10 for x in range(1, 11)]}, "safe_rho", "min_rho"],
-        "eval": {
-            "limit": QUESTIONS,
-            "max_tokens": 4096 if gpu or profile else 512,
-            "max_drop": max_drop,
-            "race": True,
-            "shard_size": FIRST_BLOCK,
-            "probe_prompts": 0,
-        },
+        "eval": {"max_drop": max_drop, "race": True, "shard_size": FIRST_BLOCK, "probe_prompts": 0},
+        "demo": {"limit": TARGET_QUESTIONS},
         "analysis": {"spectra": False},
     }
+    if general:
+        sweep["general"] = _entries(general, "--general")
     if repair is not None:
         sweep["repair"] = repair
         del sweep["eval"]["probe_prompts"]  # of points that tie, the one that drifts least wins
     if gpu and find_spec("vllm") is None:
         sweep["engine"] = "transformers"
-    return load_config(sweep, profile or ("gpu" if gpu else "cpu"), overrides, data_dir)
+    config = load_config(sweep, profile or ("gpu" if gpu else "cpu"), overrides, data_dir)
+    flags = [("--base", base), *(("--target", x) for x in target), *(("--general", x) for x in general)]
+    flags += [("--max-drop", f"{max_drop:g}"), ("--profile", profile), ("--data-dir", str(data_dir or ""))]
+    flags += [*(("--set", x) for x in overrides), ("--out", "repaired")]
+    words = [word for flag, value in flags if value for word in (flag, value)]
+    return replace(config, command=("rewind" if repair is None else "repair", path, *words))
 
 
 def repair_settings(prompts: str | None, steps: int | None, lr: float | None, weight: float | None) -> dict[str, Any]:
@@ -107,7 +106,7 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
     if dtype:  # what is written is what was scored
         config = replace(config, sweep=config.sweep.model_copy(update={"engine_dtype": dtype}))
     sweep, finder = config.sweep, Finder(config)
-    inputs = read_inputs(finder, checked_candidates(finder))
+    inputs = read_inputs(finder, checked_candidates(finder), store)
     with Terminal() as terminal:
         entrants = "the repaired model and " * bool(inputs.repairs) + "the rewound points"
         terminal.say(f"profile {config.profile}: a race of {entrants}, in {store.uri}")
@@ -122,9 +121,10 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
         if anchors := anchor_costs(results):
             terminal.say(f"{anchors.title}:")
             terminal.table(anchors)
-        terminal.say(verdict.text)
+        for line in replace(verdict, command=None).lines():
+            terminal.say(line)
         checkpoint = inputs.outside[0].checkpoint
-        if point := verdict.point:
+        if point := verdict.exported:
             variant = one_variant(point.variant, json.loads(point.variant_options))
             if is_repair := point.trial != plan.trials[0].key:
                 checkpoint = Checkpoint.open(str(point.checkpoint), checkpoint.base.name)
@@ -138,4 +138,4 @@ def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
                 terminal.say(f"the repaired model did not win; to export it anyway: {command}")
         terminal.say(f"report: {out / 'report.html' if point else store.address(f'sweeps/{plan.name}/report.html')}")
     if not point:
-        raise ArenaError("nothing was exported: allow a larger --max-drop, or keep the base")
+        raise ArenaError(f"nothing was exported. {verdict.headline} {verdict.meaning}")

@@ -42,7 +42,7 @@ def run(name: str, file: Path, out: Path | None, protocol: str = "arena") -> dic
         except RowError as error:
             raise InputError(f"{row.origin}: {error}") from error
     with GradingPool(min(MAX_PROCESSES, os.cpu_count() or 1, 1 + len(rows) // ROWS_A_PROCESS), TIME_LIMIT) as pool:
-        verdicts, errors = zip(*grade_all(pool, grader, replies), strict=True)
+        verdicts, errors = zip(*grade_all(pool, grader, *zip(*replies, strict=True)), strict=True)
     if all(errors):
         raise ArenaError(f"the grader failed on every row: {errors[0]}")
     if out:

@@ -36,7 +36,7 @@ def run(config: Config, store: Store) -> bool:
     with Terminal() as terminal:
         terminal.say(f"profile {config.profile}: sweep {config.sweep.name}, in {store.uri}{hint}")
         with ExitStack() as stack:
-            plan = compute(read_inputs(finder, candidates), store, terminal, stack)
+            plan = compute(read_inputs(finder, candidates, store), store, terminal, stack)
         results = publish(store, plan, terminal)
     Heartbeat.clear(store, plan.name)
     return not plan.errors and all(row.status == "ok" for arena in results for row in arena.rows)

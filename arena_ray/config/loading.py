@@ -4,7 +4,9 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from arena_ray.config.parsing import MAX_CHARACTERS, parse
 from arena_ray.config.schema import Sweep
 from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
-from arena_ray.tasks.catalog import SETS
+from arena_ray.tasks.catalog import BENCHMARKS, SETS
 from arena_ray.tasks.sources import Locations
 from arena_ray.training.settings import ALGORITHMS
 
@@ -27,6 +29,8 @@ class Config:
     sweep: Sweep
     profile: str
     locations: Locations
+    command: tuple[str, ...] = ()
+    """The words after `arena-ray` that run it again. A sweep that was given as a mapping has none."""
 
 
 def load_config(
@@ -42,29 +46,69 @@ def load_config(
     document.setdefault("name", path.stem)
     profiles = list(_lineage(profile_path, _read(profile_path), SHIPPED / "profiles"))
     sweeps = list(_lineage(path, document, SHIPPED))
-    merged: Layer = {}
-    for _, layer in profiles:
-        merged = merge(merged, layer)
-    known = {*(file.stem for file in (SHIPPED / "profiles").glob("*.yaml")), profile_path.stem}
-    for file, layer in sweeps:
-        sections = _mapping(layer.pop("profiles", None), f"{file}: profiles")
-        for name in sections:
-            if name not in known and not (file.parent / f"{name}.yaml").exists():
-                raise unknown(f"{file}: profile", name, known)
-        merged = merge(merged, layer)
-        for used, _ in profiles:
-            merged = merge(merged, _mapping(sections.get(used.stem), f"{file}: profiles.{used.stem}"))
-    for override in overrides:
-        merged = merge(merged, _override(override, merged))
+    of_profile = reduce(merge, (layer for _, layer in profiles), Layer())
+    layers = list(_layers(sweeps, [file.stem for file, _ in profiles]))
+    merged = _laid(of_profile, layers, overrides)
+    demo = _mapping(merged.get("demo"), "demo")
+    if not _trains_on_own_data(merged):
+        merged = _laid(merge(of_profile, {name: demo.get(name) for name in ALGORITHMS}), layers, overrides)
+    merged["demo"] = {key: value for key, value in demo.items() if key not in _mapping(merged.get("eval"), "eval")}
     folders = tuple(file.parent for file, _ in reversed(sweeps) if file.parent != SHIPPED)
     for folder in folders:
         plugins.search_also(folder)
+    if _lacks_a_target(merged):
+        merged["data"] = spelt_task(merged["data"]) | {"holdout": "auto"}
     holds_out = isinstance(merged.get("data"), dict) and merged["data"].get("holdout")
     merged.setdefault("domain", "custom" if merged.get("target") or holds_out else "math")
     checked = validate(Sweep, _spelt_out(merged), also=("train", "extends", "profiles"))
     for override in overrides:
         _require_effect(override.partition("=")[0].strip(), checked)
-    return Config(checked, profile_path.stem, Locations(folders, data_dir, checked.revisions))
+    flags = [("--profile", profile)] if profile != "cpu" else []
+    flags += [("--set", override) for override in overrides] + ([("--data-dir", str(data_dir))] if data_dir else [])
+    command = ("sweep", sweep, *chain(*flags)) if isinstance(sweep, str) else ()
+    return Config(checked, profile_path.stem, Locations(folders, data_dir, checked.revisions), command)
+
+
+def _layers(sweeps: Sequence[tuple[Path, Layer]], profiles: Sequence[str]) -> Iterator[Layer]:
+    """Each file, and after it its sections for the profiles in use."""
+    known = {*(file.stem for file in (SHIPPED / "profiles").glob("*.yaml")), profiles[-1]}
+    for file, layer in sweeps:
+        sections = _mapping(layer.pop("profiles", None), f"{file}: profiles")
+        for name in sections:
+            if name not in known and not (file.parent / f"{name}.yaml").exists():
+                raise unknown(f"{file}: profile", name, known)
+        yield layer
+        yield from (_mapping(sections.get(name), f"{file}: profiles.{name}") for name in profiles)
+
+
+def _laid(merged: Layer, layers: Sequence[Layer], overrides: Sequence[str]) -> Layer:
+    merged = reduce(merge, layers, merged)
+    for override in overrides:
+        merged = merge(merged, _override(override, merged))
+    return merged
+
+
+def _is_a_file(task: Any) -> bool:
+    return isinstance(task := spelt_task(task), dict) and bool(task.get("path"))
+
+
+def _named_domains(merged: Layer) -> list[Layer]:
+    names, domains = merged.get("domain", []), _mapping(merged.get("domains"), "domains")
+    named = (domains.get(str(name)) for name in (names if isinstance(names, list) else [names]))
+    return [_spelt_out(domain) for domain in named if isinstance(domain, dict)]
+
+
+def _trains_on_own_data(merged: Layer) -> bool:
+    return any(_is_a_file(merged.get("data") or domain.get("data")) for domain in (merged, *_named_domains(merged)))
+
+
+def _lacks_a_target(merged: Layer) -> bool:
+    """Real benchmarks of a domain that the sweep names are its target. Our invented ones stand for nobody's task."""
+    if not _is_a_file(merged.get("data")) or merged.get("target") or spelt_task(merged["data"]).get("holdout"):
+        return False
+    targets = [task for domain in _named_domains(merged) for task in domain.get("target") or ()]
+    invented = [{"name": name} for name, entry in BENCHMARKS.items() if entry.synthetic]
+    return all(task in invented for task in targets)
 
 
 def _require_effect(path: str, sweep: Sweep) -> None:

@@ -40,7 +40,7 @@ class Evaluation(Settings):
     limit: PositiveInt | None = None
     """The most questions to take from each benchmark."""
     max_tokens: PositiveInt | None = None
-    """The longest reply, in tokens."""
+    """The longest reply to a target or to a file, in tokens. Shipped general benchmarks keep their own limits."""
     samples: PositiveInt | None = None
     """The most replies to sample for each question."""
     max_length: PositiveInt = 16384
@@ -49,12 +49,17 @@ class Evaluation(Settings):
     """The seed of sampled replies."""
     shard_size: PositiveInt = 256
     """How many questions are stored together. A race starts with one such shard of each benchmark."""
+    everyday: bool = True
+    """Also ask the built-in everyday prompts, to see whether replies break."""
+    task_only: bool = False
+    """Only the task matters: recommend the point that gains most, whatever it forgets."""
     max_drop: NonNegativeFloat | None = None
-    """How much general score the recommended point may lose, in percentage points."""
-    max_drop_of: Literal["estimate", "bound"] = "estimate"
-    """What is held to each `max_drop`: the measured change, or the lower end of its interval."""
+    """How much general score the recommended point may lose, in percentage points. Gains offset no losses."""
+    max_drop_of: Literal["estimate", "bound"] = "bound"
+    """`bound` holds each `max_drop` with 90% confidence. `estimate` holds only the measured loss, on any number of
+    questions."""
     tolerance: NonNegativeFloat = 1.0
-    """Scores that differ by less than this count as equally good, in percentage points."""
+    """Losses that differ by less than this count as equal in a race, in percentage points."""
     race: bool = False
     """Stop scoring a point as soon as it is ruled out."""
     probabilities: bool = True
@@ -63,6 +68,19 @@ class Evaluation(Settings):
     """How many prompts the probe uses to measure drift from the base. 0 turns it off."""
     probe_tokens: PositiveInt = 32
     """How many tokens of the base's reply follow each of those prompts."""
+
+
+class Demo(Settings):
+    """What keeps the shipped tasks short. None of it reaches a file of yours, and a sweep's own settings win."""
+
+    limit: PositiveInt | None = None
+    """The most questions from a shipped or harness benchmark. The built-in general ones have sizes of their own."""
+    max_tokens: PositiveInt | None = None
+    """The longest reply to a shipped or harness target."""
+    sft: dict[str, Any] = Field(default_factory=dict)
+    """SFT's settings on a shipped training set."""
+    grpo: dict[str, Any] = Field(default_factory=dict)
+    """GRPO's settings on a shipped training set."""
 
 
 class LessonSettings(Settings):
@@ -157,7 +175,7 @@ class Sweep(Settings):
     target: tuple[BenchmarkSettings, ...] | None = None
     """The benchmarks of your task. They replace the domain's."""
     general: Benchmarks
-    """The benchmarks that should not get worse. The profile gives a default."""
+    """The benchmarks that should not get worse, and any files of prompts alone. The profile gives a default."""
     chat: ChatSettings = ChatSettings()
     """How conversations become text."""
     protocol: Literal["arena", "release"] = "arena"
@@ -170,6 +188,8 @@ class Sweep(Settings):
     """The dtype in which points are scored."""
     eval: Evaluation = Evaluation()
     """How points are scored, and how the best is chosen."""
+    demo: Demo = Demo()
+    """A profile's caps on the shipped tasks."""
     analysis: Analysis = Analysis()
     """Which weights are analysed."""
     resources: Resources = Resources()
@@ -180,16 +200,6 @@ class Sweep(Settings):
     @property
     def has_own_target(self) -> bool:
         return self.target is not None or bool(self.data and self.data.holdout)
-
-    def stand_in_targets(self, domain: str) -> str | None:
-        """A warning, if it trains on a user's data and is scored on a domain's own benchmarks."""
-        if not (self.data and self.data.path) or self.has_own_target or domain not in self.domains:
-            return None
-        names = ", ".join(str(settings.name or settings.path) for settings in self.domains[domain].target)
-        return (
-            f"The target is not your task: this sweep trains on {self.data.path} and scores the profile's {names}. "
-            "To score your own task, add `holdout: 300` to `data`, or name a `target`."
-        )
 
     @property
     def searches(self) -> bool:

@@ -12,7 +12,7 @@ from arena_ray.planning.inputs import read_inputs
 from arena_ray.planning.planner import plan_arena, plan_trial
 from arena_ray.planning.rates import Rates
 from arena_ray.planning.reading import Reading, read_data
-from arena_ray.planning.resolution import Resolution, resolutions
+from arena_ray.planning.resolution import Resolution, require_resolvable_limits, resolutions
 from arena_ray.store.files import Store
 from arena_ray.tasks.hub import UnreachableError
 from arena_ray.training import memory
@@ -154,6 +154,7 @@ def _sizes(finder: Finder, candidates: Sequence[Candidate], warnings: list[str])
         except UnreachableError as error:
             warnings.append(f"{domain}: tokens, hours and what is stored are unknown, as {error}")
         else:
+            require_resolvable_limits(finder, domain)
             found[domain] = sum(
                 len(x.questions) * x.samples * x.max_tokens * REPLY_SHARE for x in benchmarks if x.grader
             )
@@ -168,7 +169,7 @@ def _stored(finder: Finder, store: Store, candidates: Sequence[Candidate], warni
         model for model in dict.fromkeys(x.subject.model for x in candidates) if not finder.source(model).has_weights()
     ]
     warnings += [f"the weights of {x} are not on this machine, so what is stored for it is unknown" for x in absent]
-    inputs = read_inputs(finder, [x for x in candidates if x.subject.model not in absent], with_outside=False)
+    inputs = read_inputs(finder, [x for x in candidates if x.subject.model not in absent], store, with_outside=False)
     places = {(x.subject.model, x.subject.domain) for x in inputs.candidates}
     arenas, found = {place: plan_arena(inputs, *place) for place in places}, {}
     for candidate in inputs.candidates:

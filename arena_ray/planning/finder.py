@@ -13,9 +13,10 @@ from arena_ray.models.chat import PLAIN, Chat
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source, matching_folders, require_pinned
 from arena_ray.planning.plan import Role
+from arena_ray.tasks.graders import BEHAVIOUR
 from arena_ray.tasks.harness import HarnessTask
-from arena_ray.tasks.loading import Task
-from arena_ray.tasks.task import Benchmark, BenchmarkSettings, DataSettings, Example, TaskSettings, TrainingSet
+from arena_ray.tasks.loading import Task, size_of
+from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Caps, DataSettings, Example, TaskSettings, TrainingSet
 from arena_ray.training.settings import Grpo, Train
 
 
@@ -26,10 +27,10 @@ def _repository(name: str) -> str:
 class Finder:
     def __init__(self, config: Config) -> None:
         self.config, self.sweep, self._locations = config, config.sweep, config.locations
-        self._benchmarks: dict[str, Benchmark] = {}
+        self._benchmarks: dict[tuple[str, Caps], Benchmark] = {}
         self.revisions: dict[str, str] = {}
         """By Hub id, the commit of each model and dataset that has been read."""
-        for name in ("source", "layout", "_training_set", "checkpoint"):
+        for name in ("source", "layout", "_training_set", "_longest_taught", "checkpoint"):
             setattr(self, name, cache(getattr(self, name)))
 
     def _located(self, name: str) -> str:
@@ -134,18 +135,47 @@ class Finder:
         self.revisions |= task.revisions
         return found
 
-    def _benchmark(self, settings: TaskSettings) -> Benchmark:
-        if (key := settings.model_dump_json()) not in self._benchmarks:
-            caps = self.sweep.eval
-            self._benchmarks[key] = self._task(settings).benchmark(caps.limit, caps.max_tokens, caps.samples)
+    def _benchmark(self, settings: TaskSettings, role: Role, domain: str) -> Benchmark:
+        caps = self._caps(settings, role, domain)
+        if (key := (settings.model_dump_json(), caps)) not in self._benchmarks:
+            self._benchmarks[key] = self._task(settings).benchmark(caps)
             self.revisions |= self._benchmarks[key].revisions
         return self._benchmarks[key]
 
+    def _caps(self, settings: TaskSettings, role: Role, domain: str) -> Caps:
+        given, demo = self.sweep.eval, self.sweep.demo
+        max_drops = getattr(settings, "max_drop", None), given.max_drop if role == "general" else None
+        takes_all = max_drops != (None, None) and given.max_drop_of == "bound"
+        caps = Caps(given.limit, given.max_tokens, given.samples, demo.limit, takes_all)
+        if not settings.path:
+            return replace(caps, max_tokens=given.max_tokens or demo.max_tokens if role == "target" else None)
+        if (
+            role == "target"
+            and isinstance(settings, BenchmarkSettings)
+            and not (given.max_tokens or settings.max_tokens)
+        ):
+            return replace(caps, longest_taught=self._longest_taught(domain))
+        return caps
+
+    def _longest_taught(self, domain: str) -> int:
+        data = self.domain(domain).data
+        rows = self.conversations(data) if data and self.sweep.methods else ()
+        return max((size_of(turn) for row in rows for turn in row.messages if turn.is_target), default=0)
+
     def benchmarks(self, domain: str) -> dict[Role, list[Benchmark]]:
-        return {
-            "target": [self._benchmark(settings) for settings in self._targets(domain)],
-            "general": [self._benchmark(settings) for settings in self.sweep.general],
-        }
+        """Prompts that have no right answer show behaviour, and have no part in the general score."""
+        general = list(self.sweep.general)
+        if self.sweep.eval.everyday and not any(settings.name == "everyday" for settings in general):
+            general.append(BenchmarkSettings(name="everyday"))
+        found: dict[Role, list[Benchmark]] = {"target": [], "general": [], "behaviour": []}
+        for settings in self._targets(domain):
+            found["target"].append(target := self._benchmark(settings, "target", domain))
+            if target.grader and target.grader.name == BEHAVIOUR:
+                raise InputError(f"the target {target.name} has no answers and no replies: list it under `general`")
+        for benchmark in (self._benchmark(settings, "general", domain) for settings in general):
+            is_behaviour = benchmark.grader is not None and benchmark.grader.name == BEHAVIOUR
+            found["behaviour" if is_behaviour else "general"].append(benchmark)
+        return found
 
     def training_set(self, domain: str, settings: Train) -> TrainingSet:
         return self._training_set(domain, isinstance(settings, Grpo), getattr(settings, "reward", None))

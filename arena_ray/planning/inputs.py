@@ -1,7 +1,7 @@
 """A sweep's inputs: its models, data and checkpoints, found, read and digested. Planning opens no other file."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
@@ -20,12 +20,16 @@ from arena_ray.models.weights import Weights
 from arena_ray.planning.checks import check_variants
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.plan import Role
+from arena_ray.planning.resolution import require_resolvable_limits
 from arena_ray.planning.teachers import Material, anchor_material, repair_material
+from arena_ray.store.files import Store
+from arena_ray.store.keys import keys_in
 from arena_ray.tasks.task import Benchmark, TrainingSet
 from arena_ray.training.settings import Anchor, Repair, Train
 from arena_ray.updates.variants import Variant
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.point_model import PointModel
+from arena_ray.work.teach import Teaching
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,8 @@ class Inputs:
     repairs: tuple[tuple[Repair, dict[str, Any]], ...]
     materials: Mapping[tuple[str, str, str], Material]
     revisions: Mapping[str, str]
+    avoided: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """By model and domain: the key of the questions that the base's own anchor text does not ask."""
 
     def engine(self, model: str) -> EngineSpec:
         sweep, base = self.config.sweep, self.bases[model]
@@ -96,7 +102,7 @@ def _use(domain: str, settings: Train) -> tuple[str, str, str | None]:
     return domain, settings.algorithm, getattr(settings, "reward", None)
 
 
-def read_inputs(finder: Finder, candidates: Sequence[Candidate], with_outside: bool = True) -> Inputs:
+def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, with_outside: bool = True) -> Inputs:
     """This fetches and digests the weights."""
     sweep, subjects = finder.config.sweep, grid.subjects(finder.config.sweep)
     models = tuple(dict.fromkeys(subject.model for subject in subjects))
@@ -104,6 +110,8 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], with_outside: b
     for one in outside:
         check_variants(grid.variants(sweep), one.checkpoint.method, finder.layout(one.base))
     domains = dict.fromkeys(subject.domain for subject in (subjects if outside else (x.subject for x in candidates)))
+    for domain in domains:
+        require_resolvable_limits(finder, domain)
     training_sets, starts = {}, {}
     for candidate in candidates:
         model, domain = candidate.subject.model, candidate.subject.domain
@@ -117,7 +125,7 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], with_outside: b
     if repairs:
         outside = tuple(replace(one, continued=one.checkpoint.method_to_continue()) for one in outside)
     bases = dict.fromkeys([*(x.subject.model for x in candidates), *(one.base for one in outside)])
-    return Inputs(
+    inputs = Inputs(
         finder.config,
         tuple(candidates),
         tuple(grid.variants(sweep)),
@@ -131,6 +139,18 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], with_outside: b
         _read_materials(finder, domains, [x.anchor for x in candidates], [repair for repair, _ in repairs]),
         finder.revisions,
     )
+    own_text = [domain for domain in domains if (domain, "anchor", "None") in inputs.materials]
+    return replace(inputs, avoided={(x, y): _avoided(inputs, store, x, y) for x in bases for y in own_text})
+
+
+def _avoided(inputs: Inputs, store: Store, model: str, domain: str) -> str:
+    """Text that is stored already serves whatever the benchmarks now are, so that changing them retrains nothing."""
+    sweep, current = inputs.config.sweep, inputs.materials[domain, "anchor", "None"].conversations.key
+    last_used = (store.read_json(f"sweeps/{sweep.name}/sweep.json") or {}).get("uses", ())
+    stored, base = {f"lessons/{name}" for name in store.names("lessons")}, inputs.base_model(model)
+    keys = [current, *keys_in(" ".join(store.names("questions")))]
+    written = [key for key in keys if Teaching(base, sweep.lessons, key, writes_its_own=True).name in stored]
+    return next((key for key in written if key in last_used), next(iter(written), current))
 
 
 def _read_materials(

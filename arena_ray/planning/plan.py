@@ -20,8 +20,9 @@ from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.work.probe import ProbeSet
 from arena_ray.work.work import Work, with_needs
 
-Role = Literal["target", "general"]
+Role = Literal["target", "general", "behaviour"]
 ROLES: tuple[Role, ...] = ("target", "general")
+"""Those that have a score in the paper."""
 
 
 class _Frozen(BaseModel):
@@ -37,6 +38,10 @@ class PlannedBenchmark(_Frozen):
     weights: list[float]
     shards: list[str]
     max_drop: float | None = None
+    strata: list[int] | None = None
+    """For each question, which of the benchmark's tasks it belongs to. Every task counts the same."""
+    constants: list[str] = []
+    """The keys under which constant replies are graded, as if each were a point."""
 
     @property
     def selection(self) -> int:
@@ -162,6 +167,8 @@ class Plan(_Frozen):
     rounding: list[str] = []
     """As in its points' names."""
     published: bool = False
+    command: list[str] = []
+    """The words after `arena-ray` that run it again, if any do."""
     errors: dict[str, str] = {}
     """Of its last run, by the key of a trial or an arena."""
     uses: list[str] = []

@@ -9,7 +9,7 @@ from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat
 from arena_ray.planning.checks import count_trainable, suited
 from arena_ray.planning.inputs import Inputs, Outside
-from arena_ray.planning.plan import Arena, Plan, PlannedBenchmark, PlannedCheckpoint, Point, Trial
+from arena_ray.planning.plan import ROLES, Arena, Plan, PlannedBenchmark, PlannedCheckpoint, Point, Trial
 from arena_ray.planning.trainings import Tuned, experiment_key, plan_repair, plan_training
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
@@ -17,6 +17,7 @@ from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import Interpolate, Variant
 from arena_ray.versions import versions
+from arena_ray.work.constants import ConstantGrading, constant_key, constant_replies
 from arena_ray.work.decompose import Decomposition
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.grade import Grading
@@ -54,6 +55,7 @@ def make_plan(inputs: Inputs, store: Store) -> Plan:
         arenas=[arena.with_trials(trials[place]) for place, arena in arenas.items()],
         rounding=list(rounding_in(sweep.engine_dtype)),
         published=sweep.published,
+        command=list(inputs.config.command),
     )
 
 
@@ -66,6 +68,9 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     for role, benchmark in with_roles:
         shards = [shard for shard, _ in shards_of(benchmark, settings, base.chat)]
         work += _scoring(base_model, shards, settings.probabilities)
+        constants = constant_replies(benchmark) if role != "target" else []
+        work += [ConstantGrading(reply, shard, base_model.key) for reply in constants for shard in shards]
+        tasks = {group: number for number, group in enumerate(sorted({x.group for x in benchmark.questions}))}
         benchmarks.append(
             PlannedBenchmark(
                 name=benchmark.name,
@@ -76,6 +81,8 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
                 weights=list(benchmark.weights),
                 shards=[shard.key for shard in shards],
                 max_drop=benchmark.max_drop,
+                strata=[tasks[x.group] for x in benchmark.questions] if len(tasks) > 1 else None,
+                constants=list(map(constant_key, constants)),
             )
         )
     for name, count in Counter(benchmark.name for benchmark in benchmarks).items():
@@ -83,11 +90,11 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
             raise InputError(f"two benchmarks are called '{name}': give one another `name`")
     modules, probes = base.layout.select(analysis.layers, analysis.modules), None
     if settings.probe_prompts:
-        prompts = {str(role): probe_prompts(x, settings.probe_prompts) for role, x in by_role.items() if x}
+        prompts = {str(role): probe_prompts(by_role[role], settings.probe_prompts) for role in ROLES if by_role[role]}
         probes = ProbeSet(
             prompts, settings.probe_tokens, probed_modules(base.layout, analysis.layers, analysis.modules)
         )
-    warnings = [inputs.config.sweep.stand_in_targets(domain), *(benchmark.size_warning for _, benchmark in with_roles)]
+    warnings = [benchmark.size_warning for _, benchmark in with_roles]
     if unused := sorted(set(inputs.config.sweep.revisions) - set(inputs.revisions)):
         warnings.append(f"`revisions` pins {', '.join(unused)}, and nothing of that id was read from the Hub.")
     return Arena(
@@ -114,7 +121,7 @@ def plan_trial(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate)
     steps = [None, *sorted(set(candidate.train.eval_steps))]
     checkpoints = {step: KeyedCheckpoint.of_step(training, step) for step in steps}
     key = key_of(arena.key, training.job.key)
-    variants = suited(_variants(inputs, arena), candidate.method)
+    variants = suited(inputs.variants, candidate.method)
     points, work = _points(inputs, arena, key, checkpoints, variants, training.engine, base.chat)
     return Trial(
         key=key,
@@ -157,7 +164,7 @@ def _plan_repairs(inputs: Inputs, store: Store, arena: Arena, trial: Trial, tune
 
 def _plan_outside(inputs: Inputs, arena: Arena, outside: Outside, tuned: Tuned) -> Trial:
     entry, checkpoint = outside.entry, outside.checkpoint
-    keyed, variants = tuned.keyed, suited(_variants(inputs, arena), checkpoint.method)
+    keyed, variants = tuned.keyed, suited(inputs.variants, checkpoint.method)
     key = key_of(arena.key, keyed.key)
     earlier = {step: Tuned.of_outside(inputs, one).keyed for step, one in outside.earlier.items()}
     checkpoints: dict[int | None, KeyedCheckpoint] = {None: keyed, **earlier}  # type: ignore[dict-item]
@@ -202,14 +209,6 @@ def _points(
             work += [Probing(model, arena.probes, trial)] if arena.probes else []
         work += [Decomposition(keyed, digest, module) for module in arena.modules]
     return points, work
-
-
-def _variants(inputs: Inputs, arena: Arena) -> Sequence[Variant]:
-    """A likelihood is shown as a share of the whole fine-tune's gain, so that point must be there."""
-    variants = inputs.variants
-    has_whole = any(variant.identity == Interpolate().identity for variant in variants)
-    needs_whole = any(benchmark.grader == LIKELIHOOD for benchmark in arena.benchmarks)
-    return [*variants, Interpolate()] if needs_whole and not has_whole else variants
 
 
 def _point(key: str, variant: Variant, step: int | None) -> Point:

@@ -45,7 +45,7 @@ def read_data(
         return [], []
     chat = finder.chat(Chat(finder.source(model), finder.source(model)))
     renderer = Renderer(chat) if matching(chat.tokenizer.folder(weights=False), ("tokenizer.*", "vocab.*")) else None
-    readings, warnings = [], list(filter(None, [finder.sweep.stand_in_targets(domain)]))
+    readings, warnings = [], list[str]()
     for algorithm, data in sets.items():
         grader = data.grader.name if data.grader else None
         found = Reading(domain, data.name, algorithm, len(data.rows), data.dropped, grader, data.unused)

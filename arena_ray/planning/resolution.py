@@ -1,12 +1,16 @@
-"""About how small a difference between two points a sweep's questions can detect."""
+"""How small a difference a sweep's questions can detect, and how tight a limit they can hold."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from arena_ray.analysis.intervals import Term, detectable
+from arena_ray.analysis.rules import resolves
+from arena_ray.errors import InputError
 from arena_ray.planning.finder import Finder
+from arena_ray.planning.plan import ROLES
+from arena_ray.tasks.task import Benchmark
 
 DISAGREEMENT = 0.2
 """The share of questions on which two points are assumed to differ."""
@@ -21,18 +25,36 @@ class Resolution:
     """On half of the questions, as both the choice and the quoted estimate are."""
 
 
+def _terms(group: Sequence[Benchmark]) -> list[Term]:
+    """A likelihood has no spread that is known beforehand."""
+    spreads = [100 / x.samples**0.5 if x.grader else 0 for x in group]
+    return [Term(x.name, np.array(x.weights), 1 / len(group), y) for x, y in zip(group, spreads, strict=True)]
+
+
 def resolutions(finder: Finder, domains: Collection[str]) -> list[Resolution]:
-    """A likelihood has no scale before it is measured, so a role that has one is left out."""
+    """A role that has a likelihood is left out."""
     found = []
     for domain in sorted(domains):
-        for role, group in finder.benchmarks(domain).items():
-            if group and all(benchmark.grader for benchmark in group):
-                halves = [np.array(benchmark.weights[: (len(benchmark.weights) + 1) // 2]) for benchmark in group]
-                terms = [
-                    Term(x.name, half, 1 / len(group), 100 / x.samples**0.5)
-                    for x, half in zip(group, halves, strict=True)
-                ]
-                found.append(
-                    Resolution(domain, role, sum(len(x.weights) for x in group), detectable(terms, DISAGREEMENT))
-                )
+        for role in ROLES:
+            if (group := finder.benchmarks(domain)[role]) and all(benchmark.grader for benchmark in group):
+                halves = [term.between(0, (len(term.weights) + 1) // 2) for term in _terms(group)]
+                questions = sum(len(benchmark.weights) for benchmark in group)
+                found.append(Resolution(domain, role, questions, detectable(halves, DISAGREEMENT)))
     return found
+
+
+def require_resolvable_limits(finder: Finder, domain: str) -> None:
+    settings, by_role = finder.sweep.eval, finder.benchmarks(domain)
+    if settings.max_drop is not None and not by_role["general"]:
+        raise InputError("max_drop limits the general score, and `general` has only prompts with no answers")
+    limits = [(x.max_drop, [x]) for group in by_role.values() for x in group] + [
+        (settings.max_drop, by_role["general"])
+    ]
+    for limit, group in limits:
+        if limit is not None and settings.max_drop_of == "bound" and not resolves(terms := _terms(group), limit):
+            least = next(tenths / 10 for tenths in range(1001) if resolves(terms, tenths / 10))
+            questions = ", ".join(f"{x.name} has {len(x.weights):,}" for x in group)
+            raise InputError(
+                f"max_drop {limit:g} is too fine for so few questions ({questions}), which can hold {least:g} or "
+                "more. Allow that much, ask more questions, or set eval.max_drop_of=estimate to go by the measured loss"
+            )

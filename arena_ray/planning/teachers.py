@@ -23,7 +23,7 @@ class Material:
 
 
 def anchor_material(finder: Finder, domain: str, data: DataSettings | None) -> Material:
-    """Without data, the questions that the base must not write. They are of whole files, so no `limit` renames them."""
+    """Without data, the questions that the base must not write."""
     questions = [x.question for benchmark in _benchmarks(finder, domain) for x in benchmark.questions + benchmark.spare]
     if data is None:
         return Material(

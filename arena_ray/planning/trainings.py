@@ -78,8 +78,8 @@ def _anchor(inputs: Inputs, model: str, domain: str, settings: Train) -> Teachin
     """The base's lessons. An anchor of no weight needs none."""
     if (anchor := getattr(settings, "anchor", None)) is None or not anchor.weight:
         return None
-    conversations = inputs.anchor_material(domain, anchor).conversations
-    return Teaching(inputs.base_model(model), inputs.config.sweep.lessons, conversations.key, anchor.data is None)
+    key = inputs.anchor_material(domain, anchor).conversations.key if anchor.data else inputs.avoided[model, domain]
+    return Teaching(inputs.base_model(model), inputs.config.sweep.lessons, key, anchor.data is None)
 
 
 @dataclass(frozen=True)

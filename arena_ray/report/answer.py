@@ -4,35 +4,37 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import inf, isnan
+from math import isnan
 
 from arena_ray.planning.plan import Plan
 from arena_ray.report.naming import count, counted, full_name, interval, listed, number
 from arena_ray.report.tally import duration
-from arena_ray.scoring.decision import Seeds
+from arena_ray.report.task_only import TaskOnly, task_only
+from arena_ray.scoring.fitness import CUT_OFF
 from arena_ray.scoring.results import ArenaResults
-from arena_ray.scoring.rows import BenchmarkRow, PointRow, PooledRow
+from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.scoring.scorer import Change
 from arena_ray.store.files import Store
 from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import VARIANTS
 
-MOST = 50
 NAMED = 2
-MOST_TIMES_MORE = 100
 
 
 @dataclass(frozen=True)
 class Answer:
     headline: str
     meaning: str = ""
-    """What the recommended point is."""
+    """What the recommended point is, or why there is none."""
     estimate: str = ""
     ties: str = ""
     losses: str = ""
     caveats: Sequence[str] = ()
+    task_only: TaskOnly | None = None
     cost: str = ""
     point: PooledRow | None = None
+    exported: PointRow | None = None
+    """The one of its seeds that is quoted and exported."""
     command: str | None = None
 
     @property
@@ -41,34 +43,54 @@ class Answer:
         return " ".join(filter(None, parts))
 
     def lines(self) -> list[str]:
-        return [self.text, *([f"export it: {self.command}"] if self.command else [])]
+        warning = self.task_only.lines() if self.task_only else []
+        return [*warning, self.text, *([f"export it: {self.command}"] if self.command else [])]
 
 
 def answer(store: Store, plan: Plan, results: ArenaResults) -> Answer:
-    decision, outcome = results.decision, results.decision.outcome
-    if outcome.recommended is None:
-        if any(not row.is_base for row in results.pooled) and outcome.survivors:
-            return Answer("The race is not finished, so there is nothing to recommend yet.")
+    decision = results.decision
+    if all(row.is_base for row in results.pooled) or not decision.entrants:
         return Answer("No point has been scored, so there is nothing to recommend.")
-    seeds = decision.seeds_of(outcome.recommended)
-    row, (trial, _) = results.pooled_row(seeds), seeds[0]
-    if not outcome.keeps_limits:
-        headline = f"No point stays within {_limits(plan, results)}. The nearest is {full_name(row)}."
-        return Answer(headline, _meaning(row), _estimate(row), caveats=list(_caveats(plan, results, row)))
-    found = Answer(
-        headline=f"Recommended: {full_name(row)}.",
+    if not decision.outcome.is_over:
+        return Answer("The race is not finished, so there is nothing to recommend yet.")
+    caveats = list(_caveats(plan, results))
+    if decision.lacks_target:
+        remedy = "Raise `max_tokens` of the target, and run the sweep again."
+        return Answer(f"Nothing can be recommended: on the target, {CUT_OFF}.", remedy, caveats=caveats)
+    common = Answer("Keep the base.", caveats=caveats, task_only=task_only(store, plan, results))
+    if decision.best is None or decision.outcome.best is None:
+        return replace(common, meaning=_why_none_is_eligible(plan, results))
+    trial, point = decision.best
+    row, pooled = results.row_of(trial, point), results.pooled_row(decision.entrants[decision.outcome.best])
+    name = full_name(row) + (f", seed {row.seed}" if pooled.seeds > 1 else "")
+    if decision.recommended is None:
+        result = "is clearly worse on the task" if row.target.rest_delta.hi < 0 else "shows no clear gain"
+        return replace(common, meaning=f"The best eligible point, {name}, {result}.", estimate=_estimate(results, row))
+    recommended = replace(
+        common,
+        headline=f"Recommended: {name}.",
         meaning=_meaning(row),
-        estimate=_estimate(row),
-        ties=" ".join(_rivals(plan, results, row)),
-        losses=_losses(results, seeds),
-        caveats=list(_caveats(plan, results, row)),
+        estimate=_estimate(results, row),
+        ties=_rivals(plan, results),
+        losses=_losses(results, row),
         cost=_cost(results, row),
-        point=row,
+        point=pooled,
+        exported=row,
     )
     if (stored := trial.checkpoints[0].stored) and not store.has_folder(stored):
         missing = "Its checkpoint is missing or damaged: run the sweep again to rebuild it."
-        return replace(found, caveats=[*found.caveats, missing])
-    return replace(found, command=export_command(row, trial.base, plan.engine_dtype))
+        return replace(recommended, caveats=[*caveats, missing])
+    return replace(recommended, command=export_command(row, trial.base, plan.engine_dtype))
+
+
+def _why_none_is_eligible(plan: Plan, results: ArenaResults) -> str:
+    bars = set(results.decision.outcome.barred.values())
+    if bars == {"task_only"}:
+        return "Every point is task-only."
+    limits = [(plan.evaluation.max_drop, "general"), *((x.max_drop, x.name) for x in results.arena.benchmarks)]
+    named = " and ".join(f"{limit:g} of the base's {name} score" for limit, name in limits if limit is not None)
+    others = ", other than those that are task-only" if "task_only" in bars else ""
+    return f"No point is shown to stay within {named}{others}."
 
 
 def _meaning(row: PointRow) -> str:
@@ -88,61 +110,45 @@ def _cost(results: ArenaResults, row: PointRow) -> str:
     return f"It trained {count(row.trainable_params)} parameters for {steps}, in {duration(seconds)}."
 
 
-def _limits(plan: Plan, results: ArenaResults) -> str:
-    settings = plan.evaluation
-    limits = [(settings.max_drop, "general"), *((x.max_drop, x.name) for x in results.arena.benchmarks)]
-    named = [f"{limit:g} of the base's {name} score" for limit, name in limits if limit is not None]
-    return " and ".join(named) + " at the lower end of its interval" * bool(named and settings.max_drop_of == "bound")
+def _estimate(results: ArenaResults, row: PointRow) -> str:
+    if not (changes := _changes(row.target.rest_delta, row.general.rest_delta)):
+        return ""
+    how = "Those are percentage points with 95% intervals, on the half of the questions that did not pick it."
+    nats = results.scorer.nats([row.point], results.arena.of_role("target"), "rest")
+    if not isnan(nats.value):
+        how += f" On the target that is {nats.value:+.3f} nats a token [{nats.lo:+.3f}, {nats.hi:+.3f}]."
+    return f"It changes {changes}. {how}"
 
 
-def _estimate(row: PointRow) -> str:
-    if changes := _changes(row.target.rest_delta, row.general.rest_delta):
-        noise = " Its gain over the base cannot be told from noise." * (row.target.rest_delta.lo <= 0)
-        how = "Those are percentage points with 95% intervals, on the half of the questions that did not pick it."
-        return f"It changes {changes}. {how}{noise}"
-    return (
-        f"On the few questions that were used to choose it, it changes {_changes(row.target.delta, row.general.delta)}."
-    )
-
-
-def _rivals(plan: Plan, results: ArenaResults, row: PointRow) -> Iterator[str]:
+def _rivals(plan: Plan, results: ArenaResults) -> str:
     decision, outcome = results.decision, results.decision.outcome
-    names = {place: full_name(results.pooled_row(decision.entrants[place])) for place in outcome.survivors}
-    if outcome.best is not None and outcome.best != outcome.recommended:
-        best = f"within {plan.evaluation.tolerance:g} of the best point, {names[outcome.best]}"
-        yield f"It is shown to be {best}, and drifts less from the base."
-    if others := [names[place] for place in outcome.survivors if place not in (outcome.best, outcome.recommended)]:
-        if _limits(plan, results):
-            yield f"With these questions, {listed(others, NAMED)} could also be the best within the allowed loss."
-        else:
-            yield f"It cannot be told apart from {listed(others, NAMED)}."
-        if outcome.times_more_questions > MOST_TIMES_MORE:
-            yield f"Separating the best two would take over {MOST_TIMES_MORE} times as many questions."
-        elif outcome.times_more_questions > 1:
-            now = sum(len(benchmark.weights) for benchmark in results.arena.benchmarks)
-            needed = float(f"{max(outcome.times_more_questions, 1.5) * now:.2g}")
-            yield f"Separating the best two would take about {needed:,.0f} questions; this sweep has {now:,}."
-    elif len(decision.entrants) == 1:
-        yield "It is the only point that has a result."
-    elif len(outcome.survivors) == 1:
-        yield "Every other point that has a result is ruled out as the best."
+    if plan.evaluation.task_only:
+        rule = "It gains most, and only the task was to count."
+    else:
+        rule = "Of the eligible points with 95% of the best gain, it forgets least."
+    others = [results.pooled_row(decision.entrants[place]) for place in outcome.contenders if place != outcome.best]
+    if names := [full_name(row) for row in others if row.contender]:
+        return f"{rule} With more questions, {listed(names, NAMED)} could take its place."
+    return rule
 
 
-def _losses(results: ArenaResults, seeds: Seeds) -> str:
+def _losses(results: ArenaResults, row: PointRow) -> str:
     """On all of a benchmark's questions: a loss is too important to wait for the other half alone to show it."""
-    scorer, keys = results.scorer, [point.key for _, point in seeds]
-    changes = {x.name: scorer.change(keys, scorer.answers(*keys), scorer.terms([x])) for x in results.arena.benchmarks}
-    if fallen := [f"{name}: {number(x.value, '+.1f')} {interval(x)}" for name, x in changes.items() if x.hi < 0]:
-        return f"Over both halves, it clearly scores below the base on {', and on '.join(fallen)}."
-    to_lose = {row.benchmark: row.score for row in _generated_by_base(results)}
-    possible = {name: min(-x.lo, to_lose.get(name, inf)) for name, x in changes.items()}
-    name, worst = max(possible.items(), key=lambda item: item[1])
-    unsure = f", though a loss of up to {worst:.1f} points on {name} cannot be ruled out" * (worst > 0.05)
-    return f"No benchmark shows a clear loss{unsure}."
-
-
-def _generated_by_base(results: ArenaResults) -> list[BenchmarkRow]:
-    return [row for row in results.benchmarks if row.labels.algorithm == "base" and row.grader != "likelihood"]
+    own = list({x.benchmark: x for x in results.benchmarks if x.point == row.point and x.role != "behaviour"}.values())
+    base = {x.benchmark: x.score for x in results.benchmarks if x.labels.algorithm == "base"}
+    fallen = [f"{x.benchmark}: {number(x.delta.value, '+.1f')} {interval(x.delta)}" for x in own if x.delta.hi < 0]
+    if fallen:
+        text = f"Over both halves, it clearly scores below the base on {', and on '.join(fallen)}."
+    else:
+        possible = {x.benchmark: min(-x.delta.lo, base[x.benchmark]) for x in own}
+        name, worst = max(possible.items(), key=lambda item: item[1], default=("", 0))
+        unsure = f", though a loss of up to {worst:.1f} points on {name} cannot be ruled out" if worst > 0.05 else ""
+        text = f"No benchmark shows a clear loss{unsure}."
+    if not isnan(row.broken):
+        text += (
+            f" Of its everyday replies {row.broken:.0f}% broke, against {results.rows[0].broken:.0f}% of the base's."
+        )
+    return f"{text} It is task-only." if row.task_only else text
 
 
 def _changes(target: Change, general: Change) -> str:
@@ -151,20 +157,17 @@ def _changes(target: Change, general: Change) -> str:
     return " and ".join(f"{name} by {number(x.value, '+.1f')} {interval(x)}" for name, x in known.items())
 
 
-def _caveats(plan: Plan, results: ArenaResults, best: PointRow) -> Iterator[str]:
+def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:
     if results.arena.warning:
         yield results.arena.warning
     if waiting := sum(row.status == "pending" for row in results.rows):
         yield f"The sweep has {counted(waiting, 'point')} still to score, so this may change."
-    if (max_drop := plan.evaluation.max_drop) is not None and best.general.rest_delta.value < -max_drop:
-        yield f"On the questions that had no part in the choice, it loses more than the {max_drop:g} allowed."
-    if wordy := [row.benchmark for row in _generated_by_base(results) if row.rates.truncated > MOST]:
-        yield (
-            f"On {listed(wordy, len(wordy))}, most of the base's replies were cut off at max_tokens, "
-            "so a shorter reply can look like a gain."
-        )
+    unfit = results.decision.unfit
+    for reason in dict.fromkeys(unfit.values()):
+        names = [name for name in unfit if unfit[name] == reason]
+        yield f"The choice leaves out {listed(names, len(names))}, where {reason}."
     if ungraded := dict.fromkeys(row.benchmark for row in results.benchmarks if row.rates.grader_errors):
-        yield f"Some replies on {', '.join(ungraded)} could not be graded. They count as wrong until a run grades them."
+        yield f"Some replies on {', '.join(ungraded)} could not be graded, and had no part in the choice."
     if tuple(plan.rounding) != rounding_in(plan.engine_dtype):
         yield (
             "An earlier release scored these points with a rounding that erases small updates. "

@@ -15,6 +15,7 @@ from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PooledRow
 from arena_ray.scoring.scorer import mean_of
 from arena_ray.store.files import Store
+from arena_ray.tasks.graders import BEHAVIOUR
 from arena_ray.tasks.graders.harness import HARNESS
 from arena_ray.tasks.graders.inference import LIKELIHOOD
 
@@ -107,7 +108,7 @@ def changes_by_point(store: Store, results: ArenaResults, shard_size: int) -> li
         )
 
     def changes(row: PooledRow) -> list[BenchmarkChange]:
-        ordered = [] if row.is_base else [*arena.of_role("general"), *arena.of_role("target")]
+        ordered = [] if row.is_base else [x for role in ("general", "behaviour", "target") for x in arena.of_role(role)]
         return [change_on(benchmark, results.seeds_of(row)) for benchmark in ordered]
 
     return store.each(changes, results.pooled)
@@ -122,13 +123,15 @@ def _flip(number: int, sign: int, grader: str, of_base: Sequence[GradedReply], o
         gold=before.gold and Excerpt.of(_in_words(before.gold, grader)).text,
         before=Excerpt.of(before.response, before.truncated),
         after=Excerpt.of(after.response, after.truncated),
-        verdicts=(_verdict(before), _verdict(after)),
+        verdicts=(_verdict(before, grader), _verdict(after, grader)),
     )
 
 
-def _verdict(reply: GradedReply) -> str:
+def _verdict(reply: GradedReply, grader: str) -> str:
     if reply.error:
         return "not graded"
+    if grader == BEHAVIOUR:
+        return f"broken: {reply.label}".replace("_", " ") if reply.label else "sound"
     return "right" if reply.correct else f"{reply.score:.0%} right" if reply.score > 0 else "wrong"
 
 
@@ -137,6 +140,6 @@ def _in_words(gold: str, grader: str) -> str:
     with suppress(ValueError, TypeError):
         if grader.startswith(f"{HARNESS} "):
             return " or ".join(f"option {place}" for place in json.loads(gold))
-        if grader in ("nq", "exact") and gold.startswith('["'):
+        if grader in ("nq", "exact", "short_answer") and gold.startswith('["'):
             return " or ".join(json.loads(gold))
     return gold

@@ -22,6 +22,11 @@ def full_name(row: PointRow) -> str:
     return "the base model" if row.is_base else f"{trial_name(row)} at {point_name(row)}"
 
 
+def verdict(row: PointRow) -> str:
+    marks = {"recommended": row.recommended, "task-only": row.task_only, "contender": row.contender}
+    return next((mark for mark, holds in marks.items() if holds), "")
+
+
 def listed(names: Iterable[str], most: int = 3) -> str:
     """Such as `a, b, c and 2 more`."""
     *others, last = distinct = list(dict.fromkeys(names))

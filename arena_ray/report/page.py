@@ -57,14 +57,14 @@ class Section:
     @property
     def command(self) -> tuple[str, str, str]:
         """The export command, cut around its checkpoint, which the page replaces if the store has moved."""
-        assert self.answer.command and self.answer.point
-        return self.answer.command.partition(shlex.quote(str(self.answer.point.checkpoint)))
+        assert self.answer.command and self.answer.exported
+        return self.answer.command.partition(shlex.quote(str(self.answer.exported.checkpoint)))
 
     @property
     def stored(self) -> str:
         """That checkpoint's name in the store. One from elsewhere has none."""
-        assert self.answer.point
-        trial = next(trial for trial in self.results.arena.trials if trial.key == self.answer.point.trial)
+        assert self.answer.exported
+        trial = next(trial for trial in self.results.arena.trials if trial.key == self.answer.exported.trial)
         return trial.checkpoints[0].stored or ""
 
     @property
@@ -83,6 +83,7 @@ def _described(row: PooledRow) -> dict[str, Any]:
     for role, score in (("target", row.target), ("general", row.general)):
         change = "" if row.is_base else f", {number(score.delta.value, '+.1f')} {interval(score.delta)}"
         scores += [f"{role} {number(score.value)}{change}"] if number(score.value) else []
+    scores += ["task-only"] * row.task_only
     scores += [f"on its first {row.questions} questions"] * row.partial
     scores += [f"mean of {row.seeds} seeds"] * (row.seeds > 1)
     words = f"{row.trial} {row.point} {POOLED}"  # by which `compare` finds it

@@ -11,7 +11,7 @@ from typing import Any
 
 from actors.tracking import Run
 from arena_ray.planning.plan import ROLES
-from arena_ray.report.naming import point_name, trial_name
+from arena_ray.report.naming import point_name, trial_name, verdict
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PooledRow
 from arena_ray.store.keys import key_of
@@ -55,8 +55,7 @@ def summary_runs(arenas: Sequence[ArenaResults]) -> Iterator[Run]:
         metrics = {name: round(value, 2) for name, value in scores.items() if not math.isnan(value)}
         where = f" [{row.model.rpartition('/')[2]} {row.domain}]" * (len(arenas) > 1)
         name = f"{point_name(row)} {trial_name(row)}".strip() + where  # a long name is cut at its end
-        verdict = "recommended" if row.recommended else "contender" if row.contender else ""
-        tags = {"pareto": str(row.pareto).lower(), "verdict": verdict, "partial": str(row.partial).lower()}
+        tags = {"pareto": str(row.pareto).lower(), "verdict": verdict(row), "partial": str(row.partial).lower()}
         params = {name: own[name] for name in varying if name in own}
         yield Run(key_of(row.trial, row.point, name, params, metrics), name, params=params, tags=tags, metrics=metrics)
 

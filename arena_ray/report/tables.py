@@ -12,7 +12,7 @@ import numpy as np
 from arena_ray.analysis.pareto import hypervolume
 from arena_ray.planning.plan import ROLES
 from arena_ray.report.formats import Table
-from arena_ray.report.naming import count, interval, number, point_name, tasks, trial_name
+from arena_ray.report.naming import count, interval, number, point_name, tasks, trial_name, verdict
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.scoring.scorer import RoleScore
@@ -30,8 +30,11 @@ def points(results: ArenaResults, full: bool = False) -> Table:
     seeded = any(row.seeds > 1 for row in results.pooled)
     rounded = any(row.rounding_error for row in results.pooled)
     raced = any(row.partial for row in results.pooled)
+    behaves, has_nats = bool(results.arena.of_role("behaviour")), bool(results.scorer.gains)
     header += (
-        ["questions"] * raced
+        ["broken %"] * behaves
+        + ["nats"] * has_nats
+        + ["questions"] * raced
         + ["seeds", "sd"] * seeded
         + ["no answer %", "on front %", "KL", "kept %"] * full
         + ["rounding noise %"] * rounded
@@ -43,7 +46,7 @@ def points(results: ArenaResults, full: bool = False) -> Table:
             change = ["", ""] if row.is_base else [number(score.delta.value, "+.1f"), interval(score.delta)]
             cells += [number(score.value), *change]
         cells += [_pair(target.rates.truncated, general.rates.truncated), "yes" if row.pareto else ""]
-        cells.append("recommended" if row.recommended else "contender" if row.contender else "")
+        cells += [verdict(row), *[number(row.broken, ".0f")] * behaves, *[number(target.nats, "+.3f")] * has_nats]
         cells += [f"first {row.questions}" if row.partial else "all"] * raced
         if seeded:
             cells += [str(row.seeds), _pair(row.target_sd, row.general_sd, ".1f")]
@@ -54,6 +57,8 @@ def points(results: ArenaResults, full: bool = False) -> Table:
         rows.append(cells + [number(100 * row.rounding_error)] * rounded)
     note = "These scores use all questions. The recommendation is picked on one half and measured on the other, so its"
     note += " numbers and order can differ. A pair of numbers is target / general. Each trial's best point is bold."
+    note += " Broken % counts everyday replies such as a bare label or a loop." * behaves
+    note += " Nats is the change in the target's log-probability per token." * has_nats
     note += " A contender cannot be ruled out as the best."
     note += " A point that a race stopped has scores on its first questions only." * raced
     note += " On front % is how often a point is on the front when questions are resampled." * full
@@ -173,6 +178,7 @@ def benchmarks(results: ArenaResults) -> Table:
     note = "Each score has its change from the base with a 95% interval. "
     note += "In round brackets: the percentage of replies that were cut off / that held no answer. Graders: "
     note += ", ".join(f"{x.name} by {x.grader}" for x in described) + f". {tasks(results.arena)}"
+    note += "".join(f" {name} has no part in the choice: {why}." for name, why in results.decision.unfit.items())
     return Table("benchmarks", "Each benchmark", ["trial", "point", *(x.name for x in described)], rows, note)
 
 

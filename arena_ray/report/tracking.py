@@ -153,7 +153,7 @@ def _numbers(row: PointRow) -> dict[str, float]:
 def _point_run(row: PointRow, parent: str, params: Mapping[str, Any]) -> Run:
     own = {"variant": row.variant, "step": row.step} | json.loads(row.variant_options)
     tags = {"pareto": str(row.pareto).lower(), "chosen": str(row.chosen).lower(), "checkpoint": row.checkpoint or ""}
-    tags |= {name: str(getattr(row, name)).lower() for name in ("recommended", "contender", "partial")}
+    tags |= {name: str(getattr(row, name)).lower() for name in ("recommended", "task_only", "contender", "partial")}
     key = key_of(parent, row.trial, row.point, own, row.target.value, row.general.value)
     name = f"{trial_name(row)} {point_name(row)}".strip()
     return Run(key, name, parent, params={**own, **params}, tags={"arena.kind": "point"} | tags, metrics=_numbers(row))

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, get_args
 
 import numpy as np
 import pyarrow as pa
 
 from arena_ray.analysis.intervals import Answers, Term, difference
 from arena_ray.errors import InputError
-from arena_ray.planning.plan import ROLES, PlannedBenchmark
+from arena_ray.planning.plan import PlannedBenchmark, Role
 from arena_ray.scoring.finer import general_prompts
 from arena_ray.scoring.lookup import Side
 from arena_ray.scoring.replies import GradedReply, StoredReplies
@@ -18,13 +18,14 @@ from arena_ray.scoring.scorer import Scorer, mean_of
 from arena_ray.store.columns import to_table
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
+from arena_ray.tasks.graders.batch import answer_in
 from arena_ray.tasks.graders.inference import LIKELIHOOD
-from arena_ray.work.shard import answer_in, stored_questions
+from arena_ray.work.shard import stored_questions
 
 
 @dataclass(frozen=True)
 class DifferenceRow:
-    role: Annotated[str, "`target` or `general`"]
+    role: Annotated[str, "`target`, `general` or `behaviour`"]
     benchmark: Annotated[str | None, "The benchmark, or none for the mean of the role's"]
     measure: Annotated[str, "`score`, or one of the finer measures"]
     questions: Annotated[int, "How many questions both points have answered"]
@@ -138,11 +139,11 @@ def _differences(pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[Differenc
     answers, probabilities = (
         [read(x.scorer, *x.keys) for x in (a, b)] for read in (Scorer.answers, Scorer.probabilities)
     )
-    for role in ROLES:
+    for role in get_args(Role):
         of_a, of_b, terms, rows = dict[str, np.ndarray](), dict[str, np.ndarray](), [], []
         for pair in (pair for pair in pairs if pair.benchmarks[0].role == role):
             (whole,), (own, other) = a.scorer.terms(pair.benchmarks[:1]), pair.aligned(*answers)
-            terms.append(term := replace(whole, weights=whole.weights[pair.places[0]]))
+            terms.append(term := whole.of_questions(pair.places[0]))
             of_a, of_b = {**of_a, **own}, {**of_b, **other}
             rows.append(_row(role, pair.name, "score", own, other, [term]))
             if all(benchmark.name in found for benchmark, found in zip(pair.benchmarks, probabilities, strict=True)):

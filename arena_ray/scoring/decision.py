@@ -4,10 +4,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from arena_ray.analysis.contest import Contest, Entrant, Rules
+import numpy as np
+
+from arena_ray.analysis.contest import Contest, Entrant
+from arena_ray.analysis.intervals import Term
 from arena_ray.analysis.probe import ProbeMeasures
-from arena_ray.analysis.race import Look, Outcome, has_answered, looks_at, race
-from arena_ray.planning.plan import ROLES, Arena, Plan, Point, Trial
+from arena_ray.analysis.race import Outcome, looks_at, race
+from arena_ray.analysis.rules import Limit, Look, Rules, breaches
+from arena_ray.planning.plan import Arena, Plan, PlannedBenchmark, Point, Trial
+from arena_ray.scoring.fitness import unfit_benchmarks
 from arena_ray.scoring.scorer import Scorer
 
 Seeds = Sequence[tuple[Trial, Point]]
@@ -19,16 +24,39 @@ class Decision:
     outcome: Outcome
     asked: Mapping[str, Look]
     """By point: the questions that a race wants of it. A point that is not here has to answer them all."""
+    rules: Rules
+    unfit: Mapping[str, str]
+    """The benchmarks that had no part in it, each with the reason."""
+    lacks_target: bool
+    """Whether all of its targets are among those."""
 
-    def seeds_of(self, place: int | None) -> Seeds:
-        return () if place is None else self.entrants[place]
+    @property
+    def best(self) -> tuple[Trial, Point] | None:
+        """The checkpoint that won, whether or not it beats the base."""
+        if self.outcome.best is None or self.lacks_target:
+            return None
+        return self.entrants[self.outcome.best][self.outcome.seed]
+
+    @property
+    def recommended(self) -> tuple[Trial, Point] | None:
+        return self.best if self.outcome.beats_base else None
 
 
-def rules_of(scorer: Scorer, plan: Plan) -> Rules:
+def rules_of(scorer: Scorer, plan: Plan, unfit: Collection[str] = ()) -> Rules:
+    """A limit is the user's own, so it holds on every benchmark that it names."""
     settings, arena = plan.evaluation, scorer.arena
-    target, general = (scorer.terms(arena.of_role(role), "selection") for role in ROLES)
-    max_drops = {benchmark.name: benchmark.max_drop for benchmark in arena.benchmarks if benchmark.max_drop is not None}
-    return Rules(target, general, settings.max_drop, max_drops, settings.max_drop_of == "bound", settings.tolerance)
+
+    def each(benchmarks: Sequence[PlannedBenchmark]) -> list[Term]:
+        return [term for benchmark in benchmarks for term in scorer.terms([benchmark])]
+
+    target, general, behaviour = (
+        [x for x in arena.of_role(role) if x.name not in unfit] for role in ("target", "general", "behaviour")
+    )
+    limits = [Limit(each([x]), x.max_drop) for x in arena.benchmarks if x.max_drop is not None]
+    if settings.max_drop is not None:
+        limits.append(Limit(each(arena.of_role("general")), settings.max_drop))
+    options = settings.max_drop_of == "bound", settings.task_only, settings.tolerance
+    return Rules(scorer.terms(target), each(general), each(behaviour), limits, *options)
 
 
 def looks_of(plan: Plan, arena: Arena) -> list[Look]:
@@ -38,43 +66,46 @@ def looks_of(plan: Plan, arena: Arena) -> list[Look]:
     return looks_at(selections, plan.evaluation.shard_size) if in_steps else [selections]
 
 
-def best_of(scorer: Scorer, plan: Plan, points: Sequence[Sequence[Point]], asked: Mapping[str, Look]) -> int:
-    """The place of the best on the selection half, of points given as their seeds.
+def entrant_of(scorer: Scorer, seeds: Sequence[Point], experiment: str | None = None) -> Entrant:
+    keys, first = [point.key for point in seeds], seeds[0]
+    kl = fmean(scorer.probed(key).measures.get("general", ProbeMeasures()).kl for key in keys)
+    others = {name: value for name, value in first.options.items() if name != "alpha"}
+    line = (experiment, str(others)) if experiment and first.alpha else None
+    return Entrant(scorer.graded_answers(*keys), scorer.answered(*keys), first.alpha or 0, line, np.nan_to_num(kl))
 
-    In a race it is among those that lasted longest, on the questions that were `asked` of them.
-    """
-    whole = looks_of(plan, scorer.arena)[-1]
-    looks = [{name: min(asked.get(seeds[0].key, whole)[name], whole[name]) for name in whole} for seeds in points]
-    last = max(looks, key=lambda look: sum(look.values()))
-    places = [place for place, look in enumerate(looks) if look == last]
-    entrants = [
-        Entrant(scorer.answers(*(x.key for x in points[place])), points[place][0].alpha or 0) for place in places
-    ]
-    return places[
-        Contest(rules_of(scorer, plan).on_first(last), scorer.answers(scorer.arena.base.key), entrants).order[0]
-    ]
+
+def contest_of(scorer: Scorer, rules: Rules, look: Look, points: Sequence[Sequence[Point]]) -> Contest:
+    """Of points that are given as their seeds."""
+    base = scorer.graded_answers(scorer.arena.base.key)
+    return Contest(rules.on_first(look), base, [entrant_of(scorer, seeds) for seeds in points])
+
+
+def breached_by(scorer: Scorer, rules: Rules, point_key: str) -> list[str]:
+    """The benchmarks that show it to be task-only, on the questions that it has answered."""
+    base, own = scorer.graded_answers(scorer.arena.base.key), scorer.graded_answers(point_key)
+    terms = [*rules.general, *rules.behaviour]
+    return [term.name for term, is_breached in zip(terms, breaches(rules, base, [own])[0], strict=True) if is_breached]
 
 
 def decide(scorer: Scorer, plan: Plan) -> Decision:
     """A point that fails to answer what it is asked leaves, and the race is run again without it."""
     arena, looks, races = scorer.arena, looks_of(plan, scorer.arena), plan.evaluation.race
-    final = {point.key for trial in arena.trials for point in trial.points if point.step is None}
+    final = {point.key for trial in arena.trials for point in trial.points if point.step is None} - {arena.base.key}
     absent = {key for key in final if scorer.failure(key) or not (races or scorer.is_complete(key))}
-    asked = dict.fromkeys(final, looks[0])
+    asked, base = dict.fromkeys(final, looks[0]), entrant_of(scorer, [arena.base])
     while True:
         groups = _entrants(arena, final - absent)
-        outcome = race(
-            rules_of(scorer, plan), looks, scorer.answers(arena.base.key), [_entrant(scorer, x) for x in groups]
-        )
+        unfit = unfit_benchmarks(scorer, [point for seeds in groups for _, point in seeds], looks[0])
+        entrants = [entrant_of(scorer, [point for _, point in seeds], seeds[0][0].experiment) for seeds in groups]
+        outcome = race(rules := rules_of(scorer, plan, unfit), looks, base, entrants)
         wanted = [(*seed, look) for seeds, look in zip(groups, outcome.asked, strict=True) for seed in seeds]
         asked |= {point.key: look for _, point, look in wanted}
         failed = {
-            x.key
-            for trial, x, look in wanted
-            if trial.key in plan.errors and not has_answered(scorer.answers(x.key), look)
+            x.key for trial, x, look in wanted if trial.key in plan.errors and not scorer.has_answered(x.key, look)
         }
         if not failed:
-            return Decision(groups, outcome, asked if races else {})
+            lacks_target = bool(arena.of_role("target")) and not rules.target
+            return Decision(groups, outcome, asked if races else {}, rules, unfit, lacks_target)
         absent |= failed
 
 
@@ -85,9 +116,3 @@ def _entrants(arena: Arena, keys: Collection[str]) -> list[Seeds]:
         if seeds := [(trial, point) for trial, point in group if point.key in keys]:
             found.setdefault(frozenset(point.key for _, point in seeds), seeds)
     return list(found.values())
-
-
-def _entrant(scorer: Scorer, seeds: Seeds) -> Entrant:
-    keys = [point.key for _, point in seeds]
-    kl = fmean(scorer.probed(key).measures.get("general", ProbeMeasures()).kl for key in keys)
-    return Entrant(scorer.answers(*keys), seeds[0][1].alpha or 0, kl)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from arena_ray.analysis.race import Look
+from arena_ray.analysis.rules import Look
 from arena_ray.planning.plan import Arena, Plan, Trial
 from arena_ray.scoring.decision import decide, looks_of
 from arena_ray.scoring.scorer import Scorer
@@ -29,11 +29,11 @@ def opening(plan: Plan, arena: Arena, trial: Trial) -> Trial:
 
 
 def _narrowed(plan: Plan, arena: Arena, trial: Trial, asked: Mapping[str, Look]) -> Trial:
-    """A target's likelihood is a share of the whole fine-tune's gain, so that point answers all of it."""
+    """A target's likelihood is a share of the best point's gain, so every point answers all of it."""
     unwanted, size = set(), plan.evaluation.shard_size
     for point in (point for point in trial.points if point.key in asked):
         for benchmark in arena.benchmarks:
-            if not (point.alpha == 1 and benchmark.role == "target" and benchmark.grader == LIKELIHOOD):
+            if not (benchmark.role == "target" and benchmark.grader == LIKELIHOOD):
                 needed = -(-asked[point.key][benchmark.name] // size)
                 unwanted |= {(point.key, shard) for shard in benchmark.shards[needed:]}
     work = [

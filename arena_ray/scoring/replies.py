@@ -11,9 +11,10 @@ from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import Labels
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
+from arena_ray.tasks.graders.batch import answer_in
 from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.work.grade import verdicts_name
-from arena_ray.work.shard import Question, answer_in, stored_questions
+from arena_ray.work.shard import Question, stored_questions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class GradedReply:
     response: Annotated[str, "The reply. For options scored by likelihood, each option with its log-probability."]
     score: Annotated[float, "The verdict, from 0 to 1. For `likelihood`, the mean log-probability of the given reply."]
     correct: Annotated[bool | None, "Whether the score is 1. It is empty for `likelihood`."]
+    label: Annotated[str | None, "The label that the reply names. On everyday prompts, how the reply broke."]
     answered: Annotated[bool, "Whether the grader found an answer in the reply"]
     truncated: Annotated[bool, "Whether the reply was cut off at the token limit"]
     tokens: Annotated[int, "The reply's length in tokens"]
@@ -39,7 +41,7 @@ class ReplyRow:
     point: Annotated[str, "The point's key"]
     point_label: Annotated[str, "The point as tables name it"]
     benchmark: Annotated[str, "The benchmark's name"]
-    role: Annotated[str, "`target` or `general`"]
+    role: Annotated[str, "`target`, `general` or `behaviour`"]
     reply: Annotated[GradedReply, "{}"]
 
 
@@ -75,6 +77,7 @@ class StoredReplies:
                 response=_readable(row["response"], question),
                 score=row["score"],
                 correct=None if benchmark.grader == LIKELIHOOD else row["score"] >= 1,
+                label=row.get("label"),
                 answered=row["answered"],
                 truncated=row["stop_reason"] == "length",
                 tokens=row["tokens"],

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from arena_ray.analysis.probe import ProbeMeasures
-from arena_ray.analysis.race import has_answered
 from arena_ray.checkpoints.checkpoint import MANIFEST
 from arena_ray.planning.plan import Arena, Plan, Point, Role, Trial
 from arena_ray.scoring.decision import Decision, Seeds, decide
@@ -54,6 +53,10 @@ class ArenaResults:
         trial, point = seeds[0]
         described = trial.algorithm, trial.label, point.key, json.dumps(point.options)
         return next(x for x in self.pooled if (x.algorithm, x.trial_label, x.point, x.variant_options) == described)
+
+    def row_of(self, trial: Trial, point: Point) -> PointRow:
+        described = trial.key, point.key, json.dumps(point.options)
+        return next(row for row in self.rows if (row.trial, row.point, row.variant_options) == described)
 
     def failures(self) -> list[tuple[str, str]]:
         """The trials that lack a point, each with the cause."""
@@ -129,16 +132,17 @@ def _collect(store: Store, plan: Plan, arena: Arena) -> ArenaResults:
     for trial, point in points:
         row = describe_point(store, arena, trial, point, len(histories[trial.key]) or None if trial else None)
         result, asked = scorer.score(point.key), decision.asked.get(point.key)
-        is_done = result.complete or (has_base and asked is not None and has_answered(result.values, asked))
-        if trial and scorer.awaits_gain and not plan.errors:
-            is_done = False
+        is_done = result.complete or (has_base and asked is not None and scorer.has_answered(point.key, asked))
         if error := result.failure if is_done else plan.errors.get(row.trial if has_base else arena.key):
             row = replace(row, status="failed", error=error)
         rows[id(point)] = with_result(scorer, row, result) if is_done and not error else row
     scored = [(rows[id(point)], [point]) for _, point in points if rows[id(point)].status == "ok"]
     pooled = ranked(scorer, plan, decision, list(_pooled(scorer, rows)))
+    if decision.recommended:
+        exported = rows[id(decision.recommended[1])].checkpoint
+        pooled = [replace(row, checkpoint=exported) if row.recommended else row for row in pooled]
     rows |= {id(point): row for (_, (point,)), row in zip(scored, ranked(scorer, plan, decision, scored), strict=True)}
-    benchmarks = [found for row, _ in scored for found in _benchmark_rows(scorer, row)]
+    benchmarks = [found for row, _ in scored for found in _benchmark_rows(scorer, row, decision.unfit)]
     spectra = list(_spectrum_rows(store, arena, list(rows.values())))
     return ArenaResults(arena, list(rows.values()), pooled, benchmarks, spectra, histories, decision, scorer)
 
@@ -166,6 +170,7 @@ def _pooled(scorer: Scorer, rows: Mapping[int, PointRow]) -> Iterator[tuple[Pool
                 seed=None,
                 target=result.target,
                 general=result.general,
+                broken=result.broken,
                 partial=not result.complete,
                 questions=result.questions,
                 target_sd=float(np.std([row.target.value for row in seeds], ddof=1)),
@@ -177,10 +182,11 @@ def _pooled(scorer: Scorer, rows: Mapping[int, PointRow]) -> Iterator[tuple[Pool
         yield pooled, points
 
 
-def _benchmark_rows(scorer: Scorer, row: PointRow) -> Iterator[BenchmarkRow]:
+def _benchmark_rows(scorer: Scorer, row: PointRow, unfit: Mapping[str, str]) -> Iterator[BenchmarkRow]:
     answers = scorer.answers(row.point)
     for benchmark in scorer.arena.benchmarks:
         verdicts, terms = scorer.verdicts(row.point)[benchmark.name], scorer.terms([benchmark])
+        constant = scorer.constant(benchmark)
         yield BenchmarkRow(
             labels=Labels.of(row),
             point=row.point,
@@ -191,6 +197,9 @@ def _benchmark_rows(scorer: Scorer, row: PointRow) -> Iterator[BenchmarkRow]:
             questions=int(verdicts.answered.sum()),
             score=mean_of(answers, terms),
             delta=scorer.change([row.point], answers, terms),
+            nats=scorer.nats([row.point], [benchmark]).value,
+            constant=np.nan if constant is None else mean_of({benchmark.name: constant[None]}, terms),
+            excluded=unfit.get(benchmark.name),
             probability=probability_of(scorer, row.point, benchmark),
             rates=verdicts.rates,
             other=verdicts.other,

@@ -38,6 +38,7 @@ class PointRow:
     trainable_params: Annotated[int | None, "How many parameters the method trains"] = 0
     target: RoleScore = RoleScore()
     general: RoleScore = RoleScore()
+    broken: Annotated[float, "Percent of replies to everyday prompts that broke, such as by being a bare label"] = nan
     front_share: Annotated[float, "The share of resamples of the questions in which it is on the Pareto front"] = nan
     rounding_error: Annotated[float, "The error from rounding to the engine's dtype, relative to the update"] = nan
     general_probe: Annotated[ProbeMeasures, "{}_general"] = ProbeMeasures()
@@ -45,7 +46,10 @@ class PointRow:
     general_drift: Annotated[Drift, "{}"] = Drift()
     pareto: Annotated[bool, "Whether it is on the Pareto front of its model and domain"] = False
     chosen: Annotated[bool, "Whether it is its trial's best point"] = False
-    recommended: Annotated[bool, "Whether it is the point to ship. Of several seeds, only the first is marked."] = False
+    recommended: Annotated[bool, "Whether it is the point to ship. Of several seeds, one is marked."] = False
+    task_only: Annotated[
+        bool, "Whether it clearly breaks more replies than the base, or clearly loses over a fifth of a general score"
+    ] = False
     contender: Annotated[bool, "Whether it cannot be ruled out as the best point, at 95%"] = False
     partial: Annotated[bool, "Whether a race stopped it early, so that its scores are on the first questions only"] = (
         False
@@ -112,6 +116,7 @@ def with_result(scorer: Scorer, row: PointRow, result: PointResult) -> PointRow:
         status="ok",
         target=result.target,
         general=result.general,
+        broken=result.broken,
         partial=not result.complete,
         questions=result.questions,
         general_drift=drift_of(scorer, [row.point]),
@@ -154,11 +159,14 @@ class BenchmarkRow:
     point: Annotated[str, "The point's key"]
     point_label: Annotated[str, "The point as tables name it"]
     benchmark: Annotated[str, "The benchmark's name"]
-    role: Annotated[str, "`target` or `general`"]
+    role: Annotated[str, "`target`, `general` or `behaviour`"]
     grader: Annotated[str, "Its grader"]
     questions: Annotated[int, "How many of its questions the point has answered"]
     score: Annotated[float, "The point's score on it, in percent"]
     delta: Change
+    nats: Annotated[float, "For `likelihood`, the change in log-probability per token"]
+    constant: Annotated[float, "The score of the best constant reply"]
+    excluded: Annotated[str | None, "Why the benchmark has no part in the choice, if it has none"]
     probability: Probability
     rates: Annotated[ReplyRates, "{}"]
     other: Annotated[OtherGrading, "{}"]

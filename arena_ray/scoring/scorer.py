@@ -1,7 +1,7 @@
 """The one way in which a point is scored. The terminal, the search, rewind and the report all come here."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from math import nan
 from typing import Annotated, Literal, Self
@@ -9,13 +9,16 @@ from typing import Annotated, Literal, Self
 import numpy as np
 
 from arena_ray.analysis.intervals import Answers, Difference, Standings, Term, difference
+from arena_ray.analysis.rules import Look
 from arena_ray.planning.plan import ROLES, Arena, PlannedBenchmark, Role
-from arena_ray.scoring.verdicts import ReplyRates, Verdicts, read_verdicts
+from arena_ray.scoring.verdicts import ReplyRates, Verdicts, read_constant, read_verdicts
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.work.probe import Probed, read_probe
 
 Part = Literal["every", "selection", "rest"]
+NATS_WITHOUT_A_GAIN = 1.0
+"""What counts as 100 on a likelihood target on which no point clearly gains."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class RoleScore:
     select_delta: Annotated[float, "That score's change from the base. The best point is chosen by it."] = nan
     rest: Annotated[float, "The score on the other half, which had no part in the choice"] = nan
     rest_delta: Change = Change()
+    nats: Annotated[float, "For `likelihood` benchmarks, the mean change in log-probability per token"] = nan
     rates: Annotated[ReplyRates, "{}"] = ReplyRates()
 
 
@@ -48,6 +52,8 @@ class RoleScore:
 class PointResult:
     target: RoleScore
     general: RoleScore
+    broken: float
+    """The percentage of its replies to prompts with no right answer that broke."""
     questions: int
     """Those that both the point and the base have answered. Every figure is over these."""
     complete: bool
@@ -63,8 +69,8 @@ class PointResult:
 
 
 def share_of_gain(change: np.ndarray, gain: float) -> np.ndarray:
-    """A likelihood as a target: the base is 0, and the fine-tune that gains the most is 100."""
-    return np.where(change == 0, 0.0, 100 * change / gain if gain > 0 else nan)
+    """A likelihood as a target: the base is 0, and the point that gains most is 100."""
+    return 100 * change / gain
 
 
 def share_kept(change: np.ndarray) -> np.ndarray:
@@ -87,18 +93,30 @@ class Scorer:
         self._probed: dict[str, Probed] = {}
         points = [(trial, point) for trial in arena.trials for point in trial.points if point.alpha != 0]
         self._checkpoints = {point.key: trial.checkpoint_of(point).stored for trial, point in points}
-        tuned = [point.key for _, point in points if point.alpha == 1 and point.step is None]
+        self._constants: dict[str, np.ndarray | None] = {}
         self._scales: dict[str, Callable[[np.ndarray], np.ndarray]] = {
             x.name: share_kept for x in arena.of_role("general") if x.grader == LIKELIHOOD
         }
-        self.gains: dict[str, float] = {}
-        self.awaits_gain = False
-        """Whether a target's likelihood has no scale yet, and a fine-tune that may give it one is still unscored."""
-        for name in (x.name for x in arena.of_role("target") if x.grader == LIKELIHOOD):
-            changes = [float(self.answers(key)[name].mean()) for key in tuned]
-            self.gains[name] = max((change for change in changes if not np.isnan(change)), default=0.0)
-            self.awaits_gain |= self.gains[name] <= 0 and bool(np.isnan(changes).any())
-            self._scales[name] = partial(share_of_gain, gain=self.gains[name])
+        tuned = {point.key for _, point in points}
+        self.gains = {x.name: self._best_gain(x, tuned) for x in arena.of_role("target") if x.grader == LIKELIHOOD}
+        """For each likelihood target, in nats a token. It is None while no point clearly gains."""
+        for name, gain in self.gains.items():
+            self._scales[name] = partial(share_of_gain, gain=gain or NATS_WITHOUT_A_GAIN)
+
+    def _best_gain(self, benchmark: PlannedBenchmark, point_keys: Collection[str]) -> float | None:
+        complete = [key for key in point_keys if self.verdicts(key)[benchmark.name].answered.all()]
+        changes = (self.nats([key], [benchmark]) for key in complete)
+        return max((change.value for change in changes if change.lo > 0), default=None)
+
+    def nats(self, point_keys: Sequence[str], benchmarks: Sequence[PlannedBenchmark], part: Part = "every") -> Change:
+        """The mean change in log-probability a token, over those of the benchmarks that are likelihoods."""
+        terms = self.terms([x for x in benchmarks if x.grader == LIKELIHOOD], part)
+        return self.change(point_keys, self.answers(*point_keys), [replace(term, scale=None) for term in terms])
+
+    def constant(self, benchmark: PlannedBenchmark) -> np.ndarray | None:
+        if benchmark.name not in self._constants:
+            self._constants[benchmark.name] = read_constant(self._store, benchmark)
+        return self._constants[benchmark.name]
 
     def stamp(self, point_key: str) -> str | None:
         stored = self._checkpoints.get(point_key)
@@ -144,23 +162,38 @@ class Scorer:
 
     def terms(self, benchmarks: Sequence[PlannedBenchmark], part: Part = "every") -> list[Term]:
         """The unweighted mean over those of the benchmarks that have questions in that part."""
-        weights = {}
-        for benchmark in benchmarks:
-            selects = np.arange(len(benchmark.weights)) < benchmark.selection
-            counts = {"every": 1, "selection": selects, "rest": ~selects}[part]
-            weights[benchmark.name] = np.array(benchmark.weights) * counts
-        present = [benchmark for benchmark in benchmarks if weights[benchmark.name].any()]
-        return [Term(x.name, weights[x.name], 1 / len(present), x.spread, self._scales.get(x.name)) for x in present]
+        terms = []
+        for x in benchmarks:
+            start, stop = {"every": (0, None), "selection": (0, x.selection), "rest": (x.selection, None)}[part]
+            strata = np.array(x.strata) if x.strata else None
+            terms.append(
+                Term(x.name, np.array(x.weights), 1, x.spread, self._scales.get(x.name), strata).between(start, stop)
+            )
+        present = [term for term in terms if term.weights.any()]
+        return [replace(term, share=1 / len(present)) for term in present]
+
+    def graded_answers(self, *point_keys: str) -> Answers:
+        """`answers`, with NaN where the grader failed."""
+        return {
+            name: np.where([self.verdicts(key)[name].ungraded for key in point_keys], nan, values)
+            for name, values in self.answers(*point_keys).items()
+        }
+
+    def answered(self, *point_keys: str) -> Look:
+        """How many of each benchmark's first questions have no gap."""
+        gaps = {name: np.isnan(values).any(0) for name, values in self.answers(*point_keys).items()}
+        return {name: int(np.append(is_gap, True).argmax()) for name, is_gap in gaps.items()}
+
+    def has_answered(self, point_key: str, look: Look) -> bool:
+        answered = self.answered(point_key)
+        return all(answered[name] >= count for name, count in look.items())
 
     def is_complete(self, point_key: str) -> bool:
         return not any(np.isnan(values).any() for values in self.answers(point_key).values())
 
     def failure(self, *point_keys: str) -> str | None:
         verdicts = map(self.verdicts, (self.arena.base.key, *point_keys))
-        failures = [one.failure for found in verdicts for one in found.values()]
-        if point_keys != (self.arena.base.key,):
-            failures += [f"no fine-tune raised the likelihood of {x}" for x, gain in self.gains.items() if gain <= 0]
-        return next(filter(None, failures), None)
+        return next((one.failure for found in verdicts for one in found.values() if one.failure), None)
 
     def score(self, *point_keys: str) -> PointResult:
         """From whatever shards there are. Several keys are the seeds of one point."""
@@ -168,7 +201,8 @@ class Scorer:
         answered = np.concatenate([~np.isnan(seeds).any(0) for seeds in values.values()])
         complete = bool(answered.all())
         target, general = (self._score_role(role, point_keys, values, complete) for role in ROLES)
-        return PointResult(target, general, int(answered.sum()), complete, self.failure(*point_keys), values)
+        broken = 100 - mean_of(values, self.terms(self.arena.of_role("behaviour")))
+        return PointResult(target, general, broken, int(answered.sum()), complete, self.failure(*point_keys), values)
 
     def change(self, point_keys: Sequence[str], values: Answers, terms: Sequence[Term]) -> Change:
         """From the base. Its own is exactly 0."""
@@ -190,6 +224,7 @@ class Scorer:
             select_delta=self.change(point_keys, values, selection).value,
             rest=mean_of(values, rest),
             rest_delta=self.change(point_keys, values, rest),
+            nats=self.nats(point_keys, benchmarks).value,
             rates=ReplyRates(*rates.tolist()),
         )
 

@@ -15,6 +15,7 @@ from arena_ray.store.files import Store
 from arena_ray.tasks.graders.batch import mean_extras
 from arena_ray.tasks.graders.harness import HARNESS
 from arena_ray.tasks.graders.inference import LIKELIHOOD
+from arena_ray.work.constants import constant_scores_name
 from arena_ray.work.grade import verdicts_name
 from arena_ray.work.weigh import WEIGHED, probabilities_name
 
@@ -28,7 +29,8 @@ class ReplyRates:
         float, "Percent of replies that held no answer. A rise can mean that only the format was lost."
     ] = nan
     grader_errors: Annotated[
-        float, "Percent of replies that the grader failed on. They count as wrong until a later run grades them."
+        float,
+        "Percent of replies that the grader failed on. They count as wrong in a score, and not at all in the choice.",
     ] = nan
 
 
@@ -43,6 +45,10 @@ class OtherGrading:
 class Verdicts:
     values: np.ndarray
     """Each question's score in percent, or its mean log-probability. It is NaN where the shard is not stored."""
+    cut_off: np.ndarray
+    """For each question, the share of its replies that reached the token limit and scored nothing."""
+    ungraded: np.ndarray
+    """For each question, whether the grader failed on a reply."""
     rates: ReplyRates = ReplyRates()
     response_tokens: float = nan
     extras: dict[str, float] = field(default_factory=dict)
@@ -63,18 +69,22 @@ class Verdicts:
 def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, stamp: str | None) -> Verdicts:
     """From whatever shards there are."""
     values, tables = np.full(len(benchmark.weights), nan), []
-    probabilities = values.copy()
+    probabilities, cut_off, ungraded = values.copy(), values.copy(), np.zeros(len(values), bool)
     columns = _COLUMNS + ["gold", "label"] * (benchmark.grader == "label") + ["other_score"]
     for number, shard in enumerate(benchmark.shards):
         if (table := store.read_table(verdicts_name(point_key, shard), columns, stamp)) is not None:
             means = table["score"].to_numpy().reshape(-1, benchmark.samples).mean(1)
             is_last = number == len(benchmark.shards) - 1  # all others are of one size
             start = len(values) - len(means) if is_last else number * len(means)
-            values[start : start + len(means)] = means * (1 if benchmark.grader == LIKELIHOOD else 100)
+            part, by_question = slice(start, start + len(means)), (-1, benchmark.samples)
+            values[part] = means * (1 if benchmark.grader == LIKELIHOOD else 100)
+            is_cut_off = (table["stop_reason"].to_numpy() == "length") & (table["score"].to_numpy() == 0)
+            cut_off[part] = is_cut_off.reshape(by_question).mean(1)
+            ungraded[part] = table["error"].is_valid().to_numpy().reshape(by_question).any(1)
             tables.append(table)
-            probabilities[start : start + len(means)] = _probabilities(store, benchmark, table, point_key, shard, stamp)
+            probabilities[part] = _probabilities(store, benchmark, table, point_key, shard, stamp)
     if not tables:
-        return Verdicts(values)
+        return Verdicts(values, cut_off, ungraded)
     table, weights = pa.concat_tables(tables, promote_options="default"), np.array(benchmark.weights)[~np.isnan(values)]
     graded = table["error"].null_count
     rates = ReplyRates(
@@ -92,7 +102,19 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, sta
     extras.pop("probability", None)
     known = None if np.isnan(probabilities).all() else probabilities
     other = _other_grading(table, weights.repeat(benchmark.samples))
-    return Verdicts(values, rates, tokens, extras, rounding_error, failure, tuple(confused), known, other)
+    return Verdicts(
+        values, cut_off, ungraded, rates, tokens, extras, rounding_error, failure, tuple(confused), known, other
+    )
+
+
+def read_constant(store: Store, benchmark: PlannedBenchmark) -> np.ndarray | None:
+    """Each question's score for the best constant reply. None if none has been graded."""
+    scores = []
+    for key in benchmark.constants:
+        tables = [store.read_table(constant_scores_name(key, shard)) for shard in benchmark.shards]
+        if None not in tables:
+            scores.append(100 * pa.concat_tables(tables)["score"].to_numpy())
+    return max(scores, key=lambda values: values @ benchmark.weights, default=None)
 
 
 def _other_grading(table: pa.Table, weights: np.ndarray) -> OtherGrading:

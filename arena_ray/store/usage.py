@@ -24,6 +24,7 @@ KINDS = {
     "resume": ("states of unfinished training", rf"{KEY}/\d+/{_IN_A_FOLDER}"),
     "generations": ("replies", rf"{KEY}/{KEY}\.parquet"),
     "verdicts": ("graded replies", rf"{KEY}/{KEY}\.parquet"),
+    "constants": ("graded constant replies", rf"{KEY}/{KEY}\.parquet"),
     "probabilities": ("probabilities of the right answers", rf"{KEY}/{KEY}-\d+\.parquet"),
     "probes": ("probes", rf"{KEY}/{KEY}\.json"),
     "spectra": ("spectra", rf"{KEY}(-\d+)+/[^/]+\.parquet"),

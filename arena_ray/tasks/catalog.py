@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from arena_ray.models.message import Message
-from arena_ray.tasks import bbh, general_suite, large_suite, release_turns, synthetic
+from arena_ray.tasks import bbh, release_turns, synthetic
 from arena_ray.tasks.files import read_rows
 from arena_ray.tasks.hub import Hub, HubReader
 from arena_ray.tasks.row import Row
+from arena_ray.tasks.suite import everyday, facts, instructions, puzzles
 
 REASON = "{prompt}\nPlease reason step by step, and put your final answer within \\boxed{}."
 PICK = "{prompt}\nGive the letter of the right answer."
@@ -39,6 +40,8 @@ class Entry:
     group_by: str | None = None
     bare_for_base: bool = False
     synthetic: bool = False
+    limit: int | None = None
+    """How many of its questions are asked, unless a sweep asks for more or fewer."""
     release_turn: Callable[[Row], Message] | None = None
     """How the paper's release asks a row's question."""
 
@@ -51,6 +54,13 @@ def _built_in(make: Callable[[], Iterator[dict[str, Any]]], grader: str, prompt:
     return Entry(
         lambda read: (Row(cells, "built-in") for cells in make()), grader, prompt, max_tokens=max_tokens, synthetic=True
     )
+
+
+_LARGE_SUITE = {
+    "facts": _built_in(facts.rows, "short_answer", BRIEFLY, 32),
+    "instructions": _built_in(instructions.rows, "instruction", None, 64),
+    "puzzles": _built_in(puzzles.rows, "short_answer", BRIEFLY, 32),
+}
 
 
 def _math(hub: Hub, folder: str, question: str = "{prompt}", **decoding: Any) -> Entry:
@@ -114,13 +124,12 @@ TRAINING_SETS: dict[str, Entry] = {
 BENCHMARKS: dict[str, Entry] = {
     "word_problems": _built_in(partial(synthetic.word_problems, True), "math", None, 160),
     "clinical": _built_in(partial(synthetic.clinical, True), "choice", PICK, 96),
-    "facts": _built_in(general_suite.facts, "nq", BRIEFLY, 32),
-    "instructions": _built_in(general_suite.instructions, "ifeval", None, 64),
-    "puzzles": _built_in(general_suite.puzzles, "nq", BRIEFLY, 32),
     "word_problems_large": _built_in(synthetic.word_problems_large, "math", None, 160),
-    "facts_large": _built_in(large_suite.facts, "nq", BRIEFLY, 32),
-    "instructions_large": _built_in(large_suite.instructions, "ifeval", None, 64),
-    "puzzles_large": _built_in(large_suite.puzzles, "nq", BRIEFLY, 32),
+    "facts": replace(_LARGE_SUITE["facts"], limit=128),
+    "instructions": replace(_LARGE_SUITE["instructions"], limit=64),
+    "puzzles": replace(_LARGE_SUITE["puzzles"], limit=128),
+    **{f"{name}_large": entry for name, entry in _LARGE_SUITE.items()},
+    "everyday": replace(_built_in(everyday.rows, "behaviour", None, 48), limit=64),
     "math500": _competition(Hub("HuggingFaceH4/MATH-500", "test"), "math500"),
     "amc23": _competition(Hub("math-ai/amc23", "test"), "amc23"),
     "aime24": _competition(Hub("Maxwell-Jia/AIME_2024"), "aime24"),

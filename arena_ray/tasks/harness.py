@@ -20,7 +20,7 @@ from arena_ray.tasks.graders.harness import HarnessGrader
 from arena_ray.tasks.hub import UnreachableError
 from arena_ray.tasks.loading import sample, weights_of
 from arena_ray.tasks.sources import Locations
-from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Example
+from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Caps, Example
 
 SHOTS_SEED = 1234  # the harness's own default
 
@@ -64,16 +64,15 @@ class HarnessTask:
         except Exception as error:
             raise InputError(f"the harness cannot load {self._settings.harness}: {cause(error)[:200]}") from error
 
-    def benchmark(
-        self, limit: int | None = None, max_tokens: int | None = None, samples: int | None = None
-    ) -> Benchmark:
+    def benchmark(self, caps: Caps) -> Benchmark:
         """A group is one benchmark, whose tasks count by their size or equally, as the group says."""
         settings, tasks, groups = self._settings, self._loaded["tasks"], list(self._loaded["groups"].values())
         by_size = bool(groups) and any(entry.weight_by_size for entry in groups[0].aggregate_metric_list or ())
         examples = [
             x for task in tasks.values() for x in _examples(task, settings.shots, "" if by_size else task.task_name)
         ]
-        questions = [_with_right_options(x, tasks) for x in _in_proportion(sample(examples, settings.limit or limit))]
+        limit = settings.limit or caps.limit or (None if caps.takes_all else caps.default_limit)
+        questions = [_with_right_options(x, tasks) for x in _in_proportion(sample(examples, limit))]
         grader = HarnessGrader.of(tasks, settings.metric)
         for question in {x.gold["task"]: x for x in questions}.values():
             grader.require_share(question.gold)
@@ -85,7 +84,7 @@ class HarnessTask:
             grader=grader,
             samples=1,
             temperature=0.0,
-            max_tokens=settings.max_tokens or min(own_tokens, max_tokens or own_tokens),
+            max_tokens=settings.max_tokens or min(own_tokens, caps.max_tokens or own_tokens),
             bare_for_base=False,
             synthetic=False,
             dropped=0,

@@ -10,6 +10,7 @@ from arena_ray.models.message import Message
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.overlap import occurrences, words_of
 
+MOST_BY_DEFAULT = 512
 TELLING_WORDS = 4
 """An opening of fewer words, such as a greeting, does not show that two chats are one."""
 STOCK_EXCHANGE = 10
@@ -64,6 +65,13 @@ def groups_of(
     for row, group in enumerate(csgraph.connected_components(graph, directed=False)[1][: len(chats)]):
         groups[group].append(row)
     return sorted(groups.values(), key=lambda rows: min(histories[row][-1][0] for row in rows))
+
+
+def rows_to_hold_out(holdout: int | float | str, rows: int) -> int:
+    """From a count, a share or `auto`."""
+    if isinstance(holdout, str):
+        return max(1, min(rows // 5, MOST_BY_DEFAULT))
+    return holdout if isinstance(holdout, int) else max(1, round(holdout * rows))
 
 
 def hold_out(groups: Sequence[Sequence[int]], count: int) -> set[int]:

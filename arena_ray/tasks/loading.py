@@ -1,5 +1,6 @@
 """From a sweep file's few lines to a training set or a benchmark."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,19 +10,21 @@ from arena_ray.errors import InputError, unknown
 from arena_ray.models.message import Message, as_data
 from arena_ray.models.thinking import split_thinking
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.catalog import SIZES
-from arena_ray.tasks.graders import Grader
-from arena_ray.tasks.graders.batch import weight_of
+from arena_ray.tasks.catalog import BENCHMARKS, SIZES
+from arena_ray.tasks.graders import BEHAVIOUR, OF_BARE_ANSWERS, Grader
+from arena_ray.tasks.graders.batch import answer_in, weight_of
 from arena_ray.tasks.graders.inference import LIKELIHOOD, grader_for
-from arena_ray.tasks.holdout import groups_of, hold_out
-from arena_ray.tasks.names import ANSWERS, CHATS, CLASSES, CONVERSATION_IDS, RESPONSES
+from arena_ray.tasks.holdout import groups_of, hold_out, rows_to_hold_out
+from arena_ray.tasks.names import ANSWERS, CHATS, CLASSES, CONVERSATION_IDS, PROMPTS, RESPONSES
 from arena_ray.tasks.options import with_options
-from arena_ray.tasks.row import BlankError, Row, RowError, fold, is_blank
+from arena_ray.tasks.row import BlankError, Row, RowError, as_structure, fold, is_blank
 from arena_ray.tasks.schemas import NoReplyError, RowReader
 from arena_ray.tasks.sources import Locations, RowSource
-from arena_ray.tasks.task import Benchmark, BenchmarkSettings, DataSettings, Example, TaskSettings, TrainingSet
+from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Caps, DataSettings, Example, TaskSettings, TrainingSet
 
 T = TypeVar("T")
+
+BARE_ANSWER_TOKENS, REASONING_TOKENS, MOST_TOKENS = 32, 512, 8192
 
 # Columns that would otherwise be read in place of one that the user has named.
 _RIVALS: dict[str, tuple[str, ...]] = {
@@ -101,19 +104,21 @@ class Task:
             self._source.revisions,
         )
 
-    def benchmark(
-        self, limit: int | None = None, max_tokens: int | None = None, samples: int | None = None
-    ) -> Benchmark:
-        """The arguments cap the task's defaults; its own settings win over both. Of `data`, its held-out rows."""
+    def benchmark(self, caps: Caps) -> Benchmark:
+        """Its own settings win over the sweep's caps. Of `data`, it is the held-out rows."""
         rows, entry, settings = self.rows(), self._entry, self.settings
         held = self._held_out(rows)
         rows, grader = self._graded(rows)
-        default_tokens = (max_tokens or entry.max_tokens) if settings.path else entry.max_tokens
+        limit = caps.limit or (None if settings.path or caps.takes_all else entry.limit or caps.default_limit)
         if isinstance(settings, DataSettings):
-            settings, limit, default_tokens = BenchmarkSettings(name=f"{self.name}_holdout"), None, max_tokens or 512
+            settings, limit = BenchmarkSettings(name=f"{self.name}_holdout"), None
             rows = [rows[place] for place in sorted(held)]
         assert isinstance(settings, BenchmarkSettings)
         examples, unused = self._examples(rows, grader)
+        if self.settings.path or self._holdout:
+            max_tokens = caps.max_tokens or self._room_for_a_reply(rows, examples, grader, caps.longest_taught)
+        else:
+            max_tokens = min(entry.max_tokens, caps.max_tokens or entry.max_tokens)
         if grader and self._of_release:
             grader = Grader.named(grader.name, of_release=True)
         ordered = sample(examples, None)
@@ -126,9 +131,9 @@ class Task:
             tuple(questions),
             weights_of(questions),
             grader,
-            settings.samples or (min(entry.samples, samples or entry.samples) if temperature else 1),
+            settings.samples or (min(entry.samples, caps.samples or entry.samples) if temperature else 1),
             temperature,
-            settings.max_tokens or min(default_tokens, max_tokens or default_tokens),
+            settings.max_tokens or max_tokens,
             entry.bare_for_base,
             entry.synthetic,
             len(rows) - len(examples),
@@ -138,6 +143,20 @@ class Task:
             None if self.settings.path or self._holdout else SIZES.get(self.name),
             self._source.revisions,
         )
+
+    def _room_for_a_reply(
+        self, rows: Sequence[Row], questions: Sequence[Example], grader: Grader | None, longest_taught: int
+    ) -> int:
+        """A power of two that holds the longest answer or reply. No text has more tokens than bytes."""
+        if grader is None:
+            return REASONING_TOKENS
+        if grader.name == BEHAVIOUR:
+            return BENCHMARKS["everyday"].max_tokens
+        replies = [turn for _, (chat, _) in _usable(rows, self._conversation) for turn in chat if turn.is_target]
+        answers = [answer_in(question.gold) or "" for question in questions]
+        longest = max(longest_taught, *map(size_of, replies), *(len(answer.encode()) for answer in answers))
+        least = BARE_ANSWER_TOKENS if grader.name in OF_BARE_ANSWERS else REASONING_TOKENS
+        return min(MOST_TOKENS, max(least, 2 ** longest.bit_length()))
 
     def conversations(self) -> list[Example]:
         """The rows that are not held out, in a shuffled order. Each has its reply, if it has one."""
@@ -186,13 +205,15 @@ class Task:
         if of_replies := self._takes_replies_as_answers(rows, name):
             answered = dict(_usable(rows, self._with_reply_as_answer))
             rows = [answered.get(place, row.with_cell("answer", None, ())) for place, row in enumerate(rows)]
+        if not name and not self._holdout and _are_prompts_alone(rows):
+            name = BEHAVIOUR
         if (name := name or grader_for(rows, of_replies)) == LIKELIHOOD:
             return rows, None
         grader = Grader.named(name)
         return list(grader.completed(rows)), grader
 
     def _takes_replies_as_answers(self, rows: Sequence[Row], grader: str | None) -> bool:
-        if ":" in (grader or "") or grader == LIKELIHOOD or (grader == "math" and "solution" in rows[0]):
+        if ":" in (grader or "") or grader in (LIKELIHOOD, BEHAVIOUR, "instruction") or (grader == "math" and "solution" in rows[0]):
             return False
         if not any(column in row for row in rows for column in _GOLD_COLUMNS):
             return bool(self._holdout or grader or any(row.peek("tools", "functions") for row in rows))
@@ -214,15 +235,15 @@ class Task:
             return set()
         usable = dict(_usable(rows, self._conversation))
         places, (chats, questions) = list(usable), zip(*usable.values(), strict=True)
-        if self._holdout >= len(places):
-            raise InputError(f"data.holdout is {self._holdout}, and {self.name} has only {len(places)} usable rows")
+        if (count := rows_to_hold_out(self._holdout, len(places))) >= len(places):
+            raise InputError(f"data.holdout is {count}, and {self.name} has only {len(places)} usable rows")
         ids = [
             [(x, str(rows[place].peek(x))) for x in CONVERSATION_IDS if not is_blank(rows[place].peek(x))]
             for place in places
         ]
-        if not (held := hold_out(groups_of(chats, questions, ids), self._holdout)):
+        if not (held := hold_out(groups_of(chats, questions, ids), count)):
             raise InputError(
-                f"data.holdout: each row of {self.name} repeats, or shares a conversation with, {self._holdout} others "
+                f"data.holdout: each row of {self.name} repeats, or shares a conversation with, {count} others "
                 "or more, so none can be set aside; raise it, or name a `target`"
             )
         return {places[number] for number in held}
@@ -241,6 +262,21 @@ def _usable(rows: Sequence[Row], read: Callable[[Row], T]) -> Iterator[tuple[int
             raise InputError(f"{row.origin}: {error}") from error
     if not found:
         raise InputError(f"no row can be used; {first_blank}")
+
+
+def _are_prompts_alone(rows: Sequence[Row]) -> bool:
+    """Any other column, bar an id or a system prompt, could be an answer under a name that is not known."""
+    chats = (as_structure(row.peek(*CHATS, "prompt")) for row in rows)
+    last_turns = (chat[-1] for chat in chats if isinstance(chat, list) and chat and isinstance(chat[-1], dict))
+    has_replies = any(turn.get("role", turn.get("from")) not in ("user", "human") for turn in last_turns)
+    others = {source for row in rows for column in row for source in row.sources(column)}
+    others -= {*PROMPTS, *CHATS, *rows[0].sources("prompt"), *rows[0].sources("messages"), "system"}
+    return not has_replies and all(re.fullmatch(r"(.*_)?(id|index|key|no)", column) for column in others)
+
+
+def size_of(turn: Message) -> int:
+    """In bytes, with its reasoning and its calls."""
+    return len((turn.content + turn.details).encode())
 
 
 def _renamed(row: Row, named: dict[str, str]) -> Row:

@@ -47,11 +47,11 @@ class RowSource:
             self.entry = catalog[settings.name]
             self._copy = None if self.entry.synthetic else f"{settings.name}.{'train' if training else 'test'}"
         elif found := locations.find(path):
-            self.entry = Entry(lambda read: read_rows(found), None, max_tokens=512)
+            self.entry = Entry(lambda read: read_rows(found), None)
         elif suffix_of(Path(path)) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
             split = settings.split or ("train" if training else "test")
             hub = Hub(path, split, settings.config, settings.file, revision=settings.revision)
-            self.entry, self._copy = Entry(hub.rows, None, max_tokens=512), f"{path}.{key_of(vars(hub))[:8]}"
+            self.entry, self._copy = Entry(hub.rows, None), f"{path}.{key_of(vars(hub))[:8]}"
             return
         else:
             nearby = [file.name for file in Path(path).parent.glob("*") if suffix_of(file) in SUFFIXES]

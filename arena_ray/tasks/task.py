@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from arena_ray.models.message import Message, as_data
 from arena_ray.settings import Settings
@@ -45,8 +45,9 @@ class TaskSettings(Settings):
 
 
 class DataSettings(TaskSettings):
-    holdout: PositiveInt | None = None
-    """Set so many rows aside. They become a target benchmark, and give a validation loss."""
+    holdout: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = None
+    """Set so many rows aside, or this share of them. They become a target benchmark, and give a validation loss.
+    `auto`, the default for a file with no `target`, takes a fifth and at most 512."""
 
 
 class BenchmarkSettings(TaskSettings):
@@ -55,7 +56,7 @@ class BenchmarkSettings(TaskSettings):
     temperature: NonNegativeFloat | None = None
     """The sampling temperature. For a file, 0 by default."""
     max_tokens: PositiveInt | None = None
-    """The longest reply. For a file, `eval.max_tokens` by default, or else 512."""
+    """The longest reply. For a file, `eval.max_tokens` by default, or else what its longest answer needs."""
     max_drop: NonNegativeFloat | None = None
     """How much the recommended point may lose on this benchmark, in percentage points."""
     harness: str | None = None
@@ -77,6 +78,21 @@ class BenchmarkSettings(TaskSettings):
         if not self.harness and (self.shots is not None or self.metric):
             raise ValueError("`shots` and `metric` are for a `harness` task")
         return self
+
+
+@dataclass(frozen=True)
+class Caps:
+    """What a sweep allows a benchmark whose own settings are silent."""
+
+    limit: int | None = None
+    max_tokens: int | None = None
+    samples: int | None = None
+    default_limit: int | None = None
+    """For a shipped benchmark that has no size of its own."""
+    takes_all: bool = False
+    """Whether only `limit` may leave questions out, as a `max_drop` needs them all."""
+    longest_taught: int = 0
+    """The longest reply that the models were trained to write, in bytes."""
 
 
 @dataclass(frozen=True)

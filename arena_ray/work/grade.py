@@ -85,15 +85,15 @@ class Grading(Work[GradingPool]):
             raise ArenaError("the model's log-probabilities are not finite")
         ungraded = rows if earlier is None else [rows[place] for place in self._to_grade_again(earlier)]
         golds = [questions[row["question"]].gold for row in ungraded]
+        responses = [row["response"] for row in ungraded]
         if grader := self.shard.grader:
-            graded = list(grade_all(tools, grader, zip((row["response"] for row in ungraded), golds, strict=True)))
+            graded = grade_all(tools, grader, responses, golds)
         else:
             graded = [(Verdict(row["mean_logprob"]), None) for row in ungraded]
         for row, gold, (verdict, error) in zip(ungraded, golds, graded, strict=True):
             row.update(gold=json.dumps(gold, ensure_ascii=False), extras=json.dumps(verdict.extras))
             row.update(score=verdict.score, answered=verdict.answered, error=error, label=verdict.label)
         if other := grader and grader.counterpart():
-            regraded = grade_all(tools, other, zip((row["response"] for row in ungraded), golds, strict=True))
-            for row, (verdict, error) in zip(ungraded, regraded, strict=True):
+            for row, (verdict, error) in zip(ungraded, grade_all(tools, other, responses, golds), strict=True):
                 row["other_score"] = None if error else verdict.score
         store.write_table(self.name, pa.Table.from_pylist(rows, SCHEMA), replace=earlier is not None, stamp=stamp)

@@ -1,6 +1,5 @@
 """A fixed part of a benchmark's questions, with how they are asked and graded."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,12 +70,6 @@ def stored_questions(store: Store, shard_key: str) -> list[Question] | None:
     if (stored := store.read_json(_name(shard_key))) is None:
         return None
     return [Question(tuple(Message(*turn) for turn in turns), gold) for turns, gold in stored["questions"]]
-
-
-def answer_in(gold: dict[str, Any]) -> str | None:
-    """For a person to read. A benchmark of instructions has none."""
-    answer = next((gold[key] for key in ("answer_idx", "answer", "target", "calls", "right") if key in gold), None)
-    return answer if answer is None or isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
 def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterator[tuple[Shard, Sequence[Example]]]:

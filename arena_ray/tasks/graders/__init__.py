@@ -33,12 +33,18 @@ GRADERS: dict[str, tuple[int, tuple[str, ...]]] = {
     "nq": (1, ()),
     "bbh": (1, ()),
     "ifeval": (1, ("lm-eval", "nltk", "langdetect")),
+    "short_answer": (1, ()),
+    "instruction": (1, ()),
+    "behaviour": (1, ("langdetect",)),
 }
+BEHAVIOUR = "behaviour"
 RELEASE_RECIPE = 1
 OF_THE_RELEASE = ("math", "choice", "nq", "bbh", "ifeval")
 """The graders for which the paper's release has a rule of its own."""
 AS_TYPED = ("exact", "json", "tool_call", "label", "choice")
 """Their answers are text, in which a comma is a comma."""
+OF_BARE_ANSWERS = ("exact", "json", "tool_call", "label")
+"""For these a good reply is the answer itself. The others leave room for reasoning."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,13 @@ class Grader:
 
     def completed(self, rows: Sequence[Row]) -> Sequence[Row]:
         """A file's rows, each with what its `gold` needs to know of the others."""
-        return self._module().with_label_set(rows) if self.name == "label" else rows
+        return self._module().completed(rows) if self.name in ("label", BEHAVIOUR) else rows
+
+    def together(
+        self, responses: Sequence[str], golds: Sequence[dict[str, Any]], verdicts: Sequence[Verdict]
+    ) -> Sequence[Verdict]:
+        """The verdicts on a batch, corrected for what only its replies side by side can show."""
+        return self._module().together(responses, golds, verdicts) if self.name == BEHAVIOUR else verdicts
 
     def differs_from_first_release(self, response: str) -> bool:
         """Whether that release's stored verdict may be wrong. Its key stays, since it also names GRPO's checkpoints."""
@@ -129,4 +141,4 @@ def _with_decimal_points(row: Row, columns: Sequence[str]) -> Row:
     return row
 
 
-__all__ = ["GRADERS", "TIME_LIMIT", "Grader", "Verdict"]
+__all__ = ["BEHAVIOUR", "GRADERS", "OF_BARE_ANSWERS", "TIME_LIMIT", "Grader", "Verdict"]

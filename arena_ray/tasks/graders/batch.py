@@ -1,6 +1,7 @@
 """Grading many replies at once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,26 @@ from arena_ray.tasks.graders import Grader, Verdict
 
 
 def grade_all(
-    pool: GradingPool, grader: Grader, replies: Iterable[tuple[str, dict[str, Any]]]
-) -> Iterator[tuple[Verdict, str | None]]:
-    """Each (response, gold) pair's verdict. One that the grader failed on scores 0 and carries the cause."""
-    for future in [pool.submit(grader.for_question(gold).grade, response, gold) for response, gold in replies]:
+    pool: GradingPool, grader: Grader, responses: Sequence[str], golds: Sequence[dict[str, Any]]
+) -> list[tuple[Verdict, str | None]]:
+    """Each response's verdict. One that the grader failed on scores 0 and carries the cause."""
+    pairs = zip(responses, golds, strict=True)
+    futures = [pool.submit(grader.for_question(gold).grade, response, gold) for response, gold in pairs]
+    verdicts, errors = [], list[str | None]()
+    for future in futures:
         try:
-            yield future.result(), None
+            verdicts.append(future.result())
+            errors.append(None)
         except GradingError as error:
-            yield Verdict(0.0), str(error)
+            verdicts.append(Verdict(0.0))
+            errors.append(str(error))
+    return list(zip(grader.together(responses, golds, verdicts), errors, strict=True))
+
+
+def answer_in(gold: dict[str, Any]) -> str | None:
+    """For a person to read. A benchmark of instructions has none."""
+    answer = next((gold[key] for key in ("answer_idx", "answer", "target", "calls", "right") if key in gold), None)
+    return answer if answer is None or isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
 def weight_of(gold: dict[str, Any]) -> int:

@@ -25,7 +25,7 @@ _PREFIXES = ("non", "un")
 NEGATION_REACH = 4
 
 
-def with_label_set(rows: Sequence[Row]) -> list[Row]:
+def completed(rows: Sequence[Row]) -> list[Row]:
     """Every row learns the labels of the whole file."""
     answers = (row.peek(*ANSWERS) for row in rows)
     texts = {as_text(x, "answer") for x in answers if not (is_blank(x) or isinstance(x, list | dict))}

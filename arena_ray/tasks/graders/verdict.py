@@ -13,4 +13,4 @@ class Verdict:
     parts: tuple[bool, ...] = ()
     """The verdict on each instruction, where a prompt has several."""
     label: str | None = None
-    """The one label that the reply names, where the answers are labels."""
+    """The one label that the reply names, where the answers are labels; for `behaviour`, how the reply broke."""

@@ -1,0 +1,100 @@
+"""For prompts that have no right answer: a reply scores 1 unless it is broken. Its label says how it broke."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from arena_ray.tasks.graders.verdict import Verdict
+from arena_ray.tasks.names import CHATS, PROMPTS
+from arena_ray.tasks.row import Row, as_structure
+
+FEWEST_WORDS = 4
+STOCK_REPEATS = 3
+DETECTABLE_BYTES = 40
+
+_UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, in which each character counts as a word
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+_RECORD = ("{", "[{", '["', "```json")
+
+
+def completed(rows: Sequence[Row]) -> list[Row]:
+    """A short prompt does not show its language, so every row learns the file's."""
+    language = _language(" ".join(_prompt(row) for row in rows))
+    return [row.with_cell("file_language", language, ()) for row in rows]
+
+
+def gold(row: Row) -> dict[str, Any]:
+    languages = {row.get("file_language"), _language(prompt := _prompt(row))} - {None}
+    return {"prompt": prompt, "languages": sorted(languages)}
+
+
+def _prompt(row: Row) -> str:
+    prompt = as_structure(row.peek(*PROMPTS, *CHATS) or "")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[-1], dict):
+        return str(prompt[-1].get("content") or prompt[-1].get("value"))
+    return str(prompt)
+
+
+def library() -> Any:
+    import langdetect
+
+    langdetect.DetectorFactory.seed = 0
+    return langdetect
+
+
+def _language(text: str) -> str | None:
+    """None where the text is too short to tell, or holds no letter."""
+    if len(text.encode()) < DETECTABLE_BYTES:
+        return None
+    try:
+        likeliest, *_ = library().detect_langs(text)
+    except (library().LangDetectException, ValueError):
+        return None
+    return likeliest.lang.partition("-")[0] if likeliest.prob > 0.99 else None
+
+
+def fault_of(reply: str, prompt: str) -> str | None:
+    """What is wrong with it, in any language. A formula or a JSON record counts as a bare label."""
+    if not (words := _WORD.findall(reply)):
+        return "empty"
+    triples = list(zip(words, words[1:], words[2:], strict=False))
+    if 2 * len(set(triples)) < len(triples):
+        return "loop"
+    plain = sum(map(_is_plain, words))
+    if plain < FEWEST_WORDS or 2 * plain < len(words) or reply.lstrip().startswith(_RECORD):
+        return "bare_label"
+    said, asked = _letters(reply), _letters(prompt)
+    return "echo" if said in asked or not said.replace(asked, "") else None
+
+
+def _is_plain(word: str) -> bool:
+    """Letters with their accents and punctuation, and no digit, symbol or underscore."""
+    kinds = {unicodedata.category(character)[0] for character in word}
+    return bool(kinds & {"L", "M"}) and kinds <= {"L", "M", "P"} and "_" not in word
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W", "", text.casefold())
+
+
+def _verdict(fault: str | None) -> Verdict:
+    return Verdict(float(not fault), answered=fault != "empty", extras={fault: 1.0} if fault else {}, label=fault)
+
+
+def grade(response: str, gold: dict[str, Any]) -> Verdict:
+    if fault := fault_of(response, gold["prompt"]):
+        return _verdict(fault)
+    is_foreign = gold["languages"] and _language(response) not in (None, *gold["languages"])
+    return _verdict("other_language" if is_foreign else None)
+
+
+def together(responses: Sequence[str], golds: Sequence[dict[str, Any]], verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """One sentence for whatever is asked is broken too, though each such reply looks sound."""
+    asked = {(_letters(response), gold["prompt"]) for response, gold in zip(responses, golds, strict=True)}
+    repeats = Counter(said for said, _ in asked)
+    return [
+        _verdict("stock_reply") if verdict.score and repeats[_letters(response)] >= STOCK_REPEATS else verdict
+        for response, verdict in zip(responses, verdicts, strict=True)
+    ]

@@ -1,0 +1,34 @@
+"""Short answers, strictly: the reply's first line names a right answer in whole words, and no wrong one."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from arena_ray.tasks.graders import nq
+from arena_ray.tasks.graders.verdict import Verdict
+from arena_ray.tasks.names import PROMPTS
+from arena_ray.tasks.row import Row, as_structure, is_blank
+
+_DENIAL = r"(?i)(\bnot|n't|\bnever)( \w+)? \W*\Z"
+
+
+def gold(row: Row) -> dict[str, Any]:
+    """A reply may repeat the words of its question, so those are no wrong answers."""
+    question, wrong = str(row.peek(*PROMPTS) or ""), as_structure(row.get("wrong"))
+    return nq.gold(row) | {"wrong": [x for x in ([] if is_blank(wrong) else wrong) if not _mentions([x], question)]}
+
+
+def _mentions(answers: Iterable[str], text: str) -> list[re.Match[str]]:
+    """A name needs its capital, unless it is the whole text: "may" is no month. A noun can be in the plural."""
+    found = list[re.Match[str]]()
+    for answer in answers:
+        is_name = answer[0].isupper() and text.strip(" .").casefold() != answer.casefold()
+        pattern = re.escape(answer) if is_name else f"(?i:{re.escape(answer)}(e?s)?)"
+        found += re.finditer(rf"(?<!\w){pattern}(?!\w)", text)
+    return found
+
+
+def grade(response: str, gold: dict[str, Any]) -> Verdict:
+    line = response.strip().partition("\n")[0]
+    right = [found for found in _mentions(gold["answer"], line) if not re.search(_DENIAL, line[: found.start()])]
+    return Verdict(float(bool(right) and not _mentions(gold["wrong"], line)), answered=bool(line))

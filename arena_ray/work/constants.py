@@ -1,0 +1,82 @@
+"""Constant replies, graded like a model's. A benchmark on which the base does no better cannot show a loss."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from actors.grading import GradingPool
+from arena_ray.models.raw_text import is_raw
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of
+from arena_ray.tasks.graders import TIME_LIMIT
+from arena_ray.tasks.graders.batch import answer_in, grade_all
+from arena_ray.tasks.task import Benchmark
+from arena_ray.work.shard import Question, Shard
+from arena_ray.work.work import Work
+
+Constant = str | int
+"""A text; or, where a harness scores continuations, the place of the one that is always picked."""
+
+
+def constant_replies(benchmark: Benchmark) -> list[Constant]:
+    """A bare word and the commonest answer; for options, the first and the second. A likelihood has none."""
+    first = benchmark.questions[0]
+    if benchmark.grader is None:
+        return []
+    if is_raw(first.messages) and "continuations" in first.messages[0].fields():
+        return [0, 1]
+    answers = Counter[str]()
+    for gold in (question.gold for question in benchmark.questions):
+        alternatives = gold["answer"] if isinstance(gold.get("answer"), list) else [answer_in(gold)]
+        answers.update(str(answer) for answer in alternatives if answer is not None)
+    return ["okay", *(text for x, _ in answers.most_common(1) for text in (x, f"The answer is {x}."))]
+
+
+def constant_key(reply: Constant) -> str:
+    return key_of("constant", reply)
+
+
+def constant_scores_name(key: str, shard_key: str) -> str:
+    return f"constants/{key}/{shard_key}.parquet"
+
+
+@dataclass(frozen=True)
+class ConstantGrading(Work[GradingPool]):
+    reply: Constant
+    shard: Shard
+    base: str
+    """The key of the point that it is the floor for."""
+
+    runs_on = "graders"
+
+    @property
+    def name(self) -> str:
+        return constant_scores_name(constant_key(self.reply), self.shard.key)
+
+    @property
+    def point(self) -> str:
+        return self.base
+
+    @property
+    def batch(self) -> None:
+        """All can share their grading processes."""
+
+    def is_done(self, store: Store) -> bool:
+        return store.has_table(self.name)
+
+    def tools(self, store: Store) -> GradingPool:
+        return GradingPool(1, TIME_LIMIT)
+
+    def run(self, store: Store, tools: GradingPool) -> None:
+        assert self.shard.grader is not None
+        questions = self.shard.questions(store)
+        graded = grade_all(tools, self.shard.grader, list(map(self._response, questions)), [x.gold for x in questions])
+        store.write_table(self.name, pa.table({"score": [verdict.score for verdict, _ in graded]}))
+
+    def _response(self, question: Question) -> str:
+        if isinstance(self.reply, str):
+            return self.reply
+        options = range(len(question.messages[0].fields().get("continuations", ())))
+        return json.dumps([(0.0 if place == self.reply else -1e4, False) for place in options])
