@@ -12,6 +12,7 @@ from arena_ray.models.decoder import default_device, hidden_states, is_packed, l
 from arena_ray.models.packing import AttentionRule, Pack, padded_batches, shared_prefix
 
 CACHE_TOKENS = 32768
+SHORT = 128
 SCORE_TOKENS = 2048
 LOGIT_ROWS = 256
 
@@ -107,7 +108,8 @@ class TransformersEngine(Engine):
 
     def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]:
         sizes = [len(request.prompt) + request.max_tokens for request in requests]
-        order = sorted(range(len(requests)), key=lambda index: requests[index].prompt)
+        # A batch's cache is as long as its longest sequence, so those of like size go together.
+        order = sorted(range(len(requests)), key=lambda x: (max(sizes[x], SHORT).bit_length(), requests[x].prompt))
         decode = self._padded.decode if self._padded else self._decode
         for batch in (
             self._padded.batches(requests, CACHE_TOKENS) if self._padded else _batches(sizes, order, CACHE_TOKENS)

@@ -1,4 +1,4 @@
-"""The functions for notebooks and scripts. Each imports what it needs, so only `run_sweep` and `rewind` need Ray."""
+"""The functions for notebooks and scripts. Each imports what it needs when it is called."""
 
 from __future__ import annotations
 
@@ -28,16 +28,18 @@ def run_sweep(
     overrides: Mapping[str, Any] | None = None,
     storage: StrPath | None = None,
     data_dir: StrPath | None = None,
+    runner: str | None = None,
 ) -> pa.Table:
     """Run or resume a sweep and return its results. A point that failed is a row with status `failed`.
 
     `sweep` is a shipped name, a YAML file, or a mapping of what such a file holds. `overrides` are as `--set`.
+    `runner` is `local` or `ray`.
     """
     from arena_ray.commands import sweep as command
     from arena_ray.commands.storage import open_store
 
     config = _config(sweep, profile, overrides, data_dir)
-    command.run(config, open_store(_text(storage)))
+    command.run(config, open_store(_text(storage)), runner)
     return load_results(config.sweep.name, storage=storage)
 
 
@@ -51,8 +53,8 @@ def plan(
 ) -> dict[str, Any]:
     """What `run_sweep` would run with the same arguments, and its cost, as `arena-ray plan --json` prints it."""
     from arena_ray.commands.storage import open_store
-    from arena_ray.planning.estimate import estimate
     from arena_ray.planning.finder import Finder
+    from arena_ray.policies.estimate import estimate
 
     found = estimate(Finder(_config(sweep, profile, overrides, data_dir)), open_store(_text(storage)))
     return json.loads(json.dumps(asdict(found)))

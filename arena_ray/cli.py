@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from arena_ray.errors import ArenaError, InputError, printable
+from arena_ray.models.allocator import keep_freed_memory
 
 app = typer.Typer(
     help="Which method, setting and amount of an update gains the most on a task and forgets the least?",
@@ -41,6 +42,10 @@ DataDir = Annotated[Path | None, Option(help="A folder in which to look for data
 Base = Annotated[
     str | None,
     Option(help="The model that was fine-tuned. Give it if the checkpoint does not name it, or if it has moved."),
+]
+Runner = Annotated[
+    str | None,
+    Option(help="local or ray. [default: local, unless there is a GPU, a cluster or more than one worker a trial]"),
 ]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 
@@ -82,7 +87,12 @@ def options(
 
 @app.command()
 def sweep(
-    name: Sweep, profile: Profile = None, sets: Sets = None, storage: Storage = None, data_dir: DataDir = None
+    name: Sweep,
+    profile: Profile = None,
+    sets: Sets = None,
+    storage: Storage = None,
+    data_dir: DataDir = None,
+    runner: Runner = None,
 ) -> None:
     """Train and score a sweep, and recommend a model.
 
@@ -90,7 +100,7 @@ def sweep(
     """
     from arena_ray.commands.sweep import run
 
-    raise typer.Exit(0 if run(_config(name, profile, sets, data_dir), _store(storage)) else 1)
+    raise typer.Exit(0 if run(_config(name, profile, sets, data_dir), _store(storage), runner) else 1)
 
 
 @app.command()
@@ -235,6 +245,7 @@ def rewind(
     sets: Sets = None,
     storage: Storage = None,
     data_dir: DataDir = None,
+    runner: Runner = None,
 ) -> None:
     """Find and export the best strength for a checkpoint.
 
@@ -243,7 +254,7 @@ def rewind(
     from arena_ray.commands.rewind import describe, run
 
     config = describe(checkpoint, base, target or [], general or [], max_drop, profile, sets or [], data_dir)
-    run(config, _store(storage), out, dtype)
+    run(config, _store(storage), out, dtype, runner)
 
 
 @app.command()
@@ -270,6 +281,7 @@ def repair(
     sets: Sets = None,
     storage: Storage = None,
     data_dir: DataDir = None,
+    runner: Runner = None,
 ) -> None:
     """Train a checkpoint to undo its forgetting, and export it.
 
@@ -280,7 +292,7 @@ def repair(
 
     settings = repair_settings(prompts, steps, lr, weight)
     config = describe(checkpoint, base, target or [], general or [], max_drop, profile, sets or [], data_dir, settings)
-    run(config, _store(storage), out, dtype)
+    run(config, _store(storage), out, dtype, runner)
 
 
 @app.command()
@@ -350,6 +362,7 @@ def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    keep_freed_memory()
     try:
         app(arguments, prog_name="arena-ray")
     except (ArenaError, OSError) as error:

@@ -1,45 +1,32 @@
-"""What running work tells the driver. `owner` is a trial's key, or an arena's for its base."""
+"""What running work tells the driver. `work` is the name of a piece."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Stepped:
-    owner: str
+    work: str
     step: int
     steps: int
     metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
-class Answered:
-    """One shard's verdicts on one point are in the store."""
-
-    name: str
-    owner: str = ""
-
-
-@dataclass(frozen=True)
-class Graded:
-    """Every verdict that was asked of a point is in the store."""
-
-    owner: str
-    point: str
+class Done:
+    work: str
 
 
 @dataclass(frozen=True)
 class Failed:
-    owner: str
+    work: str
     cause: str
-    work: tuple[str, ...] | None = None
-    """The names of the work that will not be done, if that is not all of the owner's."""
 
 
 @dataclass(frozen=True)
 class Note:
     text: str
-    owner: str = ""
-    """The text goes on from this owner's name."""
+    work: str = ""
+    """The text goes on from the name of this piece's trial."""
 
 
-Event = Stepped | Answered | Graded | Failed | Note
+Event = Stepped | Done | Failed | Note

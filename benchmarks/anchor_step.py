@@ -16,7 +16,7 @@ STEPS_A_ROUND = 3
 def seconds_of_steps(job, steps):
     """Yields each step's time when it is asked to take one."""
     learner, examples = loop.new_learner(job, steps), job.store.read_table(job.examples)
-    with loop.objective_of(job, learner, examples, None) as objective:
+    with loop.stepper_of(job, learner, examples, None) as objective:
         for step in range(1, steps + 1):
             started = time.perf_counter()
             objective.step(step, range(16 * step, 16 * step + 16), 1e-4)
@@ -34,7 +34,7 @@ def run(rounds):
         store, plan = tiny.prepared(sweep, folder)
         results, steps = {}, 1 + STEPS_A_ROUND * rounds
         for training in tiny.pieces(plan, Training):
-            tiny.finish(store, training.needs)
+            tiny.run(store, training.needs)
             sides = (seconds_of_steps(job, steps) for job in (replace(training.job, anchor=None), training.job))
             _, *pairs = zip(*sides, strict=True)  # the first step warms up
             plain, anchored = zip(*pairs, strict=True)

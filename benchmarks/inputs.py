@@ -7,7 +7,7 @@ from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.source import Source
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.sources import Locations
-from arena_ray.tasks.task import BenchmarkSettings, DataSettings
+from arena_ray.tasks.task import BenchmarkSettings, Caps, DataSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -31,7 +31,7 @@ def gsm8k(rows, rewarded=False):
 
 
 def benchmark(name, **settings):
-    return Task(BenchmarkSettings(name=name, **settings), LOCATIONS).benchmark()
+    return Task(BenchmarkSettings(name=name, **settings), LOCATIONS).benchmark(Caps())
 
 
 def peft_config(method, dropout=0.0):

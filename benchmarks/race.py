@@ -8,7 +8,7 @@ import numpy as np
 
 from arena_ray.analysis.contest import Entrant
 from arena_ray.analysis.intervals import Term, difference
-from arena_ray.analysis.race import looks_at, race
+from arena_ray.analysis.race import race, rungs_up_to
 from arena_ray.analysis.rules import CHURN, Limit, Rules, resolves
 
 RUNS, SHARD_SIZE = 1000, 32
@@ -39,8 +39,11 @@ def terms(names, sizes=SIZES):
 def decide(base, entrants, max_drop=None, races=True):
     sizes = base.answered
     limits = [] if max_drop is None else [Limit(terms(GENERAL, sizes), max_drop)]
-    rules, halves = Rules(terms(["target"], sizes), terms(GENERAL, sizes), (), limits), {x: sizes[x] // 2 for x in sizes}
-    return race(rules, looks_at(halves, SHARD_SIZE) if races else [halves], base, entrants)
+    rules, halves = (
+        Rules(terms(["target"], sizes), terms(GENERAL, sizes), (), limits),
+        {x: sizes[x] // 2 for x in sizes},
+    )
+    return race(rules, rungs_up_to(halves, SHARD_SIZE) if races else [halves], base, entrants)
 
 
 def curve(generator, gain, loss):
@@ -83,8 +86,8 @@ def raced_and_full(runs):
     for _ in range(runs):
         base, entrants = draw(generator, changes, sizes)
         raced, full = (decide(base, entrants, races=races) for races in (True, False))
-        quoted = difference(entrants[raced.recommended].answers, base.answers, [test_half])
-        share = sum(sum(look.values()) for look in raced.asked) / (len(entrants) * sum(sizes.values()))
+        quoted = difference(entrants[raced.recommended].by_question, base.by_question, [test_half])
+        share = sum(sum(rung.values()) for rung in raced.asked) / (len(entrants) * sum(sizes.values()))
         covers = quoted.low <= changes["target"][raced.recommended] <= quoted.high
         found.append((share, raced.recommended == full.recommended, covers))
     return dict(zip(("ratio", "same_pick", "gain_covered"), np.mean(found, axis=0).tolist(), strict=True))

@@ -10,7 +10,7 @@ from pathlib import Path
 import cpuinfo
 import torch
 
-NAMES = ("sft", "grpo", "sync", "spectra", "curve", "growth", "orchestration", "rewind", "rounding", "race")
+NAMES = ("sft", "grpo", "sync", "spectra", "curve", "growth", "orchestration", "rewind", "rounding", "race", "suite")
 NAMES += ("anchor_step", "anchors", "repair", "scheduler", "harness", "answer")
 RESULTS = Path(__file__).with_name("results.json")
 

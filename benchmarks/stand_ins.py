@@ -85,7 +85,7 @@ class SleepingGeneration(_Marked, PointWork):
         return self.key
 
     @property
-    def batch(self):
+    def tools_key(self):
         return self.model
 
     @property

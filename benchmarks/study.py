@@ -76,7 +76,7 @@ def curves(scorer, rows):
     keys = {}
     for row in sorted(rows, key=lambda row: (row["alpha"], row["seed"])):
         keys.setdefault(arm_of(row), {}).setdefault(row["alpha"], []).append(row["point"])
-    return {arm: Curve({alpha: scorer.answers(*x) for alpha, x in seeds.items()}) for arm, seeds in keys.items()}
+    return {arm: Curve({alpha: scorer.by_question(*x) for alpha, x in seeds.items()}) for arm, seeds in keys.items()}
 
 
 def main():

@@ -92,7 +92,7 @@ def settings_page():
         settings_section("`lessons`", schema.LessonSettings),
         settings_section("`eval`", schema.Evaluation),
         settings_section("`chat`", schema.ChatSettings),
-        settings_section("Each entry of `checkpoints`", schema.OutsideCheckpoint),
+        settings_section("Each entry of `checkpoints`", schema.CheckpointSettings),
         settings_section("`analysis`", schema.Analysis),
         settings_section("`resources`", schema.Resources),
         settings_section("Every method but `full`", Method),

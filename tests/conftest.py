@@ -32,10 +32,9 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Run in parallel, a file's tests share a process, and so do all files that need the shared Ray."""
-    on_ray = {item.path for item in items if "cluster" in item.fixturenames}
+    """Run in parallel, a file's tests share a process, and with it their fixtures."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("ray" if item.path in on_ray else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(scope="session")
@@ -53,8 +52,9 @@ def families(tmp_path_factory, base):
     }
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster():
+    """While it lasts, sweeps run on it by default."""
     with connect():
         yield
 

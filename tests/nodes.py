@@ -36,14 +36,13 @@ class Tripwire(Lora):
         super().attach(model, modules)
 
     def after_update(self, model, number):
-        import ray
         import torch.distributed as dist
 
         if folder := _folder():
             size, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
             entry = {"update": number, "rank": rank, "workers": size, "pid": os.getpid(), "lora_rank": self.rank}
             with (folder / "log").open("a") as log:
-                log.write(json.dumps(entry | {"node": ray.get_runtime_context().get_node_id()}) + "\n")
+                log.write(json.dumps(entry | {"node": _node()}) + "\n")
             if _claim(folder / f"engine-{number}", folder / "engine-armed"):
                 return
             _hold(folder, number)
@@ -54,6 +53,11 @@ class Tripwire(Lora):
                 threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGKILL)).start()
             _hold(folder, "engine")
         return super().updates(site)
+
+
+def _node():
+    ray = sys.modules.get("ray")
+    return ray.get_runtime_context().get_node_id() if ray and ray.is_initialized() else None
 
 
 def _folder():
@@ -71,12 +75,12 @@ def _hold(folder, name):
             time.sleep(0.1)
 
 
-def wait_for(condition, seconds=300, driver=None):
+def wait_for(condition, seconds=300, driver=None, every=0.2):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "timed out" + (f"\n{driver.said()}" if driver else "")
         assert driver is None or driver.process.poll() is None, driver.said()
-        time.sleep(0.2)
+        time.sleep(every)
     return found
 
 
@@ -88,6 +92,15 @@ def running(processes):
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 names.append(process.name())
     return names
+
+
+def command_lines(process):
+    """Of all its descendants."""
+    lines = []
+    for member in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            lines.append(" ".join(member.cmdline()))
+    return lines
 
 
 def kill(processes):

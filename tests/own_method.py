@@ -39,6 +39,11 @@ def no_label(response, row):
     return not response.startswith(("7", "8"))
 
 
+def rambles(response, row):
+    """As a random model does, and neither a constant nor a model that has learnt a label."""
+    return no_label(response, row) and response != "okay"
+
+
 def checksum(response, row):
     return sum(response.encode()) % 97 / 97
 

@@ -2,8 +2,6 @@
 
 import ast
 import re
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -40,13 +38,3 @@ def reaches_into_a_library(text):
 def test_each_librarys_private_api_is_used_in_one_file_and_nothing_is_mocked():
     assert {path for path, text in SOURCES.items() if reaches_into_a_library(text)} == USE_PRIVATE_APIS
     assert [path for path, text in SOURCES.items() if "unittest" in text] == []
-
-
-def test_mypy_knows_a_misspelt_column(tmp_path):
-    program = (
-        "from arena_ray.scoring.rows import PointRow\ndef gain(row: PointRow) -> float:\n    return row.target.detla.lo"
-    )
-    (tmp_path / "misspelt.py").write_text(program)
-    command = [sys.executable, "-m", "mypy", tmp_path / "misspelt.py"]
-    checked = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert '"RoleScore" has no attribute "detla"' in checked.stdout

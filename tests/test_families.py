@@ -116,7 +116,7 @@ def test_a_sweep_scores_what_it_exports_and_leaves_the_rest_of_the_model(folder_
     for row, trial in zip(results.rows[1:], results.arena.trials, strict=True):
         model = architectures.stock(family, export(row.checkpoint, tmp_path / row.method, "min_rho"))
         generator = Generator((point := tiny.pieces(trial, Grading)[0].model).engine)
-        generator.become(point)
+        generator.load(point)
         for request, reply in zip(requests, generator.engine.generate(requests), strict=True):
             prompt = torch.tensor([request.prompt])
             expected = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=8, do_sample=False)
@@ -198,7 +198,7 @@ def test_a_head_of_its_own_reaches_the_engine_where_a_family_has_another_word_fo
     live = stock_adapter("lfm2", base, tmp_path / "tuned", modules_to_save=["lm_head"])
     plan = tiny.plan(tiny.sweep(base, tmp_path, methods=[], checkpoints=[str(tmp_path / "tuned")]), tmp_path)
     generator = Generator((point := tiny.pieces(plan.trials[0], Grading)[-1].model).engine)
-    generator.become(point)
+    generator.load(point)
     (scored,) = generator.engine.score([BATCH[1].tokens])
     torch.testing.assert_close(
         torch.tensor(scored.logprobs), tiny.stock_logprobs(live, BATCH[1].tokens), atol=1e-4, rtol=0

@@ -67,8 +67,10 @@ SECTIONS = {
             "max_length": (500, POINT),
             "seed": (5, REPLIES),
             "shard_size": (5, REPLIES),
-            **dict.fromkeys(("max_drop", "tolerance"), (2, NOTHING)),
-            "max_drop_of": ("bound", NOTHING),
+            **dict.fromkeys(("max_drop", "tolerance"), (100, NOTHING)),
+            "max_drop_of": ("estimate", NOTHING),
+            "task_only": (True, NOTHING),
+            "everyday": (True, REPLIES),
             "race": (True, NOTHING),
             "probabilities": (False, NOTHING),
             "probe_prompts": (3, {"probes"}),
@@ -120,7 +122,7 @@ SECTIONS = {
             "limit": (1, POINT),
             "samples": (2, REPLIES),
             "temperature": (0.9, REPLIES),
-            "max_drop": (2, NOTHING),
+            "max_drop": (100, NOTHING),
             "max_tokens": (3, REPLIES),
         },
     ),
@@ -156,6 +158,7 @@ HOLD_OTHERS = {
     "general",
     "domains",
     "lessons",
+    "demo",
 }
 ADD_TRIALS = {"checkpoints", "search", "trials", "repair"}
 CHANGES = {f"{name}.{key}".lstrip("."): change for name, (_, own) in SECTIONS.items() for key, change in own.items()}
@@ -168,7 +171,7 @@ def described(base, tmp_path, monkeypatch):
     shutil.copytree(base, "model")
     found = tiny.sweep("model", ".", variants=[{"name": "interpolate", "alpha": 0.5}])
     found["target"] = [{"path": "sevens.jsonl", "temperature": 0.5}]
-    return found | {"analysis": {"layers": [0]}, "eval": {"max_tokens": 6, "probe_prompts": 2}}
+    return found | {"analysis": {"layers": [0]}, "eval": {"max_tokens": 6, "probe_prompts": 2, "everyday": False}}
 
 
 def names(described, changes=None):

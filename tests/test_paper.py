@@ -48,7 +48,7 @@ def promised(sweep):
 def test_a_sweep_of_the_paper_runs_to_its_figures(folder, sweep):
     overrides = f"model={folder / 'model'}", *SMALL, *FEWER.get(sweep, ())
     store, plan = tiny.prepared(sweep, folder / "store", *overrides, profile=str(folder / "small.yaml"))
-    tiny.finish(store, plan.work)
+    tiny.run(store, plan.work)
     (results,) = collect(store, plan)
     assert {row.status for row in results.rows} == {"ok"}
     assert promised(sweep) and promised(sweep) <= set(write_report(store, plan, [results]))

@@ -10,8 +10,9 @@ import torch
 import tiny
 from arena_ray import InputError, compare, export
 from arena_ray.planning.plan import Plan
-from arena_ray.report.answer import answer
-from arena_ray.scoring.racing import wanted
+from arena_ray.policies import Grid
+from arena_ray.report.recommendation import recommend
+from arena_ray.runners.local import LocalRunner
 from arena_ray.scoring.results import as_tables, collect
 from arena_ray.store.files import Store
 from arena_ray.work.generate import Generation
@@ -38,7 +39,14 @@ def raced(base, tmp_path_factory):
         ],
         variants=[{"name": "interpolate", "alpha": [0.01, 0.02, 0.03, 0.9, 1.0]}],
         train={"lr": 1e-2, "steps": 40, "batch_size": 8},
-        eval={"max_tokens": 3, "probe_prompts": 4, "probe_tokens": 4, "shard_size": 16, "race": True, "limit": None},
+        eval={
+            "max_tokens": 3,
+            "probe_prompts": 4,
+            "probe_tokens": 4,
+            "shard_size": 16,
+            "race": True,
+            "task_only": True,
+        },
     )
     results, done = tiny.swept(described, folder / "store")
     return described, folder / "store", results, done
@@ -61,15 +69,15 @@ def test_a_race_stops_hopeless_points_and_agrees_with_the_full_grid_on_the_same_
 
 def test_an_unfinished_race_recommends_nothing(raced, tmp_path):
     store, plan = tiny.prepared(raced[0], tmp_path)
-    tiny.finish(store, wanted(store, plan).work)
+    tiny.run(store, Grid(store, plan).next())
     (results,) = collect(store, plan)
     assert not any(row.recommended for row in results.rows) and "pending" in {row.status for row in results.rows}
-    assert "not finished" in answer(store, plan, results).lines()[0]
+    assert "not finished" in recommend(store, plan, results).lines()[0]
 
 
 def test_the_answer_quotes_the_other_half_once_and_names_the_benchmark_that_fell(raced):
     _, storage, results, _ = raced
-    found = answer(store := Store(str(storage)), Plan.load(store, "tiny"), results)
+    found = recommend(store := Store(str(storage)), Plan.load(store, "tiny"), results)
     text, point = found.lines()[0], found.point
     assert text.count("general score by") == 1 and f"general score by {point.general.rest_delta.value:+.1f}" in text
     rows = {x["benchmark"]: x for x in as_tables([results])["benchmarks"].to_pylist() if x["point"] == point.point}
@@ -150,13 +158,14 @@ def test_compare_finds_the_shared_questions_of_two_sweeps(raced):
 def test_a_race_goes_on_with_the_seeds_and_points_that_did_not_fail(raced, tmp_path):
     """The first seed answers its first shard, and then no more."""
     store, plan = tiny.prepared(raced[0], tmp_path, "seed=[0, 1]", "variants.0.alpha=[0, 0.01, 0.02, 1]")
-    tiny.finish(store, wanted(store, plan).work)
+    tiny.run(store, (policy := Grid(store, plan)).next())
     first, second = plan.trials
-    plan = plan.model_copy(update={"errors": {first.key: "the engine failed"}})
-    while tiny.finish(store, list(wanted(store, plan).trials[1].work)):
-        pass
-    (results,) = collect(store, plan)
-    found = answer(store, plan, results).point
+    policy.outcomes |= {x.name: "the engine failed" for x in first.work if not x.is_done(store)}
+    while graph := policy.next():
+        with LocalRunner(store) as runner:
+            runner.run(graph)
+    (results,) = collect(store, plan := plan.with_errors(policy.outcomes))
+    found = recommend(store, plan, results).point
     assert (found.seed, found.alpha) == (1, 1) and results.failures() == [
         (f"{first.label} seed=0", "the engine failed")
     ]

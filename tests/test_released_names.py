@@ -11,7 +11,7 @@ import pytest
 
 import tiny
 from arena_ray.planning.planner import make_plan
-from arena_ray.search import Search
+from arena_ray.policies.search import Search
 from arena_ray.store.files import Store
 from arena_ray.work.decompose import Decomposition
 from arena_ray.work.grade import Grading
@@ -132,6 +132,10 @@ def plan(inputs, monkeypatch):
         "methods": ["lora"],
         "variants": [{"name": "interpolate", "alpha": 0.5}],
         "analysis": {"layers": [0], "modules": ["down_proj"]},
+        # That release's `cpu` profile set these for every task.
+        "sft": {"steps": 16},
+        "grpo": {"steps": 16, "max_response_tokens": 48},
+        "eval": {"limit": 48, "max_tokens": 256, "everyday": False},
     }
     return lambda *settings: tiny.inputs(sweep, *settings)
 

@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 import tiny
 from actors.tracking import MlflowWriter, Run
 from arena_ray import export
-from arena_ray.report.answer import answer
+from arena_ray.report.recommendation import recommend
 from arena_ray.scoring.results import collect
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.work.generate import Generation
@@ -36,13 +36,13 @@ def kinds(work):
 def test_a_general_likelihood_is_of_the_mean_change_and_at_most_100(described, changes, expected):
     chats = tiny.write_rows("chats.jsonl", [{"prompt": f"go {n}", "response": "on"} for n in range(20)])
     store, plan = tiny.prepared(described | {"general": [chats]}, "store")
-    tiny.finish(store, plan.work)
+    tiny.run(store, plan.work)
     (arena,) = plan.arenas
     of_base, tuned = (tiny.pieces(owner, Grading)[-1] for owner in (arena, arena.trials[0]))
     table = store.read_table(of_base.name)
     scores = pa.array(table["score"].to_numpy() + np.array(changes))
     table = table.set_column(table.column_names.index("score"), "score", scores)
-    store.write_table(tuned.name, table, replace=True, stamp=tuned.model.stamp(store))
+    store.write_table(tuned.name, table, replace=True, digest=tuned.model.digest(store))
     (results,) = collect(store, plan)
     live = Scorer(store, arena).score(tuned.model.key).general.value
     assert [results.rows[1].general.value, results.benchmarks[-1].score, live] == pytest.approx([expected] * 3)
@@ -107,7 +107,7 @@ def test_a_damaged_or_missing_checkpoint_is_never_exported_and_is_made_again(des
     damage(checkpoint)
     assert cli("export", checkpoint, "--out", "out")[0] == 2 and not Path("out").exists()
     store, plan = tiny.prepared(described, "store")
-    said = answer(store, plan, collect(store, plan)[0])
+    said = recommend(store, plan, collect(store, plan)[0])
     assert said.command is None
     after, done = tiny.swept(described, "store")
     assert Training in kinds(done) and after.rows[1].general.value == before.rows[1].general.value

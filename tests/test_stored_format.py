@@ -1,4 +1,4 @@
-"""A store that the first release wrote. Every later one must open it whole; never write it again."""
+"""Stores that releases wrote. Every later one must open them whole; never write them again."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 from mlflow import MlflowClient
 
@@ -17,6 +18,8 @@ from arena_ray import export, load_results
 from arena_ray.planning.plan import Plan
 from arena_ray.store.files import Store
 from arena_ray.work.grade import Grading
+from arena_ray.work.teach import Teaching
+from arena_ray.work.train import Training
 
 TABLES = ("results", "pooled", "benchmarks", "spectra")
 
@@ -58,6 +61,34 @@ def test_its_checkpoints_export_as_they_did(old):
     assert set(expected) == {path.name for path in (old / "store/checkpoints").iterdir()}
     for name, logits in expected.items():
         out = export(old / "store/checkpoints" / name, old / name, base=old / "base", alpha=0.5)
+        assert tiny.logits(tiny.stock(out))[0, -1, :8].tolist() == pytest.approx(logits, abs=1e-4)
+
+
+@pytest.fixture
+def second(tmp_path):
+    """Of commit 91fea0e: a race with an anchor and a repair, and a search."""
+    shutil.unpack_archive(Path(__file__).parent / "stores/91fea0e.zip", tmp_path)
+    for sweep in tmp_path.glob("*.yaml"):
+        sweep.write_text(sweep.read_text().replace("/tmp/second-store", str(tmp_path)))
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["raced", "searched"])
+def test_the_second_store_opens_with_its_scores_and_resumes_with_no_training(second, cli, name):
+    stored = pq.read_table(second / f"store/sweeps/{name}/results.parquet").to_pylist()
+    assert cli("report", name, "--storage", second / "store")[0] == 0
+    rows = load_results(name, storage=second / "store").to_pylist()
+    for was, now in zip(stored, rows, strict=True):
+        assert (now["point"], now["status"]) == (was["point"], "ok")
+        assert (now["target"], now["general"]) == pytest.approx((was["target"], was["general"]))
+    results, done = tiny.swept(str(second / f"{name}.yaml"), second / "store")
+    assert not {Training, Teaching} & {type(piece) for piece in done}
+    assert [(row.point, row.status) for row in results.rows] == [(row["point"], "ok") for row in stored]
+
+
+def test_the_second_stores_checkpoints_export_as_they_did(second):
+    for name, logits in json.loads((second / "logits.json").read_text()).items():
+        out = export(second / "store/checkpoints" / name, second / name, base=second / "base", alpha=0.5)
         assert tiny.logits(tiny.stock(out))[0, -1, :8].tolist() == pytest.approx(logits, abs=1e-4)
 
 

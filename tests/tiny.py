@@ -8,10 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from arena_ray import load_results
 from arena_ray.config.loading import load_config
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Transcript
@@ -21,13 +23,15 @@ from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
 from arena_ray.planning.planner import make_plan
 from arena_ray.planning.preflight import Preflight
-from arena_ray.scoring.racing import wanted
+from arena_ray.policies import policy_of
+from arena_ray.runners.local import LocalRunner
 from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
+from arena_ray.work.decompose import Decomposition
+from arena_ray.work.graph import Graph
 from arena_ray.work.train import Training
-from arena_ray.work.work import batches, missing, run_batch
 
 DEVICE = default_device()  # of what is tested; the stock models that it is held against stay on the CPU
 GPU = DEVICE.type == "cuda"
@@ -170,11 +174,11 @@ def sweep(base, folder, **changes):
     ]
     target = [{"prompt": f"say {n}", "answer": 7} for n in range(12)]
     general = [{"prompt": f"name {n}", "answer": list("bcdefghijklmnopqrstuvwxyz")} for n in range(12)]
-    return {
+    described = {
         "name": "tiny",
         "model": str(base),
         "data": write_rows(Path(folder, "train.jsonl"), train),
-        "target": [write_rows(Path(folder, "sevens.jsonl"), target)],
+        "target": [{"path": write_rows(Path(folder, "sevens.jsonl"), target), "grader": "exact"}],
         "general": [{"path": write_rows(Path(folder, "letters.jsonl"), general), "grader": "nq"}],
         "methods": [{"name": "lora", "rank": 4}],
         "train": {"lr": 2e-2, "steps": 12, "batch_size": 4},
@@ -184,10 +188,11 @@ def sweep(base, folder, **changes):
         "analysis": {"spectra": False},
         "resources": {"cpus": 0.5, "engines": 1},
     } | changes
+    return described | {"eval": {"everyday": False} | described["eval"]}
 
 
-def inputs(described, *overrides, profile="cpu", storage="nowhere"):
-    finder = Finder(load_config(described, profile, overrides))
+def inputs(described, *overrides, profile="cpu", storage="nowhere", data_dir=None):
+    finder = Finder(load_config(described, profile, overrides, data_dir))
     return read_inputs(finder, checked_candidates(finder), Store(str(storage)))
 
 
@@ -199,11 +204,8 @@ def prepared(described, storage, *overrides, profile="cpu"):
     """A sweep's store, with its questions and training rows in it, and its plan."""
     (store := Store(str(storage))).create()
     found = inputs(described, *overrides, profile=profile, storage=storage)
-    planned, preflight = make_plan(found, store), Preflight(found, store, lambda text: None)
-    for arena in planned.arenas:
-        preflight.prepare_arena(arena)
-        for trial in arena.trials:
-            preflight.prepare_trial(arena, trial)
+    planned = make_plan(found, store)
+    Preflight(found, store, lambda text: None).prepare(planned, Graph(store, planned.work))
     return store, planned
 
 
@@ -217,27 +219,49 @@ def jobs(described, storage, *overrides):
     return [training.job for training in pieces(prepared(described, storage, *overrides)[1], Training)]
 
 
-def finish(store, work):
-    """Do in this process what the store lacks of some work, and of all that it needs. Returns what was done."""
-    done = []
-    for kind in sorted(dict.fromkeys(map(type, work)), key=lambda kind: kind is not Training):
-        if lacking := missing(store, (piece for piece in work if type(piece) is kind)):
-            done += finish(store, [need for piece in lacking for need in piece.needs])
-            for batch in batches(missing(store, lacking)):
-                run_batch(store, batch)
-                done += batch
-    return done
+def run(store, work):
+    """The local runner on some pieces, which must not fail. Returns those that were lacking, with their needs."""
+    graph = work if isinstance(work, Graph) else Graph(store, work)
+    lacking = list(graph.pending.values())
+    with LocalRunner(store) as runner:
+        runner.run(graph)
+    assert not any(graph.outcomes.values()), next(filter(None, graph.outcomes.values()))
+    return lacking
 
 
 def swept(described, storage, *overrides):
-    """The results of a sweep of one model and domain, run in this process, and the work that it took."""
-    store, planned = prepared(described, storage, *overrides)
-    done = []
-    while more := finish(store, wanted(store, planned).work if not done or planned.evaluation.race else []):
-        done += more
-    planned.save(store)
-    (results,) = collect(store, planned)
+    """The results of a sweep of one model and domain, with no report and no MLflow, and the work that it took."""
+    (store := Store(str(storage))).create()
+    found = inputs(described, *overrides, storage=storage)
+    policy, preflight, done = policy_of(found, store), Preflight(found, store, lambda text: None), []
+    with LocalRunner(store) as runner:
+        while graph := policy.next():
+            preflight.prepare(policy.plan, graph)
+            done += graph.pending.values()
+            runner.run(graph)
+    assert not any(policy.outcomes.values()), next(filter(None, policy.outcomes.values()))
+    policy.plan.save(store)
+    (results,) = collect(store, policy.plan)
     return results, done
+
+
+def assert_same_tables(storage, other):
+    for name in ("results", "pooled", "benchmarks", "spectra"):
+        ours, theirs = (load_results("tiny", storage=x, table=name) for x in (storage, other))
+        assert ours.schema.equals(theirs.schema) and len(ours) == len(theirs), name
+        for column in set(ours.column_names) - {"checkpoint"}:  # it names the store
+            for a, b in zip(ours[column].to_pylist(), theirs[column].to_pylist(), strict=True):
+                assert a == (pytest.approx(b, rel=1e-3, abs=1e-6) if isinstance(b, float | list) else b), (name, column)
+
+
+def spectra_with_a_bad_checkpoint(base, folder):
+    """A store, and the same weight's spectrum for two checkpoints, of which the second is gone."""
+    for name in ("lora", "oft"):
+        stock_checkpoint(base, folder / name, name)
+    described = sweep(base, folder, methods=[], checkpoints=[str(folder / "lora"), str(folder / "oft")])
+    store, planned = prepared(described | {"analysis": {"layers": [0], "modules": ["up_proj"]}}, folder / "store")
+    (folder / "oft/adapter_model.safetensors").unlink()
+    return store, *pieces(planned, Decomposition)
 
 
 def run_cli(*arguments, before="pass"):

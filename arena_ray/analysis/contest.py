@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from arena_ray.analysis.intervals import TWO_SIDED, Answers, Standings
+from arena_ray.analysis.intervals import TWO_SIDED, QuestionScores, Standings
 from arena_ray.analysis.pareto import DIGITS
-from arena_ray.analysis.rules import Look, Losses, Rules, are_task_only
+from arena_ray.analysis.rules import Losses, Rules, Rung, are_task_only
 
 NEAR_BEST = 0.95
 """The share of the best gain that a point must have, to be picked for forgetting least."""
@@ -17,21 +17,24 @@ NEAR_BEST = 0.95
 
 @dataclass(frozen=True)
 class Entrant:
-    answers: Answers
+    by_question: QuestionScores
     """NaN also where the grader failed. Such a question counts for none of the points that are being compared."""
-    answered: Look
+    answered: Rung
     alpha: float = 0.0
     """Stands for its gain where there is no target."""
     line: Hashable = None
     """Entrants that share it differ only in alpha, and lose more as that grows."""
     kl: float = 0.0
 
-    def has_answered(self, look: Look) -> bool:
-        return all(self.answered[name] >= count for name, count in look.items())
+    def has_answered(self, rung: Rung) -> bool:
+        return all(self.answered[name] >= count for name, count in rung.items())
 
     def seeds(self) -> list[Self]:
-        count = len(next(iter(self.answers.values())))
-        return [replace(self, answers={name: x[[seed]] for name, x in self.answers.items()}) for seed in range(count)]
+        count = len(next(iter(self.by_question.values())))
+        return [
+            replace(self, by_question={name: x[[seed]] for name, x in self.by_question.items()})
+            for seed in range(count)
+        ]
 
     def is_past(self, other: "Entrant") -> bool:
         return self.line is not None and self.line == other.line and self.alpha > other.alpha
@@ -43,9 +46,11 @@ class Contest:
     Entrants are named by their places. "Clearly" means wrongly at the `error_rate`.
     """
 
-    def __init__(self, rules: Rules, base: Answers, entrants: Sequence[Entrant], error_rate: float = TWO_SIDED) -> None:
+    def __init__(
+        self, rules: Rules, base: QuestionScores, entrants: Sequence[Entrant], error_rate: float = TWO_SIDED
+    ) -> None:
         self._rules, self._entrants, self._rate = rules, entrants, error_rate
-        points = [entrant.answers for entrant in entrants]
+        points = [entrant.by_question for entrant in entrants]
         self._target = Standings([*points, base], rules.target)
         changes = np.nan_to_num(self._target.scores[:-1] - self._target.scores[-1])
         self.gains = (changes if rules.target else np.array([entrant.alpha for entrant in entrants])).round(DIGITS)

@@ -16,7 +16,7 @@ from scipy.special import stdtrit
 RESAMPLES = 1000
 TWO_SIDED = 0.025
 
-Answers = Mapping[str, np.ndarray]
+QuestionScores = Mapping[str, np.ndarray]
 """One point's values by benchmark, as [seeds, questions]. A question that it has not answered is NaN."""
 
 
@@ -64,7 +64,7 @@ class Difference:
 class Standings:
     """Several points' scores on the questions that all of them have answered. Without any, the scores are NaN."""
 
-    def __init__(self, points: Sequence[Answers], terms: Sequence[Term]) -> None:
+    def __init__(self, points: Sequence[QuestionScores], terms: Sequence[Term]) -> None:
         self.scores = np.zeros(len(points)) if terms else np.full(len(points), nan)
         self.questions, self._made_up = 0, 0.0
         self._seeds = np.array([len(next(iter(point.values()))) for point in points])
@@ -128,7 +128,7 @@ def _seed_margin(scores: np.ndarray, noise: np.ndarray, error_rate: float) -> fl
     return float(-stdtrit(seeds - 1, error_rate) * np.sqrt(max(0, scores.var(ddof=1) - counted_twice) / seeds))
 
 
-def difference(a: Answers, b: Answers, terms: Sequence[Term]) -> Difference:
+def difference(a: QuestionScores, b: QuestionScores, terms: Sequence[Term]) -> Difference:
     """`a` less `b` on the questions that both have answered, with its 95% interval."""
     standings = Standings([a, b], terms)
     value, margin = float(standings.scores[0] - standings.scores[1]), float(standings.margins([1])[0, 0])
@@ -138,7 +138,9 @@ def difference(a: Answers, b: Answers, terms: Sequence[Term]) -> Difference:
     return Difference(value, max(-most, value - margin), min(most, value + margin), standings.questions)
 
 
-def resampled_changes(points: Sequence[Answers], base: Answers, terms: Sequence[Term], seed: int) -> np.ndarray:
+def resampled_changes(
+    points: Sequence[QuestionScores], base: QuestionScores, terms: Sequence[Term], seed: int
+) -> np.ndarray:
     """[points, resamples]: each one's change from the base, with every question's error times a shared normal draw."""
     draws = np.zeros((len(points), RESAMPLES // 2))
     generator = np.random.default_rng(seed)

@@ -1,7 +1,7 @@
-"""A race: look at ever more of the selection half, drop the points that are ruled out, and check the winner.
+"""A race: ask ever more of the selection half, drop the points that are ruled out, and check the winner.
 
 It is a pure function of the answers so far. It reads only the questions that it asks for, so it resumes the same, and
-it can be simulated without a model. The error rate of dropping is shared among all looks and all points.
+it can be simulated without a model. The error rate of dropping is shared among all rungs and all points.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 
 from arena_ray.analysis.contest import Contest, Entrant
 from arena_ray.analysis.intervals import difference
-from arena_ray.analysis.rules import Look, Rules, are_task_only, keeps_limits
+from arena_ray.analysis.rules import Rules, Rung, are_task_only, keeps_limits
 
 GROWTH = 1.5
 ERROR_RATE = 0.05
@@ -21,7 +21,7 @@ ERROR_RATE = 0.05
 Bar = Literal["task_only", "over_limit"]
 
 
-def looks_at(selections: Look, shard_size: int) -> list[Look]:
+def rungs_up_to(selections: Rung, shard_size: int) -> list[Rung]:
     """Whole shards, half as many again each time, up to the end of each benchmark's selection half."""
     shards = [1]
     while shards[-1] * shard_size < max(selections.values()):
@@ -33,7 +33,7 @@ def looks_at(selections: Look, shard_size: int) -> list[Look]:
 class Outcome:
     """Entrants are named by their places."""
 
-    asked: list[Look]
+    asked: list[Rung]
     """What each entrant has to answer, as far as is known now."""
     is_over: bool = False
     barred: dict[int, Bar] = field(default_factory=dict)
@@ -51,39 +51,39 @@ class Outcome:
         return self.best if self.beats_base else None
 
 
-class _AnswersMissingError(Exception):
+class _UnansweredError(Exception):
     pass
 
 
-def race(rules: Rules, looks: Sequence[Look], base: Entrant, entrants: Sequence[Entrant]) -> Outcome:
-    running = _Race(rules, looks, base, entrants)
+def race(rules: Rules, rungs: Sequence[Rung], base: Entrant, entrants: Sequence[Entrant]) -> Outcome:
+    running = _Race(rules, rungs, base, entrants)
     try:
         while (outcome := running.run()) is None:
             pass
-    except _AnswersMissingError:
+    except _UnansweredError:
         return Outcome(running.asked, barred=running.barred)
     return outcome
 
 
 class _Race:
-    def __init__(self, rules: Rules, looks: Sequence[Look], base: Entrant, entrants: Sequence[Entrant]) -> None:
-        self._rules, self._looks, self._base, self._entrants = rules, looks, base, entrants
-        self._every = {name: values.shape[1] for name, values in base.answers.items()}
-        self._rate = ERROR_RATE / (len(looks) * max(2, len(entrants)))
-        self.asked, self.barred = [looks[0]] * len(entrants), dict[int, Bar]()
+    def __init__(self, rules: Rules, rungs: Sequence[Rung], base: Entrant, entrants: Sequence[Entrant]) -> None:
+        self._rules, self._rungs, self._base, self._entrants = rules, rungs, base, entrants
+        self._every = {name: values.shape[1] for name, values in base.by_question.items()}
+        self._rate = ERROR_RATE / (len(rungs) * max(2, len(entrants)))
+        self.asked, self.barred = [rungs[0]] * len(entrants), dict[int, Bar]()
         self._checked: dict[int, int | None] = {}
 
     def run(self) -> Outcome | None:
         """None if it must be run again, as a point that ruled others out is no longer eligible."""
         alive = [place for place in range(len(self._entrants)) if place not in self.barred]
         leaders = set[int]()
-        for look in self._looks[:-1]:
-            contest = self._contest(alive, look)
+        for rung in self._rungs[:-1]:
+            contest = self._contest(alive, rung)
             if eligible := contest.eligible():
                 leaders |= {alive[contest.gains_most(eligible)], alive[contest.best(eligible)]}
                 alive = [alive[number] for number in np.flatnonzero(~contest.ruled_out(eligible))]
             alive = [place for place in alive if place not in self.barred]
-        contest = self._contest(alive, self._looks[-1])
+        contest = self._contest(alive, self._rungs[-1])
         for number in np.flatnonzero(contest.over_limit):
             self.barred.setdefault(alive[number], "over_limit")
         while leaders.isdisjoint(self.barred):
@@ -99,19 +99,21 @@ class _Race:
 
     def _beats_base(self, place: int, seed: int) -> bool:
         """It is tested once, on questions that had no part in the choice."""
-        exported, test_half = self._entrants[place].seeds()[seed], self._rules.after(self._looks[-1])
-        return not self._rules.target or difference(exported.answers, self._base.answers, test_half.target).low > 0
+        exported, test_half = self._entrants[place].seeds()[seed], self._rules.after(self._rungs[-1])
+        return (
+            not self._rules.target or difference(exported.by_question, self._base.by_question, test_half.target).low > 0
+        )
 
-    def _ask(self, places: Sequence[int], look: Look) -> None:
+    def _ask(self, places: Sequence[int], rung: Rung) -> None:
         for place in places:
-            self.asked[place] = {name: max(count, self.asked[place][name]) for name, count in look.items()}
-        if not (self._base.has_answered(self._every) and all(self._entrants[x].has_answered(look) for x in places)):
-            raise _AnswersMissingError
+            self.asked[place] = {name: max(count, self.asked[place][name]) for name, count in rung.items()}
+        if not (self._base.has_answered(self._every) and all(self._entrants[x].has_answered(rung) for x in places)):
+            raise _UnansweredError
 
-    def _contest(self, places: Sequence[int], look: Look) -> Contest:
-        self._ask(places, look)
+    def _contest(self, places: Sequence[int], rung: Rung) -> Contest:
+        self._ask(places, rung)
         contest = Contest(
-            self._rules.on_first(look), self._base.answers, [self._entrants[x] for x in places], self._rate
+            self._rules.on_first(rung), self._base.by_question, [self._entrants[x] for x in places], self._rate
         )
         for number, place in enumerate(places):
             if contest.task_only[number] or contest.clearly_over_limit[number]:
@@ -122,11 +124,11 @@ class _Race:
         """The best of its seeds that pass. If none does, it is barred, and for a limit so are its larger alphas."""
         if place in self._checked:
             return self._checked[place]
-        rules, base, selection, entrant = self._rules, self._base.answers, self._looks[-1], self._entrants[place]
+        rules, base, selection, entrant = self._rules, self._base.by_question, self._rungs[-1], self._entrants[place]
         seeds = entrant.seeds()
-        is_task_only = are_task_only(rules, base, [seed.answers for seed in seeds])
+        is_task_only = are_task_only(rules, base, [seed.by_question for seed in seeds])
         sound = [number for number in range(len(seeds)) if not is_task_only[number]]
-        passing = [number for number in sound if keeps_limits(rules, selection, base, seeds[number].answers)]
+        passing = [number for number in sound if keeps_limits(rules, selection, base, seeds[number].by_question)]
         if not sound:
             self.barred[place] = "task_only"
         elif not passing:

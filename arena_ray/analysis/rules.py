@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from arena_ray.analysis.intervals import TWO_SIDED, Answers, Standings, Term, standard_error
+from arena_ray.analysis.intervals import TWO_SIDED, QuestionScores, Standings, Term, standard_error
 from arena_ray.analysis.pareto import DIGITS
 
 TOLERATED_LOSS = 0.2
@@ -17,7 +17,7 @@ RESOLVING_ERRORS = 4.6
 CHURN = 0.05
 """The share of questions whose verdict is assumed to flip either way, beside those that make up the loss."""
 
-Look = Mapping[str, int]
+Rung = Mapping[str, int]
 """How many of each benchmark's first questions are meant."""
 
 
@@ -42,11 +42,11 @@ class Rules:
     only_task: bool = False
     tolerance: float = 1.0
 
-    def on_first(self, look: Look) -> Self:
-        return self._narrowed(lambda term: term.between(0, look[term.name]))
+    def on_first(self, rung: Rung) -> Self:
+        return self._narrowed(lambda term: term.between(0, rung[term.name]))
 
-    def after(self, look: Look) -> Self:
-        return self._narrowed(lambda term: term.between(look[term.name]))
+    def after(self, rung: Rung) -> Self:
+        return self._narrowed(lambda term: term.between(rung[term.name]))
 
     def _narrowed(self, narrow: Callable[[Term], Term]) -> Self:
         def each(terms: Sequence[Term]) -> list[Term]:
@@ -60,7 +60,7 @@ class Rules:
 class Losses:
     """What some points lose against the base on each of some benchmarks. Arrays are [points, benchmarks]."""
 
-    def __init__(self, terms: Sequence[Term], base: Answers, points: Sequence[Answers]) -> None:
+    def __init__(self, terms: Sequence[Term], base: QuestionScores, points: Sequence[QuestionScores]) -> None:
         self._standings, self._count = [Standings([*points, base], [term]) for term in terms], len(points)
         self.of_base = np.array([standings.scores[-1] for standings in self._standings])
         self.values = np.nan_to_num(self.of_base - self._stacked([x.scores for x in self._standings])).round(DIGITS)
@@ -89,7 +89,9 @@ class Losses:
         return (losses + np.sqrt(variances)).max(1, initial=0) / max(1, self.values.shape[1])
 
 
-def breaches(rules: Rules, base: Answers, points: Sequence[Answers], error_rate: float = TWO_SIDED) -> np.ndarray:
+def breaches(
+    rules: Rules, base: QuestionScores, points: Sequence[QuestionScores], error_rate: float = TWO_SIDED
+) -> np.ndarray:
     """[points, general and then behaviour benchmarks]: where a point is shown to be task-only.
 
     That is where it clearly loses over a fifth of the base's score, or clearly breaks more replies than the base.
@@ -99,12 +101,14 @@ def breaches(rules: Rules, base: Answers, points: Sequence[Answers], error_rate:
     return losses.values - losses.margins(error_rate) > tolerated
 
 
-def are_task_only(rules: Rules, base: Answers, points: Sequence[Answers], error_rate: float = TWO_SIDED) -> np.ndarray:
+def are_task_only(
+    rules: Rules, base: QuestionScores, points: Sequence[QuestionScores], error_rate: float = TWO_SIDED
+) -> np.ndarray:
     """Those that are barred for it. Where only the task counts, none is."""
     return np.asarray(breaches(rules, base, points, error_rate).any(1) & (not rules.only_task))
 
 
-def keeps_limits(rules: Rules, selection: Look, base: Answers, point: Answers) -> bool:
+def keeps_limits(rules: Rules, selection: Rung, base: QuestionScores, point: QuestionScores) -> bool:
     """On all questions, and also as measured on the test half alone."""
     for limit, on_test_half in zip(rules.limits, rules.after(selection).limits, strict=True):
         losses = Losses(limit.terms, base, [point])

@@ -13,7 +13,7 @@ from arena_ray.errors import InputError
 from arena_ray.methods import METHODS, Full, Method, code_of, identify, method_class
 from arena_ray.methods.adapter import ADAPTER_CONFIG
 from arena_ray.models.chat import Chat
-from arena_ray.models.source import Source, matching, read_json
+from arena_ray.models.source import Source, read_json
 from arena_ray.models.weights import Weights
 from arena_ray.store.files import check_format, require_intact
 from arena_ray.store.keys import key_of
@@ -94,6 +94,10 @@ class Checkpoint:
             raise InputError(f"{self.source.location} cannot be trained further, because it changed the vocabulary")
         return self.method if self.manifest else self.method.as_in(self.source, base)
 
+    def has_weights(self) -> bool:
+        """Whether its own and its base's are on this node already."""
+        return self.source.has_weights() and self.base.has_weights()
+
     def verify(self) -> None:
         """Refuse a checkpoint that is damaged, that cannot be read exactly, or that was not made from this base."""
         require_intact(self.source.folder())
@@ -153,5 +157,6 @@ class Checkpoint:
 
     def chat(self) -> Chat:
         """The checkpoint's own tokenizer, template and stop tokens, or the base's if it brings none."""
-        has_tokenizer = matching(self.source.folder(weights=False), ("tokenizer.*", "vocab.*"))
-        return Chat(self.source if has_tokenizer else self.base, self.base, **self.manifest.get("chat", {}))
+        return Chat(
+            self.source if self.source.has_tokenizer() else self.base, self.base, **self.manifest.get("chat", {})
+        )

@@ -1,4 +1,4 @@
-"""The work that waits for engines, and how it is cut into parcels that fill an engine and leave none idle."""
+"""The work that waits for engines, and how it is cut into batches that fill an engine and leave none idle."""
 
 import asyncio
 import math
@@ -7,13 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from arena_ray.work.work import PointWork
+from arena_ray.work.work import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS, PointWork
 
-GPU_PARCEL = 2**23
-CPU_PARCEL = 2**16
-"""The most tokens of replies in a parcel. Each is some minutes' work, which is what a lost engine costs."""
 SPLITS = 16
-"""A parcel is not cut finer than this share of the largest, as it would leave its engine half empty."""
+"""A batch is not cut finer than this share of the largest, as it would leave its engine half empty."""
 
 
 @dataclass(eq=False)
@@ -27,7 +24,7 @@ class Order:
 
     def whole(self) -> "Part":
         division = self.work.division
-        return Part(self, range(division.questions if division else 0))
+        return Part(self, range(division[0] if division else 0))
 
     @property
     def is_answered(self) -> bool:
@@ -46,7 +43,7 @@ class Backlog:
     """Of one kind of engine."""
 
     def __init__(self, on_gpu: bool) -> None:
-        self._most = GPU_PARCEL if on_gpu else CPU_PARCEL
+        self._most = GPU_BATCH_TOKENS if on_gpu else CPU_BATCH_TOKENS
         self._least = self._most // SPLITS
         self._by_point: dict[str, list[Part]] = {}
         self._begun: set[str] = set()
@@ -57,7 +54,7 @@ class Backlog:
 
     def _size(self, part: Part) -> int:
         division = part.order.work.division
-        return len(part.questions) * division.tokens_each if division else self._least
+        return len(part.questions) * division[1] if division else self._least
 
     def add(self, part: Part) -> None:
         self._by_point.setdefault(part.order.work.point, []).append(part)
@@ -80,7 +77,7 @@ class Backlog:
         return parts
 
     def take(self, held: str | None, engines: int) -> list[Part]:
-        """A parcel of one point, and at most a fair share of the backlog among so many engines.
+        """A batch of one point, and at most a fair share of the backlog among so many engines.
 
         The point that the engine holds comes first, and then one that no other engine has begun on.
         """
@@ -88,27 +85,27 @@ class Backlog:
         point = held if held in self._by_point else next(untouched, next(iter(self._by_point)))
         self._begun.add(point)
         room = min(self._most, max(self._least, self._tokens // engines))
-        parcel, rest = _fill(self._by_point[point], room)
-        self._tokens -= sum(map(self._size, parcel))
+        batch, rest = _fill(self._by_point[point], room)
+        self._tokens -= sum(map(self._size, batch))
         self._by_point[point] = rest
         if not rest:
             del self._by_point[point]
-        return parcel
+        return batch
 
 
 def _fill(parts: list[Part], room: int) -> tuple[list[Part], list[Part]]:
     """The first part and what can join it, up to `room` tokens; and the rest."""
-    if (first := parts[0].order.work.division) is None:
+    if parts[0].order.work.division is None:
         return parts[:1], parts[1:]
-    parcel, rest = [], []
+    batch, rest = [], []
     for part in parts:
         division = part.order.work.division
-        if room <= 0 or division is None or division.joins != first.joins:
+        if room <= 0 or division is None:
             rest.append(part)
             continue
-        count = math.ceil(room / division.tokens_each)
-        parcel.append(replace(part, questions=part.questions[:count]))
-        room -= len(parcel[-1].questions) * division.tokens_each
+        count = math.ceil(room / division[1])
+        batch.append(replace(part, questions=part.questions[:count]))
+        room -= len(batch[-1].questions) * division[1]
         if part.questions[count:]:
             rest.append(replace(part, questions=part.questions[count:]))
-    return parcel, rest
+    return batch, rest

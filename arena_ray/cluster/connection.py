@@ -10,7 +10,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
+
 from arena_ray import plugins
+from arena_ray.cluster.reaper import reaping
 from arena_ray.errors import ArenaError, cause
 
 EVERYWHERE = {
@@ -107,7 +110,9 @@ def _start_private(stack: ExitStack, workers: dict[str, str]) -> None:
     stack.enter_context(environment({"RAY_AUTH_TOKEN_PATH": token}))
     with environment({"HOME": rays_home}):
         workers = workers | {"HOME": users_home}  # caches and credentials stay where they are
+        others = set(psutil.Process().children(recursive=True))
         _init(stack, workers, address="local", num_cpus=cpus, include_dashboard=False)
+    stack.enter_context(reaping(others))
 
 
 def _short_temporary_folder(stack: ExitStack) -> str:

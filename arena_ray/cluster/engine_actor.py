@@ -22,10 +22,10 @@ class EngineActor:
         with starting(self._store):
             self._tools = self._stack.enter_context(work.tools(self._store))
 
-    def serve(self, parcel: Sequence[tuple[PointWork[Any], range]]) -> list[pa.Table]:
+    def serve(self, batch: Sequence[tuple[PointWork[Any], range]]) -> list[pa.Table]:
         """Work that is done whole stores its own result. Of parts, the tables are returned."""
-        first, _ = parcel[0]
+        first, _ = batch[0]
         if first.division:
-            return first.run_parts(self._store, self._tools, parcel)
+            return first.run_parts(self._store, self._tools, batch)
         first.run(self._store, self._tools)
         return []

@@ -21,7 +21,7 @@ from arena_ray.cluster.ray_internals import declare_in_use, node_of
 from arena_ray.cluster.waiting import announcing
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
-from arena_ray.events import Answered, Note
+from arena_ray.events import Done, Failed, Note
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT
 from arena_ray.work.work import PointWork, Work
@@ -43,8 +43,7 @@ class EnginePool:
         self._placed: set[Any] = set()
         self._bad_nodes, self._failed_starts = BadNodes(slot), Counter[Hashable]()
         self._say = lambda text: events.put(Note(f"scoring {text}"))
-        self._expects_more = False
-        self._running: dict[str, asyncio.Task[None]] = {}
+        self._keeps_engines = False
 
     async def keep_announcing(self) -> None:
         """Say when work waits and no engine has a slot, for as long as the pool lives."""
@@ -65,35 +64,30 @@ class EnginePool:
         self._most = engines
         self._scale()
 
-    async def expect_more(self) -> None:
-        """From now on nothing else needs the slots, so an idle engine waits for the next round of a race."""
-        self._expects_more = True
+    async def keep_engines(self, keeps: bool) -> None:
+        """While nothing else needs the slots, an idle engine waits for the next round of a race."""
+        self._keeps_engines = keeps
 
-    async def finish(self, work: Sequence[Work[Any]]) -> str | None:
-        """Do what the store lacks of some gradings, and the generations that they need. Returns a failure's cause."""
-        errors = [error for error in await asyncio.gather(*map(self._once, work), return_exceptions=True) if error]
-        return root_cause(errors[0]) if errors else None
-
-    def _once(self, work: Work[Any]) -> asyncio.Task[None]:
-        name = work.name
-        if name not in self._running:
-            self._running[name] = asyncio.create_task(self._do(work))
-            self._running[name].add_done_callback(lambda _: self._running.pop(name))
-        return self._running[name]
+    async def run(self, work: Sequence[Work[Any]]) -> None:
+        """Each piece has what it needs. Its end is told as an event."""
+        await asyncio.gather(*map(self._do, work))
 
     async def _do(self, work: Work[Any]) -> None:
-        if not await asyncio.to_thread(work.is_done, self._store):
-            if isinstance(work, PointWork):
+        try:
+            if await asyncio.to_thread(work.is_done, self._store):
+                pass
+            elif isinstance(work, PointWork):
                 await self._on_engines(work)
             else:
-                await asyncio.gather(*map(self._once, work.needs))
                 await asyncio.wrap_future(self._gradings.submit(work.run, self._store, self._graders))
-        if work.runs_on == "graders":
-            await self._events.put_async(Answered(work.name))
+        except Exception as error:
+            await self._events.put_async(Failed(work.name, root_cause(error)))
+        else:
+            await self._events.put_async(Done(work.name))
 
     async def _on_engines(self, work: PointWork[Any]) -> None:
         order = Order(work, asyncio.get_running_loop().create_future())
-        self._backlogs[work.batch].add(order.whole())
+        self._backlogs[work.tools_key].add(order.whole())
         self._scale()
         await order.done
         if order.tables:
@@ -144,32 +138,32 @@ class EnginePool:
         return None
 
     async def _serve(self, actor: Any, backlog: Backlog) -> None:
-        """Until no work is left or the engine fails. A lost engine's parcel is served again."""
+        """Until no work is left or the engine fails. A lost engine's batch is served again."""
         held = None
         while await self._has_work(backlog):
-            parcel = backlog.take(held, len(self._placed))
-            if not (parcel := [part for part in parcel if not part.order.done.done()]):  # another part of it failed
+            batch = backlog.take(held, len(self._placed))
+            if not (batch := [part for part in batch if not part.order.done.done()]):  # another part of it failed
                 continue
-            held = parcel[0].order.work.point
+            held = batch[0].order.work.point
             try:
-                tables = await actor.serve.remote([(part.order.work, part.questions) for part in parcel])
+                tables = await actor.serve.remote([(part.order.work, part.questions) for part in batch])
             except RayError as error:
-                for part in (replace(part, attempts=part.attempts + 1) for part in parcel):
+                for part in (replace(part, attempts=part.attempts + 1) for part in batch):
                     if isinstance(error, RayTaskError) or part.attempts == ATTEMPTS:
                         _fail([part], f"the engine failed: {root_cause(error)}")
                     else:
                         backlog.add(part)
                 return
-            for part, table in zip(parcel, tables, strict=False):
+            for part, table in zip(batch, tables, strict=False):
                 part.order.tables[part.questions] = table
-            for order in (part.order for part in parcel):
+            for order in (part.order for part in batch):
                 if order.is_answered and not order.done.done():
                     order.done.set_result(None)
 
     async def _has_work(self, backlog: Backlog) -> bool:
         if not backlog:
             await asyncio.sleep(LINGER_SECONDS)
-        while self._expects_more and not any(self._backlogs.values()):
+        while self._keeps_engines and not any(self._backlogs.values()):
             await asyncio.sleep(0.05)
         return bool(backlog)
 

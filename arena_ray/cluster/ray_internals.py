@@ -100,6 +100,13 @@ def wrapped_by_train(error: BaseException) -> BaseException | None:
     return getattr(error, "_base_exc", None)
 
 
+def keep_credentials_out_of_tune() -> None:
+    """Tune copies AWS's keys into a runtime environment, which shows in a starting worker's command line."""
+    from ray.tune.execution.class_cache import ENV_VARS_TO_PROPAGATE
+
+    ENV_VARS_TO_PROPAGATE.difference_update([name for name in ENV_VARS_TO_PROPAGATE if name.startswith("AWS_")])
+
+
 def usable_cpus() -> int:
     """The machine's cores, or a container's."""
     from ray._private.utils import get_num_cpus

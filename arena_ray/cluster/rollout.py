@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from actors.engine import Completion, Request
 from arena_ray.cluster.capacity import on_this_node
 from arena_ray.models.allocator import keep_freed_memory
-from arena_ray.training.rollout import AdapterParcel, SamplerLostError
+from arena_ray.training.rollout import AdapterTensors, SamplerLostError
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.rollout_engine import RolloutEngine
 
@@ -63,8 +63,8 @@ class RolloutActor:
         with _noticing_loss():
             return ray.get(getattr(self._actor, method).remote(*arguments))
 
-    def load_adapter(self, parcel: AdapterParcel, version: str) -> float:
-        return self._call("load_adapter", parcel, version)
+    def load_adapter(self, live: AdapterTensors, version: str) -> float:
+        return self._call("load_adapter", live, version)
 
     def begin_load(self) -> None:
         self._call("begin_load")

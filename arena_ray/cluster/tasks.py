@@ -1,6 +1,8 @@
 """Work that runs as Ray tasks, in batches that share their tools."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import ray
@@ -11,45 +13,48 @@ from arena_ray.cluster.bad_nodes import BadNodes, NodeError, starting
 from arena_ray.cluster.capacity import Slot
 from arena_ray.cluster.failures import root_error
 from arena_ray.errors import cause
+from arena_ray.events import Done, Failed
 from arena_ray.store.files import Store
-from arena_ray.work.work import Work, batches, missing, run_batch
+from arena_ray.work.work import Work
 
-Batch = Sequence[Work[Any]]
+CPU_TASK_PIECES = 8
 
 
-def _run(threads: int, store: Store, group: Sequence[Batch]) -> None:
+def _run(threads: int, store: Store, work: Sequence[Work[Any]]) -> None:
     with starting(store):  # a task is short, so whatever its failure, it is worth a try on another node
         torch.set_num_threads(threads)
-        for batch in group:
-            run_batch(store, batch)
+        for _, (first, *others) in groupby((x for x in work if not x.is_done(store)), lambda piece: piece.tools_key):
+            with first.tools(store) as tools:
+                for piece in (first, *others):
+                    piece.run(store, tools)
 
 
-def run_tasks(store: Store, slot: Slot, work: Iterable[Work[Any]]) -> Iterator[tuple[Batch, str]]:
-    """Yield each batch that fails, with the cause.
+def run_tasks(store: Store, slot: Slot, work: Iterable[Work[Any]]) -> Iterator[Done | Failed]:
+    """Ray starts a new process for every task that takes a GPU, so there each slot gets one long task."""
+    task, bad_nodes, by_tools = ray.remote(**slot.options())(_run), BadNodes(slot), defaultdict(list)
+    waiting: dict[ray.ObjectRef, Sequence[Work[Any]]] = {}
 
-    Ray starts a new process for every task that takes a GPU, so there each slot gets one task with many batches.
-    """
-    task, bad_nodes = ray.remote(**slot.options())(_run), BadNodes(slot)
-    waiting: dict[ray.ObjectRef, Sequence[Batch]] = {}
+    def start(pieces: Sequence[Work[Any]]) -> None:
+        waiting[task.options(label_selector=bad_nodes.selector()).remote(slot.threads, store, pieces)] = pieces
 
-    def start(group: Sequence[Batch]) -> None:
-        waiting[task.options(label_selector=bad_nodes.selector()).remote(slot.threads, store, group)] = group
-
-    every = batches(work)
-    count = min(len(every), max(1, bad_nodes.slots_elsewhere())) if slot.gpus else len(every)
-    for first in range(count):
-        start(every[first::count])
+    for piece in work:
+        by_tools[piece.tools_key].append(piece)
+    for group in by_tools.values() if not slot.gpus else [[piece for x in by_tools.values() for piece in x]]:
+        size = -(-len(group) // max(1, bad_nodes.slots_elsewhere())) if slot.gpus else CPU_TASK_PIECES
+        for first in range(0, len(group), size):
+            start(group[first : first + size])
     while waiting:
         (done,), _ = ray.wait(list(waiting))
-        group = waiting.pop(done)
+        pieces = waiting.pop(done)
         try:
             ray.get(done)
+            yield from (Done(piece.name) for piece in pieces)
         except RayError as failure:
             error = root_error(failure)
-            if len(group) > 1:  # one at a time, to learn which of them fails
-                for batch in filter(None, (missing(store, batch) for batch in group)):
-                    start([batch])
+            if len(pieces) > 1:  # in halves, to learn which of them fails
+                start(pieces[: len(pieces) // 2])
+                start(pieces[len(pieces) // 2 :])
             elif isinstance(error, NodeError) and bad_nodes.add(error.node):
-                start(group)
+                start(pieces)
             else:
-                yield group[0], cause(error)
+                yield Failed(pieces[0].name, cause(error))

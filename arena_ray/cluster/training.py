@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -50,7 +49,7 @@ def fit(training: Training, slot: Slot, resources: Resources, on_step: OnStep, s
     with announcing(partial(training_waits, slot, fewest(workers)), f"{fewest(workers)} x ({slot})", say):
         while not job.is_done():
             try:
-                work = partial(_on_worker, replace(training, job=job), resources.zero, on_step)
+                work = partial(_on_worker, training, resources.zero, on_step)
                 return run_on_workers(work, job.store, slot, workers, bad_nodes.selector())
             except TrainingFailedError as failure:
                 error = root_error(failure)
@@ -59,8 +58,8 @@ def fit(training: Training, slot: Slot, resources: Resources, on_step: OnStep, s
                 if isinstance(workers, tuple):  # Ray Train would still count the bad node's slots
                     workers = workers[0], min(workers[1], bad_nodes.slots_elsewhere())
             elif isinstance(error, torch.OutOfMemoryError) and not shrunk:
-                job, shrunk = replace(job, settings=job.settings.with_smaller_passes()), True
-                say(f"ran out of memory, and goes on with passes of {job.settings.micro_batch_tokens} tokens")
+                (training, words), shrunk = training.with_smaller_passes(), True
+                say(words)
             elif _may_pass(error, workers) and (restarts := restarts + 1) <= RESTARTS:
                 say(f"restarts after {cause(error)}")
             elif not job.is_done():

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.cluster.connection import connect
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError, InputError
 from arena_ray.models.layout import ModelLayout
 from arena_ray.report import spectra
 from arena_ray.report.drawing import chart_files
 from arena_ray.report.terminal import Terminal
+from arena_ray.runners import choose_runner, started
 from arena_ray.scoring.rows import Labels, SpectrumRow
 from arena_ray.store.columns import to_table
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.work.decompose import Decomposition, read_spectra
+from arena_ray.work.graph import Graph
 from arena_ray.work.train import KeyedCheckpoint
-from arena_ray.work.work import missing
 
 
 def run(
@@ -38,9 +38,13 @@ def run(
     store.create()
     with Terminal() as terminal:
         terminal.divert(store.local_folder() / "analyze.log")
-        if lacking := missing(store, (piece for pieces in work.values() for piece in pieces)):
-            terminal.say(f"taking the spectra of {len({piece.batch for piece in lacking})} weights")
-            _compute(store, lacking, gpu)
+        if graph := Graph(store, (piece for pieces in work.values() for piece in pieces)):
+            terminal.say(f"taking {len(graph.pending)} spectra")
+            with started(choose_runner(None, Resources(gpu=gpu)), store, Resources(gpu=gpu)) as runner:
+                runner.run(graph)
+        for name, failure in graph.outcomes.items():
+            if failure:
+                raise ArenaError(f"{Path(name).stem}: {failure}")
         rows = [row for name, pieces in work.items() for piece in pieces for row in _rows(store, name, piece)]
         if not rows:
             raise InputError("the checkpoints changed none of the chosen modules")
@@ -58,16 +62,6 @@ def _decompositions(checkpoint: Checkpoint, layers: list[int] | None, kinds: lis
     digest, layout = checkpoint.base.digest(), ModelLayout.of_config(checkpoint.base.config()).require_supported()
     keyed = KeyedCheckpoint(key_of(digest, checkpoint.digest()), checkpoint)
     return [Decomposition(keyed, digest, module) for module in layout.select(layers, kinds)]
-
-
-def _compute(store: Store, work: Sequence[Decomposition], gpu: bool) -> None:
-    with connect():
-        from arena_ray.cluster.capacity import find_slot
-        from arena_ray.cluster.tasks import run_tasks
-
-        slot, _ = find_slot(Resources(gpu=gpu), 1)
-        for batch, failure in run_tasks(store, slot, work):
-            raise ArenaError(f"{Path(batch[0].name).stem}: {failure}")
 
 
 def _rows(store: Store, name: str, work: Decomposition) -> list[SpectrumRow]:

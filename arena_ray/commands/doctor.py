@@ -12,10 +12,10 @@ from arena_ray.doctor.checkup import ENGINE, SHARE_MODEL, STEP, Checkup
 from arena_ray.doctor.finding import Finding, failed
 from arena_ray.errors import InputError
 from arena_ray.planning.finder import Finder
-from arena_ray.planning.rates import Rates
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
 from arena_ray.versions import versions
+from arena_ray.work.cost import Rates
 from arena_ray.work.rollout_engine import RolloutEngine
 
 HERE = "this machine"

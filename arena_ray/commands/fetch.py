@@ -19,9 +19,9 @@ def run(config: Config) -> None:
     anchors = [x.anchor for x in trials] + [repair.anchor for repair in repairs]
     taught = [anchor.data for anchor in anchors if anchor] + [repair.prompts for repair in repairs]
     tasks += map(finder.task, {repr(data): data for data in taught if data}.values())
-    checkpoints = finder.outside()
-    outside = [*(x.path for x in checkpoints), *({getattr(x.train, "start", None) for x in trials} - {"sft"})]
-    names = [*(x.model for x in subjects), sweep.chat.tokenizer, *outside, *(x.base for x in checkpoints)]
+    checkpoints = finder.external()
+    external = [*(x.path for x in checkpoints), *(x.start_path for x in trials)]
+    names = [*(x.model for x in subjects), sweep.chat.tokenizer, *external, *(x.base for x in checkpoints)]
     names += [named_base(finder.source(x.path).folder(weights=False)) for x in checkpoints if not x.base]
     for name in dict.fromkeys(name for name in names if name and "://" not in name):
         if (source := finder.source(name)).commit:

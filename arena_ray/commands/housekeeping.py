@@ -8,29 +8,36 @@ from rich.filesize import decimal
 from arena_ray.errors import InputError
 from arena_ray.report.database import bin_experiments
 from arena_ray.report.formats import Table
+from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.report.summaries import experiment_of
-from arena_ray.report.tally import Heartbeat
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
-from arena_ray.store.usage import KINDS, Usage, is_starting
+from arena_ray.store.usage import KINDS, Usage, is_starting, stored_plan
 
 
 def list_sweeps(store: Store) -> None:
     usage, terminal, rows = Usage(store), Terminal(), []
     for sweep in filter(usage.of, usage.claims):
-        plan = store.read_json(f"sweeps/{sweep}/sweep.json") or {"arenas": []}
+        plan = stored_plan(store, sweep) or {"arenas": []}
         trials = [trial for arena in plan["arenas"] for trial in arena["trials"]]
         counts = len(trials), sum(len(trial["points"]) for trial in trials)
         sizes = (decimal(usage.bytes_of(files)) for files in (usage.of(sweep), usage.only_of(sweep)))
-        rows.append([sweep, _state(store, sweep, bool(plan.get("errors"))), *map(str, counts), *sizes])
+        state = "damaged" if usage.claims[sweep].is_damaged else _state(store, sweep, bool(plan.get("errors")))
+        rows.append([sweep, state, *map(str, counts), *sizes])
     if rows:
         header = ["sweep", "state", "trials", "points", "disk", "of that, its own"]
         note = "Sweeps share files. `arena-ray clean SWEEP` frees those that only that sweep uses."
         terminal.table(Table("sweeps", "Sweeps", header, rows, note))
     else:
         terminal.say(f"{store.uri} holds no sweep")
-    if unused := usage.unused():
+    if unused := _unused(store, usage):
         terminal.say(f"{decimal(usage.bytes_of(unused))} belong to no sweep; `arena-ray clean` frees them")
+
+
+def _unused(store: Store, usage: Usage) -> set[str]:
+    """Ray's own files name no sweep, so they stay while any is running."""
+    is_idle = all(_state(store, sweep) not in ("starting", "running") for sweep in usage.claims)
+    return {file for file in usage.unused() if is_idle or not file.startswith("ray/")}
 
 
 def _state(store: Store, sweep: str, has_errors: bool = False) -> str:
@@ -66,7 +73,10 @@ def _to_delete(store: Store, sweep: str | None) -> tuple[Usage, set[str]]:
         raise InputError(f"{store.uri} is not a store: it has no store.json")
     usage = Usage(store)
     if sweep is None:
-        return usage, usage.unused()
+        for name in (name for name, claim in usage.claims.items() if claim.is_damaged):
+            advice = f"run it again, or delete it with `arena-ray clean {name}`"
+            raise InputError(f"the plan of {name} is missing or damaged, so what it uses is unknown: {advice}")
+        return usage, _unused(store, usage)
     if sweep not in usage.claims:
         raise store.unknown_sweep(sweep)
     if _state(store, sweep) in ("starting", "running"):

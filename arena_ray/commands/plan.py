@@ -1,38 +1,50 @@
 """`arena-ray plan`."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 
 from arena_ray.config.loading import Config
 from arena_ray.config.schema import Subject
-from arena_ray.planning.estimate import Cost, estimate
+from arena_ray.models.questions import MARKS
 from arena_ray.planning.finder import Finder
-from arena_ray.planning.reading import MARKS, Reading
+from arena_ray.planning.outline import Totals
+from arena_ray.planning.reading import Reading
+from arena_ray.policies.estimate import estimate
 from arena_ray.report.formats import Table
+from arena_ray.report.heartbeat import duration
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
 
 MAX_ROWS = 100
 
-_COLUMNS = {
-    "trainable_params": ("parameters", 1, ",.0f"),
-    "points": ("points", 1, ",.0f"),
-    "stored_points": ("stored", 1, ",.0f"),
-    "memory_per_gpu_bytes": ("GiB a GPU", 2**30, ",.1f"),
-    "train_tokens": ("M tokens trained", 1e6, ",.2f"),
-    "generated_tokens": ("M generated", 1e6, ",.2f"),
-    "disk_bytes": ("GiB disk", 2**30, ",.2f"),
-    "gpu_hours": ("GPU-hours", 1, ",.1f"),
-    "gpu_hours_left": ("still to run", 1, ",.1f"),
+Columns = dict[str, tuple[str, Callable[[float], str]]]
+
+_COLUMNS: Columns = {
+    "trainable_params": ("parameters", "{:,}".format),
+    "lr": ("rate", "{:g}".format),
+    "steps": ("steps", "{:,}".format),
+    "batch_size": ("batch", "{:,}".format),
+    "points": ("points", "{:,.0f}".format),
+    "stored_points": ("stored", "{:,.0f}".format),
+    "train_tokens": ("M tokens trained", lambda tokens: f"{tokens / 1e6:,.2f}"),
+    "generated_tokens": ("M generated", lambda tokens: f"{tokens / 1e6:,.2f}"),
+    "disk_bytes": ("GiB disk", lambda size: f"{size / 2**30:,.2f}"),
+}
+_OF_GPUS: Columns = {
+    "memory_per_gpu_bytes": ("GiB a GPU", lambda size: f"{size / 2**30:,.1f}"),
+    "gpu_hours": ("GPU-hours", "{:,.1f}".format),
+    "gpu_hours_left": ("still to run", "{:,.1f}".format),
+}
+_OF_THIS_MACHINE: Columns = {
+    "gpu_hours": ("time here", lambda hours: duration(3600 * hours)),
+    "gpu_hours_left": ("still to run", lambda hours: duration(3600 * hours) if hours else "none"),
 }
 
 
-def _cells(cost: Cost) -> list[str]:
-    figures = vars(cost)
-    return [
-        "" if key not in figures else "?" if figures[key] is None else format(figures[key] / unit, form)
-        for key, (_, unit, form) in _COLUMNS.items()
-    ]
+def _cells(totals: Totals, columns: Columns) -> list[str]:
+    figures = vars(totals)
+    return ["" if figures.get(key) is None else spell(figures[key]) for key, (_, spell) in columns.items()]
 
 
 def _show_data(terminal: Terminal, readings: list[Reading]) -> None:
@@ -62,13 +74,16 @@ def run(config: Config, store: Store, as_json: bool) -> None:
     if as_json:
         return print(json.dumps(asdict(found)))
     trials, terminal = found.trials, Terminal()
+    columns = _COLUMNS | (_OF_GPUS if config.sweep.resources.gpu else _OF_THIS_MACHINE)
     axes = [key for key in Subject.model_fields if len({getattr(trial, key) for trial in trials}) > 1]
-    rows = [[" ".join([*(str(getattr(x, key)) for key in axes), x.label]), *_cells(x)] for x in trials[:MAX_ROWS]]
-    rows.append([f"all {len(trials)} trials", *_cells(found.totals)])
+    rows = [
+        [" ".join([*(str(getattr(x, key)) for key in axes), x.label]), *_cells(x, columns)] for x in trials[:MAX_ROWS]
+    ]
+    rows.append(["in all, with the base", *_cells(found.totals, columns)])
     terminal.say(f"profile {config.profile}: sweep {config.sweep.name}, in {store.uri}")
     if found.data:
         _show_data(terminal, found.data)
-    terminal.table(Table("plan", "Plan", ["trial", *(title for title, *_ in _COLUMNS.values())], rows))
+    terminal.table(Table("plan", "Plan", ["trial", *(title for title, _ in columns.values())], rows))
     for one in found.resolution:
         domain = f"{one.domain}: " if "domain" in axes else ""
         terminal.say(

@@ -8,7 +8,7 @@ from shutil import which
 from arena_ray.planning.plan import Plan
 from arena_ray.report import tables
 from arena_ray.report.anchors import anchor_costs
-from arena_ray.report.answer import answer
+from arena_ray.report.recommendation import recommend
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
 from arena_ray.report.writing import write_report
@@ -23,6 +23,7 @@ def run(name: str, store: Store) -> None:
 
 
 def publish(store: Store, plan: Plan, terminal: Terminal) -> list[ArenaResults]:
+    """Write the report and MLflow's runs, and say what came out."""
     folder = f"sweeps/{plan.name}"
     terminal.divert(store.local_folder(folder) / "sweep.log")
     results = collect(store, plan)
@@ -35,7 +36,7 @@ def publish(store: Store, plan: Plan, terminal: Terminal) -> list[ArenaResults]:
         for table in filter(None, (tables.labels(arena), anchor_costs(arena))):
             terminal.say(f"{table.title}:")
             terminal.table(table)
-        for line in answer(store, plan, arena).lines():
+        for line in recommend(store, plan, arena).lines():
             terminal.say(line)
         for label, error in arena.failures():
             terminal.say(f"no result for {label}: {error}")

@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from arena_ray.errors import InputError, unknown
-from arena_ray.report.tally import Heartbeat
+from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.store.files import Store
 
 STORED = ("results", "pooled", "benchmarks", "spectra")

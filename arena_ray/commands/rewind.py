@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,21 +12,15 @@ import torch
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.export import export, require_exportable
+from arena_ray.commands.report import publish
 from arena_ray.commands.sweep import compute
 from arena_ray.config.grid import one_variant
 from arena_ray.config.loading import Config, load_config
 from arena_ray.config.parsing import parse
 from arena_ray.errors import ArenaError
-from arena_ray.planning.checks import checked_candidates
-from arena_ray.planning.finder import Finder
-from arena_ray.planning.inputs import read_inputs
-from arena_ray.report import tables
-from arena_ray.report.anchors import anchor_costs
-from arena_ray.report.answer import answer, export_command
-from arena_ray.report.tally import Heartbeat
+from arena_ray.report.heartbeat import Heartbeat
+from arena_ray.report.recommendation import export_command, recommend
 from arena_ray.report.terminal import Terminal
-from arena_ray.report.writing import write_report
-from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 
@@ -101,41 +94,27 @@ def _entries(given: Sequence[str], flag: str) -> list[Any]:
     return entries
 
 
-def run(config: Config, store: Store, out: Path, dtype: str | None) -> None:
+def run(config: Config, store: Store, out: Path, dtype: str | None, runner: str | None = None) -> None:
     require_exportable(out, dtype)
     if dtype:  # what is written is what was scored
         config = replace(config, sweep=config.sweep.model_copy(update={"engine_dtype": dtype}))
-    sweep, finder = config.sweep, Finder(config)
-    inputs = read_inputs(finder, checked_candidates(finder), store)
+    sweep = config.sweep
     with Terminal() as terminal:
-        entrants = "the repaired model and " * bool(inputs.repairs) + "the rewound points"
-        terminal.say(f"profile {config.profile}: a race of {entrants}, in {store.uri}")
-        with ExitStack() as stack:
-            plan = compute(inputs, store, terminal, stack)
-        (results,) = collect(store, plan)
+        plan = compute(config, store, terminal, runner)
+        (results,) = publish(store, plan, terminal)
+        Heartbeat.clear(store, plan.name)
         if failed := [row for row in results.rows if row.status != "ok"]:
             raise ArenaError(f"{failed[0].point_label} has no result: {failed[0].error}")
-        files, verdict = write_report(store, plan, [results]), answer(store, plan, results)
-        Heartbeat.clear(store, plan.name)
-        terminal.table(tables.points(results))
-        if anchors := anchor_costs(results):
-            terminal.say(f"{anchors.title}:")
-            terminal.table(anchors)
-        for line in replace(verdict, command=None).lines():
-            terminal.say(line)
-        checkpoint = inputs.outside[0].checkpoint
-        if point := verdict.exported:
-            variant = one_variant(point.variant, json.loads(point.variant_options))
-            if is_repair := point.trial != plan.trials[0].key:
-                checkpoint = Checkpoint.open(str(point.checkpoint), checkpoint.base.name)
-            export(checkpoint, variant, out, sweep.engine_dtype)
-            winner = "the repaired model" if is_repair else "the rewound point " * bool(inputs.repairs) + variant.label
-            terminal.say(f"wrote {winner} to {out}, in {sweep.engine_dtype} as it was scored")
-            Store(str(out)).write("report.html", files["report.html"])
-        for row in results.rows:
-            if row.anchor == "repair" and not row.recommended:
-                command = export_command(row, checkpoint.base.name, sweep.engine_dtype)
-                terminal.say(f"the repaired model did not win; to export it anyway: {command}")
-        terminal.say(f"report: {out / 'report.html' if point else store.address(f'sweeps/{plan.name}/report.html')}")
-    if not point:
-        raise ArenaError(f"nothing was exported. {verdict.headline} {verdict.meaning}")
+        verdict, base = recommend(store, plan, results), sweep.checkpoints[0].base
+        for row in (row for row in results.rows if row.anchor == "repair" and not row.recommended):
+            command = export_command(row, base, sweep.engine_dtype)
+            terminal.say(f"the repaired model did not win; to export it anyway: {command}")
+        if (point := verdict.exported) is None:
+            raise ArenaError(f"nothing was exported. {verdict.headline} {verdict.meaning}")
+        variant = one_variant(point.variant, json.loads(point.variant_options))
+        export(
+            Checkpoint.open(str(point.checkpoint), base, config.locations.data_dir), variant, out, sweep.engine_dtype
+        )
+        Store(str(out)).write("report.html", store.read(f"sweeps/{plan.name}/report.html") or b"")
+        winner = "the repaired model" if point.trial != plan.trials[0].key else f"the rewound point {variant.label}"
+        terminal.say(f"wrote {winner} to {out}, in {sweep.engine_dtype} as it was scored, with its report")

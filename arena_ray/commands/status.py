@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from arena_ray.planning.plan import Plan
 from arena_ray.report import tables
-from arena_ray.report.answer import answer
-from arena_ray.report.tally import Heartbeat, duration
+from arena_ray.report.heartbeat import Heartbeat, duration
+from arena_ray.report.recommendation import recommend
 from arena_ray.report.terminal import Terminal
 from arena_ray.scoring.results import ArenaResults, collect
 from arena_ray.store.files import Store
@@ -19,9 +19,7 @@ def run(name: str, store: Store) -> None:
         return terminal.say(f"{name} is starting: it is reading its models and data")
     plan, beat = Plan.require(store, name), Heartbeat.load(store, name)
     if beat and beat.is_running:
-        terminal.say(f"{name} is running")
-        for stage in beat.stages:
-            terminal.say(str(stage))
+        terminal.say(f"{name} is running: {beat.progress}")
     elif beat:
         terminal.say(f"{name} stopped {duration(time.time() - beat.at)} ago, unfinished; `arena-ray sweep` resumes it")
     else:
@@ -33,7 +31,7 @@ def run(name: str, store: Store) -> None:
             table = tables.points(results)
             front = [cells for cells, row in zip(table.rows, results.pooled, strict=True) if row.pareto]
             terminal.table(replace(table, rows=front, marked=set(), note=""))
-        terminal.say(answer(store, plan, results).text)
+        terminal.say(recommend(store, plan, results).text)
         for label, error in sorted({(row.trial_label, row.error) for row in results.rows if row.error}):
             terminal.say(f"failed: {label}: {error}")
 

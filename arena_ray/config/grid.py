@@ -49,7 +49,7 @@ class Candidate:
 
     def method_for(self, settings: Train) -> Method:
         """As it runs under the candidate's own settings, or under those of its SFT start."""
-        return self.method.for_rl() if isinstance(settings, Grpo) else self.method
+        return self.method if settings.objective.has_dropout else self.method.for_rl()
 
     def points(self, variants: int) -> int:
         return variants + len(set(self.train.eval_steps))
@@ -63,7 +63,17 @@ class Candidate:
 
     @property
     def anchor(self) -> Anchor | None:
-        return getattr(self.sft_start or self.train, "anchor", None)
+        return (self.sft_start or self.train).objective.anchor
+
+    @property
+    def start_path(self) -> str | None:
+        """Of the checkpoint from elsewhere that it goes on from."""
+        return None if self.sft_start else getattr(self.train, "start", None)
+
+    @property
+    def before(self) -> "Candidate | None":
+        """The SFT run of this sweep that it goes on from."""
+        return replace(self, train=self.sft_start, sft_start=None) if self.sft_start else None
 
     def unanchored(self) -> "Candidate":
         plain = (self.sft_start or self.train).model_copy(update={"anchor": None})
@@ -247,7 +257,10 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
         label = f"{where}.train" if own else "train"
         section = {key: value for key, value in sections[algorithm].items() if (key, value) != ("lr", None)}
         of_protocol = {"loss": "pairs"} if (sweep.protocol, algorithm) == ("release", "sft") else {}
-        return _trains(ALGORITHMS[algorithm], {"lr": kind.rates[algorithm]} | of_protocol | section, label, choose)
+        values = {"lr": kind.rates[algorithm]} | of_protocol | section
+        if not sweep.searches:
+            return _trains(ALGORITHMS[algorithm], values, label, choose)
+        return _trains(ALGORITHMS[algorithm], values, label, lambda name, axis: choose(f"{algorithm} {name}", axis))
 
     common = getattr(sweep, algorithm)
     overridden = [key for key, value in overrides.items() if value is not None or (key != "steps" and common.get(key))]

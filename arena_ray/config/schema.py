@@ -123,7 +123,7 @@ class Resources(Settings):
     """How many processes grade replies, on the driver's node."""
 
 
-class OutsideCheckpoint(Settings):
+class CheckpointSettings(Settings):
     path: str
     """A folder or a Hub id. A `*` matches several."""
     name: str | None = None
@@ -157,7 +157,7 @@ class Sweep(Settings):
     """Training settings for GRPO only."""
     variants: tuple[dict[str, Any], ...] = Field(({"name": "interpolate"},), min_length=1)
     """The ways in which each checkpoint is rewound before it is scored."""
-    checkpoints: tuple[OutsideCheckpoint, ...] = ()
+    checkpoints: tuple[CheckpointSettings, ...] = ()
     """Models that were trained elsewhere, to score beside the trials."""
     repair: bool | dict[str, Any] = False
     """`true` repairs every trial and checkpoint. A mapping also sets how."""

@@ -11,7 +11,7 @@ _THREAD_HEAP = 2**26  # a thread's heap is kept only if the padding is as large 
 
 
 def keep_freed_memory() -> None:
-    """For the rest of this process's life, so it is for workers, and not for a user's own process."""
+    """For the rest of this process's life, so it is for workers and the command line, not for a user's own process."""
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_TOP_PAD, _THREAD_HEAP)):
             ctypes.CDLL(None).mallopt(option, value)

@@ -3,7 +3,8 @@
 On AMD's it is twice as fast as torch's default. With AVX2 alone it is a fifth slower, and is not used.
 """
 
-from functools import partial
+import timeit
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -61,6 +62,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def add_linear_(output: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """output += x W^T, with the sum rounded once. All are matrices."""
     return output.add_(linear(x, weight)) if _suits(x, weight) else output.addmm_(x, weight.T)
+
+
+@cache
+def product_rate() -> float:
+    """This processor's FLOP a second on a product of square matrices, with all of torch's threads."""
+    matrix = torch.ones(size := 1024, size)
+    return 2 * size**3 / min(timeit.repeat(lambda: linear(matrix, matrix), number=1, repeat=8))
 
 
 def _forward(module: nn.Linear, x: Tensor) -> Tensor:

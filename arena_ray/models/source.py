@@ -136,6 +136,9 @@ class Source:
             )
         return config
 
+    def has_tokenizer(self) -> bool:
+        return bool(matching(self.folder(weights=False), ("tokenizer.*", "vocab.*")))
+
     def has_weights(self) -> bool:
         """Whether they are on this node already."""
         return bool(matching(self.folder(weights=False), WEIGHT_FILES + PICKLED_FILES))

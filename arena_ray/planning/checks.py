@@ -1,7 +1,6 @@
 """Checking every name and setting of a sweep, with no weights and no rows read."""
 
 from collections.abc import Sequence
-from functools import cache
 
 from arena_ray.config import grid
 from arena_ray.config.grid import Candidate
@@ -11,16 +10,12 @@ from arena_ray.methods import METHODS, Method
 from arena_ray.models.layout import ModelLayout
 from arena_ray.planning.finder import Finder
 from arena_ray.updates.variants import Variant
+from arena_ray.work.train import count_trainable
 
 
 def suited(variants: Sequence[Variant], method: Method) -> list[Variant]:
     """Those that apply to the method, once each."""
     return list(dict.fromkeys(filter(None, (variant.suited(method.rotates) for variant in variants))))
-
-
-@cache
-def count_trainable(method: Method, layout: ModelLayout) -> int:
-    return method.count(layout)
 
 
 def check_variants(variants: Sequence[Variant], method: Method, layout: ModelLayout) -> None:

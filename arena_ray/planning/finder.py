@@ -7,7 +7,7 @@ from pathlib import Path
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.config.loading import Config
-from arena_ray.config.schema import Domain, OutsideCheckpoint
+from arena_ray.config.schema import CheckpointSettings, Domain
 from arena_ray.errors import InputError, unknown
 from arena_ray.models.chat import PLAIN, Chat
 from arena_ray.models.layout import ModelLayout
@@ -17,7 +17,7 @@ from arena_ray.tasks.graders import BEHAVIOUR
 from arena_ray.tasks.harness import HarnessTask
 from arena_ray.tasks.loading import Task, size_of
 from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Caps, DataSettings, Example, TaskSettings, TrainingSet
-from arena_ray.training.settings import Grpo, Train
+from arena_ray.training.settings import Train
 
 
 def _repository(name: str) -> str:
@@ -56,7 +56,7 @@ class Finder:
             self.revisions[_repository(name)] = commit = record.read_text().strip()
             require_pinned(record.parent, commit, self.sweep.revisions.get(_repository(name)))
 
-    def outside(self) -> list[OutsideCheckpoint]:
+    def external(self) -> list[CheckpointSettings]:
         """The checkpoints from elsewhere. A pattern stands for all that match it."""
         found = []
         for entry in self.sweep.checkpoints:
@@ -170,15 +170,14 @@ class Finder:
         found: dict[Role, list[Benchmark]] = {"target": [], "general": [], "behaviour": []}
         for settings in self._targets(domain):
             found["target"].append(target := self._benchmark(settings, "target", domain))
-            if target.grader and target.grader.name == BEHAVIOUR:
+            if target.grader.name == BEHAVIOUR:
                 raise InputError(f"the target {target.name} has no answers and no replies: list it under `general`")
         for benchmark in (self._benchmark(settings, "general", domain) for settings in general):
-            is_behaviour = benchmark.grader is not None and benchmark.grader.name == BEHAVIOUR
-            found["behaviour" if is_behaviour else "general"].append(benchmark)
+            found["behaviour" if benchmark.grader.name == BEHAVIOUR else "general"].append(benchmark)
         return found
 
     def training_set(self, domain: str, settings: Train) -> TrainingSet:
-        return self._training_set(domain, isinstance(settings, Grpo), getattr(settings, "reward", None))
+        return self._training_set(domain, settings.objective.is_rewarded, settings.objective.reward)
 
     def _training_set(self, domain: str, rewarded: bool, reward: str | None) -> TrainingSet:
         task = self.tasks(domain)[0]
@@ -187,7 +186,7 @@ class Finder:
         self.revisions |= data.revisions
         return data
 
-    def checkpoint(self, entry: OutsideCheckpoint, models: tuple[str, ...]) -> tuple[Checkpoint, str]:
+    def checkpoint(self, entry: CheckpointSettings, models: tuple[str, ...]) -> tuple[Checkpoint, str]:
         """The checkpoint and its base's name: the entry's, else the one it names, else the sweep's only model."""
         data_dir = self._locations.data_dir
         fallback = self._pinned(models[0]) if len(models) == 1 else None
@@ -196,7 +195,6 @@ class Finder:
         if not given and checkpoint.base.commit and checkpoint.base.location in self.sweep.revisions:
             checkpoint = replace(checkpoint, base=self.source(checkpoint.base.path))
         self._note(entry.path, checkpoint.source)
-        checkpoint.verify()
         base = checkpoint.base
         named = [x for x in models if base.path.endswith(self._located(x).partition("@")[0]) and self.source(x) == base]
         return checkpoint, named[0] if named else base.name

@@ -9,7 +9,7 @@ from arena_ray.checkpoints.trainer_folder import saved_steps
 from arena_ray.config import grid
 from arena_ray.config.grid import Candidate
 from arena_ray.config.loading import Config
-from arena_ray.config.schema import OutsideCheckpoint
+from arena_ray.config.schema import CheckpointSettings
 from arena_ray.errors import InputError
 from arena_ray.methods import Method, code_of
 from arena_ray.methods.adapter import ADAPTER_CONFIG
@@ -23,7 +23,7 @@ from arena_ray.planning.plan import Role
 from arena_ray.planning.resolution import require_resolvable_limits
 from arena_ray.planning.teachers import Material, anchor_material, repair_material
 from arena_ray.store.files import Store
-from arena_ray.store.keys import keys_in
+from arena_ray.store.keys import key_of, keys_in
 from arena_ray.tasks.task import Benchmark, TrainingSet
 from arena_ray.training.settings import Anchor, Repair, Train
 from arena_ray.updates.variants import Variant
@@ -43,10 +43,10 @@ class Base:
 
 
 @dataclass(frozen=True)
-class Outside:
+class External:
     """A checkpoint from elsewhere."""
 
-    entry: OutsideCheckpoint
+    entry: CheckpointSettings
     checkpoint: Checkpoint
     base: str
     digest: str
@@ -54,7 +54,7 @@ class Outside:
     chat: Chat
     trainable_params: int
     vocabulary: int | None
-    earlier: Mapping[int, "Outside"]
+    earlier: Mapping[int, "External"]
     """By step."""
     continued: Method | None = None
     """The method as a repair goes on with it, if the sweep has one."""
@@ -71,9 +71,9 @@ class Inputs:
     """By domain."""
     training_sets: Mapping[tuple[str, str, str | None], TrainingSet]
     method_code: Mapping[str, object]
-    starts: Mapping[tuple[str, str], Outside]
+    starts: Mapping[tuple[str, str], External]
     """What GRPO goes on from, by base and path."""
-    outside: tuple[Outside, ...]
+    external: tuple[External, ...]
     repairs: tuple[tuple[Repair, dict[str, Any]], ...]
     materials: Mapping[tuple[str, str, str], Material]
     revisions: Mapping[str, str]
@@ -82,7 +82,8 @@ class Inputs:
 
     def engine(self, model: str) -> EngineSpec:
         sweep, base = self.config.sweep, self.bases[model]
-        return EngineSpec(sweep.engine, sweep.engine_dtype, base.source, base.tied, sweep.eval.max_length)
+        setup = sweep.engine, sweep.engine_dtype, base.source, base.tied, sweep.eval.max_length
+        return EngineSpec(*setup, parameters=base.layout.parameters)
 
     def base_model(self, model: str) -> PointModel:
         return PointModel.of(self.bases[model].digest, self.engine(model), self.bases[model].chat)
@@ -99,17 +100,20 @@ class Inputs:
 
 def _use(domain: str, settings: Train) -> tuple[str, str, str | None]:
     """A training set is read in one way for SFT, and in one for each reward."""
-    return domain, settings.algorithm, getattr(settings, "reward", None)
+    return domain, settings.algorithm, settings.objective.reward
 
 
-def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, with_outside: bool = True) -> Inputs:
-    """This fetches and digests the weights."""
+def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, downloads: bool = True) -> Inputs:
+    """This digests the weights. Without `downloads`, a model whose weights are elsewhere gets a digest that names
+    nothing stored, and such a checkpoint is left out.
+    """
     sweep, subjects = finder.config.sweep, grid.subjects(finder.config.sweep)
     models = tuple(dict.fromkeys(subject.model for subject in subjects))
-    outside = tuple(_read_outside(finder, entry, models) for entry in (finder.outside() if with_outside else ()))
-    for one in outside:
+    entries = [x for x in finder.external() if downloads or finder.checkpoint(x, models)[0].has_weights()]
+    external = tuple(_read_external(finder, entry, models) for entry in entries)
+    for one in external:
         check_variants(grid.variants(sweep), one.checkpoint.method, finder.layout(one.base))
-    domains = dict.fromkeys(subject.domain for subject in (subjects if outside else (x.subject for x in candidates)))
+    domains = dict.fromkeys(subject.domain for subject in (subjects if external else (x.subject for x in candidates)))
     for domain in domains:
         require_resolvable_limits(finder, domain)
     training_sets, starts = {}, {}
@@ -117,24 +121,24 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, w
         model, domain = candidate.subject.model, candidate.subject.domain
         for settings in filter(None, (candidate.train, candidate.sft_start)):
             training_sets[_use(domain, settings)] = finder.training_set(domain, settings)
-        if (path := getattr(candidate.train, "start", None)) and not candidate.sft_start:
+        if path := candidate.start_path:
             if (model, path) not in starts:
-                starts[model, path] = _read_outside(finder, OutsideCheckpoint(path=path, base=model), (model,))
+                starts[model, path] = _read_external(finder, CheckpointSettings(path=path, base=model), (model,))
             _require_same_method(starts[model, path], candidate)
     repairs = tuple(grid.repairs(sweep))
     if repairs:
-        outside = tuple(replace(one, continued=one.checkpoint.method_to_continue()) for one in outside)
-    bases = dict.fromkeys([*(x.subject.model for x in candidates), *(one.base for one in outside)])
+        external = tuple(replace(one, continued=one.checkpoint.method_to_continue()) for one in external)
+    bases = dict.fromkeys([*(x.subject.model for x in candidates), *(one.base for one in external)])
     inputs = Inputs(
         finder.config,
         tuple(candidates),
         tuple(grid.variants(sweep)),
-        {name: _read_base(finder, name) for name in bases},
+        {name: _read_base(finder, name, downloads) for name in bases},
         {domain: finder.benchmarks(domain) for domain in domains},
         training_sets,
         {name: code_of(name) for name in {candidate.method_name for candidate in candidates}},
         starts,
-        outside,
+        external,
         repairs,
         _read_materials(finder, domains, [x.anchor for x in candidates], [repair for repair, _ in repairs]),
         finder.revisions,
@@ -165,33 +169,37 @@ def _read_materials(
     return found
 
 
-def _read_base(finder: Finder, name: str) -> Base:
+def _read_base(finder: Finder, name: str, downloads: bool) -> Base:
     source = finder.source(name)
-    if (source.folder() / ADAPTER_CONFIG).exists():  # transformers would apply it in training, and no engine would
+    if (
+        source.folder(weights=False) / ADAPTER_CONFIG
+    ).exists():  # transformers would apply it in training, and no engine would
         raise InputError(
             f"the model {name} holds an adapter: export it and name the export, or list it in `checkpoints`"
         )
-    digest, tied = source.digest(), Weights.of_model(source.folder()).tied
+    is_read = downloads or source.has_weights()
+    digest, tied = (source.digest(), Weights.of_model(source.folder()).tied) if is_read else (key_of(name), False)
     return Base(name, source, finder.layout(name), digest, tied, finder.chat(Chat(source, source)))
 
 
-def _read_outside(finder: Finder, entry: OutsideCheckpoint, models: tuple[str, ...]) -> Outside:
+def _read_external(finder: Finder, entry: CheckpointSettings, models: tuple[str, ...]) -> External:
     checkpoint, base = finder.checkpoint(entry, models)
+    checkpoint.verify()
     count = checkpoint.manifest.get("trainable_params")
     count = count or checkpoint.method.count_in_checkpoint(checkpoint.source, finder.layout(base))
     digest, earlier = checkpoint.digest(), {}
     if entry.trajectory:
         if not (steps := saved_steps(finder.source(entry.path).folder(weights=False))):
             raise InputError(f"{entry.path} has no trajectory of earlier checkpoints: it holds no checkpoint-N folder")
-        entries = {step: OutsideCheckpoint(path=str(path), base=base) for step, path in steps.items() if step}
+        entries = {step: CheckpointSettings(path=str(path), base=base) for step, path in steps.items() if step}
         earlier = {
-            step: x for step, one in entries.items() if (x := _read_outside(finder, one, models)).digest != digest
+            step: x for step, one in entries.items() if (x := _read_external(finder, one, models)).digest != digest
         }
     chat, vocabulary = finder.chat(checkpoint.chat()), checkpoint.base_weights().vocabulary
-    return Outside(entry, checkpoint, base, digest, checkpoint.is_tied(), chat, count, vocabulary, earlier)
+    return External(entry, checkpoint, base, digest, checkpoint.is_tied(), chat, count, vocabulary, earlier)
 
 
-def _require_same_method(start: Outside, candidate: Candidate) -> None:
+def _require_same_method(start: External, candidate: Candidate) -> None:
     if start.checkpoint.method_name != candidate.method_name:
         raise InputError(
             f"grpo.start: {start.entry.path} is a {start.checkpoint.method_name} checkpoint, so "

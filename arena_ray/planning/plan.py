@@ -4,8 +4,8 @@ All but the work is stored as `sweep.json`. With the store, that is all that sco
 """
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from typing import Any, Literal, Self
@@ -13,12 +13,14 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from arena_ray.config.schema import Evaluation
+from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, keys_in
-from arena_ray.store.usage import CLAIM
-from arena_ray.tasks.graders.inference import LIKELIHOOD
+from arena_ray.store.usage import CLAIM, stored_plan
+from arena_ray.tasks.graders import LIKELIHOOD
+from arena_ray.work.graph import with_needs
 from arena_ray.work.probe import ProbeSet
-from arena_ray.work.work import Work, with_needs
+from arena_ray.work.work import Work
 
 Role = Literal["target", "general", "behaviour"]
 ROLES: tuple[Role, ...] = ("target", "general")
@@ -172,7 +174,7 @@ class Plan(_Frozen):
     errors: dict[str, str] = {}
     """Of its last run, by the key of a trial or an arena."""
     uses: list[str] = []
-    """The keys in the names of all that its work reads and writes. The first release recorded none."""
+    """The keys in the names of all that its work reads and writes."""
 
     @property
     def engine_dtype(self) -> str:
@@ -187,18 +189,19 @@ class Plan(_Frozen):
         return [trial for arena in self.arenas for trial in arena.trials]
 
     @property
+    def owners(self) -> list[Arena | Trial]:
+        """Of work. An arena owns its base's."""
+        return [*self.arenas, *self.trials]
+
+    @property
     def work(self) -> list[Work[Any]]:
         """Without what it needs: the generations follow from the gradings."""
-        owners: list[Arena | Trial] = [*self.arenas, *self.trials]
-        return [piece for owner in owners for piece in owner.work]
+        return [piece for owner in self.owners for piece in owner.work]
 
-    def find(self, key: str) -> tuple[Arena, Trial | None]:
-        """By the key of a trial, or of an arena for its base."""
-        for arena in self.arenas:
-            trial = next((trial for trial in arena.trials if trial.key == key), None)
-            if trial or arena.key == key:
-                return arena, trial
-        raise KeyError(key)
+    def with_errors(self, outcomes: Mapping[str, str | None]) -> Self:
+        """From the outcomes of pieces of work. Each trial and base gets the first failure among its own."""
+        failures = ((owner, outcomes.get(piece.name)) for owner in self.owners for piece in reversed(owner.work))
+        return self.model_copy(update={"errors": {owner.key: cause for owner, cause in failures if cause}})
 
     def _keys_used(self) -> list[str]:
         names = (name for piece in with_needs(self.work) for name in (piece.name, *piece.inputs))
@@ -226,24 +229,9 @@ class Plan(_Frozen):
 
     @classmethod
     def load(cls, store: Store, name: str) -> Self | None:
-        if (document := store.read_json(f"sweeps/{name}/sweep.json")) is None:
+        """None if it is missing or damaged."""
+        if (document := stored_plan(store, name)) is None:
             return None
-        for arena in document["arenas"]:
-            _upgrade([trial for trial in arena["trials"] if "experiment" not in trial])
+        older.upgrade_plan(document)
         plan = cls.model_validate(document)
         return plan.model_copy(update={"arenas": [arena.with_trials([]) for arena in plan.arenas]})
-
-
-def _upgrade(trials: list[dict[str, Any]]) -> None:
-    """The first release stored no `experiment`, and for GRPO a dropout that it did not use.
-
-    A grid lists its experiments in the same order for every seed, which tells apart those with one description.
-    """
-    seen: Counter[str] = Counter()
-    for trial in trials:
-        trained_here = trial["checkpoints"][0].get("stored")
-        described = key_of(trial["algorithm"], trial["label"], trial["params"]) if trained_here else trial["key"]
-        seen[place := key_of(described, trial["seed"])] += 1
-        trial["experiment"] = key_of(described, seen[place])
-        if trained_here and trial["algorithm"] == "grpo" and "dropout" in trial["params"]:
-            trial["params"]["dropout"] = 0.0

@@ -7,13 +7,12 @@ from typing import Any
 from arena_ray.config.grid import Candidate, describe
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat
-from arena_ray.planning.checks import count_trainable, suited
-from arena_ray.planning.inputs import Inputs, Outside
+from arena_ray.planning.checks import suited
+from arena_ray.planning.inputs import External, Inputs
 from arena_ray.planning.plan import ROLES, Arena, Plan, PlannedBenchmark, PlannedCheckpoint, Point, Trial
-from arena_ray.planning.trainings import Tuned, experiment_key, plan_repair, plan_training
+from arena_ray.planning.trainings import RunPlanner, Tuned
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import Interpolate, Variant
 from arena_ray.versions import versions
@@ -22,30 +21,28 @@ from arena_ray.work.decompose import Decomposition
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.grade import Grading
 from arena_ray.work.point_model import PointModel
+from arena_ray.work.probability import LISTING_GRADERS, AnswerProbability
 from arena_ray.work.probe import ProbeSet, Probing, probe_prompts, probed_modules
 from arena_ray.work.shard import Shard, shards_of
-from arena_ray.work.train import KeyedCheckpoint
-from arena_ray.work.weigh import WEIGHED, Weighing
+from arena_ray.work.train import KeyedCheckpoint, count_trainable
 from arena_ray.work.work import Work
 
 
-def make_plan(inputs: Inputs, store: Store) -> Plan:
+def make_plan(inputs: Inputs, store: Store, candidates: Sequence[Candidate] | None = None) -> Plan:
     """The grid and the checkpoints from elsewhere. A search's trials are added as they are suggested."""
     sweep = inputs.config.sweep
     places = [(candidate.subject.model, candidate.subject.domain) for candidate in inputs.candidates]
-    places += [(outside.base, domain) for outside in inputs.outside for domain in inputs.benchmarks]
+    places += [(external.base, domain) for external in inputs.external for domain in inputs.benchmarks]
     arenas = {place: plan_arena(inputs, *place) for place in dict.fromkeys(places)}
-    trials = defaultdict(list)
-    for place, candidate in zip(places, () if sweep.searches else inputs.candidates, strict=False):
-        trials[place].append(trial := plan_trial(inputs, store, arenas[place], candidate))
-        if inputs.repairs:
-            tuned = Tuned.of_training(plan_training(inputs, store, candidate))
-            trials[place] += _plan_repairs(inputs, store, arenas[place], trial, tuned)
-    for outside in inputs.outside:
-        for place in ((outside.base, domain) for domain in inputs.benchmarks):
-            tuned = Tuned.of_outside(inputs, outside)
-            trials[place].append(trial := _plan_outside(inputs, arenas[place], outside, tuned))
-            trials[place] += _plan_repairs(inputs, store, arenas[place], trial, tuned)
+    trials: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    for candidate in candidates or (() if sweep.searches else inputs.candidates):
+        place = candidate.subject.model, candidate.subject.domain
+        trials[place] += plan_trials(inputs, store, arenas[place], candidate)
+    for external in inputs.external:
+        tuned = Tuned.of_external(inputs, external)
+        for place in ((external.base, domain) for domain in inputs.benchmarks):
+            trial = _plan_external(inputs, arenas[place], external, tuned)
+            trials[place] += [trial, *_plan_repairs(inputs, store, arenas[place], trial, tuned)]
     return Plan(
         name=sweep.name,
         profile=inputs.config.profile,
@@ -75,7 +72,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
             PlannedBenchmark(
                 name=benchmark.name,
                 role=role,
-                grader=benchmark.grader.name if benchmark.grader else LIKELIHOOD,
+                grader=benchmark.grader.name,
                 synthetic=benchmark.synthetic,
                 samples=benchmark.samples,
                 weights=list(benchmark.weights),
@@ -111,21 +108,23 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     )
 
 
-def _scoring(model: PointModel, shards: Sequence[Shard], weighs: bool) -> list[Work[Any]]:
-    weighed = [shard for shard in shards if weighs and shard.grader and shard.grader.name in WEIGHED]
-    return [*(Grading(model, shard) for shard in shards), *(Weighing(model, shard) for shard in weighed)]
+def _scoring(model: PointModel, shards: Sequence[Shard], with_probabilities: bool) -> list[Work[Any]]:
+    listed = [shard for shard in shards if with_probabilities and shard.grader.name in LISTING_GRADERS]
+    return [*(Grading(model, shard) for shard in shards), *(AnswerProbability(model, shard) for shard in listed)]
 
 
-def plan_trial(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate) -> Trial:
-    base, training = inputs.bases[arena.model], plan_training(inputs, store, candidate)
+def plan_trials(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate) -> list[Trial]:
+    """The candidate's own, and its repairs."""
+    base, runs = inputs.bases[arena.model], RunPlanner(inputs, store, arena.model, arena.domain)
+    training = runs.training(candidate)
     steps = [None, *sorted(set(candidate.train.eval_steps))]
     checkpoints = {step: KeyedCheckpoint.of_step(training, step) for step in steps}
     key = key_of(arena.key, training.job.key)
     variants = suited(inputs.variants, candidate.method)
-    points, work = _points(inputs, arena, key, checkpoints, variants, training.engine, base.chat)
-    return Trial(
+    points, work = _points(inputs, arena, checkpoints, variants, training.engine, base.chat)
+    trial = Trial(
         key=key,
-        experiment=experiment_key(inputs, candidate),
+        experiment=runs.key(candidate, seed=None),
         label=candidate.label,
         algorithm=candidate.train.algorithm,
         method=candidate.method_name,
@@ -135,18 +134,19 @@ def plan_trial(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate)
         checkpoints=[PlannedCheckpoint(key=x.key, step=step, stored=x.stored) for step, x in checkpoints.items()],
         points=points,
         anchor=candidate.anchor.kind if candidate.anchor else "none",
-        unanchored=experiment_key(inputs, candidate.unanchored()) if candidate.anchor else None,
+        unanchored=runs.key(candidate.unanchored(), seed=None) if candidate.anchor else None,
         work=(training, *work),
     )
+    return [trial, *_plan_repairs(inputs, store, arena, trial, Tuned.of_training(training))]
 
 
 def _plan_repairs(inputs: Inputs, store: Store, arena: Arena, trial: Trial, tuned: Tuned) -> Iterator[Trial]:
     """Each has one point, the repaired model. The rewound points of `trial` are its rivals."""
     for settings, params in inputs.repairs:
-        training = plan_repair(inputs, store, arena.model, arena.domain, tuned, settings, trial.seed or 0)
+        training = RunPlanner(inputs, store, arena.model, arena.domain).repair(tuned, settings, trial.seed or 0)
         keyed, key = KeyedCheckpoint.of_step(training, None), key_of(arena.key, training.job.key)
         whole = suited([Interpolate()], tuned.method)
-        points, work = _points(inputs, arena, key, {None: keyed}, whole, tuned.engine, tuned.chat)
+        points, work = _points(inputs, arena, {None: keyed}, whole, tuned.engine, tuned.chat)
         yield trial.model_copy(
             update={
                 "key": key,
@@ -162,22 +162,22 @@ def _plan_repairs(inputs: Inputs, store: Store, arena: Arena, trial: Trial, tune
         )
 
 
-def _plan_outside(inputs: Inputs, arena: Arena, outside: Outside, tuned: Tuned) -> Trial:
-    entry, checkpoint = outside.entry, outside.checkpoint
+def _plan_external(inputs: Inputs, arena: Arena, external: External, tuned: Tuned) -> Trial:
+    entry, checkpoint = external.entry, external.checkpoint
     keyed, variants = tuned.keyed, suited(inputs.variants, checkpoint.method)
     key = key_of(arena.key, keyed.key)
-    earlier = {step: Tuned.of_outside(inputs, one).keyed for step, one in outside.earlier.items()}
+    earlier = {step: Tuned.of_external(inputs, one).keyed for step, one in external.earlier.items()}
     checkpoints: dict[int | None, KeyedCheckpoint] = {None: keyed, **earlier}  # type: ignore[dict-item]
-    points, work = _points(inputs, arena, key, checkpoints, variants, tuned.engine, tuned.chat)
+    points, work = _points(inputs, arena, checkpoints, variants, tuned.engine, tuned.chat)
     return Trial(
         key=key,
         experiment=keyed.key,
         label=entry.name or describe(checkpoint.method_name, {"from": entry.path}),
-        algorithm=entry.algorithm or checkpoint.manifest.get("algorithm", "sft"),
+        algorithm=entry.algorithm or tuned.algorithm,
         method=checkpoint.method_name,
         params=dict(sorted(checkpoint.settings.items())),
         seed=checkpoint.manifest.get("seed"),
-        trainable_params=outside.trainable_params,
+        trainable_params=external.trainable_params,
         checkpoints=[
             PlannedCheckpoint(key=x.key, step=step, location=x.checkpoint.source.name)
             for step, x in checkpoints.items()
@@ -192,7 +192,6 @@ def _plan_outside(inputs: Inputs, arena: Arena, outside: Outside, tuned: Tuned) 
 def _points(
     inputs: Inputs,
     arena: Arena,
-    trial: str,
     checkpoints: Mapping[int | None, KeyedCheckpoint],
     variants: Sequence[Variant],
     engine: EngineSpec,
@@ -206,7 +205,7 @@ def _points(
             model = PointModel.of(digest, engine, chat, (keyed, variant))
             points.append(_point(model.key, variant, step))
             work += _scoring(model, shards, inputs.config.sweep.eval.probabilities)
-            work += [Probing(model, arena.probes, trial)] if arena.probes else []
+            work += [Probing(model, arena.probes)] if arena.probes else []
         work += [Decomposition(keyed, digest, module) for module in arena.modules]
     return points, work
 

@@ -1,4 +1,4 @@
-"""What the driver does before any work: put the questions and training rows in the store, and say what is wrong."""
+"""What the driver does before any work: check the questions and training rows, and put them in the store."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -8,26 +8,40 @@ import pyarrow as pa
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.message import Message
-from arena_ray.models.raw_text import RawText, is_raw
 from arena_ray.planning.inputs import Inputs
-from arena_ray.planning.plan import Arena, Trial
+from arena_ray.planning.plan import Arena, Plan
 from arena_ray.planning.reading import warnings_about
 from arena_ray.store.files import Store
 from arena_ray.tasks.task import Benchmark, Example, TrainingSet
 from arena_ray.tasks.turns import read_calls
-from arena_ray.training.examples import length_limit, longest, tokenize
+from arena_ray.training.examples import longest, tokenize
 from arena_ray.training.job import Job
-from arena_ray.training.settings import Repair
-from arena_ray.work.shard import shards_of
+from arena_ray.work.graph import Graph, with_needs
+from arena_ray.work.shard import save_questions, shards_of
 from arena_ray.work.train import Training
-from arena_ray.work.work import missing
 
 
 class Preflight:
-    def __init__(self, inputs: Inputs, store: Store, say: Callable[[str], None]) -> None:
+    """`plan` runs the same checks, and writes nothing. Its sweep may run elsewhere, with other libraries."""
+
+    def __init__(self, inputs: Inputs, store: Store, say: Callable[[str], None], is_dry: bool = False) -> None:
         self._inputs, self._sweep, self._store, self._say = inputs, inputs.config.sweep, store, say
-        self._renderers: dict[str, Renderer] = {}
-        self._rows: dict[tuple[str, str], int] = {}
+        self._is_dry, self._renderers, self._arenas = is_dry, dict[str, Renderer](), set[str]()
+        self.rows: dict[tuple[str, str], int] = {}
+        """How many can be trained on, by the arena's key and the name of the tokenized rows."""
+
+    def prepare(self, plan: Plan, graph: Graph) -> None:
+        for arena in plan.arenas:
+            if arena.key not in self._arenas:
+                self._arenas.add(arena.key)
+                self._prepare_arena(arena)
+            for piece in with_needs(training for trial in arena.trials for training in trial.trainings):
+                if isinstance(piece, Training) and piece.name in graph.pending:
+                    self._prepare_job(piece.job, arena)
+
+    def _require(self, module: str, setting: str) -> None:
+        if not self._is_dry and find_spec(module) is None:
+            raise InputError(f"{setting} needs {module}, which is not installed: pip install '.[gpu]'")
 
     def _renderer(self, chat: Chat) -> Renderer:
         if chat.key not in self._renderers:
@@ -37,10 +51,10 @@ class Preflight:
     def _benchmarks(self, arena: Arena) -> list[Benchmark]:
         return [benchmark for group in self._inputs.benchmarks[arena.domain].values() for benchmark in group]
 
-    def prepare_arena(self, arena: Arena) -> None:
+    def _prepare_arena(self, arena: Arena) -> None:
         sweep, base = self._sweep, self._inputs.bases[arena.model]
         if sweep.engine == "vllm":
-            _require("vllm", "engine: vllm")
+            self._require("vllm", "engine: vllm")
         renderer, context = self._renderer(base.chat), min(sweep.eval.max_length, base.layout.context or 2**30)
         if arena.warning:
             self._say(f"warning: {arena.warning}")
@@ -54,8 +68,8 @@ class Preflight:
                     _check_question(question, benchmark, renderer, context)
                 except InputError as error:
                     raise InputError(f"{question.origin}: {error}") from error
-            for shard, questions in shards_of(benchmark, sweep.eval, base.chat):
-                shard.save(self._store, questions)
+            for shard, questions in () if self._is_dry else shards_of(benchmark, sweep.eval, base.chat):
+                save_questions(self._store, shard.key, questions)
         for material in (x for (domain, *_), x in self._inputs.materials.items() if domain == arena.domain):
             chats = material.conversations.chats if material.is_read else ()
             if too_long := sum(bool(renderer.tokens_past(context - 1, chat)) for chat in chats):
@@ -65,25 +79,20 @@ class Preflight:
                 if too_long == len(chats):
                     raise InputError(found)
                 self._say(f"warning: {found}, and are left out")
-            material.conversations.save(self._store)
+            if not self._is_dry:
+                material.conversations.save(self._store)
             if material.remark:
                 self._say(f"warning: {material.remark}")
 
-    def prepare_trial(self, arena: Arena, trial: Trial) -> None:
-        work = trial.work
-        while trainings := missing(self._store, (piece for piece in work if isinstance(piece, Training))):
-            (training,) = trainings
-            if training.job.method.zero_stage(self._sweep.resources.zero):
-                _require("deepspeed", "resources.zero")
-            if not isinstance(training.job.settings, Repair):  # whose rows are its teachers' to make
-                self._prepare_job(training.job, arena)
-            work = training.needs
-
     def _prepare_job(self, job: Job, arena: Arena) -> None:
         settings = job.settings
-        if (arena.key, job.examples) not in self._rows:
-            self._rows[arena.key, job.examples] = self._tokenize(job, arena)
-        rows = self._rows[arena.key, job.examples]
+        if job.method.zero_stage(self._sweep.resources.zero):
+            self._require("deepspeed", "resources.zero")
+        if settings.objective.source == "teacher":  # whose rows are still to be written
+            return
+        if (arena.key, job.examples) not in self.rows:
+            self.rows[arena.key, job.examples] = self._tokenize(job, arena)
+        rows = self.rows[arena.key, job.examples]
         if rows < settings.batch_size:
             raise InputError(
                 f"train.batch_size is {settings.batch_size}, and the training set has only {rows} usable rows"
@@ -92,7 +101,7 @@ class Preflight:
             raise InputError(f"train.eval_steps must be less than the last step, {steps}")
 
     def _tokenize(self, job: Job, arena: Arena) -> int:
-        data, limit = self._inputs.training_set(arena.domain, job.settings), length_limit(job.settings)
+        data, limit = self._inputs.training_set(arena.domain, job.settings), job.settings.objective.row_tokens
         context = self._inputs.bases[arena.model].layout.context
         table = self._stored_tokens(job.examples, data, job, context)
         if job.validation:
@@ -113,18 +122,15 @@ class Preflight:
         table = self._store.read_table(name, ["tokens"])
         if table is None or (context and longest(table) >= context):
             table = tokenize(data, self._renderer(job.chat), job.settings, context)
-            self._store.write_table(name, table)
+            if not self._is_dry:
+                self._store.write_table(name, table)
         return table
 
 
 def _check_question(question: Example, benchmark: Benchmark, renderer: Renderer, context: int) -> None:
-    if is_raw(question.messages):
-        tokens = length if (length := RawText(renderer).longest(question.messages[0])) >= context else None
-    else:
-        tokens = renderer.tokens_past(context, question.messages, benchmark.bare_for_base)
-    if tokens:
+    if tokens := benchmark.posed(question).tokens_past(context, renderer):
         raise InputError(f"its {tokens} tokens do not fit the context of {context}")
-    if benchmark.grader and benchmark.grader.name == "tool_call" and question.gold["calls"]:
+    if benchmark.grader.name == "tool_call" and question.gold["calls"]:
         reply = Message.of("assistant", "", tool_calls=read_calls(question.gold["calls"]))
         *_, written = renderer.transcripts([*question.messages, reply])
         text = renderer.decode(written.tokens[written.spans[-1][0] :])
@@ -132,8 +138,3 @@ def _check_question(question: Example, benchmark: Benchmark, renderer: Renderer,
             raise InputError(
                 f"the grader tool_call cannot read calls as this chat template writes them: {text[:200]!r}"
             )
-
-
-def _require(module: str, setting: str) -> None:
-    if find_spec(module) is None:
-        raise InputError(f"{setting} needs {module}, which is not installed: pip install '.[gpu]'")

@@ -27,7 +27,7 @@ class Resolution:
 
 def _terms(group: Sequence[Benchmark]) -> list[Term]:
     """A likelihood has no spread that is known beforehand."""
-    spreads = [100 / x.samples**0.5 if x.grader else 0 for x in group]
+    spreads = [0 if x.grader.is_likelihood else 100 / x.samples**0.5 for x in group]
     return [Term(x.name, np.array(x.weights), 1 / len(group), y) for x, y in zip(group, spreads, strict=True)]
 
 
@@ -36,7 +36,7 @@ def resolutions(finder: Finder, domains: Collection[str]) -> list[Resolution]:
     found = []
     for domain in sorted(domains):
         for role in ROLES:
-            if (group := finder.benchmarks(domain)[role]) and all(benchmark.grader for benchmark in group):
+            if (group := finder.benchmarks(domain)[role]) and not any(x.grader.is_likelihood for x in group):
                 halves = [term.between(0, (len(term.weights) + 1) // 2) for term in _terms(group)]
                 questions = sum(len(benchmark.weights) for benchmark in group)
                 found.append(Resolution(domain, role, questions, detectable(halves, DISAGREEMENT)))

@@ -6,8 +6,8 @@ from itertools import zip_longest
 
 from arena_ray.errors import InputError
 from arena_ray.models.message import Message
-from arena_ray.models.raw_text import is_raw
 from arena_ray.planning.finder import Finder
+from arena_ray.tasks.graders.harness import HARNESS
 from arena_ray.tasks.overlap import occurrences
 from arena_ray.tasks.task import Benchmark, DataSettings, Example
 from arena_ray.work.teach import Conversations
@@ -55,7 +55,7 @@ def _benchmarks(finder: Finder, domain: str) -> list[Benchmark]:
 
 
 def _of_targets(targets: Sequence[Benchmark]) -> tuple[list[Example], str | None]:
-    if any(is_raw(target.questions[0].messages) for target in targets):
+    if any(target.grader.name.startswith(HARNESS) for target in targets):
         raise InputError("a repair cannot take its prompts from a harness task: give --prompts, or repair.prompts")
     by_target, reporting, remark = [], [], None
     for target in targets:

@@ -34,7 +34,7 @@ def anchor_costs(results: ArenaResults) -> Table | None:
 
 def _row(results: ArenaResults, anchored: Seeds, plain: Seeds) -> list[str]:
     scorer, pair = results.scorer, [results.pooled_row(seeds) for seeds in (anchored, plain)]
-    ours, theirs = (scorer.answers(*(point.key for _, point in seeds)) for seeds in (anchored, plain))
+    ours, theirs = (scorer.by_question(*(point.key for _, point in seeds)) for seeds in (anchored, plain))
     cells = list(map(trial_name, pair))
     for role in ROLES:
         terms = scorer.terms(results.arena.of_role(role))

@@ -32,7 +32,7 @@ def of_alphas(results: ArenaResults, lines: Sequence[Sequence[PooledRow]]) -> st
         best, whole = (next((row for row in line if is_it(row)), None) for is_it in (_is_best, _is_whole))
         if best and whole:
             compared.add(whole.trial)
-            of_best, of_whole = (scorer.answers(*results.seeds_of(row)) for row in (best, whole))
+            of_best, of_whole = (scorer.by_question(*results.seeds_of(row)) for row in (best, whole))
             if difference(of_best, of_whole, terms).low > 0:
                 helped.append(trial_name(best))
     if not compared:

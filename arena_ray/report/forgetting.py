@@ -15,9 +15,8 @@ from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PooledRow
 from arena_ray.scoring.scorer import mean_of
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import BEHAVIOUR
+from arena_ray.tasks.graders import BEHAVIOUR, LIKELIHOOD
 from arena_ray.tasks.graders.harness import HARNESS
-from arena_ray.tasks.graders.inference import LIKELIHOOD
 
 SHOWN_LOST, SHOWN_GAINED = 3, 2
 MAX_CHARACTERS = 600
@@ -75,14 +74,14 @@ class BenchmarkChange:
 def changes_by_point(store: Store, results: ArenaResults, shard_size: int) -> list[list[BenchmarkChange]]:
     """For each pooled row. The general benchmarks come first."""
     scorer, arena, stored = results.scorer, results.arena, StoredReplies(store, results.scorer, shard_size)
-    base, benchmarks = scorer.answers(arena.base.key), {x.name: x for x in arena.benchmarks}
+    base, benchmarks = scorer.by_question(arena.base.key), {x.name: x for x in arena.benchmarks}
 
     @cache
     def replies_of_base(name: str) -> list[GradedReply]:
         return stored.of(arena.base.key, benchmarks[name])
 
     def change_on(benchmark: PlannedBenchmark, keys: Sequence[str]) -> BenchmarkChange:
-        own, terms, name = scorer.answers(*keys), scorer.terms([benchmark]), benchmark.name
+        own, terms, name = scorer.by_question(*keys), scorer.terms([benchmark]), benchmark.name
         change, after = scorer.change(keys, own, terms), mean_of(own, terms)
         moved = own[name].mean(0) - base[name][0]
 

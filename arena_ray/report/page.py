@@ -12,11 +12,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from arena_ray.planning.plan import Plan
-from arena_ray.report.answer import Answer
 from arena_ray.report.chart import Chart
 from arena_ray.report.forgetting import BenchmarkChange
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import full_name, interval, number, tasks
+from arena_ray.report.recommendation import Recommendation
 from arena_ray.scoring.lookup import POOLED
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PooledRow
@@ -46,7 +46,7 @@ class Section:
     """Of one model in one domain."""
 
     results: ArenaResults
-    answer: Answer
+    recommendation: Recommendation
     evidence: Evidence | None
     """None until a tuned point is scored."""
 
@@ -57,14 +57,14 @@ class Section:
     @property
     def command(self) -> tuple[str, str, str]:
         """The export command, cut around its checkpoint, which the page replaces if the store has moved."""
-        assert self.answer.command and self.answer.exported
-        return self.answer.command.partition(shlex.quote(str(self.answer.exported.checkpoint)))
+        assert self.recommendation.command and self.recommendation.exported
+        return self.recommendation.command.partition(shlex.quote(str(self.recommendation.exported.checkpoint)))
 
     @property
     def stored(self) -> str:
         """That checkpoint's name in the store. One from elsewhere has none."""
-        assert self.answer.exported
-        trial = next(trial for trial in self.results.arena.trials if trial.key == self.answer.exported.trial)
+        assert self.recommendation.exported
+        trial = next(trial for trial in self.results.arena.trials if trial.key == self.recommendation.exported.trial)
         return trial.checkpoints[0].stored or ""
 
     @property
@@ -73,7 +73,7 @@ class Section:
         assert self.evidence is not None
         rows = self.results.pooled
         worst = min(range(1, len(rows)), key=lambda place: rows[place].general.delta.value)
-        recommended = next((place for place, row in enumerate(rows) if row is self.answer.point), None)
+        recommended = next((place for place, row in enumerate(rows) if row is self.recommendation.point), None)
         points = [_described(row) | {"benchmarks": own} for row, own in zip(rows, self.evidence.changes, strict=True)]
         return {"points": points, "worst": worst, "recommended": recommended}
 

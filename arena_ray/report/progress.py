@@ -10,36 +10,60 @@ from typing import Self
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from arena_ray.errors import ArenaError, printable
-from arena_ray.events import Event, Failed, Graded, Note, Stepped
-from arena_ray.planning.plan import Plan
+from arena_ray.events import Done, Event, Failed, Note, Stepped
+from arena_ray.planning.plan import Arena, Plan, Trial
+from arena_ray.report.heartbeat import BEAT_SECONDS, Heartbeat, duration
 from arena_ray.report.naming import number
-from arena_ray.report.tally import BEAT_SECONDS, Heartbeat, Stage, Tally
 from arena_ray.report.terminal import Terminal
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
+from arena_ray.work.cost import Cost, Rates
+from arena_ray.work.graph import Graph, with_needs
 
 LINE_SECONDS = 20
+TRUSTED_SECONDS = 20
+"""The plan's own pace counts as much as so many seconds of the pace that is seen."""
+
+
+class Tally:
+    """Of this run's work, in the seconds that the plan reckons for it. What later rounds may ask for counts too."""
+
+    def __init__(self, rates: Rates) -> None:
+        self._rates, self._started = rates, time.monotonic()
+        self._seconds, self._left = dict[str, float](), dict[str, float]()
+        self._done = self._later = 0.0
+
+    def expect(self, graph: Graph, later: Cost) -> None:
+        self._seconds = {name: self._rates.seconds(piece.cost) for name, piece in graph.pending.items()}
+        self._left, self._later = dict(self._seconds), self._rates.seconds(later)
+
+    def count(self, event: Event) -> None:
+        if not isinstance(event, Note) and event.work in self._left:
+            left = self._seconds[event.work] * (1 - event.step / event.steps) if isinstance(event, Stepped) else 0
+            self._done += 0 if isinstance(event, Failed) else self._left[event.work] - left
+            self._left[event.work] = left
+
+    def progress(self) -> tuple[float, str]:
+        left = sum(self._left.values()) + self._later
+        pace = (time.monotonic() - self._started + TRUSTED_SECONDS) / (self._done + TRUSTED_SECONDS)
+        share = self._done / (self._done + left) if left else 1.0
+        return share, f"{int(100 * share)}% done" + (f", about {duration(pace * left)} left" if left and share else "")
 
 
 class LiveProgress:
     """Bars in a terminal, and plain lines in a log."""
 
-    def __init__(self, store: Store, sweep: str, terminal: Terminal, tally: Tally) -> None:
-        self._store, self._sweep, self._tally = store, sweep, tally
-        self._say, self._has_bars = terminal.say, terminal.console.is_terminal
+    def __init__(self, store: Store, sweep: str, terminal: Terminal, rates: Rates) -> None:
+        self._store, self._sweep, self._tally = store, sweep, Tally(rates)
+        self._say, self._has_bars = terminal.say, terminal.console.file.isatty()
+        columns = BarColumn(16), TextColumn("{task.description}", markup=False)
         self._progress = Progress(
-            *(BarColumn(16), TextColumn("{task.description}", markup=False)),
-            console=terminal.console,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-            refresh_per_second=2,
+            *columns, console=terminal.console, transient=True, redirect_stdout=False, redirect_stderr=False
         )
         self._bars: dict[str, TaskID] = {}
         self._said_at: dict[str, float] = {}
-        self._said_shares: dict[str, float] = {}
         self._scorers: dict[str, Scorer] = {}
-        self._unshown: dict[str, list[Graded]] = defaultdict(list)
+        self._failures, self._unshown = set[tuple[str, str]](), list[tuple[Arena, Trial | None, str]]()
         self._ended, self._beating = threading.Event(), threading.Thread(target=self._keep_beating, daemon=True)
 
     def __enter__(self) -> Self:
@@ -52,27 +76,38 @@ class LiveProgress:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._ended.set()
         self._beating.join()
-        self._beat(stopped=kind is not None, is_last=True)
+        self._beat(stopped=kind is not None)
         if self._has_bars:
             self._progress.stop()
 
+    def follow(self, plan: Plan, graph: Graph, later: Cost) -> None:
+        """From now on, events are of this graph."""
+        self._tally.expect(graph, later)
+        self._has_several_arenas = len(plan.arenas) > 1
+        self.owners: dict[str, tuple[Arena, Trial | None]] = {}
+        """By the name of a piece. One that only others need is their first owner's."""
+        owned = [(arena, trial, (trial or arena).work) for arena in plan.arenas for trial in (None, *arena.trials)]
+        for arena, trial, work in [*owned, *((arena, trial, with_needs(work)) for arena, trial, work in owned)]:
+            for piece in work:
+                self.owners.setdefault(piece.name, (arena, trial))
+        self._points = {name: piece.point for name, piece in graph.pending.items() if piece.runs_on == "graders"}
+        self._ungraded = defaultdict(set)
+        for name, point in self._points.items():
+            self._ungraded[point].add(name)
+
     def _keep_beating(self) -> None:
         while not self._ended.wait(BEAT_SECONDS):
-            self._beat()
+            share, text = self._beat()
+            if self._has_bars:
+                self._set_bar("", text, share)
+            elif self._is_due(""):
+                self._say(text)
 
-    def _beat(self, stopped: bool = False, is_last: bool = False) -> None:
-        stages = self._tally.stages()
+    def _beat(self, stopped: bool = False) -> tuple[float, str]:
+        share, text = self._tally.progress()
         with suppress(OSError, ArenaError):  # if the store stays out of reach, the work itself will say so
-            Heartbeat(stages, stopped).save(self._store, self._sweep)
-        for stage in stages:
-            self._show_stage(stage, is_last)
-
-    def _show_stage(self, stage: Stage, is_last: bool) -> None:
-        if self._has_bars:
-            self._set_bar(stage.name, str(stage), stage.share)
-        elif self._said_shares.get(stage.name) != stage.share and (self._is_due(stage.name) or is_last):
-            self._said_shares[stage.name] = stage.share
-            self._say(str(stage))
+            Heartbeat(text, stopped).save(self._store, self._sweep)
+        return share, text
 
     def _set_bar(self, key: str, text: str, share: float, visible: bool = True) -> None:
         if key not in self._bars:
@@ -84,55 +119,52 @@ class LiveProgress:
             self._said_at[key] = time.monotonic()
         return is_due
 
-    def show(self, event: Event, plan: Plan) -> None:
+    def _name(self, arena: Arena, trial: Trial | None) -> str:
+        where = f"[{Path(arena.model).name} {arena.domain}] " if self._has_several_arenas else ""
+        return where + (f"{trial.name} " if trial else "")
+
+    def show(self, event: Event) -> None:
         self._tally.count(event)
-        name = _name(plan, event.owner) if event.owner else ""
+        name = self._name(*self.owners[event.work]) if event.work else ""
         match event:
             case Note(text):
                 self._say(name + text)
-            case Failed(cause=cause):
-                self._say(f"failed: {name}{cause}")
+            case Failed(cause=cause) if (name, cause) not in self._failures:
+                self._failures.add((name, cause))
+                self._say(f"failed: {name or 'base '}{cause}")
             case Stepped():
                 self._show_step(event, name)
-            case Graded():
-                self._show_scores(event, plan)
+            case Done(work) if work in self._points:
+                self._ungraded[point := self._points[work]].discard(work)
+                if not self._ungraded[point]:
+                    self._unshown.append((*self.owners[work], point))
+                    self._show_scores()
 
-    def _show_scores(self, event: Graded, plan: Plan) -> None:
+    def _show_scores(self) -> None:
         """A score is taken against the base, so it waits for the base's."""
-        arena, _ = plan.find(event.owner)
-        if arena.key not in self._scorers:
-            self._scorers[arena.key] = Scorer(self._store, arena)
-        scorer = self._scorers[arena.key]
-        self._unshown[arena.key].append(event)
-        scorer.refresh(arena)
-        if scorer.score(arena.base.key).complete:
-            for graded in self._unshown.pop(arena.key):
-                self._say(_score_line(scorer, plan, graded))
+        for entry in [entry for entry in self._unshown if not self._ungraded[entry[0].base.key]]:
+            self._unshown.remove(entry)
+            arena, trial, key = entry
+            scorer = self._scorers[arena.key] = self._scorers.get(arena.key) or Scorer(self._store, arena)
+            scorer.refresh(arena)
+            label = next(point.label for point in (trial.points if trial else [arena.base]) if point.key == key)
+            self._say(_score_line(scorer, self._name(arena, trial) + label, key))
 
     def _show_step(self, event: Stepped, name: str) -> None:
-        key, last = event.owner, event.step == event.steps
-        metric = next((f"{x} {event.metrics[x]:.3f}" for x in ("reward", "loss") if x in event.metrics), "SFT start")
-        if validated := "validation_loss" in event.metrics:
-            metric += f", validation loss {event.metrics['validation_loss']:.3f}"
-        text = f"{name}step {event.step}/{event.steps}: {metric}"
-        self._set_bar(key, text, event.step / event.steps, visible=not last)
-        if last or validated or (not self._has_bars and self._is_due(key)):
-            self._say(f"{'trained' if last else 'training'} {text}")
+        metrics, is_last = event.metrics, event.step == event.steps
+        shown = ("reward" if "reward" in metrics else "loss", "validation_loss")
+        values = ", ".join(f"{x.replace('_', ' ')} {metrics[x]:.3f}" for x in shown if x in metrics)
+        text = f"{name}step {event.step}/{event.steps}: {values}"
+        self._set_bar(event.work, text, event.step / event.steps, visible=not is_last)
+        if is_last or "validation_loss" in metrics or (not self._has_bars and self._is_due(event.work)):
+            self._say(f"{'trained' if is_last else 'training'} {text}")
 
 
-def _name(plan: Plan, owner: str) -> str:
-    arena, trial = plan.find(owner)
-    where = f"[{Path(arena.model).name} {arena.domain}] " if len(plan.arenas) > 1 else ""
-    return where + (f"{trial.name} " if trial else "")
-
-
-def _score_line(scorer: Scorer, plan: Plan, event: Graded) -> str:
-    arena, trial = plan.find(event.owner)
-    label = next(point.label for point in (trial.points if trial else [arena.base]) if point.key == event.point)
-    name, result = _name(plan, event.owner) + label, scorer.score(event.point)
-    if result.failure:
+def _score_line(scorer: Scorer, name: str, point_key: str) -> str:
+    if (result := scorer.score(point_key)).failure:
         return f"no score so far for {name}: {result.failure}"
-    target = (number(result.target.value) or "-") + " (of the largest gain so far)" * bool(scorer.gains)
-    ungraded = "; the grader failed on some replies" * result.has_grader_errors
-    name += "" if result.complete else f" on {result.questions} questions"
-    return f"scored {name}: target {target}, general {number(result.general.value)}{ungraded}"
+    target = f"{result.target.nats:+.3f} nats" if scorer.gains else number(result.target.value) or "-"
+    line = f"scored {name}" + ("" if result.complete else f" on {result.questions} questions")
+    line += f": target {target}, general {number(result.general.value) or '-'}"
+    line += f", {broken}% of replies broken" if (broken := number(result.broken, ".0f")) else ""
+    return line + ("; the grader failed on some replies" if result.has_grader_errors else "")

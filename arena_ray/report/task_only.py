@@ -41,7 +41,7 @@ def task_only(store: Store, plan: Plan, results: ArenaResults) -> TaskOnly | Non
     breached = breached_by(scorer, results.decision.rules, top.point)
     benchmarks = [x for x in (*arena.of_role("behaviour"), *arena.of_role("general")) if x.name in breached]
     stored, losses, replies = StoredReplies(store, scorer, plan.evaluation.shard_size), [], list[GradedReply]()
-    own, base = scorer.answers(top.point), scorer.answers(arena.base.key)
+    own, base = scorer.by_question(top.point), scorer.by_question(arena.base.key)
     for benchmark in benchmarks:
         terms = scorer.terms([benchmark])
         after = mean_of(own, terms)

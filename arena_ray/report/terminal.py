@@ -1,8 +1,9 @@
 """The terminal: the product's own lines and tables, while every library's chatter goes to a log file."""
 
+import errno
 import os
 import sys
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, nullcontext, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Self
 
@@ -10,29 +11,38 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from arena_ray.errors import printable
+from arena_ray.errors import ArenaError, printable
 from arena_ray.report.formats import Table
+
+RESUMES = "what was finished is stored, and the same command resumes from there"
 
 
 class Terminal:
     def __init__(self) -> None:
         self._stack = ExitStack()
         self.console = _console(sys.stdout)
-        self._diverted = False
+        self._log: Path | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         if kind is KeyboardInterrupt:
-            self.say("interrupted: what was finished is stored, and the same command goes on from there")
-        self._stack.close()
+            self.say(f"interrupted: {RESUMES}")
+        is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+        with suppress(OSError) if is_full else nullcontext():  # the log cannot be flushed either
+            self._stack.close()
+        if is_full and self._log:
+            failure = (
+                error if "cannot write" in str(error) else f"cannot write {getattr(error, 'filename', 0) or self._log}"
+            )
+            raise ArenaError(f"the disk is full ({failure}). Free some space: {RESUMES}") from error
 
     def divert(self, log: Path) -> None:
         """Until this terminal closes, all other output goes to `log`, that of child processes and C code included."""
-        if self._diverted:
+        if self._log:
             return
-        self._diverted = True
+        self._log = log
         file = self._stack.enter_context(log.open("a", buffering=1, errors="replace"))
         if sys.stdout is sys.__stdout__ and sys.stdout:
             sys.stdout.flush()
@@ -66,7 +76,7 @@ class Terminal:
 
 def _console(file: object) -> Console:
     console = Console(file=file, markup=False, highlight=False, emoji=False)  # type: ignore[arg-type]
-    if console.is_terminal and not console.is_jupyter:
+    if console.file.isatty() and not console.is_jupyter:
         console.size = tuple(os.get_terminal_size(console.file.fileno()))  # type: ignore[assignment]
     else:
         console.width = 200

@@ -15,12 +15,12 @@ from filelock import FileLock
 
 from actors.tracking import MlflowWriter, Run
 from arena_ray.errors import cause
-from arena_ray.events import Event, Stepped
+from arena_ray.events import Stepped
 from arena_ray.planning.plan import ROLES, Arena, Plan, Trial
 from arena_ray.report import summaries
 from arena_ray.report.database import database, follow_store, is_damaged
+from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.report.naming import point_name, trial_name
-from arena_ray.report.tally import Heartbeat
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.store.columns import columns_of, to_table
@@ -106,12 +106,9 @@ class View:
     def _write(self, run: Run) -> None:
         self._submit(lambda writer: writer.write(run))
 
-    def show(self, event: Event, plan: Plan) -> None:
-        if isinstance(event, Stepped) and event.metrics:
-            arena, trial = plan.find(event.owner)
-            assert trial is not None
-            curves = {f"train/{name}": {event.step: value} for name, value in event.metrics.items()}
-            self._write(replace(_trial_run(arena, trial), status="RUNNING", curves=curves))
+    def show(self, event: Stepped, arena: Arena, trial: Trial) -> None:
+        curves = {f"train/{name}": {event.step: value} for name, value in event.metrics.items()}
+        self._write(replace(_trial_run(arena, trial), status="RUNNING", curves=curves))
 
     def rebuild(self, arenas: Sequence[ArenaResults], files: Mapping[str, bytes]) -> None:
         front = to_table(PooledRow, (row for results in arenas for row in results.pooled if row.pareto))

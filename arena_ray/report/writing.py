@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from arena_ray.planning.plan import Plan
 from arena_ray.report import spectra, tables
 from arena_ray.report.anchors import anchor_costs
-from arena_ray.report.answer import answer
 from arena_ray.report.chart import Chart
 from arena_ray.report.curves import Curves
 from arena_ray.report.drawing import chart_files
@@ -17,6 +16,7 @@ from arena_ray.report.naming import tasks
 from arena_ray.report.page import Evidence, Section, page
 from arena_ray.report.predictors import predictors
 from arena_ray.report.protocols import two_gradings
+from arena_ray.report.recommendation import recommend
 from arena_ray.scoring.results import ArenaResults, as_tables
 from arena_ray.store.files import Store
 
@@ -55,7 +55,7 @@ def _overview(plan: Plan, arenas: Sequence[ArenaResults]) -> Iterator[Table]:
 
 
 def _section(store: Store, plan: Plan, results: ArenaResults) -> Section:
-    verdict = answer(store, plan, results)
+    verdict = recommend(store, plan, results)
     if len(results.pooled) < 2:
         return Section(results, verdict, None)
     charts = list(Curves(results, verdict.point).charts())

@@ -8,7 +8,7 @@ from typing import Annotated, get_args
 import numpy as np
 import pyarrow as pa
 
-from arena_ray.analysis.intervals import Answers, Term, difference
+from arena_ray.analysis.intervals import QuestionScores, Term, difference
 from arena_ray.errors import InputError
 from arena_ray.planning.plan import PlannedBenchmark, Role
 from arena_ray.scoring.finer import general_prompts
@@ -18,8 +18,8 @@ from arena_ray.scoring.scorer import Scorer, mean_of
 from arena_ray.store.columns import to_table
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
+from arena_ray.tasks.graders import LIKELIHOOD
 from arena_ray.tasks.graders.batch import answer_in
-from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.work.shard import stored_questions
 
 
@@ -66,7 +66,7 @@ class _Pair:
     def name(self) -> str:
         return self.benchmarks[0].name
 
-    def aligned(self, a: Answers, b: Answers) -> list[Answers]:
+    def aligned(self, a: QuestionScores, b: QuestionScores) -> list[QuestionScores]:
         both = zip((a, b), self.benchmarks, self.places, strict=True)
         return [{self.name: values[benchmark.name][:, places]} for values, benchmark, places in both]
 
@@ -125,7 +125,7 @@ def _unselected(pair: _Pair, *sides: Side) -> _Pair:
 
 
 def _row(
-    role: str, benchmark: str | None, measure: str, a: Answers, b: Answers, terms: Sequence[Term]
+    role: str, benchmark: str | None, measure: str, a: QuestionScores, b: QuestionScores, terms: Sequence[Term]
 ) -> DifferenceRow:
     found = difference(a, b, terms)
     shared = {term.name: a[term.name] + 0 * b[term.name].sum(0) for term in terms}
@@ -137,7 +137,7 @@ def _row(
 
 def _differences(pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[DifferenceRow]:
     answers, probabilities = (
-        [read(x.scorer, *x.keys) for x in (a, b)] for read in (Scorer.answers, Scorer.probabilities)
+        [read(x.scorer, *x.keys) for x in (a, b)] for read in (Scorer.by_question, Scorer.probabilities)
     )
     for role in get_args(Role):
         of_a, of_b, terms, rows = dict[str, np.ndarray](), dict[str, np.ndarray](), [], []
@@ -163,7 +163,9 @@ def _differences(pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[Differenc
 
 def _flipped(store: Store, pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[FlippedRow]:
     for pair in (pair for pair in pairs if pair.benchmarks[0].grader != LIKELIHOOD):
-        own, other = (x[pair.name].mean(0) for x in pair.aligned(a.scorer.answers(*a.keys), b.scorer.answers(*b.keys)))
+        own, other = (
+            x[pair.name].mean(0) for x in pair.aligned(a.scorer.by_question(*a.keys), b.scorer.by_question(*b.keys))
+        )
         of_a, of_b = (_replies(store, side, benchmark) for side, benchmark in zip((a, b), pair.benchmarks, strict=True))
         for number in np.flatnonzero(abs(own - other) >= 50):
             first, second = of_a[pair.places[0][number]], of_b[pair.places[1][number]]

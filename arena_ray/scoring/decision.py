@@ -9,8 +9,8 @@ import numpy as np
 from arena_ray.analysis.contest import Contest, Entrant
 from arena_ray.analysis.intervals import Term
 from arena_ray.analysis.probe import ProbeMeasures
-from arena_ray.analysis.race import Outcome, looks_at, race
-from arena_ray.analysis.rules import Limit, Look, Rules, breaches
+from arena_ray.analysis.race import Outcome, race, rungs_up_to
+from arena_ray.analysis.rules import Limit, Rules, Rung, breaches
 from arena_ray.planning.plan import Arena, Plan, PlannedBenchmark, Point, Trial
 from arena_ray.scoring.fitness import unfit_benchmarks
 from arena_ray.scoring.scorer import Scorer
@@ -22,7 +22,7 @@ Seeds = Sequence[tuple[Trial, Point]]
 class Decision:
     entrants: Sequence[Seeds]
     outcome: Outcome
-    asked: Mapping[str, Look]
+    asked: Mapping[str, Rung]
     """By point: the questions that a race wants of it. A point that is not here has to answer them all."""
     rules: Rules
     unfit: Mapping[str, str]
@@ -59,11 +59,11 @@ def rules_of(scorer: Scorer, plan: Plan, unfit: Collection[str] = ()) -> Rules:
     return Rules(scorer.terms(target), each(general), each(behaviour), limits, *options)
 
 
-def looks_of(plan: Plan, arena: Arena) -> list[Look]:
+def rungs_of(plan: Plan, arena: Arena) -> list[Rung]:
     """Without a race there is one. So there is in a search, which needs every trial's whole selection half."""
     selections = {benchmark.name: benchmark.selection for benchmark in arena.benchmarks}
     in_steps = plan.evaluation.race and plan.config["search"] == "grid"
-    return looks_at(selections, plan.evaluation.shard_size) if in_steps else [selections]
+    return rungs_up_to(selections, plan.evaluation.shard_size) if in_steps else [selections]
 
 
 def entrant_of(scorer: Scorer, seeds: Sequence[Point], experiment: str | None = None) -> Entrant:
@@ -71,37 +71,48 @@ def entrant_of(scorer: Scorer, seeds: Sequence[Point], experiment: str | None = 
     kl = fmean(scorer.probed(key).measures.get("general", ProbeMeasures()).kl for key in keys)
     others = {name: value for name, value in first.options.items() if name != "alpha"}
     line = (experiment, str(others)) if experiment and first.alpha else None
-    return Entrant(scorer.graded_answers(*keys), scorer.answered(*keys), first.alpha or 0, line, np.nan_to_num(kl))
+    return Entrant(scorer.graded_by_question(*keys), scorer.answered(*keys), first.alpha or 0, line, np.nan_to_num(kl))
 
 
-def contest_of(scorer: Scorer, rules: Rules, look: Look, points: Sequence[Sequence[Point]]) -> Contest:
+def contest_of(scorer: Scorer, rules: Rules, rung: Rung, points: Sequence[Sequence[Point]]) -> Contest:
     """Of points that are given as their seeds."""
-    base = scorer.graded_answers(scorer.arena.base.key)
-    return Contest(rules.on_first(look), base, [entrant_of(scorer, seeds) for seeds in points])
+    base = scorer.graded_by_question(scorer.arena.base.key)
+    return Contest(rules.on_first(rung), base, [entrant_of(scorer, seeds) for seeds in points])
+
+
+def gain_and_loss(scorer: Scorer, plan: Plan, trial: Trial) -> tuple[float, float] | None:
+    """Of the trial's best point, on the first rung: the whole selection half, unless a grid is raced."""
+    rung = rungs_of(plan, scorer.arena)[0]
+    final = [point for point in trial.points if point.step is None and not scorer.failure(point.key)]
+    if not (scored := [[point] for point in final if scorer.has_answered(point.key, rung)]):
+        return None
+    contest = contest_of(scorer, rules_of(scorer, plan, unfit_benchmarks(scorer, [], rung)), rung, scored)
+    best = contest.best_or_mildest()
+    return float(contest.gains[best]), float(contest.losses[best])
 
 
 def breached_by(scorer: Scorer, rules: Rules, point_key: str) -> list[str]:
     """The benchmarks that show it to be task-only, on the questions that it has answered."""
-    base, own = scorer.graded_answers(scorer.arena.base.key), scorer.graded_answers(point_key)
+    base, own = scorer.graded_by_question(scorer.arena.base.key), scorer.graded_by_question(point_key)
     terms = [*rules.general, *rules.behaviour]
     return [term.name for term, is_breached in zip(terms, breaches(rules, base, [own])[0], strict=True) if is_breached]
 
 
 def decide(scorer: Scorer, plan: Plan) -> Decision:
     """A point that fails to answer what it is asked leaves, and the race is run again without it."""
-    arena, looks, races = scorer.arena, looks_of(plan, scorer.arena), plan.evaluation.race
+    arena, rungs, races = scorer.arena, rungs_of(plan, scorer.arena), plan.evaluation.race
     final = {point.key for trial in arena.trials for point in trial.points if point.step is None} - {arena.base.key}
     absent = {key for key in final if scorer.failure(key) or not (races or scorer.is_complete(key))}
-    asked, base = dict.fromkeys(final, looks[0]), entrant_of(scorer, [arena.base])
+    asked, base = dict.fromkeys(final, rungs[0]), entrant_of(scorer, [arena.base])
     while True:
         groups = _entrants(arena, final - absent)
-        unfit = unfit_benchmarks(scorer, [point for seeds in groups for _, point in seeds], looks[0])
+        unfit = unfit_benchmarks(scorer, [point for seeds in groups for _, point in seeds], rungs[0])
         entrants = [entrant_of(scorer, [point for _, point in seeds], seeds[0][0].experiment) for seeds in groups]
-        outcome = race(rules := rules_of(scorer, plan, unfit), looks, base, entrants)
-        wanted = [(*seed, look) for seeds, look in zip(groups, outcome.asked, strict=True) for seed in seeds]
-        asked |= {point.key: look for _, point, look in wanted}
+        outcome = race(rules := rules_of(scorer, plan, unfit), rungs, base, entrants)
+        wanted = [(*seed, rung) for seeds, rung in zip(groups, outcome.asked, strict=True) for seed in seeds]
+        asked |= {point.key: rung for _, point, rung in wanted}
         failed = {
-            x.key for trial, x, look in wanted if trial.key in plan.errors and not scorer.has_answered(x.key, look)
+            x.key for trial, x, rung in wanted if trial.key in plan.errors and not scorer.has_answered(x.key, rung)
         }
         if not failed:
             lacks_target = bool(arena.of_role("target")) and not rules.target

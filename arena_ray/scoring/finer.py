@@ -7,7 +7,7 @@ from typing import Annotated
 
 import numpy as np
 
-from arena_ray.analysis.intervals import Answers, Term, difference
+from arena_ray.analysis.intervals import QuestionScores, Term, difference
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.scoring.scorer import Change, Scorer
 
@@ -33,7 +33,7 @@ class Probability:
     delta: Change = Change()
 
 
-def general_prompts(scorer: Scorer, point_keys: Sequence[str]) -> tuple[Answers, list[Term]] | None:
+def general_prompts(scorer: Scorer, point_keys: Sequence[str]) -> tuple[QuestionScores, list[Term]] | None:
     """`KL` and `KEPT` for each prompt of the probe, which counts by the length of the base's reply."""
     seeds = [found for key in point_keys if (found := scorer.probed(key).by_prompt.get("general"))]
     if len(seeds) < len(point_keys):
@@ -43,7 +43,7 @@ def general_prompts(scorer: Scorer, point_keys: Sequence[str]) -> tuple[Answers,
     return values, [Term(KL, weights, spread=0), Term(KEPT, weights, spread=100 / weights.mean())]
 
 
-def _level(values: Answers, term: Term, most: float) -> tuple[float, float, float]:
+def _level(values: QuestionScores, term: Term, most: float) -> tuple[float, float, float]:
     found = difference(values, {term.name: np.zeros((1, len(term.weights)))}, [term])
     return found.value, float(np.clip(found.low, 0, most)), float(np.clip(found.high, 0, most))
 

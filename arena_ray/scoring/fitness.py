@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from arena_ray.analysis.intervals import difference
-from arena_ray.analysis.rules import Look
+from arena_ray.analysis.rules import Rung
 from arena_ray.planning.plan import PlannedBenchmark, Point
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.tasks.graders import OF_BARE_ANSWERS
@@ -14,14 +14,14 @@ NO_BETTER_THAN_CONSTANT = "the base does not clearly beat a constant reply"
 CUT_OFF = "most replies were cut off at max_tokens"
 
 
-def unfit_benchmarks(scorer: Scorer, tuned: Sequence[Point], look: Look) -> dict[str, str]:
-    """By name, with the reason. Of the tuned points, only the questions of this look are read."""
+def unfit_benchmarks(scorer: Scorer, tuned: Sequence[Point], rung: Rung) -> dict[str, str]:
+    """By name, with the reason. Of the tuned points, only the questions of this rung are read."""
     reasons = {}
     for benchmark in scorer.arena.benchmarks:
-        if _is_cut_off(scorer, benchmark, tuned, look[benchmark.name]):
+        if _is_cut_off(scorer, benchmark, tuned, rung[benchmark.name]):
             reasons[benchmark.name] = CUT_OFF
         elif (constant := scorer.constant(benchmark)) is not None:
-            base = scorer.answers(scorer.arena.base.key)
+            base = scorer.by_question(scorer.arena.base.key)
             if difference(base, {benchmark.name: constant[None]}, scorer.terms([benchmark])).low <= 0:
                 reasons[benchmark.name] = NO_BETTER_THAN_CONSTANT
     return reasons

@@ -10,7 +10,7 @@ import numpy as np
 from arena_ray.analysis.intervals import resampled_changes
 from arena_ray.analysis.pareto import on_front
 from arena_ray.planning.plan import ROLES, Plan, Point
-from arena_ray.scoring.decision import Decision, breached_by, contest_of, looks_of
+from arena_ray.scoring.decision import Decision, breached_by, contest_of, rungs_of
 from arena_ray.scoring.rows import PointRow
 from arena_ray.scoring.scorer import Scorer
 
@@ -58,7 +58,10 @@ def ranked(scorer: Scorer, plan: Plan, decision: Decision, scored: Sequence[tupl
 
 
 def _front_shares(scorer: Scorer, points: Sequence[Sequence[Point]]) -> np.ndarray:
-    answers, base = [scorer.answers(*(x.key for x in seeds)) for seeds in points], scorer.answers(scorer.arena.base.key)
+    answers, base = (
+        [scorer.by_question(*(x.key for x in seeds)) for seeds in points],
+        scorer.by_question(scorer.arena.base.key),
+    )
     target, general = (
         np.nan_to_num(resampled_changes(answers, base, scorer.terms(scorer.arena.of_role(role)), seed))
         for seed, role in enumerate(ROLES)
@@ -68,9 +71,9 @@ def _front_shares(scorer: Scorer, points: Sequence[Sequence[Point]]) -> np.ndarr
 
 def _best_of(scorer: Scorer, plan: Plan, decision: Decision, points: Sequence[Sequence[Point]]) -> int:
     """On the selection half. In a race it is among those that lasted longest, on the questions asked of them."""
-    whole = looks_of(plan, scorer.arena)[-1]
+    whole = rungs_of(plan, scorer.arena)[-1]
     asked = [decision.asked.get(seeds[0].key, whole) for seeds in points]
-    looks = [{name: min(look[name], whole[name]) for name in whole} for look in asked]
-    last = max(looks, key=lambda look: sum(look.values()))
-    places = [place for place, look in enumerate(looks) if look == last]
+    rungs = [{name: min(rung[name], whole[name]) for name in whole} for rung in asked]
+    last = max(rungs, key=lambda rung: sum(rung.values()))
+    places = [place for place, rung in enumerate(rungs) if rung == last]
     return places[contest_of(scorer, decision.rules, last, [points[place] for place in places]).best_or_mildest()]

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from arena_ray.models.raw_text import is_raw
+from arena_ray.models.questions import question_of
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import Labels
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
+from arena_ray.tasks.graders import LIKELIHOOD
 from arena_ray.tasks.graders.batch import answer_in
-from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.work.grade import verdicts_name
-from arena_ray.work.shard import Question, stored_questions
+from arena_ray.work.shard import StoredQuestion, stored_questions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,22 +48,22 @@ class ReplyRow:
 class StoredReplies:
     def __init__(self, store: Store, scorer: Scorer, shard_size: int) -> None:
         self._store, self._scorer, self._shard_size = store, scorer, shard_size
-        self._questions: dict[str, list[Question] | None] = {}
+        self._questions: dict[str, list[StoredQuestion] | None] = {}
 
     def of(
         self, point_key: str, benchmark: PlannedBenchmark, numbers: Sequence[int] | None = None
     ) -> list[GradedReply]:
         """To the questions of these numbers, or to all that it has answered."""
         wanted = set(range(len(benchmark.weights)) if numbers is None else numbers)
-        shards, stamp = sorted({number // self._shard_size for number in wanted}), self._scorer.stamp(point_key)
-        found = (reply for shard in shards for reply in self._of_shard(point_key, stamp, benchmark, shard))
+        shards, digest = sorted({number // self._shard_size for number in wanted}), self._scorer.digest(point_key)
+        found = (reply for shard in shards for reply in self._of_shard(point_key, digest, benchmark, shard))
         return [reply for reply in found if reply.number in wanted]
 
     def _of_shard(
-        self, point: str, stamp: str | None, benchmark: PlannedBenchmark, place: int
+        self, point: str, digest: str | None, benchmark: PlannedBenchmark, place: int
     ) -> Iterator[GradedReply]:
         shard = benchmark.shards[place]
-        if (table := self._store.read_table(verdicts_name(point, shard), stamp=stamp)) is None:
+        if (table := self._store.read_table(verdicts_name(point, shard), digest=digest)) is None:
             return
         if shard not in self._questions:
             self._questions[shard] = stored_questions(self._store, shard)
@@ -74,7 +74,7 @@ class StoredReplies:
                 sample=row["sample"],
                 question=question.text if question else row["prompt"],
                 gold=answer_in(json.loads(row["gold"])),
-                response=_readable(row["response"], question),
+                response=question_of(question.messages).readable(row["response"]) if question else row["response"],
                 score=row["score"],
                 correct=None if benchmark.grader == LIKELIHOOD else row["score"] >= 1,
                 label=row.get("label"),
@@ -83,14 +83,6 @@ class StoredReplies:
                 tokens=row["tokens"],
                 error=row["error"],
             )
-
-
-def _readable(response: str, question: Question | None) -> str:
-    """A harness's options are not written but scored."""
-    if not (question and is_raw(question.messages) and (options := question.messages[0].fields().get("continuations"))):
-        return response
-    scored = enumerate(zip(options, json.loads(response), strict=True))
-    return "\n".join(f"option {place} ({score:.2f}): {''.join(text).strip()}" for place, (text, (score, _)) in scored)
 
 
 def reply_rows(store: Store, results: ArenaResults, shard_size: int) -> Iterator[ReplyRow]:

@@ -183,7 +183,7 @@ def _pooled(scorer: Scorer, rows: Mapping[int, PointRow]) -> Iterator[tuple[Pool
 
 
 def _benchmark_rows(scorer: Scorer, row: PointRow, unfit: Mapping[str, str]) -> Iterator[BenchmarkRow]:
-    answers = scorer.answers(row.point)
+    answers = scorer.by_question(row.point)
     for benchmark in scorer.arena.benchmarks:
         verdicts, terms = scorer.verdicts(row.point)[benchmark.name], scorer.terms([benchmark])
         constant = scorer.constant(benchmark)
@@ -214,8 +214,8 @@ def _spectrum_rows(store: Store, arena: Arena, rows: Sequence[PointRow]) -> Iter
     for trial in arena.trials:
         for checkpoint in trial.checkpoints:
             row = by_checkpoint[trial.key, checkpoint.step]
-            stamp = store.stamp_of(checkpoint.stored) if checkpoint.stored else None
-            for spectrum in read_spectra(store, checkpoint.key, arena.modules, stamp):
+            digest = store.weights_digest(checkpoint.stored) if checkpoint.stored else None
+            for spectrum in read_spectra(store, checkpoint.key, arena.modules, digest):
                 yield SpectrumRow(
                     spectrum=spectrum,
                     checkpoint=row.checkpoint,

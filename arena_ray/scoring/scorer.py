@@ -8,12 +8,12 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 
-from arena_ray.analysis.intervals import Answers, Difference, Standings, Term, difference
-from arena_ray.analysis.rules import Look
+from arena_ray.analysis.intervals import Difference, QuestionScores, Standings, Term, difference
+from arena_ray.analysis.rules import Rung
 from arena_ray.planning.plan import ROLES, Arena, PlannedBenchmark, Role
 from arena_ray.scoring.verdicts import ReplyRates, Verdicts, read_constant, read_verdicts
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders.inference import LIKELIHOOD
+from arena_ray.tasks.graders import LIKELIHOOD
 from arena_ray.work.probe import Probed, read_probe
 
 Part = Literal["every", "selection", "rest"]
@@ -60,7 +60,7 @@ class PointResult:
     """Whether those are all. A report shows another result only where a race wanted no more."""
     failure: str | None
     """Why its figures must not be used."""
-    values: Answers
+    values: QuestionScores
     """Each question's score in percent; for a likelihood, its change from the base in nats a token."""
 
     @property
@@ -111,31 +111,31 @@ class Scorer:
     def nats(self, point_keys: Sequence[str], benchmarks: Sequence[PlannedBenchmark], part: Part = "every") -> Change:
         """The mean change in log-probability a token, over those of the benchmarks that are likelihoods."""
         terms = self.terms([x for x in benchmarks if x.grader == LIKELIHOOD], part)
-        return self.change(point_keys, self.answers(*point_keys), [replace(term, scale=None) for term in terms])
+        return self.change(point_keys, self.by_question(*point_keys), [replace(term, scale=None) for term in terms])
 
     def constant(self, benchmark: PlannedBenchmark) -> np.ndarray | None:
         if benchmark.name not in self._constants:
             self._constants[benchmark.name] = read_constant(self._store, benchmark)
         return self._constants[benchmark.name]
 
-    def stamp(self, point_key: str) -> str | None:
+    def digest(self, point_key: str) -> str | None:
         stored = self._checkpoints.get(point_key)
-        return self._store.stamp_of(stored) if stored else None
+        return self._store.weights_digest(stored) if stored else None
 
     def verdicts(self, point_key: str) -> Mapping[str, Verdicts]:
         """By benchmark."""
         if point_key not in self._read:
-            stamp, benchmarks = self.stamp(point_key), self.arena.benchmarks
-            settled = self._settled.get((point_key, stamp))
-            found = settled or {x.name: read_verdicts(self._store, x, point_key, stamp) for x in benchmarks}
+            digest, benchmarks = self.digest(point_key), self.arena.benchmarks
+            settled = self._settled.get((point_key, digest))
+            found = settled or {x.name: read_verdicts(self._store, x, point_key, digest) for x in benchmarks}
             if all(x.answered.all() and not x.rates.grader_errors for x in found.values()):
-                self._settled[point_key, stamp] = found
+                self._settled[point_key, digest] = found
             self._read[point_key] = found
         return self._read[point_key]
 
     def probed(self, point_key: str) -> Probed:
         if point_key not in self._probed:
-            self._probed[point_key] = read_probe(self._store, point_key, self.arena.probe, self.stamp(point_key))
+            self._probed[point_key] = read_probe(self._store, point_key, self.arena.probe, self.digest(point_key))
         return self._probed[point_key]
 
     def read_all(self) -> Self:
@@ -144,7 +144,7 @@ class Scorer:
         self._store.each(lambda key: (self.verdicts(key), self.probed(key)), keys)
         return self
 
-    def answers(self, *point_keys: str) -> Answers:
+    def by_question(self, *point_keys: str) -> QuestionScores:
         """Of the seeds of one point. A question that the base has not answered counts as unanswered."""
         seeds, base, found = list(map(self.verdicts, point_keys)), self.verdicts(self.arena.base.key), {}
         for benchmark in self.arena.benchmarks:
@@ -152,7 +152,7 @@ class Scorer:
             found[benchmark.name] = own - of_base if benchmark.grader == LIKELIHOOD else own + 0 * of_base
         return found
 
-    def probabilities(self, *point_keys: str) -> Answers:
+    def probabilities(self, *point_keys: str) -> QuestionScores:
         """Of the right answers, on the benchmarks that have them."""
         seeds = {
             x.name: [self.verdicts(key)[x.name].probabilities for key in point_keys] for x in self.arena.benchmarks
@@ -172,24 +172,24 @@ class Scorer:
         present = [term for term in terms if term.weights.any()]
         return [replace(term, share=1 / len(present)) for term in present]
 
-    def graded_answers(self, *point_keys: str) -> Answers:
-        """`answers`, with NaN where the grader failed."""
+    def graded_by_question(self, *point_keys: str) -> QuestionScores:
+        """`by_question`, with NaN where the grader failed."""
         return {
             name: np.where([self.verdicts(key)[name].ungraded for key in point_keys], nan, values)
-            for name, values in self.answers(*point_keys).items()
+            for name, values in self.by_question(*point_keys).items()
         }
 
-    def answered(self, *point_keys: str) -> Look:
+    def answered(self, *point_keys: str) -> Rung:
         """How many of each benchmark's first questions have no gap."""
-        gaps = {name: np.isnan(values).any(0) for name, values in self.answers(*point_keys).items()}
+        gaps = {name: np.isnan(values).any(0) for name, values in self.by_question(*point_keys).items()}
         return {name: int(np.append(is_gap, True).argmax()) for name, is_gap in gaps.items()}
 
-    def has_answered(self, point_key: str, look: Look) -> bool:
+    def has_answered(self, point_key: str, rung: Rung) -> bool:
         answered = self.answered(point_key)
-        return all(answered[name] >= count for name, count in look.items())
+        return all(answered[name] >= count for name, count in rung.items())
 
     def is_complete(self, point_key: str) -> bool:
-        return not any(np.isnan(values).any() for values in self.answers(point_key).values())
+        return not any(np.isnan(values).any() for values in self.by_question(point_key).values())
 
     def failure(self, *point_keys: str) -> str | None:
         verdicts = map(self.verdicts, (self.arena.base.key, *point_keys))
@@ -197,19 +197,19 @@ class Scorer:
 
     def score(self, *point_keys: str) -> PointResult:
         """From whatever shards there are. Several keys are the seeds of one point."""
-        values = self.answers(*point_keys)
+        values = self.by_question(*point_keys)
         answered = np.concatenate([~np.isnan(seeds).any(0) for seeds in values.values()])
         complete = bool(answered.all())
         target, general = (self._score_role(role, point_keys, values, complete) for role in ROLES)
         broken = 100 - mean_of(values, self.terms(self.arena.of_role("behaviour")))
         return PointResult(target, general, broken, int(answered.sum()), complete, self.failure(*point_keys), values)
 
-    def change(self, point_keys: Sequence[str], values: Answers, terms: Sequence[Term]) -> Change:
+    def change(self, point_keys: Sequence[str], values: QuestionScores, terms: Sequence[Term]) -> Change:
         """From the base. Its own is exactly 0."""
-        found = difference(values, self.answers(self.arena.base.key), terms)
+        found = difference(values, self.by_question(self.arena.base.key), terms)
         return Change(*[found.value] * 3) if set(point_keys) == {self.arena.base.key} else Change.of(found)
 
-    def _score_role(self, role: Role, point_keys: Sequence[str], values: Answers, complete: bool) -> RoleScore:
+    def _score_role(self, role: Role, point_keys: Sequence[str], values: QuestionScores, complete: bool) -> RoleScore:
         benchmarks = self.arena.of_role(role)
         every, selection = self.terms(benchmarks), self.terms(benchmarks, "selection")
         rest = self.terms(benchmarks, "rest") if complete else []
@@ -229,5 +229,5 @@ class Scorer:
         )
 
 
-def mean_of(values: Answers, terms: Sequence[Term]) -> float:
+def mean_of(values: QuestionScores, terms: Sequence[Term]) -> float:
     return float(Standings([values], terms).scores[0])

@@ -12,12 +12,12 @@ from arena_ray.analysis.intervals import pass_at
 from arena_ray.analysis.labels import Confusion, confusions, macro_f1
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.store.files import Store
+from arena_ray.tasks.graders import LIKELIHOOD
 from arena_ray.tasks.graders.batch import mean_extras
 from arena_ray.tasks.graders.harness import HARNESS
-from arena_ray.tasks.graders.inference import LIKELIHOOD
 from arena_ray.work.constants import constant_scores_name
 from arena_ray.work.grade import verdicts_name
-from arena_ray.work.weigh import WEIGHED, probabilities_name
+from arena_ray.work.probability import LISTING_GRADERS, probabilities_name
 
 _COLUMNS = ["score", "answered", "extras", "error", "stop_reason", "tokens", "rounding_error"]
 
@@ -66,13 +66,13 @@ class Verdicts:
         return ~np.isnan(self.values)
 
 
-def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, stamp: str | None) -> Verdicts:
+def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, digest: str | None) -> Verdicts:
     """From whatever shards there are."""
     values, tables = np.full(len(benchmark.weights), nan), []
     probabilities, cut_off, ungraded = values.copy(), values.copy(), np.zeros(len(values), bool)
     columns = _COLUMNS + ["gold", "label"] * (benchmark.grader == "label") + ["other_score"]
     for number, shard in enumerate(benchmark.shards):
-        if (table := store.read_table(verdicts_name(point_key, shard), columns, stamp)) is not None:
+        if (table := store.read_table(verdicts_name(point_key, shard), columns, digest)) is not None:
             means = table["score"].to_numpy().reshape(-1, benchmark.samples).mean(1)
             is_last = number == len(benchmark.shards) - 1  # all others are of one size
             start = len(values) - len(means) if is_last else number * len(means)
@@ -82,7 +82,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, sta
             cut_off[part] = is_cut_off.reshape(by_question).mean(1)
             ungraded[part] = table["error"].is_valid().to_numpy().reshape(by_question).any(1)
             tables.append(table)
-            probabilities[part] = _probabilities(store, benchmark, table, point_key, shard, stamp)
+            probabilities[part] = _probabilities(store, benchmark, table, point_key, shard, digest)
     if not tables:
         return Verdicts(values, cut_off, ungraded)
     table, weights = pa.concat_tables(tables, promote_options="default"), np.array(benchmark.weights)[~np.isnan(values)]
@@ -127,12 +127,16 @@ def _other_grading(table: pa.Table, weights: np.ndarray) -> OtherGrading:
 
 
 def _probabilities(
-    store: Store, benchmark: PlannedBenchmark, verdicts: pa.Table, point_key: str, shard: str, stamp: str | None
+    store: Store, benchmark: PlannedBenchmark, verdicts: pa.Table, point_key: str, shard: str, digest: str | None
 ) -> np.ndarray | float:
     """A harness's grader gives them with its verdicts."""
     if benchmark.grader.startswith(f"{HARNESS} "):
         return 100 * np.array([json.loads(text).get("probability", nan) for text in verdicts["extras"].to_pylist()])
-    table = store.read_table(probabilities_name(point_key, shard), stamp=stamp) if benchmark.grader in WEIGHED else None
+    table = (
+        store.read_table(probabilities_name(point_key, shard), digest=digest)
+        if benchmark.grader in LISTING_GRADERS
+        else None
+    )
     return nan if table is None else 100 * table["probability"].to_numpy()
 
 

@@ -56,7 +56,7 @@ class _Listing:
     folder: str
     files: list[fs.FileInfo]
     digests: dict[str, str]
-    """By file. The first release recorded none, so its folders are known by their sizes alone."""
+    """By file. A folder that has none recorded is known by its sizes alone."""
 
     def matches(self, digest_of: Callable[[fs.FileInfo], str]) -> bool:
         return not self.digests or all(digest_of(file) == self.digests[file.base_name] for file in self.files)
@@ -98,7 +98,7 @@ class Store:
     def rehomed(self, checkpoint: str) -> str:
         """The address that a checkpoint has now, if it had this one before the store was moved or copied."""
         found = re.search(rf"/(checkpoints/{KEY}(-\d+)?)(\?.*)?$", checkpoint)
-        return self.address(found[1]) if found and self.stamp_of(found[1]) is not None else checkpoint
+        return self.address(found[1]) if found and self.weights_digest(found[1]) is not None else checkpoint
 
     def _path(self, name: str) -> str:
         return f"{self.root}/{name.lstrip('/')}".rstrip("/")
@@ -154,14 +154,16 @@ class Store:
             document = json.loads(self.read(name) or b"")
         except ValueError:
             return None
+        if not isinstance(document, dict):
+            return None
         check_format(document.get("format", 1), self.address(name))
         return document
 
     def write_json(self, name: str, document: dict[str, Any]) -> None:
         self.write(name, json.dumps({**document, "format": FORMAT}).encode())
 
-    def read_table(self, name: str, columns: list[str] | None = None, stamp: str | None = None) -> pa.Table | None:
-        """None if the file is absent or torn, or if a `stamp` is given and it was written with another."""
+    def read_table(self, name: str, columns: list[str] | None = None, digest: str | None = None) -> pa.Table | None:
+        """None if the file is absent or torn, or if a `digest` is given and it was written with another."""
         if (content := self.read(name)) is None:
             return None
         try:
@@ -171,26 +173,28 @@ class Store:
             return None
         metadata = file.metadata.metadata
         check_format(int(metadata[b"arena_format"]), self.address(name))
-        return table if stamp in (None, metadata.get(b"arena_stamp", b"").decode()) else None
+        return table if digest in (None, metadata.get(b"arena_stamp", b"").decode()) else None
 
-    def has_table(self, name: str, stamp: str | None = None) -> bool:
-        return self.read_table(name, stamp=stamp) is not None
+    def has_table(self, name: str, digest: str | None = None) -> bool:
+        return self.read_table(name, digest=digest) is not None
 
-    def write_table(self, name: str, table: pa.Table, replace: bool = False, stamp: str | None = None) -> None:
-        """`stamp` is the `stamp_of` the folder that it was computed from. A table with another is replaced."""
+    def write_table(self, name: str, table: pa.Table, replace: bool = False, digest: str | None = None) -> None:
+        """`digest` is the `weights_digest` of the checkpoint that it follows from. A table with another is replaced."""
         sink = pa.BufferOutputStream()
-        table = table.replace_schema_metadata({"arena_format": str(FORMAT)} | ({"arena_stamp": stamp} if stamp else {}))
+        table = table.replace_schema_metadata(
+            {"arena_format": str(FORMAT)} | ({"arena_stamp": digest} if digest else {})
+        )
         pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_page_checksum=True)
-        unusable = not replace and self.read(name) is not None and not self.has_table(name, stamp)
+        unusable = not replace and self.read(name) is not None and not self.has_table(name, digest)
         self.write(name, sink.getvalue().to_pybytes(), replace or unusable)
 
     @contextmanager
     def new_folder(self, name: str) -> Iterator[Path]:
         """Yield a local folder to fill. It appears as `name` when the block ends, unless another got there first."""
         draft = (Path(self._path(name)).parent if self.is_local else local_cache("uploads")) / f".{uuid4().hex}"
-        draft.mkdir(parents=True)
         try:
             with naming(self.address(name)):
+                draft.mkdir(parents=True)
                 yield draft
                 self._publish(draft, name)
         finally:
@@ -246,7 +250,7 @@ class Store:
         listing = self._listing(name)
         return listing is not None and listing.matches(self._digest)
 
-    def stamp_of(self, name: str) -> str | None:
+    def weights_digest(self, name: str) -> str | None:
         """Stands for a folder's weights; None if it is absent. It is empty for one that was stored without digests."""
         if (contents := self.read_json(f"{name}/{CONTENTS}")) is None:
             return None

@@ -5,8 +5,9 @@ import re
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from arena_ray.errors import InputError
+from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.store.keys import KEY, keys_in
 
@@ -32,10 +33,16 @@ KINDS = {
     "examples": ("tokenized training rows", rf"{KEY}\.parquet"),
     "lessons": ("lessons of anchors and repairs", rf"{KEY}\.parquet"),
     "searches": ("records of searches", rf"{KEY}\.json"),
+    "ray": ("Ray's files of runs that were killed", r"(tune|train)-[0-9a-f]{8}/.+"),
     "bases": ("decomposed base weights", rf"{KEY}-\d+/[^/]+/{_IN_A_FOLDER}"),
 }
 """By folder: what it holds, and the names that sweeps give its files. Any other file is the user's."""
-_UNLISTED_AT_FIRST = ("questions", "examples", "lessons", "searches", "bases")
+
+
+def stored_plan(store: Store, sweep: str) -> dict[str, Any] | None:
+    """None if it is missing or damaged."""
+    plan = store.read_json(f"sweeps/{sweep}/sweep.json")
+    return plan if plan and {"name", "config", "arenas"} <= plan.keys() else None
 
 
 def is_starting(store: Store, sweep: str) -> bool:
@@ -51,31 +58,29 @@ class Claim:
     sweep: str
     keys: frozenset[str]
     unlisted: tuple[str, ...] = ()
-    """The kinds of which it may use files that it does not name. Only a plan of the first release has any."""
+    """The kinds of which it may use files that it does not name."""
+    is_damaged: bool = False
+    """Then what it uses is unknown."""
 
     @classmethod
     def read(cls, store: Store, sweep: str) -> "Claim":
-        folder = f"sweeps/{sweep}"
-        starting = (store.read_json(f"{folder}/{CLAIM}") or {}).get("uses", ())
-        if (plan := store.read_json(f"{folder}/sweep.json")) is None:
-            if {"sweep.json", "results.parquet"} & set(store.names(folder)):
-                advice = f"run it again, or delete {store.address(folder)}"
-                raise InputError(f"the plan of {sweep} is missing or damaged, so what it uses is unknown: {advice}")
-            return cls(sweep, frozenset(starting))
-        keys = frozenset([*starting, *keys_in(json.dumps(plan))])
-        if plan.get("uses"):
-            return cls(sweep, keys)
-        may_start_from_sft = any(trial["algorithm"] == "grpo" for arena in plan["arenas"] for trial in arena["trials"])
-        return cls(sweep, keys, _UNLISTED_AT_FIRST + ("checkpoints", "resume") * may_start_from_sft)
+        starting = (store.read_json(f"sweeps/{sweep}/{CLAIM}") or {}).get("uses", ())
+        if (plan := stored_plan(store, sweep)) is None:
+            had_one = not {"sweep.json", "results.parquet"}.isdisjoint(store.names(f"sweeps/{sweep}"))
+            return cls(sweep, frozenset(starting), is_damaged=had_one)
+        return cls(sweep, frozenset([*starting, *keys_in(json.dumps(plan))]), older.unlisted_kinds(plan))
 
     def names(self, file: str) -> bool:
         if file.startswith("sweeps/"):
             return file.startswith(f"sweeps/{self.sweep}/")
+        if file.startswith("ray/"):
+            return False
         keys = keys_in(file)
         return self.keys.issuperset(keys[:1] if self.unlisted and file.startswith("generations/") else keys)
 
     def may_use(self, file: str) -> bool:
-        return self.names(file) or file.partition("/")[0] in self.unlisted
+        kind = file.partition("/")[0]
+        return self.names(file) or kind in self.unlisted or (self.is_damaged and kind != "sweeps")
 
 
 class Usage:
@@ -111,5 +116,6 @@ class Usage:
         plans = [file for file in files if file.endswith("/sweep.json")]
         self._store.each(self._store.remove_file, set(files) - set(plans))
         self._store.each(self._store.remove_file, plans)
-        for folder in {"/".join(file.split("/")[:2]) for file in files} - set(files):
+        folders = {"ray" if file.startswith("ray/") else "/".join(file.split("/")[:2]) for file in files}
+        for folder in folders - set(files):
             self._store.remove_if_empty(folder)

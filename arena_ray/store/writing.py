@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
@@ -30,10 +30,7 @@ def write_whole(path: Path, content: bytes, replace: bool = True) -> None:
         try:
             draft.write_bytes(content)
             sync(draft)
-            if replace:
+            if replace or not path.exists():
                 draft.replace(path)
-            else:
-                with suppress(FileExistsError):
-                    os.link(draft, path)
         finally:
             draft.unlink(missing_ok=True)

@@ -11,9 +11,9 @@ from arena_ray.models.message import Message, as_data
 from arena_ray.models.thinking import split_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.catalog import BENCHMARKS, SIZES
-from arena_ray.tasks.graders import BEHAVIOUR, OF_BARE_ANSWERS, Grader
+from arena_ray.tasks.graders import BEHAVIOUR, LIKELIHOOD, OF_BARE_ANSWERS, Grader
 from arena_ray.tasks.graders.batch import answer_in, weight_of
-from arena_ray.tasks.graders.inference import LIKELIHOOD, grader_for
+from arena_ray.tasks.graders.inference import grader_for
 from arena_ray.tasks.holdout import groups_of, hold_out, rows_to_hold_out
 from arena_ray.tasks.names import ANSWERS, CHATS, CLASSES, CONVERSATION_IDS, PROMPTS, RESPONSES
 from arena_ray.tasks.options import with_options
@@ -46,8 +46,8 @@ class Task:
         self._entry, self._holdout = self._source.entry, getattr(settings, "holdout", None)
         self._release_turn = self._entry.release_turn if of_release and not settings.prompt else None
         self._reader = RowReader(settings.prompt or self._entry.prompt, as_typed=settings.path is not None)
-        if settings.grader not in (None, LIKELIHOOD):
-            Grader.named(str(settings.grader))
+        if settings.grader:
+            Grader.named(settings.grader)
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -130,7 +130,7 @@ class Task:
             settings.name or self.name,
             tuple(questions),
             weights_of(questions),
-            grader,
+            grader or Grader.named(LIKELIHOOD),
             settings.samples or (min(entry.samples, caps.samples or entry.samples) if temperature else 1),
             temperature,
             settings.max_tokens or max_tokens,
@@ -213,7 +213,11 @@ class Task:
         return list(grader.completed(rows)), grader
 
     def _takes_replies_as_answers(self, rows: Sequence[Row], grader: str | None) -> bool:
-        if ":" in (grader or "") or grader in (LIKELIHOOD, BEHAVIOUR, "instruction") or (grader == "math" and "solution" in rows[0]):
+        if (
+            ":" in (grader or "")
+            or grader in (LIKELIHOOD, BEHAVIOUR, "instruction")
+            or (grader == "math" and "solution" in rows[0])
+        ):
             return False
         if not any(column in row for row in rows for column in _GOLD_COLUMNS):
             return bool(self._holdout or grader or any(row.peek("tools", "functions") for row in rows))

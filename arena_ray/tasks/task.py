@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from arena_ray.models.message import Message, as_data
+from arena_ray.models.questions import Question, question_of
 from arena_ray.settings import Settings
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
@@ -139,8 +140,7 @@ class Benchmark:
     questions: tuple[Example, ...]
     """In a seeded order that follows from their content. The first half is the selection part."""
     weights: tuple[float, ...]
-    grader: Grader | None
-    """None scores the likelihood of the assistant's turns."""
+    grader: Grader
     samples: int
     temperature: float
     max_tokens: int
@@ -156,6 +156,9 @@ class Benchmark:
     """How many questions its name stands for."""
     revisions: Mapping[str, str] = field(default_factory=dict)
     """By Hub id, the commit that it was read at."""
+
+    def posed(self, example: Example) -> Question:
+        return question_of(example.messages, self.grader.is_likelihood, self.bare_for_base)
 
     @property
     def size_warning(self) -> str | None:

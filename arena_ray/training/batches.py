@@ -1,4 +1,4 @@
-"""Which rows a step takes, and how they are dealt to ranks and micro-batches."""
+"""Which rows a step takes, and how they are split among ranks and micro-batches."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,9 @@ def rows_of_step(step: int, rows: int, batch_size: int, seed: int) -> list[int]:
     return order[batch * batch_size : (batch + 1) * batch_size].tolist()
 
 
-def deal(sequences: Sequence[tuple[int, ...]], budget: int, ranks: int, packed: bool = True) -> list[list[list[int]]]:
+def micro_batches(
+    sequences: Sequence[tuple[int, ...]], budget: int, ranks: int, packed: bool = True
+) -> list[list[list[int]]]:
     """The indices in each micro-batch of each rank. All ranks get as many micro-batches, some of them empty.
 
     A sequence that is longer than the budget has a micro-batch of its own.

@@ -13,7 +13,7 @@ from arena_ray.errors import InputError
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.task import TrainingSet
-from arena_ray.training.settings import Grpo, Sft, Train
+from arena_ray.training.settings import Train
 
 _SCHEMA = pa.schema(
     [
@@ -25,23 +25,17 @@ _SCHEMA = pa.schema(
 _CHUNK_ROWS = 1024
 
 
-def length_limit(settings: Train) -> int:
-    assert isinstance(settings, Sft | Grpo)
-    return settings.max_length if isinstance(settings, Sft) else settings.max_prompt_tokens
-
-
 def tokenize(data: TrainingSet, renderer: Renderer, settings: Train, context: int | None = None) -> pa.Table:
     """SFT gets each row's transcripts and GRPO its prompt. A row past the limit is dropped, never cut."""
-    tables = []
+    tables, sft = [], not settings.objective.is_rewarded
     for start in range(0, len(data.rows), _CHUNK_ROWS):
         kept = []
         for row in data.rows[start : start + _CHUNK_ROWS]:
             try:
-                sft = isinstance(settings, Sft)
                 found = renderer.transcripts(row.messages) if sft else [Transcript(renderer.prompt(row.messages), ())]
             except InputError as error:
                 raise InputError(f"{row.origin}: {error}") from error
-            if (length := max(len(transcript.tokens) for transcript in found)) <= length_limit(settings):
+            if (length := max(len(transcript.tokens) for transcript in found)) <= settings.objective.row_tokens:
                 if context and length > (room := context - (not sft)):
                     setting = "train.max_length" if sft else "grpo.max_prompt_tokens"
                     raise InputError(

@@ -67,17 +67,17 @@ class PolicyUpdate:
         learner, size = self._learner, self._settings.mini_batch_size
         self._sums = torch.zeros(4, device=learner.model.device)  # tokens, gap, clipped, KL
         mini_batches = [groups[start : start + size] for start in range(0, len(groups), size)]
-        dealt = [self._deal(mini_batch) for mini_batch in mini_batches]
-        if not any(dealt):  # nothing to learn from, but the sampler is still checked
+        split = [self._micro_batches(mini_batch) for mini_batch in mini_batches]
+        if not any(split):  # nothing to learn from, but the sampler is still checked
             sample = groups[0][0]
             gap = learner.logprobs([sample.transcript]).cpu() - torch.from_numpy(sample.logprobs)
             self._sums[:2] = torch.stack([torch.tensor(len(gap)), gap.abs().sum()])
-        for number, passes in enumerate(dealt):
+        for number, passes in enumerate(split):
             for one in passes:
                 one.old = learner.logprobs(one.batch) if number else None
                 one.reference = self._reference(one.batch) if self._reference else None
         results = []
-        for mini_batch, passes in zip(mini_batches, dealt, strict=True):
+        for mini_batch, passes in zip(mini_batches, split, strict=True):
             tokens = sum(len(sample.logprobs) for group in mini_batch for sample in group)
             results.append(learner.update([Pass(one.batch, partial(self._loss, one)) for one in passes], tokens, rate))
         seen, gap, clipped, kl = learner.ranks.sum(self._sums).tolist()
@@ -86,7 +86,7 @@ class PolicyUpdate:
         metrics |= {"logprob_gap": gap / seen, "clip_fraction": clipped / every}
         return metrics | ({"kl": kl / every} if self._reference else {})
 
-    def _deal(self, groups: Sequence[Sequence[Sample]]) -> list[_MicroBatch]:
+    def _micro_batches(self, groups: Sequence[Sequence[Sample]]) -> list[_MicroBatch]:
         """Without a KL term a sample of zero advantage has no gradient, so it gets no pass."""
         scored = [
             (sample, advantage)
@@ -95,7 +95,7 @@ class PolicyUpdate:
             if advantage or self._reference
         ]
         passes = []
-        for indices in self._learner.deal([sample.transcript for sample, _ in scored]):
+        for indices in self._learner.micro_batches([sample.transcript for sample, _ in scored]):
             chosen = [scored[index] for index in indices]
             advantage = self._per_token([np.full(len(sample.logprobs), value) for sample, value in chosen])
             sampler = self._per_token([sample.logprobs for sample, _ in chosen])

@@ -8,7 +8,7 @@ from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import Grader
-from arena_ray.training.settings import Repair, Train
+from arena_ray.training.settings import Train
 
 
 @dataclass(frozen=True)
@@ -22,22 +22,18 @@ class Job:
     method: Method
     settings: Train
     seed: int
+    algorithm: str
+    """A repair counts under the algorithm that trained what it repairs."""
     examples: str
-    """The name in the store of the tokenized rows; for a repair, of the tuned model's lessons."""
+    """The name in the store of the tokenized rows; for a repair, of the tuned model's distillation rows."""
     validation: str | None = None
     """That of the held-out rows. They have no part in the key, as they change no weight."""
     engine_dtype: str = "float32"
     grader: Grader | None = None
-    start: "Job | Checkpoint | None" = None
+    start: Checkpoint | None = None
+    """By default the base."""
     anchor: str | None = None
-    """The name in the store of the base's lessons."""
-
-    @property
-    def algorithm(self) -> str:
-        """A repair counts under the algorithm that trained what it repairs."""
-        if not isinstance(self.settings, Repair) or self.start is None:
-            return self.settings.algorithm
-        return self.start.algorithm if isinstance(self.start, Job) else self.start.manifest.get("algorithm", "sft")
+    """The name in the store of the base's distillation rows."""
 
     def checkpoint_name(self, step: int | None = None) -> str:
         """Of an intermediate step, or of the end."""

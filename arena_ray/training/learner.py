@@ -14,7 +14,7 @@ from arena_ray.models.chat import Transcript
 from arena_ray.models.decoder import hidden_states, is_packed, lay_out
 from arena_ray.models.layout import ModelLayout
 from arena_ray.training import memory
-from arena_ray.training.batches import deal
+from arena_ray.training.batches import micro_batches
 from arena_ray.training.head import TokenLoss, use_chunked_head
 from arena_ray.training.optimizer import Optimizer
 from arena_ray.training.ranks import Ranks
@@ -83,12 +83,11 @@ class Learner:
             model.disable_input_require_grads()
         self._layers = [model.get_submodule(name) for name in self.layout.layer_names]
 
-    def deal(self, transcripts: Sequence[Transcript]) -> list[list[int]]:
+    def micro_batches(self, transcripts: Sequence[Transcript]) -> list[list[int]]:
         """This rank's micro-batches of a batch that every rank holds."""
         sequences = [transcript.tokens for transcript in transcripts]
-        passes = deal(sequences, self.settings.micro_batch_tokens, self.ranks.size, is_packed(self.model))[
-            self.ranks.rank
-        ]
+        by_rank = micro_batches(sequences, self.settings.micro_batch_tokens, self.ranks.size, is_packed(self.model))
+        passes = by_rank[self.ranks.rank]
         self._recompute(max([self.settings.micro_batch_tokens, *map(len, sequences)]))
         return passes
 

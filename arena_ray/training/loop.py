@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import pyarrow as pa
 import torch
@@ -19,15 +19,15 @@ from arena_ray.models.weights import Weights
 from arena_ray.store.keys import seed_of
 from arena_ray.tasks.graders import TIME_LIMIT
 from arena_ray.training.batches import rows_of_step
+from arena_ray.training.distillation import DistillationRow
+from arena_ray.training.distillation_tables import distillation_row
 from arena_ray.training.examples import GradedPrompts, transcripts_of
 from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
 from arena_ray.training.head import use_chunked_head
 from arena_ray.training.job import Job
 from arena_ray.training.learner import Learner
-from arena_ray.training.lesson_tables import lesson_of
-from arena_ray.training.lessons import Lesson
 from arena_ray.training.rollout import Rollouts, Sampler
-from arena_ray.training.settings import Grpo, Repair, Sft
+from arena_ray.training.settings import Grpo
 from arena_ray.training.sft import AnchorTerm, SftObjective, validation_loss
 from arena_ray.training.snapshots import Snapshots
 
@@ -37,7 +37,7 @@ OnStep = Callable[[int, int, dict[str, float]], None]
 """Takes the step, the number of steps and the step's metrics."""
 
 
-class Objective(Protocol):
+class Stepper(Protocol):
     def step(self, step: int, rows: Sequence[int], rate: float) -> dict[str, float]: ...
 
 
@@ -49,12 +49,12 @@ def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = No
     learner = new_learner(job, steps * settings.updates_per_step, zero)
     snapshots, held_out = Snapshots(job, learner), _held_out(job)
     validated = {math.ceil(steps * part / VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
-    with snapshots, objective_of(job, learner, examples, sampler) as objective:
+    with snapshots, stepper_of(job, learner, examples, sampler) as stepper:
         history = snapshots.resume()
         for step in range(len(history) + 1, steps + 1):
             started, rate = time.perf_counter(), settings.rate(step, steps)
             torch.manual_seed(seed_of("dropout", job.seed, step, learner.ranks.rank))  # no random state to save
-            metrics = objective.step(step, rows_of_step(step, len(examples), settings.batch_size, job.seed), rate)
+            metrics = stepper.step(step, rows_of_step(step, len(examples), settings.batch_size, job.seed), rate)
             history.append(metrics | {"lr": rate, "seconds": time.perf_counter() - started})
             if held_out and step in validated:
                 history[-1]["validation_loss"] = validation_loss(learner, held_out)
@@ -85,43 +85,42 @@ def _load_base(job: Job, dtype: str) -> Any:
 
 def new_learner(job: Job, updates: int, zero: int = 0) -> Learner:
     model = _load_base(job, job.method.weights_dtype(job.settings.dtype))
-    if isinstance(job.settings, Grpo | Repair):  # the trainer must compute what the engine does
+    if not job.settings.objective.has_dropout:
         remove_dropout(model)
-    start = None
-    if job.start:
-        checkpoint = job.start.checkpoint() if isinstance(job.start, Job) else job.start
-        start = partial(job.method.start_from, source=checkpoint.source, base=checkpoint.base_weights())
+    start = (
+        partial(job.method.start_from, source=job.start.source, base=job.start.base_weights()) if job.start else None
+    )
     torch.manual_seed(seed_of("start", job.seed))  # the same on every rank
     return Learner(model, job.method, job.settings, updates, zero, start)
 
 
 @contextmanager
-def objective_of(job: Job, learner: Learner, examples: pa.Table, sampler: Sampler | None) -> Iterator[Objective]:
-    settings = job.settings
-    if isinstance(settings, Repair):
-        yield SftObjective(learner, lambda row: [lesson_of(examples, row)], _anchor(job, settings))
-        return
-    if isinstance(settings, Sft):
-        yield SftObjective(learner, partial(transcripts_of, examples), _anchor(job, settings))
-        return
-    assert isinstance(settings, Grpo) and sampler is not None and job.grader is not None
-    update = PolicyUpdate(learner, settings, job.engine_dtype != "float32", _reference(job, learner, settings))
-    rollouts = Rollouts(learner, sampler, Weights.of_model(job.base.folder()), getattr(torch, job.engine_dtype))
-    with GradingPool(torch.get_num_threads(), TIME_LIMIT) as pool:
-        prompts = GradedPrompts(examples, Renderer(job.chat), job.grader, pool)
-        yield GrpoObjective(learner, settings, prompts, rollouts, update, job.seed)
+def stepper_of(job: Job, learner: Learner, examples: pa.Table, sampler: Sampler | None) -> Iterator[Stepper]:
+    match job.settings.objective.source:
+        case "replies":
+            yield SftObjective(learner, partial(transcripts_of, examples), _anchor(job))
+        case "teacher":
+            yield SftObjective(learner, lambda row: [distillation_row(examples, row)], _anchor(job))
+        case "rewards":
+            assert sampler and job.grader
+            settings, dtype = cast(Grpo, job.settings), getattr(torch, job.engine_dtype)
+            update = PolicyUpdate(learner, settings, dtype != torch.float32, _reference(job, learner, settings))
+            rollouts = Rollouts(learner, sampler, Weights.of_model(job.base.folder()), dtype)
+            with GradingPool(torch.get_num_threads(), TIME_LIMIT) as pool:
+                prompts = GradedPrompts(examples, Renderer(job.chat), job.grader, pool)
+                yield GrpoObjective(learner, settings, prompts, rollouts, update, job.seed)
 
 
-def _anchor(job: Job, settings: Sft) -> AnchorTerm | None:
-    if settings.anchor is None or job.anchor is None:
+def _anchor(job: Job) -> AnchorTerm | None:
+    if (anchor := job.settings.objective.anchor) is None or job.anchor is None:
         return None
-    table, with_teacher = _table(job, job.anchor), settings.anchor.kind == "kl"
-    count, seed = settings.anchor_rows, seed_of("anchor", job.seed)
+    table, with_teacher = _table(job, job.anchor), anchor.kind == "kl"
+    count, seed = job.settings.objective.anchor_rows, seed_of("anchor", job.seed)
 
-    def lessons_of_step(step: int) -> list[Lesson]:
-        return [lesson_of(table, row, with_teacher) for row in rows_of_step(step, len(table), count, seed)]
+    def rows_of_anchor(step: int) -> list[DistillationRow]:
+        return [distillation_row(table, row, with_teacher) for row in rows_of_step(step, len(table), count, seed)]
 
-    return AnchorTerm(lessons_of_step, settings.anchor.weight)
+    return AnchorTerm(rows_of_anchor, anchor.weight)
 
 
 def _reference(job: Job, learner: Learner, settings: Grpo) -> Callable[[Sequence[Transcript]], Tensor] | None:

@@ -28,11 +28,11 @@ class SamplerLostError(Exception):
 
 
 @dataclass(frozen=True)
-class AdapterParcel:
+class AdapterTensors:
     method: Method
     config: dict[str, object]
     tensors: bytes
-    """Safetensors. The receiver keeps what an earlier parcel brought, so frozen tensors travel once."""
+    """Safetensors. The receiver keeps what it was sent before, so frozen tensors travel once."""
 
 
 class Sampler(Protocol):
@@ -41,7 +41,7 @@ class Sampler(Protocol):
     takes_disk_form: bool
 
     def restart(self) -> None: ...
-    def load_adapter(self, parcel: AdapterParcel, version: str) -> float:
+    def load_adapter(self, live: AdapterTensors, version: str) -> float:
         """Returns the share of the update that the engine's dtype kept."""
 
     def begin_load(self) -> None: ...
@@ -106,8 +106,8 @@ class Rollouts:
         adapter = method.snapshot(self._learner.model)
         names = [name for name in adapter.tensors if name not in self._sent_frozen]
         content = save({name: adapter.tensors[name].detach().to("cpu", copy=True).contiguous() for name in names})
-        parcel = AdapterParcel(method, adapter.config, content)
-        kept = self._send(self._sampler.load_adapter, parcel, version, size=len(content))
+        live = AdapterTensors(method, adapter.config, content)
+        kept = self._send(self._sampler.load_adapter, live, version, size=len(content))
         self._sent_frozen = adapter.frozen
         return kept
 

@@ -1,12 +1,37 @@
 """The settings of a training run. The defaults are the paper's."""
 
 import math
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from arena_ray.settings import Settings
 from arena_ray.tasks.task import DataSettings
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a run learns from: replies to imitate, a teacher's distributions, or rewards for its own samples."""
+
+    source: Literal["replies", "teacher", "rewards"]
+    row_tokens: int
+    """A longer row is dropped."""
+    anchor: "Anchor | None" = None
+    anchor_rows: int = 0
+    samples: int = 0
+    """For each row."""
+    sample_tokens: int = 0
+    reward: str | None = None
+
+    @property
+    def is_rewarded(self) -> bool:
+        return self.source == "rewards"
+
+    @property
+    def has_dropout(self) -> bool:
+        """A run that starts from a sampler's or a teacher's probabilities must compute the same ones."""
+        return self.source == "replies"
 
 
 class Train(Settings):
@@ -60,6 +85,10 @@ class Train(Settings):
         """What the run computes. Where `steps` is given, `epochs` has no say."""
         content = {name: value for name, value in super().content().items() if name not in self.MECHANICS}
         return content | ({"epochs": None} if self.steps else {})
+
+    @property
+    def objective(self) -> Objective:
+        raise NotImplementedError
 
     @property
     def is_quantised(self) -> bool:
@@ -117,14 +146,15 @@ class Sft(Train):
     ADDED = ("anchor", "quantize", "loss")
 
     @property
-    def anchor_rows(self) -> int:
-        return self.anchor.rows or math.ceil(self.batch_size / 8) if self.anchor else 0
+    def objective(self) -> Objective:
+        rows = self.anchor.rows or math.ceil(self.batch_size / 8) if self.anchor else 0
+        return Objective("replies", self.max_length, self.anchor, rows)
 
     def content(self) -> dict[str, Any]:
-        """An anchor's data counts by its content, which is in the name of its lessons."""
+        """An anchor's data counts by its content, which is in the name of its distillation rows."""
         if self.anchor is None:
             return super().content()
-        anchor = {"kind": self.anchor.kind, "weight": float(self.anchor.weight), "rows": self.anchor_rows}
+        anchor = {"kind": self.anchor.kind, "weight": float(self.anchor.weight), "rows": self.objective.anchor_rows}
         return super().content() | {"anchor": anchor}
 
 
@@ -139,6 +169,10 @@ class Repair(Sft):
     """How the base teaches on general text."""
     prompts: DataSettings | None = None
     """The task's prompts. By default those of the sweep's `data`, or else of its targets."""
+
+    @property
+    def objective(self) -> Objective:
+        return replace(super().objective, source="teacher")
 
     def content(self) -> dict[str, Any]:
         return {name: value for name, value in super().content().items() if name != "prompts"} | {"repair": True}
@@ -181,6 +215,11 @@ class Grpo(Train):
     start: str | None = None
     """`sft` for this sweep's own SFT run of the method, or a checkpoint of the same method and settings. By default the
     base."""
+
+    @property
+    def objective(self) -> Objective:
+        sampling = self.group_size, self.max_response_tokens, self.reward
+        return Objective("rewards", self.max_prompt_tokens, None, 0, *sampling)
 
     @property
     def updates_per_step(self) -> int:

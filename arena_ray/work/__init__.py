@@ -1,1 +1,1 @@
-"""The kinds of work: train, generate, grade, weigh, probe and decompose. Each is next to its key and its recipe."""
+"""The kinds of work, each beside its key and its recipe, and the graph that they form."""

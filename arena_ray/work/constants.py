@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from actors.grading import GradingPool
-from arena_ray.models.raw_text import is_raw
+from arena_ray.models.questions import Continuations
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import TIME_LIMIT
 from arena_ray.tasks.graders.batch import answer_in, grade_all
 from arena_ray.tasks.task import Benchmark
-from arena_ray.work.shard import Question, Shard
+from arena_ray.work.shard import Shard, StoredQuestion
 from arena_ray.work.work import Work
 
 Constant = str | int
@@ -22,10 +22,9 @@ Constant = str | int
 
 def constant_replies(benchmark: Benchmark) -> list[Constant]:
     """A bare word and the commonest answer; for options, the first and the second. A likelihood has none."""
-    first = benchmark.questions[0]
-    if benchmark.grader is None:
+    if benchmark.grader.is_likelihood:
         return []
-    if is_raw(first.messages) and "continuations" in first.messages[0].fields():
+    if isinstance(benchmark.posed(benchmark.questions[0]), Continuations):
         return [0, 1]
     answers = Counter[str]()
     for gold in (question.gold for question in benchmark.questions):
@@ -60,7 +59,7 @@ class ConstantGrading(Work[GradingPool]):
         return self.base
 
     @property
-    def batch(self) -> None:
+    def tools_key(self) -> None:
         """All can share their grading processes."""
 
     def is_done(self, store: Store) -> bool:
@@ -70,13 +69,11 @@ class ConstantGrading(Work[GradingPool]):
         return GradingPool(1, TIME_LIMIT)
 
     def run(self, store: Store, tools: GradingPool) -> None:
-        assert self.shard.grader is not None
         questions = self.shard.questions(store)
         graded = grade_all(tools, self.shard.grader, list(map(self._response, questions)), [x.gold for x in questions])
         store.write_table(self.name, pa.table({"score": [verdict.score for verdict, _ in graded]}))
 
-    def _response(self, question: Question) -> str:
-        if isinstance(self.reply, str):
-            return self.reply
-        options = range(len(question.messages[0].fields().get("continuations", ())))
-        return json.dumps([(0.0 if place == self.reply else -1e4, False) for place in options])
+    def _response(self, stored: StoredQuestion) -> str:
+        if not isinstance(question := self.shard.posed(stored), Continuations):
+            return str(self.reply)
+        return json.dumps([(0.0 if place == self.reply else -1e4, False) for place in range(len(question.options))])

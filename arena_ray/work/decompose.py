@@ -23,9 +23,11 @@ def _name(checkpoint_key: str, module: str) -> str:
     return f"spectra/{checkpoint_key}-{RECIPE}/{module}.parquet"
 
 
-def read_spectra(store: Store, checkpoint_key: str, modules: Sequence[str], stamp: str | None = None) -> list[Spectrum]:
+def read_spectra(
+    store: Store, checkpoint_key: str, modules: Sequence[str], digest: str | None = None
+) -> list[Spectrum]:
     """Of the modules that the checkpoint changed, as far as they are stored."""
-    tables = store.each(lambda module: store.read_table(_name(checkpoint_key, module), stamp=stamp), modules)
+    tables = store.each(lambda module: store.read_table(_name(checkpoint_key, module), digest=digest), modules)
     return [found for table in tables if table is not None for found in from_table(Spectrum, table)]
 
 
@@ -57,11 +59,11 @@ class Decomposition(Work[BaseWeight]):
         return (self.base_digest,)
 
     @property
-    def batch(self) -> Hashable:
+    def tools_key(self) -> Hashable:
         return self.base_digest, self.module
 
     def is_done(self, store: Store) -> bool:
-        return store.has_table(self.name, self.keyed.stamp(store))
+        return store.has_table(self.name, self.keyed.digest(store))
 
     @contextmanager
     def tools(self, store: Store) -> Iterator[BaseWeight]:
@@ -79,4 +81,4 @@ class Decomposition(Work[BaseWeight]):
         """A checkpoint that left the weight alone gets an empty table."""
         update = self.keyed.checkpoint.updates([self.module], tools.weights).get(f"{self.module}.weight")
         found = [spectrum(update, tools.weight, tools.basis, self.module)] if update else []
-        store.write_table(self.name, to_table(Spectrum, found), stamp=self.keyed.stamp(store))
+        store.write_table(self.name, to_table(Spectrum, found), digest=self.keyed.digest(store))

@@ -29,6 +29,8 @@ class EngineSpec:
     max_length: int
     vocabulary: int | None = None
     """That of a checkpoint which has resized its base's."""
+    parameters: int = 0
+    """For the cost of its work."""
 
     @property
     def takes_disk_form(self) -> bool:

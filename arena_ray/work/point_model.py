@@ -39,8 +39,8 @@ class PointModel:
     def made_by(self) -> tuple[Training, ...]:
         return self.tuned[0].made_by if self.tuned else ()
 
-    def stamp(self, store: Store) -> str | None:
-        return self.tuned[0].stamp(store) if self.tuned else None
+    def digest(self, store: Store) -> str | None:
+        return self.tuned[0].digest(store) if self.tuned else None
 
     def starts_from(self, base: Weights) -> Weights:
         """The base with whatever tokens its checkpoint added."""

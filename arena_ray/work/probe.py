@@ -12,11 +12,11 @@ from arena_ray.analysis.probe import ByPrompt, Probe, ProbeMeasures
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.message import Message, as_data
-from arena_ray.models.raw_text import is_raw
 from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.task import Benchmark
+from arena_ray.work.cost import CHARACTERS_A_TOKEN, Cost
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.train import Training
 from arena_ray.work.work import Work
@@ -43,10 +43,8 @@ class ProbeSet:
 
 def probe_prompts(benchmarks: Sequence[Benchmark], count: int) -> list[Prompt]:
     """From each benchmark in turn, passing over long prompts while there are short ones."""
-    turns = zip_longest(*(benchmark.questions[:count] for benchmark in benchmarks))
-    chats = [question.messages for turn in turns for question in turn if question]
-    chats = [(Message("user", chat[0].content),) if is_raw(chat) else chat for chat in chats]
-    prompts = [chat[: max(i for i, message in enumerate(chat) if message.role == "user") + 1] for chat in chats]
+    turns = zip_longest(*(map(benchmark.posed, benchmark.questions[:count]) for benchmark in benchmarks))
+    prompts = [question.as_prompt() for turn in turns for question in turn if question]
     return sorted(prompts, key=lambda x: max(SHORT_PROMPT_CHARACTERS, sum(len(m.content) for m in x)))[:count]
 
 
@@ -66,13 +64,12 @@ class Probed:
 
     measures: dict[str, ProbeMeasures]
     by_prompt: dict[str, ByPrompt]
-    """The first release stored none."""
 
 
-def read_probe(store: Store, point_key: str, probe_key: str | None, stamp: str | None) -> Probed:
+def read_probe(store: Store, point_key: str, probe_key: str | None, digest: str | None) -> Probed:
     """Empty if the point was not probed."""
     stored = store.read_json(_name(point_key, probe_key)) if probe_key else None
-    if stored is None or stamp not in (None, stored.get("stamp", "")):
+    if stored is None or digest not in (None, stored.get("stamp", "")):
         return Probed({}, {})
     measures = stored["measures"]
     roles = [name.removeprefix("kl_") for name in measures if name.startswith("kl_")]
@@ -93,8 +90,6 @@ class ProbeTools:
 class Probing(Work[ProbeTools]):
     model: PointModel
     probes: ProbeSet
-    trial: str
-    """A trial's points share a task, as the base's own pass costs as much as theirs."""
 
     runs_on = "task"
 
@@ -107,11 +102,19 @@ class Probing(Work[ProbeTools]):
         return self.model.made_by
 
     @property
-    def batch(self) -> Hashable:
-        return self.trial
+    def tools_key(self) -> Hashable:
+        """The base's own pass costs as much as a point's. New tokens make a base of their own."""
+        own_base = self.model.tuned[0].key if self.model.tuned and self.model.engine.vocabulary else None
+        return self.model.engine, self.model.chat.key, self.probes.key, own_base
+
+    @property
+    def cost(self) -> Cost:
+        texts = [turn.content for chats in self.probes.prompts.values() for chat in chats for turn in chat]
+        read = sum(len(text) / CHARACTERS_A_TOKEN + self.probes.tokens for text in texts)
+        return Cost.of_engine(self.model.engine.parameters, read, 0)
 
     def is_done(self, store: Store) -> bool:
-        return bool(read_probe(store, self.model.key, self.probes.key, self.model.stamp(store)).measures)
+        return bool(read_probe(store, self.model.key, self.probes.key, self.model.digest(store)).measures)
 
     @contextmanager
     def tools(self, store: Store) -> Iterator[ProbeTools]:
@@ -136,5 +139,5 @@ class Probing(Work[ProbeTools]):
             means, of_prompts = probe.measure(updates, tools.base)
             measures |= {f"{name}_{role}": value for name, value in vars(means).items()}
             by_prompt[role] = vars(of_prompts)
-        stamp = self.model.stamp(store) or ""
-        store.write_json(self.name, {"measures": measures, "by_prompt": by_prompt, "stamp": stamp})
+        digest = self.model.digest(store) or ""
+        store.write_json(self.name, {"measures": measures, "by_prompt": by_prompt, "stamp": digest})

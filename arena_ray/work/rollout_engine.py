@@ -9,7 +9,7 @@ from torch import Tensor
 from actors.engine import Completion, Request
 from arena_ray.methods.adapter import Adapter
 from arena_ray.models.weights import Weights
-from arena_ray.training.rollout import AdapterParcel
+from arena_ray.training.rollout import AdapterTensors
 from arena_ray.updates.merge import Merge
 from arena_ray.work.engines import EngineSpec
 
@@ -24,9 +24,9 @@ class RolloutEngine:
     def restart(self) -> None:
         """Used in the trainer's own process, it cannot be lost."""
 
-    def load_adapter(self, parcel: AdapterParcel, version: str) -> float:
-        self._tensors |= load(parcel.tensors)
-        updates = parcel.method.read(Adapter(parcel.config, self._tensors), self._base)
+    def load_adapter(self, live: AdapterTensors, version: str) -> float:
+        self._tensors |= load(live.tensors)
+        updates = live.method.read(Adapter(live.config, self._tensors), self._base)
         merge = Merge(self._base, updates, self.engine.dtype, self.engine.device)
         self.engine.load(self._base.on_disk(merge) if self.takes_disk_form else merge, version)
         return merge.kept

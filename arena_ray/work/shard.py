@@ -8,15 +8,16 @@ from arena_ray.config.schema import Evaluation
 from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Chat
 from arena_ray.models.message import Message, as_data
-from arena_ray.models.raw_text import is_raw
+from arena_ray.models.questions import ChatPrompt, Question, question_of
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.task import Benchmark, Example
+from arena_ray.work.cost import CHARACTERS_A_TOKEN
 
 
 @dataclass(frozen=True)
-class Question:
+class StoredQuestion:
     messages: tuple[Message, ...]
     gold: dict[str, Any]
 
@@ -33,54 +34,56 @@ class Shard:
     key: str
     prompts_key: str
     """Leaves out the grading, so that another grader meets the same replies."""
-    grader: Grader | None
+    grader: Grader
     samples: int
     temperature: float
     max_tokens: int
+    """0 where nothing is generated."""
     bare_for_base: bool
     seed: int
     size: int
     """How many questions it has."""
-    is_raw: bool
-    """Whether they are a harness's, which are not chats."""
+    read_tokens: int
+    """About how many tokens the model reads for one question."""
 
-    def save(self, store: Store, questions: Sequence[Example]) -> None:
-        save_questions(store, self.key, questions)
-
-    def questions(self, store: Store) -> list[Question]:
+    def questions(self, store: Store) -> list[StoredQuestion]:
         return required_questions(store, self.key)
 
+    def posed(self, question: StoredQuestion) -> Question:
+        return question_of(question.messages, self.grader.is_likelihood, self.bare_for_base)
 
-def _name(shard_key: str) -> str:
-    return f"questions/{shard_key}.json"
+
+def _name(key: str) -> str:
+    return f"questions/{key}.json"
 
 
-def save_questions(store: Store, key: str, questions: Sequence[Example | Question]) -> None:
+def save_questions(store: Store, key: str, questions: Sequence[Example | StoredQuestion]) -> None:
     if store.read_json(_name(key)) is None:
         store.write_json(_name(key), {"questions": [[as_data(x.messages), x.gold] for x in questions]})
 
 
-def required_questions(store: Store, key: str) -> list[Question]:
-    if (found := stored_questions(store, key)) is None:
+def required_questions(store: Store, key: str) -> list[StoredQuestion]:
+    if (questions := stored_questions(store, key)) is None:
         raise ArenaError(f"{store.address(_name(key))} is missing or damaged")
-    return found
+    return questions
 
 
-def stored_questions(store: Store, shard_key: str) -> list[Question] | None:
-    if (stored := store.read_json(_name(shard_key))) is None:
+def stored_questions(store: Store, key: str) -> list[StoredQuestion] | None:
+    if (stored := store.read_json(_name(key))) is None:
         return None
-    return [Question(tuple(Message(*turn) for turn in turns), gold) for turns, gold in stored["questions"]]
+    return [StoredQuestion(tuple(Message(*turn) for turn in turns), gold) for turns, gold in stored["questions"]]
 
 
 def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterator[tuple[Shard, Sequence[Example]]]:
-    grader, temperature, bare = benchmark.grader, float(benchmark.temperature), benchmark.bare_for_base
-    decoding = benchmark.samples, temperature, benchmark.max_tokens
+    grader, samples, temperature = benchmark.grader, benchmark.samples, float(benchmark.temperature)
+    decoding = samples, temperature, benchmark.max_tokens, settings.seed if temperature else 0
     for start in range(0, len(benchmark.questions), settings.shard_size):
         questions = benchmark.questions[start : start + settings.shard_size]
-        seed = settings.seed if temperature else 0
-        asked = [as_data(question.messages) for question in questions]
-        revision = () if grader else chat.revision_for(question.messages for question in questions)
-        prompts_key = key_of(asked, bare, (*decoding, seed) if grader else None, *revision)
-        key = key_of(prompts_key, grader and grader.key, [x.gold for x in questions])
-        raw = is_raw(questions[0].messages)
-        yield Shard(key, prompts_key, grader, *decoding, bare, settings.seed, len(questions), raw), questions
+        chats, bare = [question.messages for question in questions], benchmark.bare_for_base
+        how = (None, *chat.revision_for(chats)) if grader.is_likelihood else (decoding,)
+        prompts_key = key_of(list(map(as_data, chats)), bare, *how)
+        key = key_of(prompts_key, grader.key or None, [question.gold for question in questions])
+        written = benchmark.max_tokens if any(isinstance(benchmark.posed(x), ChatPrompt) for x in questions) else 0
+        characters = sum(len(turn.content) + len(turn.details) for turns in chats for turn in turns)
+        size = len(questions), round(characters / CHARACTERS_A_TOKEN / len(questions))
+        yield Shard(key, prompts_key, grader, samples, temperature, written, bare, settings.seed, *size), questions

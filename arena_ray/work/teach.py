@@ -1,4 +1,4 @@
-"""Teaching: a model writes or reads some conversations, and its next-token distributions are stored as lessons."""
+"""Teaching: a model writes or reads conversations, and its next-token distributions are stored to distil from."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from arena_ray.models.message import Message, as_data
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, seed_of
 from arena_ray.tasks.overlap import occurrences, words_of
-from arena_ray.training.lesson_tables import as_table
+from arena_ray.training.distillation_tables import as_table
+from arena_ray.work.cost import REPLY_SHARE, Cost
 from arena_ray.work.generate import EngineWork, Generator
-from arena_ray.work.shard import Question, required_questions, save_questions
+from arena_ray.work.shard import StoredQuestion, required_questions, save_questions
 
 RECIPE = 1
 ROUNDS = 4
@@ -32,7 +33,7 @@ class Conversations:
         return key_of("conversations", list(map(as_data, self.chats)))
 
     def save(self, store: Store) -> None:
-        save_questions(store, self.key, [Question(chat, {}) for chat in self.chats])
+        save_questions(store, self.key, [StoredQuestion(chat, {}) for chat in self.chats])
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,16 @@ class Teaching(EngineWork):
     def inputs(self) -> tuple[str]:
         return (self.conversations,)
 
+    @property
+    def cost(self) -> Cost:
+        settings = self.settings
+        tokens = settings.count * (settings.prompt_tokens + settings.reply_tokens)
+        return Cost.of_engine(
+            self.model.engine.parameters, tokens, tokens if self.writes_its_own else tokens * REPLY_SHARE
+        )
+
     def run(self, store: Store, tools: Generator) -> None:
-        renderer, given = tools.become(self.model), required_questions(store, self.conversations)
+        renderer, given = tools.load(self.model), required_questions(store, self.conversations)
         if not self.writes_its_own:
             transcripts = self._answered([question.messages for question in given], tools, renderer)
         elif renderer.instruct:
@@ -77,10 +86,15 @@ class Teaching(EngineWork):
         (scores,) = tools.scored([transcripts], self.settings.top_k)
         rows = [(one, *scored.top) for one, scored in zip(transcripts, scores, strict=True) if scored.top]
         vocabulary = self.model.engine.vocabulary or tools.base.shapes[tools.base.head][0]
-        store.write_table(self.name, as_table(rows, vocabulary), stamp=self.model.stamp(store))
+        store.write_table(self.name, as_table(rows, vocabulary), digest=self.model.digest(store))
 
     def _written(
-        self, opening: tuple[int, ...], length: int, avoided: Sequence[Question], tools: Generator, renderer: Renderer
+        self,
+        opening: tuple[int, ...],
+        length: int,
+        avoided: Sequence[StoredQuestion],
+        tools: Generator,
+        renderer: Renderer,
     ) -> dict[str, tuple[int, ...]]:
         """Distinct texts sampled after `opening`, each with its tokens."""
         found: dict[tuple[str, ...], tuple[str, tuple[int, ...]]] = {}

@@ -2,21 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import Method
 from arena_ray.models.chat import Chat
+from arena_ray.models.layout import ModelLayout
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.task import TrainingSet
-from arena_ray.training.examples import length_limit
 from arena_ray.training.job import Job
 from arena_ray.training.loop import OnStep, train
 from arena_ray.training.rollout import Sampler
-from arena_ray.training.settings import Grpo, Repair, Train
+from arena_ray.training.settings import Repair, Train
 from arena_ray.updates.merge import rounding_in
+from arena_ray.work.cost import CHARACTERS_A_TOKEN, REPLY_SHARE, Cost
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.rollout_engine import RolloutEngine
 from arena_ray.work.work import Work
@@ -27,11 +29,7 @@ RECIPE = 1  # raised by a fix that changes what training computes
 def examples_key(data: TrainingSet, chat: Chat, settings: Train) -> str:
     """Of a training set as tokens."""
     revision = () if data.grader else chat.revision_for(row.messages for row in data.rows)
-    return key_of(RECIPE, data.digest, chat.key, settings.algorithm, length_limit(settings), *revision)
-
-
-def validation_key(data: TrainingSet, chat: Chat, settings: Train) -> str:
-    return examples_key(data.held_out(), chat, settings)
+    return key_of(RECIPE, data.digest, chat.key, settings.algorithm, settings.objective.row_tokens, *revision)
 
 
 def training_key(
@@ -48,7 +46,7 @@ def training_key(
 ) -> str:
     """`start`, `reward` and an anchor's data count by their content, and the engine only where it samples."""
     content = {name: value for name, value in settings.content().items() if name not in ("start", "reward")}
-    sampling = (engine.kind, engine.dtype, data.grader.key, *rounding_in(engine.dtype)) if data.grader else None
+    sampling = (engine.kind, engine.dtype, data.grader.reward_key, *rounding_in(engine.dtype)) if data.grader else None
     examples = examples_key(data, chat, settings)
     parts = base_digest, examples, method_code, method.content(), content, seed, sampling, start_key
     return key_of(RECIPE, *parts, *filter(None, [anchor_key]))
@@ -56,6 +54,23 @@ def training_key(
 
 def repair_key(start_key: str, lessons_key: str, anchor_key: str | None, settings: Repair, seed: int | None) -> str:
     return key_of(RECIPE, start_key, lessons_key, anchor_key, settings.content(), seed)
+
+
+def training_cost(job: Job, layout: ModelLayout, rows: int, row_characters: float, anchor_tokens: int) -> Cost:
+    """`anchor_tokens` is the length of one of the anchor's rows."""
+    settings, objective = job.settings, job.settings.objective
+    seen = settings.total_steps(rows) * settings.batch_size
+    sampled = seen * objective.samples * objective.sample_tokens * REPLY_SHARE
+    anchored = settings.total_steps(rows) * objective.anchor_rows * anchor_tokens
+    tokens = seen * row_characters / CHARACTERS_A_TOKEN + sampled + anchored
+    disk = 4 * count_trainable(job.method, layout) * (1 + len(settings.eval_steps))
+    flops = tokens * job.method.flops_per_weight * layout.parameters
+    return Cost(tokens, sampled, disk, flops, 2 * layout.parameters * sampled)
+
+
+@cache
+def count_trainable(method: Method, layout: ModelLayout) -> int:
+    return method.count(layout)
 
 
 @dataclass(frozen=True)
@@ -70,7 +85,8 @@ class Training(Work[TrainingTools]):
     job: Job
     engine: EngineSpec
     prerequisites: tuple[Work[Any], ...] = ()
-    """The run that it starts from, and its lessons."""
+    """The run that it starts from, and its distillation rows."""
+    expected: Cost = field(default_factory=Cost)
 
     runs_on = "workers"
 
@@ -88,10 +104,19 @@ class Training(Work[TrainingTools]):
 
     @property
     def rollout_engine(self) -> EngineSpec | None:
-        settings = self.job.settings
-        if not isinstance(settings, Grpo):
-            return None
-        return replace(self.engine, max_length=settings.max_prompt_tokens + settings.max_response_tokens)
+        objective = self.job.settings.objective
+        length = objective.row_tokens + objective.sample_tokens
+        return replace(self.engine, max_length=length) if objective.is_rewarded else None
+
+    @property
+    def cost(self) -> Cost:
+        return self.expected
+
+    def with_smaller_passes(self) -> "tuple[Training, str]":
+        """The one further try after running out of memory, and the words for it."""
+        job = replace(self.job, settings=self.job.settings.with_smaller_passes())
+        words = f"ran out of memory, and goes on with passes of {job.settings.micro_batch_tokens} tokens"
+        return replace(self, job=job), words
 
     def is_done(self, store: Store) -> bool:
         return self.job.is_done()
@@ -121,9 +146,9 @@ class KeyedCheckpoint:
         stored = training.job.checkpoint_name(step)
         return cls(stored.rpartition("/")[2], training.job.checkpoint(step), (training,), stored)
 
-    def stamp(self, store: Store) -> str | None:
+    def digest(self, store: Store) -> str | None:
         """Training need not repeat bit for bit, so results record the weights that they came from.
 
         If a lost checkpoint is trained again and differs, they then count as missing.
         """
-        return store.stamp_of(self.stored) if self.stored else None
+        return store.weights_digest(self.stored) if self.stored else None

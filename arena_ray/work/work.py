@@ -1,18 +1,19 @@
-"""What every piece of work says about itself. Pieces are small frozen values, and know nothing of Ray."""
+"""What every piece of work says about itself. Pieces are small frozen values, and know nothing of a runner."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import pyarrow as pa
 
 from arena_ray.store.files import Store
+from arena_ray.work.cost import Cost
 
 Tools = TypeVar("Tools")
-W = TypeVar("W", bound="Work[Any]")
+
+GPU_BATCH_TOKENS, CPU_BATCH_TOKENS = 2**23, 2**16
+"""How many tokens of replies an engine is handed at once. That is some minutes' work, which a failure loses."""
 
 
 class Work(ABC, Generic[Tools]):
@@ -35,14 +36,18 @@ class Work(ABC, Generic[Tools]):
         return ()
 
     @property
-    def batch(self) -> Hashable:
-        """Pieces of one kind that agree on this can share their tools."""
+    def tools_key(self) -> Hashable:
+        """Pieces that run on the same thing and agree on this can share their tools."""
         return self.name
 
     @property
     def point(self) -> str:
         """The key of the point that it scores, if any."""
         return ""
+
+    @property
+    def cost(self) -> Cost:
+        return Cost()
 
     @abstractmethod
     def is_done(self, store: Store) -> bool: ...
@@ -55,25 +60,17 @@ class Work(ABC, Generic[Tools]):
         """Store the result. What it needs is there already."""
 
 
-@dataclass(frozen=True)
-class Division:
-    """How work on some questions can be cut into parts, and joined with other work."""
-
-    questions: int
-    tokens_each: int
-    """The most that the replies to one question take."""
-    joins: Hashable
-    """Parts of one point that agree on this can be generated in one batch."""
-
-
 class PointWork(Work[Tools]):
-    """Work for which an engine takes on one point's weights. A scheduler needs to know no more of it than this."""
+    """Work for which an engine loads one point's weights. A runner needs to know no more of it than this."""
 
     runs_on = "engine"
 
     @property
-    def division(self) -> Division | None:
-        """None for work that is only done whole. Other work has the two methods below."""
+    def division(self) -> tuple[int, int] | None:
+        """Its questions, and the most tokens that one takes. With these it can be cut up, and joined with other work.
+
+        It is None for work that is only done whole. Other work has the two methods below.
+        """
         return None
 
     @staticmethod
@@ -84,39 +81,3 @@ class PointWork(Work[Tools]):
     def save(self, store: Store, tables: Sequence[pa.Table]) -> None:
         """Store the result, from the tables of all its parts in order."""
         raise NotImplementedError
-
-
-def missing(store: Store, work: Iterable[W]) -> list[W]:
-    """What the store lacks, once each."""
-    pieces = list({piece.name: piece for piece in work}.values())
-    done = store.each(lambda piece: piece.is_done(store), pieces)
-    return [piece for piece, is_done in zip(pieces, done, strict=True) if not is_done]
-
-
-def with_needs(work: Iterable[Work[Any]]) -> list[Work[Any]]:
-    """The pieces, and all that they need in turn, once each."""
-    found, waiting = dict[str, Work[Any]](), list(work)
-    while waiting:
-        if (name := (piece := waiting.pop()).name) not in found:
-            found[name] = piece
-            waiting += piece.needs
-    return list(found.values())
-
-
-def ready(store: Store, work: Sequence[Work[Any]]) -> list[Work[Any]]:
-    """Those that have all that they need."""
-    lacking = {need.name for need in missing(store, (need for piece in work for need in piece.needs))}
-    return [piece for piece in work if not any(need.name in lacking for need in piece.needs)]
-
-
-def batches(work: Iterable[Work[Any]]) -> list[list[Work[Any]]]:
-    found = defaultdict(list)
-    for piece in work:
-        found[type(piece), piece.batch].append(piece)
-    return list(found.values())
-
-
-def run_batch(store: Store, batch: Sequence[Work[Any]]) -> None:
-    with batch[0].tools(store) as tools:
-        for piece in batch:
-            piece.run(store, tools)

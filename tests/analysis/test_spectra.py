@@ -22,7 +22,7 @@ MODULES = [f"model.layers.1.{name}" for name in ("self_attn.q_proj", "mlp.up_pro
 
 
 def spectra_of(store, key, checkpoint, modules):
-    tiny.finish(store, [Decomposition(KeyedCheckpoint(key, checkpoint), "base", module) for module in modules])
+    tiny.run(store, [Decomposition(KeyedCheckpoint(key, checkpoint), "base", module) for module in modules])
     return [vars(found) for found in read_spectra(store, key, modules)]
 
 
@@ -125,7 +125,7 @@ def test_the_probes_kl_and_drift_are_those_of_stock_models(base, tmp_path):
     described = tiny.sweep(base, tmp_path, methods=[], checkpoints=[str(tmp_path / "lora")], variants="interpolate")
     settings = "eval.probe_prompts=1", "eval.probe_tokens=5", "analysis.layers=[1]"
     store, plan = tiny.prepared(described, tmp_path / "s", *settings)
-    (probing,) = tiny.finish(store, tiny.pieces(plan, Probing))
+    (probing,) = tiny.run(store, tiny.pieces(plan, Probing))
     found, prompt = store.read_json(probing.name)["measures"], probing.probes.prompts["general"][0]
     tokens = start.generate(torch.tensor([Renderer(probing.model.chat).prompt(prompt)]), max_new_tokens=5)[:, :-1]
     inputs = []

@@ -67,6 +67,28 @@ def test_they_cover_the_seeds_as_well_as_the_questions(seeds, seed_sd):
     assert coverage(10, draw, [Term("a", np.ones(400))]) >= 0.93
 
 
+@pytest.mark.parametrize(("seeds", "own_sd"), [(2, 0), (3, 0), (3, 0.01), (5, 0.03)])
+def test_two_alphas_of_the_same_runs_are_compared_seed_by_seed(seeds, own_sd):
+    """A run's luck, of 8 points, is in both of its alphas. Unpaired, it would make the interval ±20 or wider."""
+    generator, terms = np.random.default_rng(0), [Term("a", np.ones(400))]
+
+    def draw():
+        ease = np.where(generator.random((seeds, 400)) < 0.2, generator.random((seeds, 400)), generator.random(400))
+        luck = generator.normal(0.5, 0.08, (seeds, 1))
+        return tuple({"a": 100.0 * (ease < luck + x + generator.normal(0, own_sd, (seeds, 1)))} for x in (0.02, 0))
+
+    assert coverage(2, draw, terms) >= 0.94
+    found = [difference(*draw(), terms) for _ in range(50)]
+    assert np.median([x.high - x.value for x in found]) < 8
+
+
+def test_a_benchmarks_tasks_count_the_same_in_each_half():
+    """The first half has three questions of one task and one of the other, as where BBH's sizes differ."""
+    term = Term("bbh", np.array([1, 1, 1, 2, 1, 1, 1, 2, 2, 0.0]), strata=np.array([0, 0, 0, 1, 0, 0, 0, 1, 1, 1]))
+    values = {"bbh": 100.0 * term.strata[None]}
+    assert [Standings([values], [half]).scores[0] for half in (term.between(0, 4), term.between(4))] == [50, 50]
+
+
 def test_on_continuous_values_it_is_the_paired_t_interval():
     a, b = np.random.default_rng(0).normal(size=(2, 1, 12))
     found = difference({"x": a}, {"x": b}, [Term("x", np.ones(12), spread=0)])

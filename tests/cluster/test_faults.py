@@ -15,6 +15,8 @@ from arena_ray.work.train import Training
 
 pytestmark = pytest.mark.cluster
 
+SECRET = "not-for-a-command-line"
+
 
 def described(base, folder, **changes):
     sweep = tiny.sweep(
@@ -27,7 +29,7 @@ def assert_as_unbroken(sweep, folder):
     """Weights, every stored reply, the points, and MLflow's runs."""
     (store, plan), (killed,) = tiny.prepared(sweep, folder / "unbroken"), tiny.jobs(sweep, folder / "store")
     (job,) = [training.job for training in tiny.pieces(plan, Training)]
-    generations = [piece.name for piece in tiny.finish(store, plan.work) if isinstance(piece, Generation)]
+    generations = [piece.name for piece in tiny.run(store, plan.work) if isinstance(piece, Generation)]
     assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(killed.checkpoint())) < 1e-5
     assert len(generations) == 3 * 2
     for name in generations:
@@ -65,13 +67,17 @@ def test_trainers_nodes_drivers_and_an_engine_are_killed_within_an_epoch_and_at_
     assert_as_unbroken(sweep, tmp_path)
 
 
-def test_rollout_engines_are_replaced_and_sigterm_leaves_no_process(base, tmp_path):
+def test_rollout_engines_are_replaced_no_key_shows_and_neither_sigterm_nor_sigkill_leaves_a_process(base, tmp_path):
     """On a Ray that the driver starts itself. Then two drivers at once finish the sweep."""
     grpo = {"reward": "own_method:digits", "steps": 8, "group_size": 4, "max_response_tokens": 24}
     sweep = described(base, tmp_path, algorithm="grpo", grpo=grpo)
-    with nodes.private(tmp_path) as wires:
-        wires.set("engine-2", "engine-4", "hold-7")
-        driver = nodes.Driver(sweep, tmp_path)
+    with nodes.private(tmp_path, AWS_SECRET_ACCESS_KEY=SECRET) as wires:
+        wires.set("engine-2", "engine-4", "hold-7", "hold-8")
+        driver, seen = nodes.Driver(sweep, tmp_path, "--runner=ray"), set()
+        nodes.wait_for(
+            lambda: seen.update(nodes.command_lines(driver.process)) or wires.log(), driver=driver, every=0.02
+        )
+        assert any("--serialized-runtime-env" in line for line in seen) and SECRET not in str(seen)
         wires.reached(7, driver)
         family = psutil.Process(driver.process.pid).children(recursive=True)
         assert nodes.listening(psutil.Process(driver.process.pid)) <= {"127.0.0.1", "::ffff:127.0.0.1"}
@@ -81,6 +87,10 @@ def test_rollout_engines_are_replaced_and_sigterm_leaves_no_process(base, tmp_pa
         nodes.wait_for(lambda: not nodes.running(family), 30)
         assert [entry["update"] for entry in wires.log()] == list(range(1, 8))
         assert len(list(wires.folder.glob("engine-died-*"))) == 2
-        for driver in [nodes.Driver(sweep, tmp_path) for _ in range(2)]:
+        wires.reached(8, driver := nodes.Driver(sweep, tmp_path, "--runner=ray"))
+        family = psutil.Process(driver.process.pid).children(recursive=True)
+        driver.process.kill()
+        nodes.wait_for(lambda: not nodes.running(family), 30)
+        for driver in [nodes.Driver(sweep, tmp_path, f"--runner={runner}") for runner in ("ray", "local")]:
             driver.finish()
     assert_as_unbroken(sweep, tmp_path)

@@ -68,5 +68,5 @@ def test_doctor_and_oft_grid_in_the_paper_profile_through_ray_job_submit(tmp_pat
     assert len(points) == 3 * 6 and {row["status"] for row in (base, *points)} == {"ok"}
     assert all(row["rounding_error"] > 0 and row["kl_general"] is not None for row in points)
     benchmarks = load_results("oft_grid", storage=s3, table="benchmarks")["benchmark"].to_pylist()
-    assert benchmarks == ["gsm8k", "ifeval", "nq_open", "bbh"] * 19
+    assert benchmarks == ["gsm8k", "ifeval", "nq_open", "bbh", "everyday"] * 19
     assert len(load_results("oft_grid", storage=s3, table="spectra")) == 3 * 7

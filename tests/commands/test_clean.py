@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 import tiny
 from arena_ray.store.files import Store
-from arena_ray.work.work import missing, with_needs
+from arena_ray.work.graph import Graph, with_needs
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_it_keeps_what_a_starting_sweep_has_claimed_and_a_checkpoint_that_anothe
     with starting.claiming(store), tiny.plan(outside, store.uri).claiming(store):
         assert "c is starting" in cli("status", "c")[1] and "stop it first" in cli("clean", "c", "--yes")[1]
         assert cli("clean", "--yes")[0] == cli("clean", "a", "--yes")[0] == 0
-    assert not missing(store, with_needs(starting.work)) and store.has_folder(anchored)
+    assert not Graph(store, with_needs(starting.work)) and store.has_folder(anchored)
 
 
 def test_it_deletes_none_of_the_users_files_and_follows_no_link(sweeps, cli):
@@ -93,11 +93,31 @@ def test_it_deletes_none_of_the_users_files_and_follows_no_link(sweeps, cli):
     assert set(own) <= set(files()) and files("elsewhere") == {"a.png": 4} and "\n a " not in cli("list")[1]
 
 
-def test_a_torn_plan_or_a_folder_that_is_no_store_stops_it(sweeps, cli):
-    Path("arena-results/sweeps/a/sweep.json").write_text("{")
+@pytest.mark.parametrize("text", ['{"name": "a", "are', "{}"])
+def test_a_damaged_plan_blocks_only_what_depends_on_it(sweeps, cli, text):
+    Path("arena-results/sweeps/a/sweep.json").write_text(text)
     before = files()
+    status, listed = cli("list")
+    states = {words[0]: words[1] for words in map(str.split, listed.splitlines()) if words[:1] in (["a"], ["b"])}
+    assert status == 0 and states == {"a": "damaged", "b": "stopped"}
     assert "the plan of a is missing or damaged" in cli("clean", "--yes")[1] and files() == before
+    assert cli("clean", "a", "--yes")[0] == cli("clean", "--yes")[0] == 0
+    assert Store("arena-results").names("sweeps") == ["b"] and not tiny.swept(sweeps["b"], "arena-results")[1]
+
+
+def test_a_folder_that_is_no_store_is_refused(sweeps, cli):
     assert "is not a store" in cli("clean", "--yes", "--storage", ".")[1]
+
+
+def test_what_a_killed_ray_left_in_the_store_is_cleaned(sweeps, cli):
+    Store("arena-results").write("ray/tune-0123abcd/tuner.pkl", b"left")
+    assert cli("clean", "--yes")[0] == 0 and not Path("arena-results/ray").exists()
+
+
+def test_list_goes_into_a_pipe_with_colour_forced(sweeps, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    ended = tiny.run_cli("list")
+    assert ended.returncode == 0 and "of that, its own" in ended.stdout, ended.stderr
 
 
 def test_a_sweep_of_the_first_release_loses_nothing(cli):
@@ -117,4 +137,4 @@ def test_on_s3(shared_store, cli, s3):
         store.write(name, (source / name).read_bytes())
     assert cli("clean", "a", "--yes", "--storage", s3)[0] == cli("clean", "--yes", "--storage", s3)[0] == 0
     assert store.names("sweeps") == ["b"] and not store.sizes("lessons") and len(store.names("checkpoints")) == 2
-    assert not missing(store, with_needs(tiny.plan(sweeps["b"], s3).work))
+    assert not Graph(store, with_needs(tiny.plan(sweeps["b"], s3).work))

@@ -43,7 +43,7 @@ def test_the_reference_is_that_of_the_code():
         assert page() == (DOCS / name).read_text()
 
 
-def test_the_method_of_ones_own_and_the_python_api(cluster, base, tmp_path, monkeypatch):
+def test_the_method_of_ones_own_and_the_python_api(base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("row_gain.py").write_text(examples("methods.md", "python")[0])
     methods = parse(examples("methods.md", "yaml")[0], "docs")["methods"]

@@ -17,6 +17,7 @@ from arena_ray.models.source import Source
 from arena_ray.planning.checks import checked_candidates
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
+from arena_ray.store.files import Store
 
 QWEN = tiny.QWEN_7B
 LLAMA = {
@@ -146,11 +147,31 @@ def test_later_layers_win_and_an_exponent_is_a_number(tmp_path):
         ("train.steps=9223372036854775808", "within 64 bits"),
     ],
 )
-def test_a_mistake_gets_one_line_before_ray_starts(cli, base, tmp_path, setting, message, monkeypatch):
-    monkeypatch.setattr("arena_ray.commands.sweep.connect", None)
+def test_a_mistake_gets_the_same_one_line_from_plan_and_from_sweep_before_any_work(
+    cli, base, tmp_path, setting, message, monkeypatch
+):
+    monkeypatch.setattr("arena_ray.commands.sweep.started", None)
     Path("tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path)))
     status, said = cli("sweep", "tiny.yaml", "--set", setting)
     assert status == 2 and message in said.splitlines()[-1] and "Traceback" not in said
+    assert cli("plan", "tiny.yaml", "--set", setting) == (2, said.splitlines()[-1] + "\n")
+
+
+def test_plan_gives_each_trials_schedule_and_a_time_for_this_machine(cli, base, tmp_path):
+    Path("tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path, train={"lr": 0.02, "batch_size": 4})))
+    status, said = cli("plan", "tiny.yaml", "--set=train.epochs=3")
+    assert status == 0 and "time here" in said and "H100" not in said and "GPU" not in said
+    assert next(line for line in said.splitlines() if "lora" in line).split()[3:6] == ["0.02", "12", "4"]
+
+
+def test_plan_prices_a_race_as_a_race_and_leaves_out_no_repair_anchor_or_probe(cli, base, tmp_path):
+    target = tiny.write_rows("many.jsonl", [{"prompt": f"say {n}", "answer": 7} for n in range(1024)])
+    variants = [{"name": "interpolate", "alpha": [x / 10 for x in range(1, 11)]}]
+    Path("tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path, target=[target], variants=variants)))
+    whole = plan(cli, "tiny.yaml")["totals"]
+    assert plan(cli, "tiny.yaml", "eval.race=true")["totals"]["generated_tokens"] < 0.6 * whole["generated_tokens"]
+    for setting in ("repair=true", "train.anchor=kl", "eval.probe_prompts=8"):
+        assert plan(cli, "tiny.yaml", setting)["totals"]["gpu_hours"] > 1.001 * whole["gpu_hours"], setting
 
 
 @pytest.mark.parametrize(
@@ -261,5 +282,5 @@ def test_fetch_fills_a_folder_that_a_plan_then_reads_without_the_hub(cli, monkey
     assert cli("fetch", "quickstart", "--data-dir", "offline")[0] == 0
     monkeypatch.setattr("arena_ray.models.source._download", None)
     finder = Finder(load_config("quickstart", data_dir=Path("offline")))
-    (found,) = read_inputs(finder, checked_candidates(finder)).bases.values()
+    (found,) = read_inputs(finder, checked_candidates(finder), Store("store")).bases.values()
     assert found.source.location == str(Path("offline/models", finder.sweep.model).resolve())

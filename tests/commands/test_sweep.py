@@ -1,19 +1,15 @@
-"""Whole sweeps on the shared Ray cluster."""
+"""Whole sweeps, in this process."""
 
 import csv
 import json
 import os
-import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import ray
 from mlflow import MlflowClient
 
 import nodes
@@ -21,16 +17,16 @@ import pages
 import tiny
 from arena_ray import export, load_results, rewind, run_sweep
 from arena_ray.planning.plan import Plan
-from arena_ray.report.answer import export_command
-from arena_ray.scoring.results import as_tables, collect
+from arena_ray.report.recommendation import export_command
+from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
 
 HOSTILE = "=<script>window.hit=1</script> $x_1$ | \\input{a} & 50%"
 
 
 @pytest.fixture(scope="module")
-def swept(cluster, base, tmp_path_factory):
-    """More trials than slots: two seeds, a trial that diverges, and a checkpoint from elsewhere."""
+def swept(base, tmp_path_factory):
+    """Two seeds, and a checkpoint from elsewhere."""
     folder = tmp_path_factory.mktemp("sweep")
     tiny.stock_checkpoint(base, folder / "outside", "oft", size=0.2, modules_to_save=["lm_head"])
     described = tiny.sweep(
@@ -41,7 +37,6 @@ def swept(cluster, base, tmp_path_factory):
         variants=[{"name": "interpolate", "alpha": [0, 0.5, 1.0]}, "min_rho"],
         eval={"max_tokens": 6, "probe_prompts": 2, "probe_tokens": 3, "shard_size": 8},
         analysis={"modules": ["down_proj"]},
-        resources={"cpus": 1, "engines": 2, "trials": 3, "gpu": tiny.GPU},
     )
     described["train"] |= {"eval_steps": [4]}
     tiny.write_rows(
@@ -81,22 +76,6 @@ def test_every_point_is_scored_once_against_one_base(swept):
         assert row["pareto"] != beaten
     assert sum(row["chosen"] for row in rows) == 3 and sum(row["recommended"] for row in rows) == 1
     assert not {"progress.json", "starting.json"} & set(os.listdir(swept[0] / "store/sweeps/tiny"))
-    assert not [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
-
-
-def test_the_plan_run_in_one_process_without_ray_gives_the_same_tables(swept, tmp_path):
-    folder, _ = swept
-    program = "import sys; sys.modules['ray'] = None; import tiny; tiny.swept(*sys.argv[1:])"
-    subprocess.run([sys.executable, "-c", program, folder / "tiny.yaml", tmp_path], check=True)
-    tables = as_tables(collect(store := Store(str(tmp_path)), Plan.load(store, "tiny")))
-    assert set(tables) == {"results", "pooled", "benchmarks", "spectra"}
-    for name, table in tables.items():
-        on_ray = load_results("tiny", storage=folder / "store", table=name)
-        assert table.schema.equals(on_ray.schema) and len(table) == len(on_ray)
-        for column in set(table.column_names) - {"checkpoint"}:  # it names the store
-            for ours, theirs in zip(table[column].to_pylist(), on_ray[column].to_pylist(), strict=True):
-                close = pytest.approx(theirs, rel=1e-3, abs=1e-6) if isinstance(theirs, float | list) else theirs
-                assert ours == close, (name, column)
 
 
 def test_a_stored_reply_is_what_stock_transformers_says_for_the_exported_point(swept, tmp_path):
@@ -129,7 +108,7 @@ def test_seeds_are_pooled_and_spectra_cover_every_checkpoint(swept):
 def test_a_second_run_and_a_report_compute_nothing_and_add_no_mlflow_run(swept, cli, monkeypatch):
     folder, rows = swept
     before = {run.info.run_id for run in runs(folder)[1]}
-    monkeypatch.setattr("arena_ray.commands.sweep.connect", None)
+    monkeypatch.setattr("arena_ray.commands.sweep.started", None)
     status, said = cli("sweep", folder / "tiny.yaml", "--storage", folder / "store")
     assert status == 0 and said.startswith("profile cpu") and "report.html" in said and "ui --storage" in said
     assert cli("report", "tiny", "--storage", folder / "store")[0] == 0
@@ -189,13 +168,7 @@ def test_a_changed_grader_regrades_and_a_failed_one_leaves_no_aggregate(swept, c
     assert {path: path.stat().st_mtime_ns for path in folder.glob("generations/*/*")} == generated
 
 
-def test_an_impossible_request_fails_at_once(cluster, base, cli, tmp_path):
-    Path("tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path)))
-    status, said = cli("sweep", "tiny.yaml", "--set=resources.workers=4096")
-    assert status == 2 and "a trial needs 4096 x (0.5 CPU)" in said
-
-
-def test_a_diverged_trial_and_a_dead_mlflow_do_not_stop_the_rest_on_s3(cluster, base, cli, tmp_path, s3, monkeypatch):
+def test_a_diverged_trial_and_a_dead_mlflow_do_not_stop_the_rest_on_s3(base, cli, tmp_path, s3, monkeypatch):
     """The one that finishes is a researcher's own method, and its target has no checkable answers."""
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{nodes.free_port()}")
     chats = [
@@ -213,14 +186,14 @@ def test_a_diverged_trial_and_a_dead_mlflow_do_not_stop_the_rest_on_s3(cluster, 
     Path("tiny.yaml").write_text(json.dumps(described))
     status, said = cli("sweep", "tiny.yaml", "--storage", s3)
     assert status == 1 and "MLflow was not written" in said, said
-    assert "training: 1 of 1 trials (100%)" in said and re.search(r"scoring: (\d+) of \1 answers \(100%\)\n", said)
+    assert said.count("failed: oft") == 1
     start, *failed, part, whole = load_results("tiny", storage=s3).to_pylist()
     assert all(row["status"] == "failed" and "diverged at update" in row["error"] for row in failed)
     assert start["target"] == 0 < part["target"] < whole["target"] == pytest.approx(100)
     assert whole["checkpoint"].startswith("s3://") and cli("export", whole["checkpoint"], "--out", "out")[0] == 0
 
 
-def test_a_trial_that_runs_out_of_memory_gets_one_more_try_with_smaller_passes(cluster, base, cli, tmp_path):
+def test_a_trial_that_runs_out_of_memory_gets_one_more_try_with_smaller_passes(base, cli, tmp_path):
     """A row has 15 to 22 tokens, so a pass of 48 takes two or more of them and one of 24 takes one."""
     methods = [{"name": "own_method:Hungry", "most_tokens": [24, 4]}]
     described = tiny.sweep(base, tmp_path, methods=methods, variants="interpolate")
@@ -229,30 +202,6 @@ def test_a_trial_that_runs_out_of_memory_gets_one_more_try_with_smaller_passes(c
     assert status == 1 and said.count("ran out of memory, and goes on with passes of 24 tokens") == 2, said
     _, fits, never = load_results("tiny").to_pylist()
     assert fits["status"] == "ok" and "OutOfMemoryError: CUDA out of memory" in never["error"]
-
-
-def test_grpo_raises_the_reward_with_two_workers_and_their_rollout_actors(cluster, base, tmp_path):
-    grpo = {"reward": "own_method:digits", "steps": 25, "group_size": 8, "max_response_tokens": 8}
-    described = tiny.sweep(base, tmp_path, algorithm="grpo", grpo=grpo, variants="interpolate")
-    rows = run_sweep(described, overrides={"resources.workers": 2}, storage=tmp_path / "s").to_pylist()
-    assert rows[1]["status"] == "ok", rows[1]["error"]
-    history = json.loads(Path(rows[1]["checkpoint"], "arena.json").read_text())["history"]
-    assert np.mean([x["reward"] for x in history[-3:]]) > 0.3 + np.mean([x["reward"] for x in history[:3]])
-    assert max(x["logprob_gap"] for x in history) < 1e-4
-
-
-@pytest.mark.parametrize(("engine", "zero"), [("transformers", 2), ("vllm", 3)])
-def test_full_grpo_under_zero_with_each_engine_for_rollouts_and_evaluation(cluster, base, tmp_path, engine, zero):
-    pytest.importorskip(engine)
-    grpo = {"reward": "own_method:digits", "steps": 3, "max_response_tokens": 12, "lr": 3e-3}
-    described = tiny.sweep(
-        base, tmp_path, algorithm="grpo", grpo=grpo, methods="full", variants="interpolate", engine=engine
-    )
-    resources = {"resources.zero": zero, "resources.gpu": tiny.GPU}
-    rows = run_sweep(described, overrides=resources, storage=tmp_path / "s").to_pylist()
-    assert [row["status"] for row in rows] == ["ok", "ok"], rows[1]["error"]
-    history = json.loads(Path(rows[1]["checkpoint"], "arena.json").read_text())["history"]
-    assert history[0]["grad_norm"] > 0 and max(x["logprob_gap"] for x in history) < 1e-4
 
 
 def test_analyze_takes_checkpoints_from_anywhere(swept, base, cli):

@@ -33,7 +33,7 @@ def write_tickets(name, numbers):
 
 
 @pytest.fixture
-def follow(cluster, base, cli, monkeypatch):
+def follow(base, cli, monkeypatch):
     """Carries out a page in a scratch folder, under the `cpu` profile made smaller. Returns what Python defined."""
     profile = parse((SHIPPED / "profiles/cpu.yaml").read_text(), "cpu") | {"model": str(base)}
     profile["sft"] |= {"steps": 2}

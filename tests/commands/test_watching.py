@@ -3,18 +3,22 @@
 import json
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import arena_ray
+import nodes
 import tiny
 from arena_ray import InputError, load_results
-from arena_ray.events import Answered, Failed, Stepped
-from arena_ray.report import tally
-from arena_ray.report.progress import LiveProgress
-from arena_ray.report.tally import Heartbeat, Tally
+from arena_ray.events import Done, Failed, Stepped
+from arena_ray.report import progress
+from arena_ray.report.heartbeat import Heartbeat
+from arena_ray.report.progress import LiveProgress, Tally
 from arena_ray.report.terminal import Terminal
 from arena_ray.training import loop
+from arena_ray.work.cost import Cost, Rates
+from arena_ray.work.graph import Graph
 
 
 @pytest.fixture
@@ -25,55 +29,59 @@ def halfway(base, tmp_path, monkeypatch):
     store, plan = tiny.prepared(described, "arena-results", "train.checkpoint_every=4")
     plan.save(store)
     first, second, third = plan.trials
-    tiny.finish(store, [*plan.arenas[0].work, *first.work, *second.trainings])
+    tiny.run(store, [*plan.arenas[0].work, *first.work, *second.trainings])
     with pytest.raises(ZeroDivisionError):
         loop.train(third.trainings[0].job, lambda step, *_: 1 / (6 - step))
     return store, plan
 
 
-def test_the_time_left_follows_the_pace_so_far(monkeypatch):
+def test_the_time_left_follows_the_pace_so_far_and_does_not_start_again_with_a_round(monkeypatch):
     now = [100.0]
-    monkeypatch.setattr(tally.time, "monotonic", lambda: now[0])
-    counts = Tally()
-    for trial in "abc":
-        counts.expect(trial, True, {f"{trial}1": 100, f"{trial}2": 100})
-    assert list(map(str, counts.stages())) == ["training: 0 of 3 trials (0%)", "scoring: 0 of 600 answers (0%)"]
-    for step in range(1, 11):  # a minute to start, and then six seconds a step
-        now[0] = 154 + 6 * step
-        counts.count(Stepped("a", step, 10, {"loss": 1}))
-    now[0] = 214
-    for event in (Answered("a1"), Answered("a1"), Answered("stored long ago"), Failed("c", "it diverged")):
-        counts.count(event)
-    training, scoring = counts.stages()
-    assert str(training) == "training: 1 of 2 trials (50%), about 60 s left"
-    assert str(scoring) == "scoring: 100 of 400 answers (25%), about 6 min left"
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+
+    def graph(**seconds):
+        return SimpleNamespace(pending={x: SimpleNamespace(cost=Cost(pass_flops=y)) for x, y in seconds.items()})
+
+    (tally := Tally(Rates(1, 1))).expect(graph(a=200, b=80, c=50), later=Cost(pass_flops=320))
+    tally.count(Failed("c", "it diverged"))
+    tally.count(Stepped("a", 5, 10, {"loss": 1}))
+    now[0] += 220  # about twice as slow as planned
+    assert tally.progress()[1] == "16% done, about 17 min left"
+    for name in ("a", "b", "b", "stored long ago"):
+        tally.count(Done(name))
+    now[0] += 360
+    assert tally.progress()[1] == "46% done, about 11 min left"
+    tally.expect(graph(d=200), later=Cost(pass_flops=120))
+    assert tally.progress()[1] == "46% done, about 11 min left"
 
 
 def test_status_gives_the_drivers_progress_and_the_front_so_far(halfway, cli, monkeypatch):
     store, plan = halfway
-    (counts := Tally()).expect(plan.trials[2].key, True, {"a shard": 24})
-    counts.count(Stepped(plan.trials[2].key, 6, 12, {"loss": 1}))
-    with pytest.raises(KeyboardInterrupt), LiveProgress(store, "tiny", Terminal(), counts):
+    monkeypatch.setattr(progress, "BEAT_SECONDS", 0.01)
+    with pytest.raises(KeyboardInterrupt), LiveProgress(store, "tiny", Terminal(), Rates()) as live:
+        live.follow(plan, Graph(store, plan.trials[2].trainings), Cost())
+        live.show(Stepped(plan.trials[2].trainings[0].name, 6, 12, {"loss": 1}))
+        nodes.wait_for(lambda: Heartbeat.load(store, "tiny").progress.startswith("50%"), 10)
         status, said = cli("status", "tiny")
-        assert status == 0 and "tiny is running" in said and said.count("training: 0 of 1 trials (50%)") == 2
+        assert status == 0 and "tiny is running: 50% done" in said
         assert "2 of 3 trials trained, 2 of 6 points scored" in said and "4 points still to score" in said
-        front = said.partition("the front so far")[2].partition("Recommended")[0]
+        front = said.partition("the front so far")[2].partition("4 points still")[0]
         assert front.count(" yes ") == sum(load_results("tiny")["pareto"].to_pylist()) and "rank=2" in front
         assert " running " in cli("list")[1] and "is running: stop it first" in cli("clean", "tiny", "--yes")[1]
         raise KeyboardInterrupt
     assert "tiny stopped" in cli("status", "tiny")[1] and " stopped " in cli("list")[1]
-    Heartbeat([], at=0).save(store, "tiny")  # a driver that was killed says nothing
+    Heartbeat("", at=0).save(store, "tiny")  # a driver that was killed says nothing
     assert "tiny stopped" in cli("status", "tiny")[1]
     assert "did you mean 'tiny'" in cli("status", "tinny")[1]
 
 
 def test_report_and_load_results_give_what_there_is_and_never_an_earlier_report(halfway, cli):
     store, plan = halfway
-    Heartbeat([]).save(store, "tiny")
+    Heartbeat("").save(store, "tiny")
     assert load_results("tiny")["status"].to_pylist() == ["ok"] * 3 + ["pending"] * 4
     status, said = cli("report", "tiny")
     assert status == 0 and "lora rank=3: not scored yet" in said and "lora rank=4: not trained yet" in said
-    tiny.finish(store, plan.trials[1].work)
+    tiny.run(store, plan.trials[1].work)
     assert load_results("tiny")["status"].to_pylist() == ["ok"] * 5 + ["pending"] * 2
 
 
@@ -103,13 +111,3 @@ def test_plan_and_score_from_python_are_their_commands(base, tmp_path, cli):
     assert arena_ray.score("exact", rows) == json.loads(cli("score", "exact", rows)[1])
     assert arena_ray.score("exact", rows)["accuracy"] == pytest.approx(200 / 3)
     assert cli("--version") == (0, f"arena-ray {version('arena-ray')}\n")
-
-
-def test_a_likelihood_target_is_pending_until_the_whole_fine_tune_gives_it_a_scale(base, tmp_path):
-    target = tiny.write_rows(tmp_path / "chats.jsonl", [{"prompt": "say 1", "response": "7."}])
-    store, plan = tiny.prepared(tiny.sweep(base, tmp_path, target=[target]), tmp_path / "store")
-    plan.save(store)
-    whole = plan.trials[0].points[-1].key
-    for work, expected in (([x for x in plan.work if x.point != whole], "pending"), (plan.work, "ok")):
-        tiny.finish(store, work)
-        assert load_results("tiny", storage=store.uri)["status"].to_pylist() == ["ok", expected, expected]

@@ -10,7 +10,7 @@ from arena_ray import apply_variant, export, read_updates
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
-from arena_ray.report.answer import export_command
+from arena_ray.report.recommendation import export_command
 from arena_ray.scoring.rows import describe_point
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
@@ -109,7 +109,7 @@ def test_the_printed_command_writes_the_weights_that_the_engine_scored(wide, tmp
     described = tiny.sweep(wide, tmp_path, methods=[], checkpoints=[str(tmp_path / "tuned")], engine_dtype=dtype)
     store, plan = tiny.prepared(described, tmp_path / "store", f"variants=[{variant}]")
     (trial,), model = plan.trials, plan.trials[0].work[0].model
-    (generator := Generator(model.engine)).become(model)
+    (generator := Generator(model.engine)).load(model)
     command = export_command(describe_point(store, plan.arenas[0], trial, trial.points[0], None), None, dtype)
     assert cli(*shlex.split(command)[1:])[0] == 0
     scored, written = dict(generator.engine.model.named_parameters()), Weights.of_model(tmp_path / "best-model")

@@ -16,11 +16,11 @@ from arena_ray.tasks.catalog import BENCHMARKS, TRAINING_SETS
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.overlap import overlap
 from arena_ray.tasks.sources import Locations
-from arena_ray.tasks.task import BenchmarkSettings, DataSettings
+from arena_ray.tasks.task import BenchmarkSettings, Caps, DataSettings
 
 
 def benchmark(data_dir=None, **settings):
-    return Task(BenchmarkSettings(**settings), Locations(data_dir=data_dir)).benchmark()
+    return Task(BenchmarkSettings(**settings), Locations(data_dir=data_dir)).benchmark(Caps())
 
 
 def training(data_dir=None, rewarded=False, **settings):
@@ -115,7 +115,7 @@ def test_empty_cells_drop_their_row_and_chats_without_answers_are_scored_by_like
         )
     )
     assert (len(found.questions), found.dropped) == (2, 2)
-    assert benchmark(path=tiny.write_rows(tmp_path / "b.jsonl", [{"messages": TURNS}])).grader is None
+    assert benchmark(path=tiny.write_rows(tmp_path / "b.jsonl", [{"messages": TURNS}])).grader.is_likelihood
 
 
 def test_overlap_is_found_through_case_and_added_words(tmp_path):

@@ -13,7 +13,7 @@ from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.row import Row
 from arena_ray.tasks.sources import Locations
-from arena_ray.tasks.task import BenchmarkSettings
+from arena_ray.tasks.task import BenchmarkSettings, Caps
 
 MARKED = [
     r"\boxed{@}",
@@ -37,7 +37,7 @@ WIDE = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 
 
 def golds(real_data, name, count=40):
-    found = Task(BenchmarkSettings(name=name), Locations(data_dir=real_data)).benchmark()
+    found = Task(BenchmarkSettings(name=name), Locations(data_dir=real_data)).benchmark(Caps())
     return [question.gold for question in random.Random(0).sample(found.questions, count)]
 
 

@@ -4,10 +4,8 @@ import random
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import ray
 
 import tiny
 from actors.grading import GradingError, GradingPool
@@ -165,17 +163,6 @@ def test_a_runaway_is_ended_on_time_and_counted_apart_from_a_wrong_answer():
     with GradingPool(1, seconds=60) as pool:
         graded = list(grade_all(pool, grader, [("x", {}), ("no", {"answer": "yes"}), ("yes", {"answer": "yes"})]))
     assert [(verdict.score, bool(error)) for verdict, error in graded] == [(0, True), (0, False), (1, False)]
-
-
-def test_a_right_answer_scores_inside_a_thread_of_a_ray_worker(cluster):
-    @ray.remote(num_cpus=0)
-    def in_thread():
-        with GradingPool(1, 60) as pool, ThreadPoolExecutor() as threads:
-            return threads.submit(
-                lambda: pool.submit(Grader.named("math").score, "\\boxed{1/2}", {"answer": "0.5"}).result()
-            ).result()
-
-    assert ray.get(in_thread.remote()) == 1
 
 
 def test_a_slow_import_does_not_count_against_the_limit(tmp_path, monkeypatch):

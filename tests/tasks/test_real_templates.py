@@ -12,7 +12,7 @@ from arena_ray import InputError, export
 from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.message import Message
 from arena_ray.models.source import Source
-from arena_ray.report.answer import answer
+from arena_ray.report.recommendation import recommend
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.sources import Locations
 from arena_ray.tasks.task import DataSettings
@@ -142,7 +142,7 @@ def test_chats_with_tool_calls_go_from_one_file_to_an_export_that_scores_what_th
     }
     results, _ = tiny.swept(described, tmp_path / "store")
     store, plan = tiny.prepared(described, tmp_path / "store")
-    best = answer(store, plan, results).point
+    best = recommend(store, plan, results).point
     stock = tiny.stock(out := export(best.checkpoint, tmp_path / "out", alpha=best.alpha))
     tokenizer, right = tiny.PreTrainedTokenizerFast.from_pretrained(out), []
     for question in tiny.inputs(described).benchmarks["custom"]["target"][0].questions:

@@ -17,7 +17,7 @@ from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.row import Row
 from arena_ray.tasks.sources import Locations
-from arena_ray.tasks.task import BenchmarkSettings, DataSettings
+from arena_ray.tasks.task import BenchmarkSettings, Caps, DataSettings
 from arena_ray.work.generate import Generation
 from arena_ray.work.grade import Grading
 
@@ -49,7 +49,7 @@ def renderer(request, tmp_path_factory):
 
 
 def prompts(real_data, name, renderer, limit=None):
-    found = Task(BenchmarkSettings(name=name), Locations(data_dir=real_data), of_release=True).benchmark(limit)
+    found = Task(BenchmarkSettings(name=name), Locations(data_dir=real_data), of_release=True).benchmark(Caps(limit))
     assert found.grader.of_release
     return found.questions, [renderer.prompt(x.messages, found.bare_for_base) for x in found.questions]
 
@@ -109,7 +109,7 @@ def test_the_general_prompts_are_opencompasss(real_data, renderer):
 
 
 def test_pubmedqa_from_its_authors_file_is_the_m1_suites(real_data):
-    found = Task(BenchmarkSettings(name="pubmedqa"), Locations(data_dir=real_data), of_release=True).benchmark()
+    found = Task(BenchmarkSettings(name="pubmedqa"), Locations(data_dir=real_data), of_release=True).benchmark(Caps())
     sample = json.loads((real_data / "medical/m1_style/eval_data_samples.json").read_bytes())
     expected = {(x["question"], x["answer_idx"]) for x in sample if x["source"] == "PubMedQA_test"}
     assert len(expected) == 13 and expected <= {

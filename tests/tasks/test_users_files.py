@@ -16,7 +16,7 @@ from arena_ray.models.message import Message
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.overlap import overlap
 from arena_ray.tasks.sources import Locations
-from arena_ray.tasks.task import BenchmarkSettings, DataSettings
+from arena_ray.tasks.task import BenchmarkSettings, Caps, DataSettings
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def saved(content, name):
 
 
 def benchmark(content, file="rows.jsonl", **settings):
-    return Task(BenchmarkSettings(path=saved(content, file), **settings), Locations()).benchmark()
+    return Task(BenchmarkSettings(path=saved(content, file), **settings), Locations()).benchmark(Caps())
 
 
 def data(content, file="rows.jsonl", **settings):
@@ -207,25 +207,25 @@ def conversations(seed):
 def test_held_out_rows_share_no_conversation_with_the_training_rows_and_follow_from_content(seed):
     rows = conversations(seed)
     task = data(rows, holdout=30)
-    training, target = task.training_set(False), task.benchmark(limit=4)
+    training, target = task.training_set(False), task.benchmark(Caps(limit=4))
     assert (len(target.questions), len(training.rows), target.grader) == (30, len(rows) - 30, None)
     sides = [
         {example.messages[-1].content.split()[1] for example in side} for side in (training.rows, target.questions)
     ]
     assert sides[0].isdisjoint(sides[1])
     assert {x.messages for x in training.validation} == {x.messages for x in target.questions}
-    assert {x.messages for x in data(rows[::-1], holdout=30).benchmark().questions} == {
+    assert {x.messages for x in data(rows[::-1], holdout=30).benchmark(Caps()).questions} == {
         x.messages for x in target.questions
     }
 
 
 def test_rows_with_one_conversation_id_stay_together_and_a_holdout_must_be_possible():
     rows = [chat(f"question {n}", f"reply {n}", conversation_id=n // 5) for n in range(50)]
-    held = data(rows, holdout=12).benchmark().questions
+    held = data(rows, holdout=12).benchmark(Caps()).questions
     assert len(held) == 10 and len({int(x.question.split()[1]) // 5 for x in held}) == 2
     for holdout, message in ((50, "only 50 usable rows"), (4, "none can be set aside")):
         with pytest.raises(InputError, match=message):
-            data(rows, holdout=holdout).benchmark()
+            data(rows, holdout=holdout).benchmark(Caps())
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def test_rows_with_one_conversation_id_stay_together_and_a_holdout_must_be_possi
 def test_held_out_replies_get_a_grader_that_finds_them_right(reply, grader):
     for row in (lambda n: chat(f"q {n}", reply(n)), lambda n: {"prompt": f"q {n}", "completion": reply(n)}):
         task = data([row(n) for n in range(20)], holdout=5)
-        target, prompts = task.benchmark(), task.training_set(True)
+        target, prompts = task.benchmark(Caps()), task.training_set(True)
         assert (target.grader.name, prompts.grader.name, target.unused) == (grader, grader, ())
         assert {x.messages for x in target.questions}.isdisjoint(x.messages for x in prompts.rows)
         for question in target.questions:
@@ -250,7 +250,7 @@ def test_held_out_replies_get_a_grader_that_finds_them_right(reply, grader):
 
 def test_banking77_needs_no_more_than_its_path(real_data):
     task = Task(DataSettings(path=str(real_data / "support/banking77/train.csv"), holdout=300), Locations())
-    training, target = task.training_set(False), task.benchmark(limit=48)
+    training, target = task.training_set(False), task.benchmark(Caps(limit=48))
     assert (len(training.rows), len(target.questions), target.grader.name, training.unused) == (9703, 300, "label", ())
     assert len(target.questions[0].gold["labels"]) == 77
     assert {x.question.lower() for x in training.rows}.isdisjoint(x.question.lower() for x in target.questions)
@@ -311,7 +311,7 @@ def test_plan_shows_what_it_understood(cli, base):
 @pytest.mark.parametrize("role", ["target", "data"])
 def test_a_row_past_the_models_context_is_named_before_ray_starts(cli, base, monkeypatch, role):
     """It has far fewer characters than its neighbours, and more tokens."""
-    monkeypatch.setattr("arena_ray.commands.sweep.connect", None)
+    monkeypatch.setattr("arena_ray.commands.sweep.started", None)
     rows = [{"prompt": f"{n} " + "a" * 900, "answer": 1} for n in range(20)] + [{"prompt": "漢" * 400, "answer": 1}]
     Path("s.yaml").write_text(json.dumps(tiny.sweep(base, ".", **{role: saved(rows, "long.jsonl")})))
     status, said = cli("sweep", "s.yaml", "--set=train.max_length=4096")
@@ -407,7 +407,7 @@ def test_support_chats_with_a_greeting_a_stock_opening_thanks_and_a_rating_are_h
     for row in rows:
         row["messages"].insert(0, {"role": "assistant", "content": "Welcome!"})
     task = data(rows, holdout=10)
-    training, target = task.training_set(False), task.benchmark()
+    training, target = task.training_set(False), task.benchmark(Caps())
     assert [turn.content[:3] for turn in training.rows[0].messages if turn.is_target] == ["Sur", "SKU"]
     assert (len(target.questions), target.grader.name, target.unused) == (10, "exact", ("label",))
     assert all(x.gold["answer"] == [x.messages[-1].content.replace("order ", "SKU-")] for x in target.questions)

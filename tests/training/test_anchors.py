@@ -15,8 +15,8 @@ from arena_ray.models.chat import Renderer
 from arena_ray.report.anchors import anchor_costs
 from arena_ray.store.files import Store
 from arena_ray.training import head, loop
-from arena_ray.training.lesson_tables import lesson_of
-from arena_ray.training.lessons import Lesson, Teacher
+from arena_ray.training.distillation import DistillationRow, Teacher
+from arena_ray.training.distillation_tables import distillation_row
 from arena_ray.training.settings import Sft
 from arena_ray.training.sft import AnchorTerm, SftObjective
 from arena_ray.updates.variants import Interpolate
@@ -55,13 +55,13 @@ def test_the_gradient_is_that_of_a_float64_formula(base, k, budget, monkeypatch)
             p, q = (torch.cat([x.gather(1, tokens), 1 - x.gather(1, tokens).sum(1, True)], 1) for x in (p, q))
         terms.append((p * (p / q).log()).sum(1))
         stored = p if k < tiny.VOCABULARY else torch.cat([p.gather(1, tokens), 0 * p[:, :1]], 1)
-        lessons.append(Lesson(one, Teacher(tokens, stored.float())))
+        lessons.append(DistillationRow(one, Teacher(tokens, stored.float())))
     task, anchor = cross_entropy(model, TASK), torch.cat(terms).mean() if k else cross_entropy(model, GENERAL)
     (task + 3 * anchor).backward()
     learner = tiny.learner(base, "full", Sft(micro_batch_tokens=budget, max_grad_norm=1e9))
     learner.model.load_state_dict(model.state_dict())
     monkeypatch.setattr(learner.optimizer, "zero_grad", lambda: None)
-    term = AnchorTerm(lambda step: lessons or list(map(Lesson, GENERAL)), 3.0)
+    term = AnchorTerm(lambda step: lessons or list(map(DistillationRow, GENERAL)), 3.0)
     metrics = SftObjective(learner, lambda row: [TASK[row]], term).step(1, range(4), 1e-3)
     assert (metrics["loss"], metrics["anchor_loss"]) == pytest.approx((task.item(), anchor.item()), rel=1e-4)
     for name, parameter in model.named_parameters():
@@ -71,7 +71,7 @@ def test_the_gradient_is_that_of_a_float64_formula(base, k, budget, monkeypatch)
 
 def trained(described, storage, *overrides):
     store, plan = tiny.prepared(described, storage, *overrides)
-    tiny.finish(store, trainings := tiny.pieces(plan, Training))
+    tiny.run(store, trainings := tiny.pieces(plan, Training))
     return [training.job for training in trainings]
 
 
@@ -89,7 +89,7 @@ def test_an_anchored_run_resumes_exactly(base, tmp_path, anchor):
     (whole,) = trained(described, tmp_path / "whole")
     store, plan = tiny.prepared(described, tmp_path / "broken", "train.checkpoint_every=5")
     (training,) = tiny.pieces(plan, Training)
-    tiny.finish(store, training.needs)
+    tiny.run(store, training.needs)
 
     def fail(step, *_):
         if step == 7:
@@ -105,9 +105,9 @@ def test_an_anchored_run_resumes_exactly(base, tmp_path, anchor):
 def lessons_of(described, storage, *overrides):
     store, plan = tiny.prepared(described, storage, *overrides)
     (teaching,) = {need.name: need for x in tiny.pieces(plan, Training) for need in x.needs}.values()
-    tiny.finish(store, [teaching])
+    tiny.run(store, [teaching])
     table, renderer = store.read_table(teaching.name), Renderer(teaching.model.chat)
-    lessons = [lesson_of(table, row) for row in range(len(table))]
+    lessons = [distillation_row(table, row) for row in range(len(table))]
     return lessons, [renderer.decode(one.transcript.tokens[: one.transcript.spans[0][0]]) for one in lessons]
 
 
@@ -154,9 +154,9 @@ def test_with_every_method_an_anchor_and_a_repair_lower_the_kl_on_the_bases_less
     store, plan = tiny.prepared(
         described | {"repair": repair}, tmp_path / "store", f"train.lr={rate}", "lessons.top_k=999"
     )
-    tiny.finish(store, trainings := tiny.pieces(plan, Training)[:3])
+    tiny.run(store, trainings := tiny.pieces(plan, Training)[:3])
     table, teacher, found = store.read_table(trainings[2].job.anchor), tiny.stock(base), []
-    texts = [lesson_of(table, row).transcript for row in range(len(table))]
+    texts = [distillation_row(table, row).transcript for row in range(len(table))]
     for training in trainings:
         model = tiny.stock(base)
         model.load_state_dict(tiny.weights(training.job.checkpoint()), strict=False)
@@ -274,7 +274,7 @@ def test_a_repair_never_trains_on_the_questions_that_report_it(base, tmp_path, l
     assert not set(material.conversations.chats) & {question.messages for question in target.questions[limit // 2 :]}
 
 
-def test_the_repair_command_exports_its_winner_and_says_which_it_is(base, tmp_path, cluster, cli):
+def test_the_repair_command_exports_its_winner_and_says_which_it_is(base, tmp_path, cli):
     described = sweep(base, tmp_path, "none")
     (job,) = trained(described, tmp_path / "first", "train.steps=30")
     shutil.copytree(job.checkpoint().source.location, tmp_path / "tuned")

@@ -19,7 +19,7 @@ from arena_ray.models.message import Message
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.training import head, loop
-from arena_ray.training.batches import deal, rows_of_step
+from arena_ray.training.batches import micro_batches, rows_of_step
 from arena_ray.training.learner import StoppedError
 from arena_ray.training.settings import Sft
 from arena_ray.training.sft import SftObjective
@@ -98,7 +98,7 @@ def test_in_bf16_an_adapters_gradient_is_stock_pefts_in_fp32(families, name, opt
 def test_dealing_covers_every_sequence_once_within_the_budget(seed):
     draw = random.Random(seed)
     sequences = [tuple(draw.choices(range(3), k=draw.randint(1, 40))) for _ in range(draw.randint(0, 30))]
-    dealt = deal(sequences, 32, draw.randint(1, 5))
+    dealt = micro_batches(sequences, 32, draw.randint(1, 5))
     assert len(set(map(len, dealt))) == 1
     assert sorted(index for passes in dealt for batch in passes for index in batch) == list(range(len(sequences)))
     for batch in (batch for passes in dealt for batch in passes if len(batch) > 1):

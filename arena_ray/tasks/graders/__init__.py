@@ -14,7 +14,7 @@ import numpy as np
 
 from arena_ray import plugins
 from arena_ray.errors import InputError, unknown
-from arena_ray.models.thinking import CLOSE, OPEN, after_thinking
+from arena_ray.models.thinking import after_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.names import ANSWERS
@@ -23,7 +23,7 @@ from arena_ray.tasks.row import Row, RowError
 TIME_LIMIT = 20.0
 
 GRADERS: dict[str, tuple[int, tuple[str, ...]]] = {
-    # A recipe number, which a fix raises, and the libraries whose version decides a verdict.
+    # A version, which names verdicts and which any fix raises; and the libraries that decide a verdict.
     "math": (1, ("math-verify", "latex2sympy2_extended", "sympy")),
     "choice": (1, ()),
     "label": (1, ()),
@@ -37,7 +37,9 @@ GRADERS: dict[str, tuple[int, tuple[str, ...]]] = {
     "instruction": (1, ()),
     "behaviour": (1, ("langdetect",)),
 }
-BEHAVIOUR = "behaviour"
+REWARD_VERSIONS: dict[str, int] = {}
+"""They name GRPO's checkpoints, and are 1 unless listed. A fix raises one only if it made training wrong."""
+BEHAVIOUR, LIKELIHOOD = "behaviour", "likelihood"
 RELEASE_RECIPE = 1
 OF_THE_RELEASE = ("math", "choice", "nq", "bbh", "ifeval")
 """The graders for which the paper's release has a rule of its own."""
@@ -62,6 +64,8 @@ class Grader:
             if not callable(plugins.resolve(name)):
                 raise InputError(f"the grader '{name}' is not a function")
             return cls(name, key_of(name.partition(":")[2], plugins.source_of(name)))
+        if name == LIKELIHOOD:
+            return cls(name, "")
         if name not in GRADERS:
             raise unknown("grader", name, GRADERS)
         recipe, libraries = GRADERS[name]
@@ -71,6 +75,17 @@ class Grader:
             if of_release and name in OF_THE_RELEASE
             else cls(name, key)
         )
+
+    @property
+    def reward_key(self) -> str:
+        if self.name not in GRADERS:
+            return self.key
+        return key_of(self.name, REWARD_VERSIONS.get(self.name, 1), [version(x) for x in GRADERS[self.name][1]])
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Then nothing is generated, and a question's score is the mean log-probability of its given replies."""
+        return self.name == LIKELIHOOD
 
     def counterpart(self) -> "Grader | None":
         """The same grader under the other protocol. It takes the same gold."""
@@ -85,12 +100,6 @@ class Grader:
     ) -> Sequence[Verdict]:
         """The verdicts on a batch, corrected for what only its replies side by side can show."""
         return self._module().together(responses, golds, verdicts) if self.name == BEHAVIOUR else verdicts
-
-    def differs_from_first_release(self, response: str) -> bool:
-        """Whether that release's stored verdict may be wrong. Its key stays, since it also names GRPO's checkpoints."""
-        after_the_last = response.rpartition(CLOSE)[2]
-        was_ungraded = CLOSE not in response and response.lstrip().startswith(OPEN)
-        return OPEN in after_the_last and not was_ungraded
 
     def gold(self, row: Row) -> dict[str, Any]:
         if row.file.decimal_comma and self.name not in AS_TYPED:
@@ -141,4 +150,4 @@ def _with_decimal_points(row: Row, columns: Sequence[str]) -> Row:
     return row
 
 
-__all__ = ["BEHAVIOUR", "GRADERS", "OF_BARE_ANSWERS", "TIME_LIMIT", "Grader", "Verdict"]
+__all__ = ["BEHAVIOUR", "GRADERS", "LIKELIHOOD", "OF_BARE_ANSWERS", "TIME_LIMIT", "Grader", "Verdict"]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
+from arena_ray.tasks.graders import LIKELIHOOD
 from arena_ray.tasks.graders.extraction import last_box
 from arena_ray.tasks.names import ANSWERS, CLASSES
 from arena_ray.tasks.row import Row, as_structure, is_blank
 
-LIKELIHOOD = "likelihood"
 MOST_LABELS = 500
 SHORT_WORDS, SHORT_CHARACTERS = 8, 100
 _NUMBER = r"[-+]?\$?[-+]?(?=\.?\d)[\d,\s]*(?:\.\d*)?(?:,\d+)?(?:[eE][-+]?\d+|\s*/\s*\d+)?\s*[%$]?"

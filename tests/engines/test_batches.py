@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 import tiny
-from arena_ray.cluster.backlog import GPU_PARCEL, Backlog, Order
+from arena_ray.cluster.backlog import Backlog, Order
 from arena_ray.work.generate import Generation
 from arena_ray.work.grade import Grading
-from arena_ray.work.work import Division
+from arena_ray.work.work import GPU_BATCH_TOKENS
 
 
 def order(point, division):
@@ -23,7 +23,7 @@ def backlog_of(orders):
     return backlog
 
 
-def parcels(backlog, engines):
+def batches(backlog, engines):
     found = []
     while backlog:
         found.append(backlog.take(None, engines))
@@ -31,31 +31,28 @@ def parcels(backlog, engines):
 
 
 def test_aime_is_split_among_idle_engines_and_small_shards_are_joined():
-    aime = backlog_of([order("a", Division(30, 16 * 8192, None))])
-    assert aime.engines_wanted == 8 and [len(part.questions) for (part,) in parcels(aime, 32)] == [4] * 7 + [2]
-    nq = backlog_of([order("a", Division(256, 50, None)) for _ in range(14)])
-    assert nq.engines_wanted == 1 and list(map(len, parcels(nq, 32))) == [14]
+    aime = backlog_of([order("a", (30, 16 * 8192))])
+    assert aime.engines_wanted == 8 and [len(part.questions) for (part,) in batches(aime, 32)] == [4] * 7 + [2]
+    nq = backlog_of([order("a", (256, 50)) for _ in range(14)])
+    assert nq.engines_wanted == 1 and list(map(len, batches(nq, 32))) == [14]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_every_question_is_served_once_in_a_parcel_of_one_point(seed):
+def test_every_question_is_served_once_in_a_batch_of_one_point(seed):
     draw = random.Random(seed)
-    divisions = [
-        draw.choice([None, Division(draw.randint(1, 256), draw.choice([50, 8192, 2**17]), draw.choice("xy"))])
-        for _ in range(30)
-    ]
+    divisions = [draw.choice([None, (draw.randint(1, 256), draw.choice([50, 8192, 2**17]))]) for _ in range(30)]
     orders = [order(draw.choice("abc"), division) for division in divisions]
     backlog = backlog_of(orders)
-    served = parcels(backlog, draw.randint(1, 32))
-    for parcel in served:
-        works = [part.order.work for part in parcel]
-        assert len({(work.point, work.division and work.division.joins) for work in works}) == 1
+    served = batches(backlog, draw.randint(1, 32))
+    for batch in served:
+        works = [part.order.work for part in batch]
+        assert len({(work.point, work.division is None) for work in works}) == 1
         if works[0].division:
-            assert sum(len(x.questions) * x.order.work.division.tokens_each for x in parcel) < GPU_PARCEL + 2**17
+            assert sum(len(x.questions) * x.order.work.division[1] for x in batch) < GPU_BATCH_TOKENS + 2**17
         else:
-            assert len(parcel) == 1
+            assert len(batch) == 1
     for one in orders:
-        own = [part.questions for parcel in served for part in parcel if part.order is one]
+        own = [part.questions for batch in served for part in batch if part.order is one]
         assert own and [number for part in own for number in part] == list(one.whole().questions)
     assert backlog.engines_wanted == 0
 
@@ -65,7 +62,7 @@ def test_parts_of_several_shards_give_the_replies_of_whole_ones(base, tmp_path):
         base, tmp_path, target=[{"path": f"{tmp_path}/sevens.jsonl", "samples": 3, "temperature": 1}]
     )
     store, plan = tiny.prepared(described, tmp_path / "whole")
-    tiny.finish(store, plan.arenas[0].work)
+    tiny.run(store, plan.arenas[0].work)
     other, _ = tiny.prepared(described, tmp_path / "in parts")
     sampled, greedy = (grading.needs[0] for grading in tiny.pieces(plan.arenas[0], Grading))
     with sampled.tools(other) as tools:

@@ -1,4 +1,4 @@
-"""Lessons as they are stored."""
+"""Distillation rows as they are stored."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from arena_ray.models.chat import Transcript
-from arena_ray.training.lessons import Lesson, Teacher
+from arena_ray.training.distillation import DistillationRow, Teacher
 
 _SCHEMA = pa.schema(
     [
@@ -39,12 +39,12 @@ def _remaining(logprobs: Tensor) -> Tensor:
     return -logprobs.double().logsumexp(1).expm1().clamp(max=0).float()
 
 
-def lesson_of(table: pa.Table, row: int, with_teacher: bool = True) -> Lesson:
+def distillation_row(table: pa.Table, row: int, with_teacher: bool = True) -> DistillationRow:
     transcript = Transcript(tuple(table["tokens"][row].as_py()), tuple(map(tuple, table["spans"][row].as_py())))
     if not with_teacher:
-        return Lesson(transcript)
+        return DistillationRow(transcript)
     tokens, logprobs, rest = (
         torch.tensor(table[name][row].values.to_numpy()).view(len(transcript.supervised), -1)
         for name in ("top_tokens", "top_logprobs", "remaining_mass")
     )
-    return Lesson(transcript, Teacher(tokens.long(), torch.cat([logprobs.exp(), rest], 1)))
+    return DistillationRow(transcript, Teacher(tokens.long(), torch.cat([logprobs.exp(), rest], 1)))

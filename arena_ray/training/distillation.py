@@ -1,4 +1,4 @@
-"""Lessons: text, and what a teacher model expects at each of its supervised positions.
+"""Distillation rows: text, and what a teacher model expects at each of its supervised positions.
 
 A teacher's distribution is kept as its k likeliest tokens and the mass that remains, so training needs no second model.
 """
@@ -29,7 +29,7 @@ class Teacher:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class DistillationRow:
     transcript: Transcript
     teacher: Teacher | None = None
     """Without one, the transcript's own tokens are taught."""

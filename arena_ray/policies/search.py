@@ -1,36 +1,38 @@
-"""A search: Optuna extends a plan one trial at a time, from the scores of those so far."""
+"""A search: Optuna extends a plan by a few trials at a time, from the scores of those so far."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from arena_ray.config import grid
 from arena_ray.config.grid import Range
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.plan import Arena, Plan, Trial
-from arena_ray.planning.planner import plan_trial
-from arena_ray.scoring.decision import contest_of, looks_of, rules_of
-from arena_ray.scoring.fitness import unfit_benchmarks
+from arena_ray.planning.planner import plan_trials
+from arena_ray.policies.grid import Grid, cost_of
+from arena_ray.scoring.decision import gain_and_loss
 from arena_ray.scoring.scorer import Scorer
+from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.training.settings import ALGORITHMS
+from arena_ray.work.cost import Cost
+from arena_ray.work.graph import Graph
 
 Choices = dict[str, Any]
 """By axis: a number from a range, or the place of a value in a list."""
 
 
-class Search:
+class Search(Grid):
     """Each suggestion follows from the stored choices and scores. So a search resumes, and can be extended."""
 
     def __init__(self, inputs: Inputs, store: Store, plan: Plan) -> None:
-        self._inputs, self._store, self._sweep, self.plan = inputs, store, inputs.config.sweep, plan
-        arena = plan.arenas[0]
+        super().__init__(store, plan)
+        self._inputs, self._sweep, arena = inputs, inputs.config.sweep, plan.arenas[0]
         self.key = self._key_of(plan.config, arena)
         self.plan = plan.model_copy(update={"uses": [self.key]})
         self._scorer, self._tried = Scorer(store, arena), list[tuple[Choices, Trial]]()
         stored = store.read_json(f"searches/{self.key}.json") or self._taken_over()
         for choices in stored["choices"][: self._sweep.trials] if stored else ():
-            self._add(choices)
+            self._add(older.upgrade_choices(choices))
 
     def _key_of(self, config: dict[str, Any], arena: Arena) -> str:
         space = {name: config[name] for name in ("algorithm", "seed", "methods", "sft", "grpo", "variants")}
@@ -52,49 +54,46 @@ class Search:
     def trials_left(self) -> int:
         return (self._sweep.trials or 0) - len(self._tried)
 
-    def new_trials(self) -> Iterator[Trial]:
-        """Each is suggested when it is asked for, and is then in `plan`. One that is there already is passed over."""
-        while self.trials_left:
-            known = {trial.key for trial in self.plan.trials}
-            trial = self._add(self._suggest())
+    def next(self) -> Graph:
+        """Once the trials so far are scored, as many more as may train at once."""
+        while (not self._tried or not (graph := super().next())) and self.trials_left:
+            objectives = self.objectives()
+            for _ in range(min(self._sweep.resources.trials, self.trials_left)):
+                self._add(self._suggest(objectives))
             self._store.write_json(f"searches/{self.key}.json", {"choices": [choices for choices, _ in self._tried]})
-            if trial.key not in known:
-                yield trial
+        return graph
 
-    def _add(self, choices: Choices) -> Trial:
+    def cost_later(self) -> Cost:
+        so_far = sum((cost_of(piece) for _, trial in self._tried for piece in trial.work), Cost())
+        return super().cost_later() + so_far * (self.trials_left / len(self._tried))
+
+    def _races_now(self) -> bool:
+        return not self.trials_left
+
+    def _add(self, choices: Choices) -> None:
         def chosen(name: str, axis: list[Any] | Range) -> list[Any]:
             return [axis[choices[name]] if isinstance(axis, list) else choices[name]]
 
         (candidate,), (arena, *others) = grid.candidates(self._sweep, chosen), self.plan.arenas
-        trial = plan_trial(self._inputs, self._store, arena, candidate)
+        (trial,) = plan_trials(self._inputs, self._store, arena, candidate)
         self.plan = self.plan.model_copy(update={"arenas": [arena.with_trials([trial]), *others]})
         self._tried.append((choices, trial))
-        return trial
 
     def objectives(self) -> list[tuple[float, float] | None]:
-        """For each trial so far, what its best point gains and keeps on the selection half."""
-        scorer, (selection,) = self._scorer, looks_of(self.plan, self.plan.arenas[0])
-        scorer.refresh(self.plan.arenas[0])
-        rules = rules_of(scorer, self.plan, unfit_benchmarks(scorer, [], selection))
-        found: list[tuple[float, float] | None] = []
-        for _, trial in self._tried:
-            final = [point for point in trial.points if point.step is None and not scorer.failure(point.key)]
-            if scored := [[point] for point in final if scorer.has_answered(point.key, selection)]:
-                best = (contest := contest_of(scorer, rules, selection, scored)).best_or_mildest()
-            found.append((contest.gains[best], -contest.losses[best]) if scored else None)
-        return found
+        self._scorer.refresh(self.plan.arenas[0])
+        return [gain_and_loss(self._scorer, self.plan, trial) for _, trial in self._tried]
 
-    def _suggest(self) -> Choices:
+    def _suggest(self, objectives: list[tuple[float, float] | None]) -> Choices:
         """The study is made anew each time, since a new trial can change the scale of a likelihood for all of them."""
         import optuna
 
         sampler = optuna.samplers.TPESampler(seed=(int(self.key[:7], 16) + len(self._tried)) % 2**32)
-        study = optuna.create_study(directions=["maximize", "maximize"], sampler=sampler)
-        for (choices, _), objectives in zip(self._tried, self.objectives(), strict=True):
+        study = optuna.create_study(directions=["maximize", "minimize"], sampler=sampler)
+        for (choices, _), scores in zip(self._tried, objectives, strict=False):
             study.enqueue_trial(choices)
             earlier = self._ask(study)
-            if objectives:
-                study.tell(earlier, objectives)
+            if scores:
+                study.tell(earlier, scores)
         return self._ask(study).params
 
     def _ask(self, study: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The answer in a few sentences: what to ship, how sure that is, what it costs, and how to export it."""
+"""The recommendation in a few sentences: what to ship, how sure that is, what it costs, and how to export it."""
 
 import json
 import shlex
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from math import isnan
 
 from arena_ray.planning.plan import Plan
+from arena_ray.report.heartbeat import duration
 from arena_ray.report.naming import count, counted, full_name, interval, listed, number
-from arena_ray.report.tally import duration
 from arena_ray.report.task_only import TaskOnly, task_only
 from arena_ray.scoring.fitness import CUT_OFF
 from arena_ray.scoring.results import ArenaResults
@@ -22,7 +22,7 @@ NAMED = 2
 
 
 @dataclass(frozen=True)
-class Answer:
+class Recommendation:
     headline: str
     meaning: str = ""
     """What the recommended point is, or why there is none."""
@@ -47,17 +47,17 @@ class Answer:
         return [*warning, self.text, *([f"export it: {self.command}"] if self.command else [])]
 
 
-def answer(store: Store, plan: Plan, results: ArenaResults) -> Answer:
+def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation:
     decision = results.decision
     if all(row.is_base for row in results.pooled) or not decision.entrants:
-        return Answer("No point has been scored, so there is nothing to recommend.")
+        return Recommendation("No point has been scored, so there is nothing to recommend.")
     if not decision.outcome.is_over:
-        return Answer("The race is not finished, so there is nothing to recommend yet.")
+        return Recommendation("The race is not finished, so there is nothing to recommend yet.")
     caveats = list(_caveats(plan, results))
     if decision.lacks_target:
         remedy = "Raise `max_tokens` of the target, and run the sweep again."
-        return Answer(f"Nothing can be recommended: on the target, {CUT_OFF}.", remedy, caveats=caveats)
-    common = Answer("Keep the base.", caveats=caveats, task_only=task_only(store, plan, results))
+        return Recommendation(f"Nothing can be recommended: on the target, {CUT_OFF}.", remedy, caveats=caveats)
+    common = Recommendation("Keep the base.", caveats=caveats, task_only=task_only(store, plan, results))
     if decision.best is None or decision.outcome.best is None:
         return replace(common, meaning=_why_none_is_eligible(plan, results))
     trial, point = decision.best

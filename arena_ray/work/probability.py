@@ -1,4 +1,4 @@
-"""Weighing: the probability that a point gives the right label or option. It moves long before accuracy does."""
+"""The probability that a point gives the right label or option. It moves long before accuracy does."""
 
 from typing import Any
 
@@ -8,11 +8,12 @@ import pyarrow as pa
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import Message
 from arena_ray.store.files import Store
+from arena_ray.work.cost import Cost
 from arena_ray.work.generate import Generator, ShardWork
-from arena_ray.work.shard import Question
+from arena_ray.work.shard import StoredQuestion
 
 RECIPE = 1
-WEIGHED = ("label", "choice")
+LISTING_GRADERS = ("label", "choice")
 """The graders whose answers can be listed."""
 
 
@@ -20,24 +21,28 @@ def probabilities_name(point_key: str, shard_key: str) -> str:
     return f"probabilities/{point_key}/{shard_key}-{RECIPE}.parquet"
 
 
-class Weighing(ShardWork):
+class AnswerProbability(ShardWork):
     """A label's is that of the whole reply. An option's is that of its letter among all, stated with no reasoning."""
 
     @property
     def name(self) -> str:
         return probabilities_name(self.model.key, self.shard.key)
 
+    @property
+    def cost(self) -> Cost:
+        return Cost.of_engine(self.model.engine.parameters, self.shard.size * self.shard.read_tokens, 0)
+
     def run(self, store: Store, tools: Generator) -> None:
-        renderer, questions = tools.become(self.model), self.shard.questions(store)
+        renderer, questions = tools.load(self.model), self.shard.questions(store)
         groups = [_replies(question, renderer, tools.engine.max_length) for question in questions]
         found = [
             _probability(np.array([sum(scored.logprobs) for scored in scores]), question.gold)
             for question, scores in zip(questions, tools.scored(groups), strict=True)
         ]
-        store.write_table(self.name, pa.table({"probability": found}), stamp=self.model.stamp(store))
+        store.write_table(self.name, pa.table({"probability": found}), digest=self.model.digest(store))
 
 
-def _replies(question: Question, renderer: Renderer, context: int) -> list[Transcript]:
+def _replies(question: StoredQuestion, renderer: Renderer, context: int) -> list[Transcript]:
     """None if they do not fit the context."""
     gold, found = question.gold, []
     for text in [f"The answer is {letter}" for letter in gold["options"]] if "options" in gold else [gold["answer"]]:

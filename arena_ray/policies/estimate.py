@@ -1,0 +1,133 @@
+"""What a sweep would cost: the sum over its graph, with each piece weighted by the chance that it is wanted."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from arena_ray.models.chat import Renderer
+from arena_ray.planning.checks import checked_candidates
+from arena_ray.planning.finder import Finder
+from arena_ray.planning.inputs import Inputs, read_inputs
+from arena_ray.planning.outline import GPU_BYTES, Totals, TrialCost, memory_needed, outlined, remarks
+from arena_ray.planning.plan import Arena, Point, Trial
+from arena_ray.planning.planner import make_plan
+from arena_ray.planning.preflight import Preflight
+from arena_ray.planning.reading import Reading, readings
+from arena_ray.planning.resolution import Resolution, resolutions
+from arena_ray.policies.grid import FINALISTS, SURVIVAL, Grid
+from arena_ray.store.files import Store
+from arena_ray.tasks.hub import UnreachableError
+from arena_ray.work.cost import CHARACTERS_A_TOKEN, REPLY_SHARE, Cost, Rates
+from arena_ray.work.graph import Graph, with_needs
+from arena_ray.work.train import Training
+from arena_ray.work.work import Work
+
+
+@dataclass(frozen=True)
+class Estimate:
+    sweep: str
+    profile: str
+    storage: str
+    trials: list[TrialCost]
+    totals: Totals
+    """With the bases' work, and with what trials share counted once."""
+    data: list[Reading]
+    resolution: list[Resolution]
+    warnings: list[str]
+    assumptions: list[str]
+
+
+def estimate(finder: Finder, store: Store) -> Estimate:
+    """It fetches no weights, and goes on without data that is out of reach. It refuses what the sweep would."""
+    sweep, candidates = finder.sweep, checked_candidates(finder)
+    rates = Rates.load(store, sweep, candidates[0].train.dtype if candidates else "float32")
+    trials, assumptions = list(outlined(finder, candidates)), list(_assumptions(finder, rates))
+    warnings, totals = list(remarks(finder, candidates, trials)), Totals(points=sum(x.points for x in trials))
+    data, resolution = list[Reading](), list[Resolution]()
+    try:
+        inputs = read_inputs(finder, candidates, store, downloads=False)
+    except UnreachableError as error:
+        warnings.append(f"tokens, hours and what is stored are unknown, as {error}")
+    else:
+        prices = _Prices(finder, inputs, store, rates)
+        trials, totals, warnings = prices.trials(), prices.in_all(), [*prices.warnings, *warnings]
+        data, resolution = list(readings(inputs, prices.renderer)), resolutions(finder, inputs.benchmarks)
+    warnings = list(dict.fromkeys(warnings))
+    return Estimate(
+        sweep.name, finder.config.profile, store.uri, trials, totals, data, resolution, warnings, assumptions
+    )
+
+
+class _Prices:
+    """A search is priced by the corners of its space."""
+
+    def __init__(self, finder: Finder, inputs: Inputs, store: Store, rates: Rates) -> None:
+        self._finder, self._inputs, self._rates = finder, inputs, rates
+        self._plan = plan = make_plan(inputs, store, inputs.candidates)
+        self._lacking = (graph := Graph(store, plan.work)).pending
+        self._chances = dict[str, float]()
+        for chance, piece in Grid(store, plan).chances():
+            self._chances |= {x.name: chance for x in (piece, *(piece.needs if piece.runs_on == "graders" else ()))}
+        said, chats = list[str](), [base.chat for base in inputs.bases.values()]
+        self._preflight, self.renderer = Preflight(inputs, store, said.append, is_dry=True), None
+        if all(chat.tokenizer.has_tokenizer() for chat in chats):
+            self._preflight.prepare(plan, graph)
+            self.renderer = Renderer(chats[0]) if chats else None
+        self.warnings = [text.removeprefix("warning: ") for text in said if text.startswith("warning: ")]
+        for name in inputs.bases if store.names("checkpoints") else ():
+            if not finder.source(name).has_weights():
+                self.warnings.append(f"the weights of {name} are not on this machine, so nothing counts as stored")
+        if left_out := len(finder.external()) - len(inputs.external):
+            self.warnings.append(f"{left_out} checkpoints are not on this machine, and are not counted")
+
+    def trials(self) -> list[TrialCost]:
+        return [self._of_trial(arena, trial) for arena in self._plan.arenas for trial in arena.trials]
+
+    def in_all(self) -> Totals:
+        plan, sweep = self._plan, self._finder.sweep
+        scale = sweep.trials / len(plan.trials) if sweep.trials else 1
+        return self._totals(plan.work, [point for trial in plan.trials for point in trial.points], scale)
+
+    def _totals(self, work: Iterable[Work[Any]], points: Sequence[Point], scale: float = 1) -> Totals:
+        cost, left, unscored = Cost(), Cost(), set()
+        for piece in with_needs(work):
+            cost += (expected := piece.cost * (chance := scale * self._chances.get(piece.name, 1)))
+            if chance and piece.name in self._lacking:
+                left += expected
+                unscored.add(piece.point)
+        return Totals(
+            points=scale * len(points),
+            stored_points=sum(point.key not in unscored for point in points),
+            train_tokens=round(cost.train_tokens),
+            generated_tokens=round(cost.generated_tokens),
+            disk_bytes=round(cost.disk_bytes),
+            gpu_hours=self._rates.seconds(cost) / 3600,
+            gpu_hours_left=self._rates.seconds(left) / 3600,
+        )
+
+    def _of_trial(self, arena: Arena, trial: Trial) -> TrialCost:
+        named = trial.model_dump(include={"algorithm", "seed", "method", "params", "label", "trainable_params"})
+        row = TrialCost(**vars(self._totals(trial.work, trial.points)), model=arena.model, domain=arena.domain, **named)
+        if not isinstance(training := trial.work[0], Training):
+            return row
+        job, settings, steps = training.job, training.job.settings, training.job.settings.steps
+        if steps is None and settings.objective.source != "teacher":
+            read = len(self._inputs.training_set(arena.domain, settings).rows)
+            steps = settings.total_steps(self._preflight.rows.get((arena.key, job.examples), read))
+        return replace(
+            row,
+            trained=training.name not in self._lacking,
+            lr=settings.lr,
+            steps=steps,
+            batch_size=settings.batch_size,
+            memory_per_gpu_bytes=memory_needed(self._finder, arena.model, job.method, settings),
+        )
+
+
+def _assumptions(finder: Finder, rates: Rates) -> Iterator[str]:
+    yield str(rates)
+    yield f"a token is {CHARACTERS_A_TOKEN} characters, and a reply takes {REPLY_SHARE:.0%} of its limit"
+    if finder.sweep.resources.gpu:
+        yield f"a GPU has {GPU_BYTES >> 30} GiB, and memory is the least that a step needs, with every layer recomputed"
+    if finder.sweep.eval.race:
+        yield f"{SURVIVAL:.0%} of the race's points go on from each round, and {FINALISTS} answer every question"

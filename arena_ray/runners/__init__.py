@@ -1,0 +1,47 @@
+"""Runners. Each takes any graph of work, and does it in this process or on Ray."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Literal, Protocol, cast
+
+import torch
+
+from arena_ray.cluster.connection import connect
+from arena_ray.config.schema import Resources
+from arena_ray.errors import unknown
+from arena_ray.runners.local import LocalRunner
+from arena_ray.store.files import Store
+from arena_ray.work.graph import Graph
+
+RunnerName = Literal["local", "ray"]
+
+
+class Runner(Protocol):
+    def run(self, graph: Graph) -> None:
+        """Return when every piece is done or has failed."""
+
+
+def choose_runner(asked: str | None, resources: Resources) -> RunnerName:
+    """By default, Ray wherever there is a GPU, a cluster to join or more than one worker to a trial."""
+    if asked not in (None, "local", "ray"):
+        raise unknown("runner", asked, ("local", "ray"))
+    has_cluster = os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    needs_ray = has_cluster or resources.gpu or resources.workers != 1 or torch.cuda.is_available()
+    return cast(RunnerName, asked or ("ray" if needs_ray else "local"))
+
+
+@contextmanager
+def started(
+    name: RunnerName, store: Store, resources: Resources, scores_of: Callable[[str], dict[str, float]] = lambda _: {}
+) -> Iterator[Runner]:
+    """`scores_of` gives the scores of the trial that a training is for. Ray Tune is told them."""
+    with ExitStack() as stack:
+        if name == "local":
+            yield stack.enter_context(LocalRunner(store))
+            return
+        stack.enter_context(connect())
+        from arena_ray.cluster.runner import RayRunner
+
+        yield stack.enter_context(RayRunner(store, resources, scores_of))

@@ -1,0 +1,42 @@
+"""What earlier releases stored, read as today's. Nothing else in the code asks which release wrote a file."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from arena_ray.store.keys import key_of
+
+
+def upgrade_plan(plan: dict[str, Any]) -> None:
+    """The first release stored no `experiment`, and for GRPO a dropout that it did not use.
+
+    A grid lists its experiments in the same order for every seed, which tells apart those with one description.
+    """
+    for arena in plan["arenas"]:
+        seen: Counter[str] = Counter()
+        for trial in (trial for trial in arena["trials"] if "experiment" not in trial):
+            trained_here = trial["checkpoints"][0].get("stored")
+            described = key_of(trial["algorithm"], trial["label"], trial["params"]) if trained_here else trial["key"]
+            seen[place := key_of(described, trial["seed"])] += 1
+            trial["experiment"] = key_of(described, seen[place])
+            if trained_here and trial["algorithm"] == "grpo" and "dropout" in trial["params"]:
+                trial["params"]["dropout"] = 0.0
+
+
+def unlisted_kinds(plan: dict[str, Any]) -> tuple[str, ...]:
+    """The folders in which a plan may use files that it does not name. The first release's recorded no `uses`."""
+    if plan.get("uses"):
+        return ()
+    may_start_from_sft = any(trial["algorithm"] == "grpo" for arena in plan["arenas"] for trial in arena["trials"])
+    return ("questions", "examples", "lessons", "searches", "bases") + ("checkpoints", "resume") * may_start_from_sft
+
+
+def are_stale_verdicts(columns: Collection[str]) -> bool:
+    """The first release's, which lack this column, misread some think blocks and knew only one protocol."""
+    return "other_score" not in columns
+
+
+def upgrade_choices(choices: dict[str, Any]) -> dict[str, Any]:
+    """A search's training settings had one name for both algorithms."""
+    unnamed = {name: value for name, value in choices.items() if "train." in name and " " not in name}
+    return choices | {f"{algorithm} {name}": unnamed[name] for name in unnamed for algorithm in ("sft", "grpo")}

@@ -1,0 +1,87 @@
+"""The work that a store lacks, as a graph. A runner takes what is ready, and tells it what happened."""
+
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from arena_ray.events import Done, Event, Failed
+from arena_ray.store.files import Store
+from arena_ray.work.work import Work
+
+Outcomes = dict[str, str | None]
+"""By name, each piece that this run has tried: None, or why it failed. No piece is tried twice."""
+
+
+def with_needs(work: Iterable[Work[Any]]) -> list[Work[Any]]:
+    """The pieces, and all that they need in turn, once each."""
+    pieces, waiting = dict[str, Work[Any]](), list(work)
+    while waiting:
+        if (name := (piece := waiting.pop()).name) not in pieces:
+            pieces[name] = piece
+            waiting += piece.needs
+    return list(pieces.values())
+
+
+def trainings_behind(piece: Work[Any]) -> Iterator[str]:
+    """The names of the runs whose weights it is computed from. A checkpoint, once trained, stands by itself."""
+    for need in piece.needs if piece.runs_on != "workers" else ():
+        yield from [need.name] if need.runs_on == "workers" else trainings_behind(need)
+
+
+class Graph:
+    def __init__(self, store: Store, wanted: Iterable[Work[Any]], outcomes: Outcomes | None = None) -> None:
+        self.outcomes = {} if outcomes is None else outcomes
+        self.pending: dict[str, Work[Any]] = {}
+        self.listener: Callable[[Event], None] = lambda event: None
+        self._find_lacking(store, list(wanted))
+        self._waits_for = {name: {x.name for x in piece.needs} for name, piece in self.pending.items()}
+        self._needed_by = defaultdict(list)
+        for name, needs in self._waits_for.items():
+            for need in needs:
+                self._needed_by[need].append(name)
+            needs.intersection_update([need for need in needs if need in self.pending])
+        self._ready = [name for name, needs in self._waits_for.items() if not needs]
+        for need, cause in list(self.outcomes.items()):
+            for name in self._needed_by[need] if cause else ():
+                self.tell(Failed(name, str(cause)))
+
+    def _find_lacking(self, store: Store, wanted: list[Work[Any]]) -> None:
+        """Training need not repeat bit for bit, so whatever follows from a lost checkpoint is lacking too."""
+        seen = set(self.outcomes)
+
+        def is_lacking(piece: Work[Any]) -> bool:
+            return any(name in self.pending for name in trainings_behind(piece)) or not piece.is_done(store)
+
+        while wanted:
+            trainings = [piece for piece in wanted if piece.runs_on == "workers" and piece.name not in seen]
+            level = {name: piece for piece in trainings or wanted if (name := piece.name) not in seen}
+            seen.update(level)
+            verdicts = zip(level.items(), store.each(is_lacking, level.values()), strict=True)
+            self.pending |= (lacking := dict(entry for entry, lacks in verdicts if lacks))
+            wanted = [*(wanted if trainings else ()), *(need for piece in lacking.values() for need in piece.needs)]
+
+    def __bool__(self) -> bool:
+        return bool(self.pending)
+
+    def take_ready(self) -> list[Work[Any]]:
+        """The pieces that have all that they need. Each is handed out once."""
+        names, self._ready = self._ready, []
+        return [self.pending[name] for name in names if name in self.pending]
+
+    def tell(self, event: Event) -> None:
+        """A failure fails all that needs the piece. A fault in the listener stops no work and hides no later event."""
+        if isinstance(event, Done | Failed):
+            if self.pending.pop(event.work, None) is None:
+                return
+            self.outcomes[event.work] = event.cause if isinstance(event, Failed) else None
+        try:
+            self.listener(event)
+        except Exception:
+            traceback.print_exc()
+        for name in self._needed_by[event.work] if isinstance(event, Done | Failed) else ():
+            self._waits_for[name].discard(event.work)
+            if isinstance(event, Failed):
+                self.tell(Failed(name, event.cause))
+            elif not self._waits_for[name]:
+                self._ready.append(name)

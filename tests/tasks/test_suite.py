@@ -1,0 +1,78 @@
+"""The built-in general benchmarks, which a broken model must not pass."""
+
+import pytest
+
+import tiny
+from arena_ray import InputError
+from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.loading import Task
+from arena_ray.tasks.sources import Locations
+from arena_ray.tasks.task import BenchmarkSettings, Caps
+from benchmarks import suite
+
+LOWEST_BASE = 50
+"""The 135M model scores more on each: `general_suite` in `benchmarks/results.json`."""
+
+
+def benchmark(**settings):
+    return Task(BenchmarkSettings(**settings), Locations()).benchmark(Caps())
+
+
+@pytest.mark.parametrize("name", [*suite.BUILT_IN, "facts_large", "instructions_large", "puzzles_large"])
+def test_a_constant_an_empty_reply_an_echo_and_a_list_of_every_answer_score_under_a_fifth_of_the_base(name):
+    scores = suite.scores_without_knowledge(name)
+    assert len(scores) == 5 and max(scores.values()) < LOWEST_BASE / 5, scores
+
+
+@pytest.mark.parametrize("name", ["facts_large", "puzzles_large"])
+def test_the_right_answer_in_a_sentence_gets_full_marks(name):
+    found = benchmark(name=name)
+    assert len({x.question for x in found.questions}) == len(found.questions) > 250
+    assert all(found.grader.score(f"It is {x.gold['answer'][0]}.", x.gold) for x in found.questions)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply", "score"),
+    [
+        ("May", "It may be June.", 0),
+        ("May", "The month after April is May.", 1),
+        ("May", "It is May or June.", 0),
+        ("May", "It is not May.", 0),
+        ("Berlin", "capital_of_berlin", 0),
+        ("Berlin", "berlin", 1),
+    ],
+)
+def test_a_short_answer_is_whole_words_and_stands_alone(answer, reply, score):
+    assert Grader.named("short_answer").score(reply, {"answer": [answer], "wrong": ["June"]}) == score
+
+
+@pytest.mark.parametrize(
+    ("reply", "fault"),
+    [
+        ("Put it in boiling water for seven minutes.", None),
+        ("top_up_failed", "bare_label"),
+        ("Card arrival", "bare_label"),
+        ('{"intent": "how to boil an egg in water"}', "bare_label"),
+        (" \n", "empty"),
+        ("the egg is in the egg is in the egg is in the egg is in the egg", "loop"),
+        ("How do I boil an egg?", "echo"),
+        ("Legen Sie das Ei für sieben Minuten in kochendes Wasser und schrecken Sie es ab.", "other_language"),
+    ],
+)
+def test_how_a_reply_broke(reply, fault):
+    verdict = Grader.named("behaviour").grade(reply, {"prompt": "How do I boil an egg?", "languages": ["en"]})
+    assert (verdict.label, verdict.score) == (fault, fault is None)
+
+
+def test_a_file_of_prompts_alone_shows_behaviour_in_its_own_language(base, tmp_path):
+    (path := tmp_path / "prompts.csv").write_text(
+        "id,prompt\n1,Wie koche ich ein Ei?\n2,Was schenke ich meiner Mutter?\n"
+    )
+    (found,) = tiny.inputs(tiny.sweep(base, tmp_path, general=[str(path)])).benchmarks["custom"]["behaviour"]
+    replies = (
+        "Das ist eine gute Frage, und ich helfe Ihnen gern dabei.",
+        "That is a good question, and I am glad to help you.",
+    )
+    assert [found.grader.score(reply, found.questions[0].gold) for reply in replies] == [1, 0]
+    with pytest.raises(InputError, match="list it under `general`"):
+        tiny.inputs(tiny.sweep(base, tmp_path, target=[str(path)]))

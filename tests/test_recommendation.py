@@ -1,0 +1,135 @@
+"""What a whole sweep recommends, and which of a demo's settings reach a user's task."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import tiny
+from arena_ray import InputError, load_results
+from arena_ray.report.recommendation import recommend
+from arena_ray.scoring.results import collect
+from arena_ray.work.grade import Grading
+
+
+def asked(count, verb="say", **cells):
+    return [{"prompt": f"{verb} {n}", **cells} for n in range(count)]
+
+
+@pytest.fixture
+def described(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = tiny.sweep(base, tmp_path)
+    tiny.write_rows("sevens.jsonl", asked(40, answer=7))
+    return found | {
+        "general": [{"path": tiny.write_rows("names.jsonl", asked(40, "name")), "grader": "own_method:rambles"}]
+    }
+
+
+def with_scores(described, scores, *settings):
+    """The results and the recommendation after a sweep whose verdicts are replaced.
+
+    `scores(seed, alpha, benchmark)` is added to the base's scores.
+    """
+    store, plan = tiny.prepared(described, "store", *settings)
+    tiny.run(store, plan.work)
+    (arena,) = plan.arenas
+    names = {shard: benchmark.name for benchmark in arena.benchmarks for shard in benchmark.shards}
+    of_base = {x.shard.key: store.read_table(x.name)["score"].to_numpy() for x in tiny.pieces(arena, Grading)}
+    for trial in arena.trials:
+        alphas = {point.key: point.alpha for point in trial.points}
+        for grading in tiny.pieces(trial, Grading):
+            change = scores(trial.seed, alphas[grading.point], names[grading.shard.key])
+            table, values = store.read_table(grading.name), of_base[grading.shard.key] + np.array(change, float)
+            table = table.set_column(table.column_names.index("score"), "score", pa.array(values))
+            store.write_table(grading.name, table, replace=True, digest=grading.model.digest(store))
+    (results,) = collect(store, plan)
+    return results, recommend(store, plan, results)
+
+
+def test_a_point_that_broke_is_named_with_its_replies_and_the_command_that_does_better_runs(described, cli):
+    Path("tiny.yaml").write_text(json.dumps(described | {"variants": [{"name": "interpolate", "alpha": [0.01, 1]}]}))
+    status, said = cli("sweep", "tiny.yaml", "--set=lessons={count: 4, prompt_tokens: 3, reply_tokens: 3}")
+    assert status == 0 and "alpha=1 gains most, but is task-only: names falls from" in said and "Keep the base" in said
+    assert said.count("\n    -> 7") == 3 and "export it" not in said
+    assert [(x["task_only"], x["recommended"]) for x in load_results("tiny").to_pylist()[1:]] == [
+        (False, False),
+        (True, False),
+    ]
+    _, *better = shlex.split(said.partition("To keep the gain and forget less: ")[2].splitlines()[0])
+    assert cli(*better)[0] == 0 and "kl" in load_results("tiny")["anchor"].to_pylist()
+    status, said = cli("sweep", "tiny.yaml", "--set=eval.task_only=true")
+    assert status == 0 and "Recommended: lora" in said and "It is task-only" in said and "export it" in said
+
+
+def test_with_several_seeds_the_checkpoint_that_is_quoted_is_the_one_that_is_exported(described):
+    def scores(seed, alpha, benchmark):
+        return np.arange(40) % 4 <= seed if benchmark == "sevens" else 0
+
+    results, found = with_scores(described, scores, "seed=[0, 2, 1]", "variants=interpolate")
+    (row,) = [row for row in results.rows if row.recommended]
+    assert row.seed == 2 and "seed 2" in found.headline and row.checkpoint in found.command
+    assert "the target score by +75.0" in found.estimate
+
+
+@pytest.mark.parametrize(("nats", "expected"), [((0.3, -0.05), [100, -100 / 6]), ((0.005, 0.01), [0.5, 1])])
+def test_a_likelihood_is_scaled_by_its_best_point_if_that_clearly_gains(described, nats, expected):
+    """The noise hides a gain of 0.01."""
+    described["target"] = [tiny.write_rows("chats.jsonl", asked(40, response="7."))]
+
+    def scores(seed, alpha, benchmark):
+        return nats[alpha == 1] + np.resize([0.2, -0.2], 40) if benchmark == "chats" else 0
+
+    results, found = with_scores(described, scores)
+    assert [row.target.value for row in results.rows[1:]] == pytest.approx(expected)
+    assert [row.target.nats for row in results.rows[1:]] == pytest.approx(nats)
+    if nats[0] == 0.3:
+        assert found.exported.alpha == 0.5 and "+0.300 nats a token" in found.estimate
+    else:
+        assert found.headline == "Keep the base."
+
+
+def test_a_general_benchmark_that_a_constant_passes_is_marked_and_bars_nothing(described):
+    described["general"][0]["grader"] = "own_method:no_label"
+    results, found = with_scores(described, lambda seed, alpha, benchmark: 1 if benchmark == "sevens" else -1)
+    row = next(row for row in results.benchmarks if row.benchmark == "names")
+    assert row.constant == 100 and "constant reply" in row.excluded
+    assert found.exported and "The choice leaves out names" in found.text
+
+
+def test_a_target_whose_replies_are_mostly_cut_off_picks_no_winner(described):
+    described["target"][0] |= {"grader": "math", "max_tokens": 1}
+    _, found = with_scores(described, lambda seed, alpha, benchmark: alpha == 1 and benchmark == "sevens")
+    assert found.exported is None and "cut off" in found.headline and "max_tokens" in found.meaning
+
+
+def test_a_limit_that_the_questions_cannot_resolve_is_refused_before_any_work(described):
+    with pytest.raises(InputError, match=r"max_drop 1 is too fine for so few questions \(names has 40\)"):
+        tiny.inputs(described, "eval.max_drop=1")
+    suite = tiny.inputs(described | {"general": ["facts", "instructions", "puzzles"]}, "eval.max_drop=5")
+    assert sum(len(x.questions) for x in suite.benchmarks["custom"]["general"]) > 1000
+
+
+def test_a_file_alone_is_held_out_and_meets_none_of_the_demos_caps(base, tmp_path):
+    rows = [
+        {"text": f"ticket {n}", "label": ["billing", "a_label_of_more_than_thirty_two_bytes"][n % 2]}
+        for n in range(1000)
+    ]
+    described = {"model": str(base), "data": tiny.write_rows(tmp_path / "tickets.jsonl", rows), "methods": ["lora"]}
+    found = tiny.inputs(described | {"target": None}, f"general=[facts, {described['data']}]")
+    (by_role,), (data,), (candidate,) = found.benchmarks.values(), found.training_sets.values(), found.candidates
+    (target,) = by_role["target"]
+    assert (target.name, len(target.questions), target.max_tokens) == ("tickets_holdout", 200, 64)
+    assert candidate.train.total_steps(len(data.rows)) * candidate.train.batch_size >= len(data.rows) == 800
+    assert [len(x.questions) for x in by_role["general"]] == [128, 1000]
+    demo = tiny.inputs({"model": str(base), "methods": ["lora"]})
+    assert demo.candidates[0].train.steps == 16 and len(demo.benchmarks["math"]["target"][0].questions) == 48
+
+
+def test_a_targets_token_limit_leaves_the_shipped_general_benchmarks_theirs(described, real_data):
+    described["general"] = [{"name": "ifeval", "limit": 2}, {"name": "bbh", "limit": 2}]
+    (by_role,) = tiny.inputs(described, "eval.max_tokens=24", data_dir=real_data).benchmarks.values()
+    assert [x.max_tokens for x in (*by_role["target"], *by_role["general"])] == [24, 1024, 512]
