@@ -14,7 +14,7 @@ SLOTS = 2
 
 
 def busy_share(storage):
-    lap = profiled_sweep("oft_grid", storage)
+    lap = profiled_sweep("oft_grid", storage, "--runner=ray")
     return {"ratio": sum(lap["slot_seconds"].values()) / SLOTS / lap["seconds"], **lap}
 
 

@@ -38,7 +38,7 @@ def compare(adapter, folder):
     assert not any(loading.values()), loading
     (final,) = Store(storage).names("sweeps")
     spent = generations(final, storage)
-    grid = rewind.describe(adapter, None, [TARGET], [GENERAL], 1, None, ["name=grid", "eval.race=false"], None)
+    grid = rewind.describe(adapter, None, [TARGET], [GENERAL], 5, None, ["name=grid", "eval.race=false"], None)
     sweep.run(grid, Store(storage))
     picked, full = (load_results(name, storage=storage).to_pylist() for name in (final, "grid"))
     points = {

@@ -4,6 +4,7 @@ It takes about 25 minutes, in which the processor is mostly idle. Ray's own dela
 """
 
 import json
+import math
 import os
 import tempfile
 import time
@@ -16,20 +17,17 @@ import ray
 from huggingface_hub.constants import HF_HOME
 
 import nodes
-from arena_ray.cluster import execution
 from arena_ray.cluster.capacity import Slot
 from arena_ray.cluster.connection import connect
+from arena_ray.cluster.runner import RayRunner
 from arena_ray.cluster.workers import run_on_workers
 from arena_ray.config import grid
 from arena_ray.config.loading import load_config
-from arena_ray.events import Failed
-from arena_ray.planning.estimate import REPLY_SHARE
-from arena_ray.planning.plan import Arena, Point, Trial
-from arena_ray.planning.rates import Rates
 from arena_ray.store.files import Store
 from arena_ray.tasks.catalog import BENCHMARKS, SIZES
+from arena_ray.work.cost import REPLY_SHARE, Rates
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.work import missing
+from arena_ray.work.graph import Graph
 from benchmarks import inputs, stand_ins
 from benchmarks.stand_ins import SPEED, Model, NoGrading, SleepingGeneration, SleepingTraining
 
@@ -64,39 +62,33 @@ def measured_starts(store):
 
 
 def shape(sweep, starts):
-    """The bases and the trials, and the GPU-hours that `plan` reckons for those trials."""
-    rates, models, bases, trials, planned = Rates(), {}, {}, [], 0.0
+    """The work, and the GPU-hours that `plan` reckons for its trials."""
+    rates, models, bases, work, planned = Rates(), {}, set(), [], 0.0
     for name, count in PARAMETERS.items():
         step, load = (2 * count / speed for speed in (MEMORY_BYTES_A_SECOND, DISK_BYTES_A_SECOND))
-        models[name] = Model(name, 3600 * rates.hours_to_generate(1, count), step, load, starts["engine"] + load)
+        models[name] = Model(name, 2 * count / rates.generation_flops, step, load, starts["engine"] + load)
     for number, candidate in enumerate(grid.candidates(sweep)):
         model, domain, key = models[candidate.subject.model], candidate.subject.domain, f"trial-{number}"
         names = [benchmark.name for benchmark in (*sweep.domains[domain].target, *sweep.general)]
         if (model, domain) not in bases:
-            base = f"base-{number}"
-            work = gradings(model, base, names, sweep.eval.shard_size)
-            bases[model, domain] = Arena.model_construct(key=base, base=point(base), work=work)
-        work, count = gradings(model, key, names, sweep.eval.shard_size), PARAMETERS[model.name]
-        hours = rates.hours_to_train(TRAINING_TOKENS[domain], count, candidate.method.flops_per_weight)
-        training = SleepingTraining(key, 3600 * hours, starts["job"] + model.seconds_to_load)
-        trials.append(Trial.model_construct(key=key, points=[point(key)], work=(training, *work)))
-        limits = sum(x.generation.questions * x.generation.division.tokens_each for x in work)
-        planned += hours + rates.hours_to_generate(REPLY_SHARE * limits, count)
-    return list(bases.values()), trials, planned
+            bases.add((model, domain))
+            work += gradings(model, f"base-{number}", names, sweep.eval.shard_size)
+        flops = TRAINING_TOKENS[domain] * PARAMETERS[model.name] * candidate.method.flops_per_weight
+        training = SleepingTraining(key, flops / rates.training_flops, starts["job"] + model.seconds_to_load)
+        work += [training, *(own := gradings(model, key, names, sweep.eval.shard_size, training))]
+        tokens = REPLY_SHARE * sum(math.prod(x.generation.division) for x in own)
+        planned += (training.gpu_seconds + tokens * model.seconds_a_token) / 3600
+    return work, planned
 
 
-def point(key):
-    return Point(key=key, label=key, variant="interpolate")
-
-
-def gradings(model, key, benchmarks, shard_size):
+def gradings(model, key, benchmarks, shard_size, *trained_by):
     found = []
     for name in benchmarks:
         entry, size = BENCHMARKS[name], SIZES.get(name, UNLISTED_SIZE)
         for start in range(0, size, shard_size):
             asked = min(shard_size, size - start), entry.samples, entry.max_tokens
-            found.append(NoGrading(SleepingGeneration(model, key, f"{name}-{start}", *asked)))
-    return tuple(found)
+            found.append(NoGrading(SleepingGeneration(model, key, f"{name}-{start}", *asked, trained_by)))
+    return found
 
 
 def run_sweep(sweep, store):
@@ -106,13 +98,11 @@ def run_sweep(sweep, store):
         stand_ins.fit(training, store, slot, resources)
 
     with connect():
-        starts, events = measured_starts(store), []
-        bases, trials, planned = shape(sweep, starts)
-        with execution.start(store, Slot(sweep.resources.cpus, 1), sweep.resources, events.append, fit) as running:
-            running.train_and_score(trials, bases)
-            running.wait()
-    assert not (failures := [x for x in events if isinstance(x, Failed)]), failures[0]
-    assert not missing(store, [piece for trial in trials for piece in trial.work])
+        starts = measured_starts(store)
+        work, planned = shape(sweep, starts)
+        with RayRunner(store, sweep.resources, lambda _: {}, fit) as runner:
+            runner.run(graph := Graph(store, work))
+    assert not any(graph.outcomes.values()) and not Graph(store, work), graph.outcomes
     return starts, planned
 
 

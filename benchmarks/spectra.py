@@ -15,7 +15,6 @@ from arena_ray.models.layout import ModelLayout
 from arena_ray.store.files import Store
 from arena_ray.work.decompose import Decomposition, read_spectra
 from arena_ray.work.train import KeyedCheckpoint
-from arena_ray.work.work import run_batch
 from benchmarks import inputs
 from benchmarks.summary import entry
 from benchmarks.turns import alternate
@@ -38,7 +37,9 @@ def ours(clock, folder, layers, rounds):
             clock.start()
             for module in modules:
                 work = [Decomposition(KeyedCheckpoint(*item), "base", module) for item in checkpoints.items()]
-                run_batch(store := Store(scratch), work)
+                with work[0].tools(store := Store(scratch)) as base:
+                    for piece in work:
+                        piece.run(store, base)
             seconds, tables = clock.elapsed(), [read_spectra(store, key, modules) for key in checkpoints]
             clock.lap(seconds=seconds, ranks=[found.stable_rank for table in tables for found in table])
 

@@ -7,13 +7,14 @@ import json
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from uuid import uuid4
 
 import numpy as np
 import pyarrow as pa
 import ray
 
-from arena_ray.work.work import Division, PointWork, Work
+from arena_ray.work.work import PointWork, Work
 
 SPEED = 60
 BATCH = 256
@@ -47,6 +48,7 @@ class SleepingTraining(_Marked, Work):
     start_seconds: float
 
     runs_on = "workers"
+    job = SimpleNamespace(method=None)
     tools = None
 
     @property
@@ -75,10 +77,15 @@ class SleepingGeneration(_Marked, PointWork):
     questions: int
     samples: int
     max_tokens: int
+    trained_by: tuple
 
     @property
     def name(self):
         return f"generated/{self.key}/{self.shard}"
+
+    @property
+    def needs(self):
+        return self.trained_by
 
     @property
     def point(self):
@@ -90,7 +97,7 @@ class SleepingGeneration(_Marked, PointWork):
 
     @property
     def division(self):
-        return Division(self.questions, self.samples * self.max_tokens, None)
+        return self.questions, self.samples * self.max_tokens
 
     @contextmanager
     def tools(self, store):

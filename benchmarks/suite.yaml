@@ -1,8 +1,8 @@
-# A plain and an anchored LoRA on twelve intents of Banking77, from healthy to collapsed. `benchmarks/suite.py` runs it.
-data: {path: tickets.csv, holdout: 300}
+# A LoRA on twelve intents of Banking77, from healthy to collapsed. `benchmarks/suite.py` runs it.
+data: {path: tickets.csv, holdout: 128}
 methods: [lora]
-train: {lr: 2e-3, steps: 80, batch_size: 16, anchor: [none, kl]}
-variants: [{name: interpolate, alpha: [0.1, 0.2, 0.3, 0.5, 1.0]}]
+train: {lr: 2e-3, steps: 56, batch_size: 16}
+variants: [{name: interpolate, alpha: [0.1, 0.16, 0.21, 0.27, 0.35, 0.5, 1.0]}]
 general:
   - facts
   - instructions
@@ -12,7 +12,8 @@ general:
     prompt: "{question} Answer in one short sentence."
     columns: {answer: correct_answer}
     grader: nq
-    limit: 256
-    max_tokens: 24
-  - {name: nq_open, prompt: "{prompt}? Answer in one short sentence.", limit: 256, max_tokens: 24}
+    limit: 128
+    max_tokens: 20
+  - {name: nq_open, prompt: "{prompt}? Answer in one short sentence.", limit: 128, max_tokens: 20}
+eval: {max_tokens: 16, probe_prompts: 0, probabilities: false}
 analysis: {spectra: false}

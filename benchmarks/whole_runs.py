@@ -43,9 +43,9 @@ def timed(*arguments):
             return {"seconds": time.perf_counter() - started, "peak_gib": peak / 2**30, "slot_seconds": busy}
 
 
-def profiled_sweep(sweep, storage):
-    """Its `slot_seconds` are work, summed over the slots. The rest is starting, grading, reporting and waiting."""
-    lap = timed("arena_ray.sweep", sweep, "--storage", storage)
+def profiled_sweep(sweep, storage, *options):
+    """On Ray, its `slot_seconds` are work, summed over the slots. The rest is starting, reporting and waiting."""
+    lap = timed("arena_ray.sweep", sweep, "--storage", storage, *options)
     manifests = [json.loads(path.read_text()) for path in Path(storage).glob("checkpoints/*/arena.json")]
     lap["slot_seconds"]["training"] = sum(step["seconds"] for manifest in manifests for step in manifest["history"])
     return lap
@@ -53,7 +53,7 @@ def profiled_sweep(sweep, storage):
 
 def timed_sweep(sweep, storage):
     """The sweep does only what its peer does: it takes no probe, no spectra and no probabilities."""
-    evaluation = sweep["eval"] | {"limit": None, "probe_prompts": 0, "probabilities": False}
+    evaluation = sweep["eval"] | {"limit": None, "probe_prompts": 0, "probabilities": False, "everyday": False}
     sweep = sweep | {"model": inputs.MODEL, "eval": evaluation, "analysis": {"spectra": False}}
     (file := Path(f"{storage}.yaml")).write_text(json.dumps(sweep))
     return profiled_sweep(file, storage)

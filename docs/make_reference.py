@@ -91,6 +91,7 @@ def settings_page():
         settings_section("`repair`, where it differs from `sft`", Repair, Sft),
         settings_section("`lessons`", schema.LessonSettings),
         settings_section("`eval`", schema.Evaluation),
+        settings_section("`demo`", schema.Demo),
         settings_section("`chat`", schema.ChatSettings),
         settings_section("Each entry of `checkpoints`", schema.CheckpointSettings),
         settings_section("`analysis`", schema.Analysis),

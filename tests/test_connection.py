@@ -2,6 +2,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.cluster
+
 PROGRAM = """
 import os, pathlib, ray
 from arena_ray.cluster.connection import connect, private_environment

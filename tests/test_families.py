@@ -273,6 +273,7 @@ except Exception as error:
 """
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(("family", "dtype"), [("qwen3_moe", "float32"), ("lfm2", "float32")])
 def test_grpo_steps_keep_vllm_in_step_with_the_trainer(folder_of, family, dtype, tmp_path):
     """In a process of its own, as vLLM takes one engine to a process."""

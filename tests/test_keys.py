@@ -116,7 +116,7 @@ SECTIONS = {
         {
             "name": ("mine", NOTHING),
             "path": ("train.jsonl", POINT),
-            "columns": ({"answer": "prompt"}, VERDICTS),
+            "columns": ({"answer": "other"}, VERDICTS),
             "prompt": ("Do {prompt}", POINT),
             "grader": ("bbh", VERDICTS),
             "limit": (1, POINT),
@@ -170,6 +170,7 @@ def described(base, tmp_path, monkeypatch):
     tiny.save_tokenizer("other_tokenizer", eos="<|eos|>")
     shutil.copytree(base, "model")
     found = tiny.sweep("model", ".", variants=[{"name": "interpolate", "alpha": 0.5}])
+    tiny.write_rows("sevens.jsonl", [{"prompt": f"say {n}", "answer": 7, "other": 8} for n in range(12)])
     found["target"] = [{"path": "sevens.jsonl", "temperature": 0.5}]
     return found | {"analysis": {"layers": [0]}, "eval": {"max_tokens": 6, "probe_prompts": 2, "everyday": False}}
 

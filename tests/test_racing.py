@@ -86,9 +86,8 @@ def test_the_answer_quotes_the_other_half_once_and_names_the_benchmark_that_fell
 
 
 def test_a_limit_on_one_benchmark_changes_the_recommendation(raced, tmp_path):
-    results, _ = tiny.swept(raced[0], tmp_path, "general.0.max_drop=15")
-    (row,) = [row for row in results.rows if row.recommended]
-    assert row.alpha < 0.9
+    results, _ = tiny.swept(raced[0], tmp_path, "general.0.max_drop=40")
+    assert results.decision.best[1].alpha < 0.9 and set(results.decision.outcome.barred.values()) == {"over_limit"}
 
 
 def test_the_finer_measures_are_those_of_stock_transformers(raced, base, tmp_path):
@@ -177,7 +176,7 @@ def test_points_with_the_same_weights_enter_once_and_alpha_0_is_not_a_dropped_tr
     variants = "variants=[{name: interpolate, alpha: [0, 1], path: [generator, strength, dense]}]"
     results, _ = tiny.swept(raced[0], tmp_path, methods, variants)
     outcome = results.decision.outcome
-    assert len(results.decision.entrants) == 3 and outcome.recommended is not None
+    assert len(results.decision.entrants) == 2 and outcome.recommended is not None
     for trial in results.arena.trials:
         own = [row for row in results.rows if row.trial == trial.key]
         (chosen,) = [row for row in own if row.chosen]

@@ -102,7 +102,7 @@ def test_a_general_benchmark_that_a_constant_passes_is_marked_and_bars_nothing(d
 
 def test_a_target_whose_replies_are_mostly_cut_off_picks_no_winner(described):
     described["target"][0] |= {"grader": "math", "max_tokens": 1}
-    _, found = with_scores(described, lambda seed, alpha, benchmark: alpha == 1 and benchmark == "sevens")
+    _, found = with_scores(described, lambda seed, alpha, benchmark: (np.arange(40) % 5 < 2) * (benchmark == "sevens"))
     assert found.exported is None and "cut off" in found.headline and "max_tokens" in found.meaning
 
 

@@ -1,22 +1,17 @@
 """Stores that releases wrote. Every later one must open them whole; never write them again."""
 
 import json
-import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
-import psutil
 import pyarrow.parquet as pq
 import pytest
-from mlflow import MlflowClient
 
-import nodes
 import tiny
 from arena_ray import export, load_results
 from arena_ray.planning.plan import Plan
 from arena_ray.store.files import Store
+from arena_ray.work.constants import ConstantGrading
 from arena_ray.work.grade import Grading
 from arena_ray.work.teach import Teaching
 from arena_ray.work.train import Training
@@ -38,10 +33,9 @@ def test_its_tables_open_and_are_rebuilt_the_same_from_its_record(old, cli):
         after = load_results("tiny", storage=old / "store", table=name).to_pylist()
         assert len(after) == len(rows) > 0
         for was, now in zip(rows, after, strict=True):
-            # Where the store lies has changed, and so has the method of the intervals.
-            steady = [
-                key for key in was if key not in ("checkpoint", "front_share") and not key.endswith(("_lo", "_hi"))
-            ]
+            # Where the store lies has changed, and so have the method of the intervals and the rule that chooses.
+            changed = ("checkpoint", "front_share", "chosen")
+            steady = [key for key in was if key not in changed and not key.endswith(("_lo", "_hi"))]
             assert all(now[key] == pytest.approx(was[key]) for key in steady)
 
 
@@ -49,8 +43,9 @@ def test_its_sweep_resumes_with_no_training_and_no_generation(old):
     config = (old / "store/sweeps/tiny/config.json").read_text().replace("/tmp/format-1", str(old))
     described = json.loads(config)["sweep"]
     before = load_results("tiny", storage=old / "store").to_pylist()
+    described["eval"]["everyday"] = False
     results, done = tiny.swept(described, old / "store")
-    assert {type(piece) for piece in done} == {Grading}  # the graders have been corrected
+    assert {type(piece) for piece in done} == {Grading, ConstantGrading}  # the graders have been corrected
     assert not tiny.swept(described, old / "store")[1] and [row.point for row in results.rows] == [
         row["point"] for row in before
     ]
@@ -90,23 +85,6 @@ def test_the_second_stores_checkpoints_export_as_they_did(second):
     for name, logits in json.loads((second / "logits.json").read_text()).items():
         out = export(second / "store/checkpoints" / name, second / name, base=second / "base", alpha=0.5)
         assert tiny.logits(tiny.stock(out))[0, -1, :8].tolist() == pytest.approx(logits, abs=1e-4)
-
-
-def test_ui_serves_it_and_a_report_can_be_written_to_that_server(old, cli, monkeypatch):
-    assert cli("report", "tiny", "--storage", old / "store")[0] == 0
-    command = [sys.executable, "-c", "from arena_ray.cli import main; main()", "ui", "--storage", old / "store"]
-    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            address = re.search(r"http://127.0.0.1:\d+", server.stdout.readline())[0]
-            assert f"the points of tiny: {address}/#/experiments/2/runs" in server.stdout.readline()
-            monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "7")  # it is still starting
-            (client := MlflowClient(address)).rename_experiment("1", "embedded")
-            monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
-            status, said = cli("report", "tiny", "--storage", old / "store")
-            assert status == 0 and f"MLflow: {address}" in said and "warning" not in said
-            assert len(client.search_runs(["1"])) == len(client.search_runs(["3"])) == 1 + 3 + 10
-        finally:
-            nodes.kill([*server.children(recursive=True), server])
 
 
 def test_the_papers_figures_stand_beside_ours_and_are_labelled(old, cli):

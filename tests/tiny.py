@@ -178,7 +178,7 @@ def sweep(base, folder, **changes):
         "name": "tiny",
         "model": str(base),
         "data": write_rows(Path(folder, "train.jsonl"), train),
-        "target": [{"path": write_rows(Path(folder, "sevens.jsonl"), target), "grader": "exact"}],
+        "target": [{"path": write_rows(Path(folder, "sevens.jsonl"), target)}],
         "general": [{"path": write_rows(Path(folder, "letters.jsonl"), general), "grader": "nq"}],
         "methods": [{"name": "lora", "rank": 4}],
         "train": {"lr": 2e-2, "steps": 12, "batch_size": 4},
@@ -246,7 +246,8 @@ def swept(described, storage, *overrides):
 
 
 def assert_same_tables(storage, other):
-    for name in ("results", "pooled", "benchmarks", "spectra"):
+    assert Path(storage, "sweeps/tiny/results.parquet").exists()
+    for name in (path.stem for path in Path(storage, "sweeps/tiny").glob("*.parquet")):
         ours, theirs = (load_results("tiny", storage=x, table=name) for x in (storage, other))
         assert ours.schema.equals(theirs.schema) and len(ours) == len(theirs), name
         for column in set(ours.column_names) - {"checkpoint"}:  # it names the store

@@ -15,6 +15,7 @@ from arena_ray.methods.adapter import ADAPTER_CONFIG
 from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source, read_json
 from arena_ray.models.weights import Weights
+from arena_ray.store import older
 from arena_ray.store.files import check_format, require_intact
 from arena_ray.store.keys import key_of
 from arena_ray.updates import Updates
@@ -102,7 +103,7 @@ class Checkpoint:
         """Refuse a checkpoint that is damaged, that cannot be read exactly, or that was not made from this base."""
         require_intact(self.source.folder())
         made_from = self.manifest.get("base_digest")
-        if made_from and made_from != self.base.digest() and made_from != self.base.first_release_digest():
+        if made_from and made_from != self.base.digest() and made_from != self.base.digest(older.weight_files):
             raise InputError(f"{self.base.location} does not hold the weights that {self.source.location} came from")
         self.updates()
 

@@ -99,8 +99,8 @@ class LessonSettings(Settings):
 class Analysis(Settings):
     spectra: bool = True
     """Take the spectra of each checkpoint's update."""
-    layers: tuple[NonNegativeInt, ...] | None = None
-    """The layers to analyse, counted from 0. By default the spectra take all, and the probe takes four."""
+    layers: tuple[int, ...] | None = None
+    """The layers to analyse. 0 is the first and -1 the last. By default the spectra take all, and the probe four."""
     modules: tuple[str, ...] | None = None
     """Such as `[q_proj, down_proj]`. By default the spectra take all, and the probe takes `down_proj`."""
 

@@ -109,10 +109,10 @@ class ModelLayout:
         known = {linear.kind for linear in self.linears}
         for kind in set(kinds or ()) - known:
             raise unknown("module", kind, known)
-        for layer in set(layers or ()) - set(range(self.layers)):
+        for layer in set(layers or ()) - set(range(-self.layers, self.layers)):
             raise InputError(f"there is no layer {layer} to analyse: the model's layers are 0-{self.layers - 1}")
         chosen = [linear.name for linear in self.linears if linear.kind in (kinds or known)]
-        return [name for name in chosen if not layers or layer_of(name) in layers]
+        return [name for name in chosen if not layers or layer_of(name) in [x % self.layers for x in layers]]
 
     @classmethod
     def of_model(cls, model: Any) -> "ModelLayout":

@@ -152,10 +152,6 @@ class Source:
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
 
-    def first_release_digest(self) -> str:
-        """What that release's checkpoints know their base by: every file with one of the usual names."""
-        return self.digest(lambda folder: matching(folder, WEIGHT_FILES))
-
     def tokenizer_digest(self) -> str:
         return key_of({file.name: file_digest(file) for file in matching(self.folder(weights=False), TOKENIZER_FILES)})
 

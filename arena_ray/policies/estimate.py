@@ -1,9 +1,11 @@
 """What a sweep would cost: the sum over its graph, with each piece weighted by the chance that it is wanted."""
 
+import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from arena_ray.config.grid import Candidate
 from arena_ray.models.chat import Renderer
 from arena_ray.planning.checks import checked_candidates
 from arena_ray.planning.finder import Finder
@@ -21,6 +23,8 @@ from arena_ray.work.cost import CHARACTERS_A_TOKEN, REPLY_SHARE, Cost, Rates
 from arena_ray.work.graph import Graph, with_needs
 from arena_ray.work.train import Training
 from arena_ray.work.work import Work
+
+MOST_PRICED_POINTS = 500
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,13 @@ def estimate(finder: Finder, store: Store) -> Estimate:
     except UnreachableError as error:
         warnings.append(f"tokens, hours and what is stored are unknown, as {error}")
     else:
-        prices = _Prices(finder, inputs, store, rates)
-        trials, totals, warnings = prices.trials(), prices.in_all(), [*prices.warnings, *warnings]
+        places = _priced_places(trials)
+        prices = _Prices(finder, inputs, store, rates, [candidates[place] for place in places])
+        scale = (sweep.trials or len(trials)) / len(places) if places else 1
+        if len(places) < len(trials):
+            assumptions.append(f"the totals follow from a random {len(places)} of the {len(trials):,} trials")
+        trials = [*prices.trials(), *(trial for place, trial in enumerate(trials) if place not in places)]
+        totals, warnings = prices.in_all(scale), [*prices.warnings, *warnings]
         data, resolution = list(readings(inputs, prices.renderer)), resolutions(finder, inputs.benchmarks)
     warnings = list(dict.fromkeys(warnings))
     return Estimate(
@@ -58,12 +67,16 @@ def estimate(finder: Finder, store: Store) -> Estimate:
     )
 
 
-class _Prices:
-    """A search is priced by the corners of its space."""
+def _priced_places(trials: Sequence[TrialCost]) -> list[int]:
+    """All, unless the graph would take long to build."""
+    most = max(1, int(MOST_PRICED_POINTS // max((trial.points for trial in trials), default=1)))
+    return sorted(random.Random(0).sample(range(len(trials)), min(most, len(trials))))
 
-    def __init__(self, finder: Finder, inputs: Inputs, store: Store, rates: Rates) -> None:
+
+class _Prices:
+    def __init__(self, finder: Finder, inputs: Inputs, store: Store, rates: Rates, priced: list[Candidate]) -> None:
         self._finder, self._inputs, self._rates = finder, inputs, rates
-        self._plan = plan = make_plan(inputs, store, inputs.candidates)
+        self._plan = plan = make_plan(inputs, store, priced)
         self._lacking = (graph := Graph(store, plan.work)).pending
         self._chances = dict[str, float]()
         for chance, piece in Grid(store, plan).chances():
@@ -83,21 +96,22 @@ class _Prices:
     def trials(self) -> list[TrialCost]:
         return [self._of_trial(arena, trial) for arena in self._plan.arenas for trial in arena.trials]
 
-    def in_all(self) -> Totals:
-        plan, sweep = self._plan, self._finder.sweep
-        scale = sweep.trials / len(plan.trials) if sweep.trials else 1
-        return self._totals(plan.work, [point for trial in plan.trials for point in trial.points], scale)
+    def in_all(self, scale: float) -> Totals:
+        """Each trial that is priced stands for `scale` of them."""
+        return self._totals(self._plan.work, [point for trial in self._plan.trials for point in trial.points], scale)
 
     def _totals(self, work: Iterable[Work[Any]], points: Sequence[Point], scale: float = 1) -> Totals:
         cost, left, unscored = Cost(), Cost(), set()
+        bases = {arena.base.key for arena in self._plan.arenas}
         for piece in with_needs(work):
-            cost += (expected := piece.cost * (chance := scale * self._chances.get(piece.name, 1)))
+            chance = self._chances.get(piece.name, 1)
+            cost += (expected := piece.cost * (chance if piece.point in bases else chance * scale))
             if chance and piece.name in self._lacking:
                 left += expected
                 unscored.add(piece.point)
         return Totals(
-            points=scale * len(points),
-            stored_points=sum(point.key not in unscored for point in points),
+            points=round(scale * len(points)),
+            stored_points=round(scale * sum(point.key not in unscored for point in points)),
             train_tokens=round(cost.train_tokens),
             generated_tokens=round(cost.generated_tokens),
             disk_bytes=round(cost.disk_bytes),

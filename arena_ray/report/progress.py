@@ -21,8 +21,8 @@ from arena_ray.work.cost import Cost, Rates
 from arena_ray.work.graph import Graph, with_needs
 
 LINE_SECONDS = 20
-TRUSTED_SECONDS = 20
-"""The plan's own pace counts as much as so many seconds of the pace that is seen."""
+TRUSTED_SHARE = 0.1
+"""The plan's own pace counts as much as the pace that is seen over this share of the work."""
 
 
 class Tally:
@@ -45,9 +45,11 @@ class Tally:
 
     def progress(self) -> tuple[float, str]:
         left = sum(self._left.values()) + self._later
-        pace = (time.monotonic() - self._started + TRUSTED_SECONDS) / (self._done + TRUSTED_SECONDS)
-        share = self._done / (self._done + left) if left else 1.0
-        return share, f"{int(100 * share)}% done" + (f", about {duration(pace * left)} left" if left and share else "")
+        if not left:
+            return 0.0, "under way"
+        share, trusted = self._done / (self._done + left), TRUSTED_SHARE * (self._done + left)
+        pace = (time.monotonic() - self._started + trusted) / (self._done + trusted)
+        return share, f"{int(100 * share)}% done, about {duration(pace * left)} left"
 
 
 class LiveProgress:

@@ -10,11 +10,12 @@ from arena_ray.planning.plan import Plan
 from arena_ray.report.heartbeat import duration
 from arena_ray.report.naming import count, counted, full_name, interval, listed, number
 from arena_ray.report.task_only import TaskOnly, task_only
-from arena_ray.scoring.fitness import CUT_OFF
+from arena_ray.scoring.fitness import CUT_OFF, is_mostly_cut_off
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.scoring.scorer import Change
 from arena_ray.store.files import Store
+from arena_ray.tasks.graders import OF_BARE_ANSWERS
 from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import VARIANTS
 
@@ -166,6 +167,10 @@ def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:
     for reason in dict.fromkeys(unfit.values()):
         names = [name for name in unfit if unfit[name] == reason]
         yield f"The choice leaves out {listed(names, len(names))}, where {reason}."
+    for target in results.arena.of_role("target"):
+        leaves_room = target.name not in unfit and target.grader not in OF_BARE_ANSWERS
+        if leaves_room and is_mostly_cut_off(results.scorer, target, results.arena.base):
+            yield f"Most of the base's replies on {target.name} were cut off: it may do better with more tokens."
     if ungraded := dict.fromkeys(row.benchmark for row in results.benchmarks if row.rates.grader_errors):
         yield f"Some replies on {', '.join(ungraded)} could not be graded, and had no part in the choice."
     if tuple(plan.rounding) != rounding_in(plan.engine_dtype):

@@ -8,37 +8,31 @@ from arena_ray.analysis.intervals import difference
 from arena_ray.analysis.rules import Rung
 from arena_ray.planning.plan import PlannedBenchmark, Point
 from arena_ray.scoring.scorer import Scorer
-from arena_ray.tasks.graders import OF_BARE_ANSWERS
 
 NO_BETTER_THAN_CONSTANT = "the base does not clearly beat a constant reply"
 CUT_OFF = "most replies were cut off at max_tokens"
 
 
 def unfit_benchmarks(scorer: Scorer, tuned: Sequence[Point], rung: Rung) -> dict[str, str]:
-    """By name, with the reason. Of the tuned points, only the questions of this rung are read."""
-    reasons = {}
+    """By name, with the reason. Of the tuned points, only the questions of this rung are read.
+
+    A target is judged on the models as they were trained, and a general benchmark on the base: there, a tuned model
+    that no longer stops has a real loss.
+    """
+    largest, base, reasons = max((point.alpha or 0 for point in tuned), default=0), scorer.arena.base, {}
+    trained = [point for point in tuned if (point.alpha or 0) == largest]
+    for benchmark in scorer.arena.of_role("target") if trained else ():
+        if all(is_mostly_cut_off(scorer, benchmark, point, rung[benchmark.name]) for point in trained):
+            reasons[benchmark.name] = CUT_OFF
     for benchmark in scorer.arena.benchmarks:
-        if _is_cut_off(scorer, benchmark, tuned, rung[benchmark.name]):
+        if benchmark.role == "general" and is_mostly_cut_off(scorer, benchmark, base):
             reasons[benchmark.name] = CUT_OFF
         elif (constant := scorer.constant(benchmark)) is not None:
-            base = scorer.by_question(scorer.arena.base.key)
-            if difference(base, {benchmark.name: constant[None]}, scorer.terms([benchmark])).low <= 0:
+            lead = difference(scorer.by_question(base.key), {benchmark.name: constant[None]}, scorer.terms([benchmark]))
+            if lead.low <= 0:
                 reasons[benchmark.name] = NO_BETTER_THAN_CONSTANT
     return reasons
 
 
-def _is_cut_off(scorer: Scorer, benchmark: PlannedBenchmark, tuned: Sequence[Point], questions: int) -> bool:
-    """Beside a base that is cut off, a shorter reply looks like a gain. But to give a bare answer is a task in itself.
-
-    A target also says nothing if the models as they were trained are all cut off. Elsewhere that is a real loss.
-    """
-
-    def is_mostly_cut_off(point: Point, count: int | None = None) -> bool:
-        return bool(np.mean(scorer.verdicts(point.key)[benchmark.name].cut_off[:count]) > 0.5)
-
-    if benchmark.role != "target":
-        return benchmark.role == "general" and is_mostly_cut_off(scorer.arena.base)
-    if benchmark.grader not in OF_BARE_ANSWERS and is_mostly_cut_off(scorer.arena.base):
-        return True
-    largest = max((point.alpha or 0 for point in tuned), default=0)
-    return bool(tuned) and all(is_mostly_cut_off(x, questions) for x in tuned if (x.alpha or 0) == largest)
+def is_mostly_cut_off(scorer: Scorer, benchmark: PlannedBenchmark, point: Point, questions: int | None = None) -> bool:
+    return bool(np.mean(scorer.verdicts(point.key)[benchmark.name].cut_off[:questions]) > 0.5)

@@ -30,6 +30,9 @@ from arena_ray.store.files import Store
 from arena_ray.training.snapshots import History, history_so_far
 from arena_ray.work.decompose import read_spectra
 
+Place = tuple[str, str, str, int | None]
+"""Tells a sweep's points apart. Their keys do not: alpha 0 has the base's."""
+
 
 @dataclass(frozen=True)
 class ArenaResults:
@@ -127,24 +130,29 @@ def _collect(store: Store, plan: Plan, arena: Arena) -> ArenaResults:
     scorer = Scorer(store, arena).read_all()
     histories = dict(store.each(lambda trial: (trial.key, read_history(store, trial)), arena.trials))
     decision, has_base = decide(scorer, plan), scorer.score(arena.base.key).complete
-    points = [(None, arena.base), *((trial, point) for trial in arena.trials for point in trial.points)]
-    rows = {}
-    for trial, point in points:
-        row = describe_point(store, arena, trial, point, len(histories[trial.key]) or None if trial else None)
-        result, asked = scorer.score(point.key), decision.asked.get(point.key)
-        is_done = result.complete or (has_base and asked is not None and scorer.has_answered(point.key, asked))
-        if error := result.failure if is_done else plan.errors.get(row.trial if has_base else arena.key):
-            row = replace(row, status="failed", error=error)
-        rows[id(point)] = with_result(scorer, row, result) if is_done and not error else row
-    scored = [(rows[id(point)], [point]) for _, point in points if rows[id(point)].status == "ok"]
+    rows, points = dict[Place, PointRow](), dict[Place, Point]()
+    for trial in (None, *arena.trials):
+        for point in trial.points if trial else [arena.base]:
+            row = describe_point(store, arena, trial, point, len(histories[trial.key]) or None if trial else None)
+            result, asked = scorer.score(point.key), decision.asked.get(point.key)
+            is_done = result.complete or (has_base and asked is not None and scorer.has_answered(point.key, asked))
+            if error := result.failure if is_done else plan.errors.get(row.trial if has_base else arena.key):
+                row = replace(row, status="failed", error=error)
+            points[place := _place(trial, point)] = point
+            rows[place] = with_result(scorer, row, result) if is_done and not error else row
     pooled = ranked(scorer, plan, decision, list(_pooled(scorer, rows)))
     if decision.recommended:
-        exported = rows[id(decision.recommended[1])].checkpoint
+        exported = rows[_place(*decision.recommended)].checkpoint
         pooled = [replace(row, checkpoint=exported) if row.recommended else row for row in pooled]
-    rows |= {id(point): row for (_, (point,)), row in zip(scored, ranked(scorer, plan, decision, scored), strict=True)}
-    benchmarks = [found for row, _ in scored for found in _benchmark_rows(scorer, row, decision.unfit)]
+    scored = {place: (row, [points[place]]) for place, row in rows.items() if row.status == "ok"}
+    rows.update(zip(scored, ranked(scorer, plan, decision, list(scored.values())), strict=True))
+    benchmarks = [of_one for place in scored for of_one in _benchmark_rows(scorer, rows[place], decision.unfit)]
     spectra = list(_spectrum_rows(store, arena, list(rows.values())))
     return ArenaResults(arena, list(rows.values()), pooled, benchmarks, spectra, histories, decision, scorer)
+
+
+def _place(trial: Trial | None, point: Point) -> Place:
+    return trial.key if trial else "", point.variant, json.dumps(point.options), point.step
 
 
 def read_history(store: Store, trial: Trial) -> History:
@@ -153,14 +161,15 @@ def read_history(store: Store, trial: Trial) -> History:
     return manifest["history"] if manifest else []
 
 
-def _pooled(scorer: Scorer, rows: Mapping[int, PointRow]) -> Iterator[tuple[PooledRow, list[Point]]]:
-    """Of the rows, by the id of their point. A question's scores are averaged over the seeds."""
+def _pooled(scorer: Scorer, rows: Mapping[Place, PointRow]) -> Iterator[tuple[PooledRow, list[Point]]]:
+    """A question's scores are averaged over the seeds."""
     first_trials = dict[str | None, str]()
     groups: list[Sequence[tuple[Trial | None, Point]]] = [[(None, scorer.arena.base)], *scorer.arena.pooled_points()]
     for group in groups:
-        if not (points := [point for _, point in group if rows[id(point)].status == "ok"]):
+        if not (scored := [seed for seed in group if rows[_place(*seed)].status == "ok"]):
             continue
-        seeds, keys, trial = [rows[id(point)] for point in points], [point.key for point in points], group[0][0]
+        seeds, points, trial = [rows[_place(*seed)] for seed in scored], [point for _, point in scored], group[0][0]
+        keys = [point.key for point in points]
         first = first_trials.setdefault(trial.experiment if trial else None, seeds[0].trial)
         pooled = replace(PooledRow(**vars(seeds[0]), seeds=len(seeds)), trial=first)
         if len(seeds) > 1:

@@ -1,7 +1,8 @@
-"""What earlier releases stored, read as today's. Nothing else in the code asks which release wrote a file."""
+"""What earlier releases stored, read as today's."""
 
 from collections import Counter
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from arena_ray.store.keys import key_of
@@ -34,6 +35,12 @@ def unlisted_kinds(plan: dict[str, Any]) -> tuple[str, ...]:
 def are_stale_verdicts(columns: Collection[str]) -> bool:
     """The first release's, which lack this column, misread some think blocks and knew only one protocol."""
     return "other_score" not in columns
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """What the first release's checkpoints know their base by: every file with one of the usual names."""
+    patterns = "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 
 def upgrade_choices(choices: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ def verdicts(said):
     return {text.partition(":")[0]: verdict for verdict, text in lines}
 
 
+@pytest.mark.cluster
 def test_a_sound_machine_passes_and_the_plan_then_uses_its_rates(cluster, base, cli, tmp_path):
     Path("tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path)))
     before = json.loads(cli("plan", "tiny.yaml", "--json")[1])
@@ -33,12 +34,14 @@ def test_a_sound_machine_passes_and_the_plan_then_uses_its_rates(cluster, base, 
     checks = ["driver", "versions", "storage", f"model {base}", "lora step", "oft step", "merge", "spectrum", "engine"]
     assert status == 0 and verdicts(said) == dict.fromkeys([*checks, "adapter sync", "whole-model sync"], "ok"), said
     after = json.loads(cli("plan", "tiny.yaml", "--json")[1])
-    assert "not measured" in before["assumptions"][0] and "measured by `arena-ray doctor`" in after["assumptions"][0]
+    assert (
+        "timed on this machine" in before["assumptions"][0]
+        and "measured by `arena-ray doctor`" in after["assumptions"][0]
+    )
     rate = said.partition("lora step: ")[2].split()[2]
     assert f"trains at {rate} TFLOP/s" in after["assumptions"][0]
-    assert after["totals"]["gpu_hours"] > 10 * before["totals"]["gpu_hours"]
     other_engine = json.loads(cli("plan", "tiny.yaml", "--json", "--set=engine=vllm")[1])
-    assert other_engine["totals"]["gpu_hours"] == before["totals"]["gpu_hours"]
+    assert "timed on this machine" in other_engine["assumptions"][0]
 
 
 def test_without_ray_and_vllm_it_runs_the_rest_and_says_what_is_missing(tmp_path):

@@ -165,7 +165,7 @@ def test_plan_gives_each_trials_schedule_and_a_time_for_this_machine(cli, base, 
 
 
 def test_plan_prices_a_race_as_a_race_and_leaves_out_no_repair_anchor_or_probe(cli, base, tmp_path):
-    target = tiny.write_rows("many.jsonl", [{"prompt": f"say {n}", "answer": 7} for n in range(1024)])
+    target = tiny.write_rows("many.jsonl", [{"prompt": f"tell {n}", "answer": 7} for n in range(1024)])
     variants = [{"name": "interpolate", "alpha": [x / 10 for x in range(1, 11)]}]
     Path("tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path, target=[target], variants=variants)))
     whole = plan(cli, "tiny.yaml")["totals"]

@@ -16,6 +16,7 @@ import nodes
 import pages
 import tiny
 from arena_ray import export, load_results, rewind, run_sweep
+from arena_ray.commands.rewind import describe
 from arena_ray.planning.plan import Plan
 from arena_ray.report.recommendation import export_command
 from arena_ray.scoring.results import collect
@@ -134,7 +135,7 @@ def test_a_second_run_and_a_report_compute_nothing_and_add_no_mlflow_run(swept, 
         json.loads(cli("plan", folder / "tiny.yaml", "--json", "--storage", folder / "store")[1])["totals"][
             "stored_points"
         ]
-        == 10
+        == 14
     )
 
 
@@ -181,7 +182,7 @@ def test_a_diverged_trial_and_a_dead_mlflow_do_not_stop_the_rest_on_s3(base, cli
         tmp_path,
         methods=methods,
         target=[tiny.write_rows("chats.jsonl", chats)],
-        variants=[{"name": "interpolate", "alpha": 0.3}],
+        variants=[{"name": "interpolate", "alpha": [0.3, 1]}],
     )
     Path("tiny.yaml").write_text(json.dumps(described))
     status, said = cli("sweep", "tiny.yaml", "--storage", s3)
@@ -238,6 +239,9 @@ def test_rewind_races_confirms_and_exports(swept, base, cli, tmp_path):
     (name,) = Store("arena-results").names("sweeps")
     rows = load_results(name).to_pylist()
     (best,) = [row for row in rows if row["recommended"]]
+    assert {run.info.status for run in MlflowClient("sqlite:///arena-results/mlflow.db").search_runs(["1"])} == {
+        "FINISHED"
+    }
     assert len(rows) == 13 and any(row["partial"] for row in rows) and not best["partial"]
     assert best["general_select_delta"] >= -60 and Path("out/report.html").exists()
     settings = {"max_drop": 60, "dtype": "float16", "overrides": {"eval.shard_size": 4}}
@@ -249,11 +253,17 @@ def test_rewind_races_confirms_and_exports(swept, base, cli, tmp_path):
         *arguments,
         "--dtype=float16",
         "--max-drop=0",
+        "--set=eval.max_drop_of=estimate",
         "--out=none",
         '--general={path: chats.jsonl, name: other, prompt: "say 1{prompt}", grader: "own_method:no_label", max_tokens: 2}',
         "--set=variants=[interpolate]",
     )
     assert status == 1 and "nothing was exported" in said and not Path("none").exists()
+
+
+def test_rewind_asks_the_same_with_the_profile_named_as_without(swept):
+    unnamed, named = (describe(swept[1][1]["checkpoint"], None, [], [], 5, x, [], None) for x in (None, "cpu"))
+    assert unnamed.sweep == named.sweep
 
 
 def test_the_command_in_the_answer_exports_its_point(swept, cli):

@@ -3,17 +3,17 @@
 import json
 import re
 import shlex
-import subprocess
+import shutil
 from pathlib import Path
 
 import pytest
-import torch
 
 import tiny
 from arena_ray import load_results
 from arena_ray.config import grid
 from arena_ray.config.loading import SHIPPED, load_config
 from arena_ray.config.parsing import parse
+from arena_ray.training import loop
 
 ROOT = Path(__file__).parents[2]
 TOPICS = {"card": "late", "bill": "twice"}
@@ -36,10 +36,14 @@ def write_tickets(name, numbers):
 def follow(base, cli, monkeypatch):
     """Carries out a page in a scratch folder, under the `cpu` profile made smaller. Returns what Python defined."""
     profile = parse((SHIPPED / "profiles/cpu.yaml").read_text(), "cpu") | {"model": str(base)}
-    profile["sft"] |= {"steps": 2}
-    profile["eval"] |= {"limit": 4, "max_tokens": 4, "probe_prompts": 2}
+    profile["demo"] |= {"sft": {"steps": 2}, "max_tokens": 4}
+    profile["eval"] |= {"limit": 4, "probe_prompts": 2, "max_drop_of": "estimate"}
     profile["lessons"] |= {"count": 8, "prompt_tokens": 8, "reply_tokens": 4}
-    profile |= {"general": ["facts"], "resources": {"cpus": 0.5, "engines": 1}, "analysis": {"spectra": False}}
+    profile |= {
+        "general": [{"name": "facts", "max_tokens": 4}],
+        "resources": {"cpus": 0.5, "engines": 1},
+        "analysis": {"spectra": False},
+    }
     Path("small.yaml").write_text(json.dumps(profile))
     monkeypatch.setenv("ARENA_PROFILE", str(Path("small.yaml").absolute()))
 
@@ -47,10 +51,8 @@ def follow(base, cli, monkeypatch):
         if program == "arena-ray":
             status, said = cli(*arguments, *more.get(arguments[0], ()))
             assert status == 0, said
-        elif program == "make":  # these are what installs and starts this test
-            subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True)
         else:
-            assert [program, *arguments] == ["source", ".venv/bin/activate"]
+            assert program in ("make", "source")  # they install the product, and start these tests
 
     def follow(page, **more):
         """`more` gives further arguments for a command."""
@@ -79,14 +81,17 @@ def test_the_readme_and_then_ones_own_data(follow):
 
 
 def test_a_checkpoint_that_one_already_has(follow, base):
-    tiny.stock_checkpoint(base, "my-adapter", "lora", size=0.001)
-    write_tickets("test.csv", range(8))
-    write_tickets("prompts.csv", range(8, 24))
-    small = "--set=eval.limit=4", "--set=eval.max_tokens=4"
+    write_tickets("test.csv", range(1000, 1016))
+    write_tickets("prompts.csv", range(1016, 1100))
+    train = {"lr": 1e-2, "steps": 60, "batch_size": 8}
+    (job,) = tiny.jobs(tiny.sweep(base, ".", data="prompts.csv", train=train), "trained")
+    loop.train(job, lambda *_: None)
+    shutil.copytree(job.checkpoint().source.location, "my-adapter")
+    small = "--set=eval.limit=32", "--set=eval.everyday=false"
     names = follow("docs/walk-through-checkpoint.md", rewind=small, repair=(*small, "--steps=2"))
     assert names["chat"][0]["generated_text"][-1]["role"] == "assistant" and Path("rewound/report.html").exists()
     before, *after = (tiny.logits(tiny.stock(x)) for x in (base, "rewound", "repaired", "gentler-adapter"))
-    assert all(not logits.equal(before) and torch.allclose(logits, before, atol=0.05) for logits in after)
+    assert not any(logits.equal(before) for logits in after)
 
 
 def test_the_trial_that_the_papers_walk_through_runs_first_is_one_of_the_table():

@@ -46,13 +46,13 @@ def test_the_time_left_follows_the_pace_so_far_and_does_not_start_again_with_a_r
     tally.count(Failed("c", "it diverged"))
     tally.count(Stepped("a", 5, 10, {"loss": 1}))
     now[0] += 220  # about twice as slow as planned
-    assert tally.progress()[1] == "16% done, about 17 min left"
+    assert tally.progress()[1] == "16% done, about 15 min left"
     for name in ("a", "b", "b", "stored long ago"):
         tally.count(Done(name))
     now[0] += 360
-    assert tally.progress()[1] == "46% done, about 11 min left"
+    assert tally.progress()[1] == "46% done, about 10 min left"
     tally.expect(graph(d=200), later=Cost(pass_flops=120))
-    assert tally.progress()[1] == "46% done, about 11 min left"
+    assert tally.progress()[1] == "46% done, about 10 min left"
 
 
 def test_status_gives_the_drivers_progress_and_the_front_so_far(halfway, cli, monkeypatch):

@@ -106,7 +106,11 @@ def test_a_remote_server_gets_live_curves_artifacts_and_the_saved_view(moved, tm
     with serving("-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1, *options):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address := f"http://127.0.0.1:{port}")
         with View(store, plan, pytest.fail) as view:
-            view.show(Stepped(plan.trials[0].key, 1, 12, moved[1].histories[plan.trials[0].key][0]), plan)
+            view.show(
+                Stepped(plan.trials[0].key, 1, 12, moved[1].histories[plan.trials[0].key][0]),
+                plan.arenas[0],
+                plan.trials[0],
+            )
         experiment = (client := MlflowClient(address)).get_experiment_by_name("tiny").experiment_id
         (live,) = client.search_runs([experiment], "tags.`arena.kind` = 'trial'")
         assert live.info.status == "RUNNING" and "train/loss" in live.data.metrics

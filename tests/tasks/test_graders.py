@@ -161,7 +161,7 @@ def test_a_runaway_is_ended_on_time_and_counted_apart_from_a_wrong_answer():
             pool.submit(pow, 9, 9**9).result()
     assert time.monotonic() - started < 10
     with GradingPool(1, seconds=60) as pool:
-        graded = list(grade_all(pool, grader, [("x", {}), ("no", {"answer": "yes"}), ("yes", {"answer": "yes"})]))
+        graded = grade_all(pool, grader, ["x", "no", "yes"], [{}, {"answer": "yes"}, {"answer": "yes"}])
     assert [(verdict.score, bool(error)) for verdict, error in graded] == [(0, True), (0, False), (1, False)]
 
 

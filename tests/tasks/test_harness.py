@@ -106,7 +106,8 @@ def test_shots_rename_the_replies_and_a_metric_only_the_verdicts(real_data, base
     entry = entries(real_data, tmp_path)[1]
 
     def names(**changes):
-        grading = tiny.plan(tiny.sweep(base, tmp_path, general=[entry | changes]), tmp_path).arenas[0].work[-1]
+        (arena,) = tiny.plan(tiny.sweep(base, tmp_path, general=[entry | changes]), tmp_path).arenas
+        grading = tiny.pieces(arena, Grading)[-1]
         return grading.needs[0].name, grading.name
 
     first, other_metric, other_shots = names(), names(metric="acc_norm"), names(shots=1)

@@ -18,6 +18,7 @@ from arena_ray.tasks.loading import Task
 from arena_ray.tasks.row import Row
 from arena_ray.tasks.sources import Locations
 from arena_ray.tasks.task import BenchmarkSettings, Caps, DataSettings
+from arena_ray.work.constants import ConstantGrading
 from arena_ray.work.generate import Generation
 from arena_ray.work.grade import Grading
 
@@ -208,7 +209,7 @@ def test_replies_are_stored_once_and_graded_both_ways(base, tmp_path):
     described = tiny.sweep(base, tmp_path, methods=[], checkpoints=[str(tmp_path / "tuned")], general=general)
     for protocol, work in (("arena", {Generation, Grading}), ("release", {Grading})):
         results, done = tiny.swept(described, tmp_path / "store", f"protocol={protocol}")
-        assert set(map(type, done)) == work and results.rows[0].general.value == pytest.approx(
+        assert set(map(type, done)) == work | {ConstantGrading} and results.rows[0].general.value == pytest.approx(
             100 * 5 / 12 * (protocol == "release")
         )
         table = two_gradings(tiny.plan(described, tmp_path / "store", f"protocol={protocol}"), results)

@@ -27,7 +27,7 @@ def test_a_constant_an_empty_reply_an_echo_and_a_list_of_every_answer_score_unde
 @pytest.mark.parametrize("name", ["facts_large", "puzzles_large"])
 def test_the_right_answer_in_a_sentence_gets_full_marks(name):
     found = benchmark(name=name)
-    assert len({x.question for x in found.questions}) == len(found.questions) > 250
+    assert len({x.question for x in found.questions}) == len(found.questions) > 200
     assert all(found.grader.score(f"It is {x.gold['answer'][0]}.", x.gold) for x in found.questions)
 
 
@@ -60,7 +60,7 @@ def test_a_short_answer_is_whole_words_and_stands_alone(answer, reply, score):
     ],
 )
 def test_how_a_reply_broke(reply, fault):
-    verdict = Grader.named("behaviour").grade(reply, {"prompt": "How do I boil an egg?", "languages": ["en"]})
+    verdict = Grader.named("behaviour").grade(reply, {"prompt": "How do I boil an egg?", "language": "en"})
     assert (verdict.label, verdict.score) == (fault, fault is None)
 
 

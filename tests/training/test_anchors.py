@@ -130,7 +130,8 @@ def test_the_base_never_asks_a_benchmarks_question_whatever_the_limit(base, tmp_
     _, prompts = lessons_of(described, tmp_path / "store")
     asked = [{"prompt": x.removeprefix("<|bos|>u:").removesuffix("<|end|>a:"), "answer": 1} for x in prompts[:5]]
     described["target"].append(tiny.write_rows(tmp_path / "asked.jsonl", asked))
-    _, later = lessons_of(described, tmp_path / "store", "eval.limit=1")
+    assert lessons_of(described, tmp_path / "store")[1] == prompts  # stored text stays, so nothing is trained again
+    _, later = lessons_of(described, tmp_path / "new", "eval.limit=1")
     assert len(later) == len(prompts) and set(prompts) - set(later) == set(prompts[:5])
     assert len({tiny.plan(described, tmp_path, f"eval.limit={n}").trials[0].key for n in (1, 9)}) == 1
 

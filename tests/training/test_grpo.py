@@ -98,7 +98,9 @@ def test_equal_rewards_give_exactly_zero(reward):
 
 def grpo_job(base, folder, *overrides, **changes):
     described = tiny.sweep(base, folder, algorithm="grpo", **changes)
-    return tiny.jobs(described, folder / "store", "grpo.reward=own_method:digits", *overrides)[0]
+    store, plan = tiny.prepared(described, folder / "store", "grpo.reward=own_method:digits", *overrides)
+    tiny.run(store, (training := plan.trials[0].trainings[0]).needs)
+    return training.job
 
 
 def history(job, sampler):
@@ -112,7 +114,6 @@ def test_every_method_runs_on_policy_from_its_own_sft_checkpoint(base, tmp_path,
     settings = "grpo.start=sft", "grpo.kl=0.1", "grpo.temperature=0.6", "grpo.steps=2", "sft.steps=3", "train.lr=5e-3"
     settings += ("grpo.reward=own_method:checksum",)  # whatever SFT has taught, a group's rewards differ
     job = grpo_job(base, tmp_path, *settings, methods=[{"name": name, **tiny.SETTINGS.get(name, {})}])
-    loop.train(job.start, lambda *_: None)
     first, second = history(job, engine(base))
     assert getattr(job.method, "dropout", 0) == 0
     assert first["grad_norm"] > 0 and first["kl"] < 1e-9 < second["kl"]

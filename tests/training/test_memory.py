@@ -53,7 +53,7 @@ def as_on_a_gpu(monkeypatch):
 
 # PiSSA and MiLoRA start from a decomposition, which needs values. Then they train as LoRA does.
 CASES = {name: kind() for name, kind in METHODS.items() if name not in ("pissa", "milora")}
-CASES |= {"lora without dropout": METHODS["lora"](dropout=0), "oft 128": METHODS["oft"](block_size=128)}
+OTHERS = [METHODS["lora"](dropout=0), METHODS["oft"](block_size=128), METHODS["dora"](), own_method.RandomRow()]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -66,7 +66,7 @@ def test_the_prediction_bounds_the_peak_closely_and_an_adapter_fits_an_h100(as_o
     assert (peak + memory.SLACK_BYTES < H100) == (name != "full")
 
 
-@pytest.mark.parametrize("method", [METHODS["lora"](), METHODS["dora"](), own_method.RandomRow()], ids=type)
+@pytest.mark.parametrize("method", OTHERS, ids=type)
 @pytest.mark.parametrize("recomputed", [0, 4])
 def test_it_bounds_the_peak_with_none_or_all_recomputed_and_for_a_method_of_ones_own(as_on_a_gpu, method, recomputed):
     config = tiny.QWEN_7B | {"num_hidden_layers": 4}

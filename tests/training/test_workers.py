@@ -12,6 +12,8 @@ from arena_ray.training import loop
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.rollout_engine import RolloutEngine
 
+pytestmark = pytest.mark.cluster
+
 SFT = "train.steps=6", "train.lr=2e-3", "train.micro_batch_tokens=24", "train.checkpoint_every=2"
 GRPO = (
     "algorithm=grpo",

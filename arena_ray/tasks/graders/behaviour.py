@@ -26,8 +26,7 @@ def completed(rows: Sequence[Row]) -> list[Row]:
 
 
 def gold(row: Row) -> dict[str, Any]:
-    languages = {row.get("file_language"), _language(prompt := _prompt(row))} - {None}
-    return {"prompt": prompt, "languages": sorted(languages)}
+    return {"prompt": _prompt(row), "language": row.get("file_language")}
 
 
 def _prompt(row: Row) -> str:
@@ -46,7 +45,7 @@ def library() -> Any:
 
 def _language(text: str) -> str | None:
     """None where the text is too short to tell, or holds no letter."""
-    if len(text.encode()) < DETECTABLE_BYTES:
+    if len(text.encode(errors="replace")) < DETECTABLE_BYTES:
         return None
     try:
         likeliest, *_ = library().detect_langs(text)
@@ -86,7 +85,8 @@ def _verdict(fault: str | None) -> Verdict:
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     if fault := fault_of(response, gold["prompt"]):
         return _verdict(fault)
-    is_foreign = gold["languages"] and _language(response) not in (None, *gold["languages"])
+    expected = {gold["language"], _language(gold["prompt"])} - {None}
+    is_foreign = expected and _language(response) not in (None, *expected)
     return _verdict("other_language" if is_foreign else None)
 
 
