@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from os import PathLike, fspath
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -33,13 +35,13 @@ def run_sweep(
     """Run or resume a sweep and return its results. A point that failed is a row with status `failed`.
 
     `sweep` is a shipped name, a YAML file, or a mapping of what such a file holds. `overrides` are as `--set`.
-    `runner` is `local` or `ray`.
+    `runner` is `local` or `ray`. A DataFrame, a `datasets.Dataset` or a list of dicts serves wherever a data file does.
     """
     from arena_ray.commands import sweep as command
     from arena_ray.commands.storage import open_store
 
-    config = _config(sweep, profile, overrides, data_dir)
-    command.run(config, open_store(_text(storage)), runner)
+    with _config(sweep, profile, overrides, data_dir) as config:
+        command.run(config, open_store(_text(storage)), runner)
     return load_results(config.sweep.name, storage=storage)
 
 
@@ -56,8 +58,8 @@ def plan(
     from arena_ray.planning.finder import Finder
     from arena_ray.policies.estimate import estimate
 
-    found = estimate(Finder(_config(sweep, profile, overrides, data_dir)), open_store(_text(storage)))
-    return json.loads(json.dumps(asdict(found)))
+    with _config(sweep, profile, overrides, data_dir) as config:
+        return json.loads(json.dumps(asdict(estimate(Finder(config), open_store(_text(storage))))))
 
 
 def rewind(
@@ -81,17 +83,19 @@ def rewind(
     from arena_ray.commands import rewind as command
     from arena_ray.commands.storage import open_store
 
-    benchmarks, folder = (_flags(target), _flags(general)), Path(data_dir) if data_dir else None
-    config = command.describe(fspath(checkpoint), _text(base), *benchmarks, max_drop, profile, _sets(overrides), folder)
-    command.run(config, open_store(_text(storage)), Path(out), dtype)
+    with _with_files({"target": target, "general": general, "overrides": overrides}) as given:
+        flags = _flags(given["target"]), _flags(given["general"]), max_drop, profile, _sets(given["overrides"])
+        config = command.describe(fspath(checkpoint), _text(base), *flags, Path(data_dir) if data_dir else None)
+        command.run(config, open_store(_text(storage)), Path(out), dtype)
     return load_results(config.sweep.name, storage=storage)
 
 
-def score(grader: str, file: StrPath, *, out: StrPath | None = None, protocol: str = "arena") -> dict[str, Any]:
+def score(grader: str, file: Any, *, out: StrPath | None = None, protocol: str = "arena") -> dict[str, Any]:
     """Grade a file of saved responses, and return the summary that `arena-ray score` prints."""
     from arena_ray.commands import score as command
 
-    return command.run(grader, Path(file), Path(out) if out else None, protocol)
+    with _with_files({"rows": file}) as given:
+        return command.run(grader, Path(given["rows"]), Path(out) if out else None, protocol)
 
 
 def load_results(name: str, *, storage: StrPath | None = None, table: str = "results") -> pa.Table:
@@ -175,13 +179,22 @@ def _flags(benchmarks: Benchmarks) -> list[str]:
     return [json.dumps(dict(one), default=str) if isinstance(one, Mapping) else fspath(one) for one in several]
 
 
+@contextmanager
+def _with_files(settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    from arena_ray.tasks.in_memory import saved_in
+
+    with TemporaryDirectory(prefix="arena-") as folder:
+        yield saved_in(Path(folder), settings, "")
+
+
+@contextmanager
 def _config(
     sweep: StrPath | Mapping[str, Any],
     profile: str | None,
     overrides: Mapping[str, Any] | None,
     data_dir: StrPath | None,
-) -> Config:
+) -> Iterator[Config]:
     from arena_ray.config.loading import load_config
 
-    described = dict(sweep) if isinstance(sweep, Mapping) else fspath(sweep)
-    return load_config(described, profile, _sets(overrides), Path(data_dir) if data_dir else None)
+    with _with_files({"sweep": sweep, "overrides": overrides}) as given:
+        yield load_config(given["sweep"], profile, _sets(given["overrides"]), Path(data_dir) if data_dir else None)

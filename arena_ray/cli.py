@@ -343,7 +343,7 @@ def analyze(
 @app.command()
 def score(
     grader: Annotated[
-        str, Argument(help="math, choice, label, exact, json, tool_call, nq, bbh, ifeval or module:function.")
+        str, Argument(help="A built-in grader, such as math, choice, label or json, or module:function.")
     ],
     file: Annotated[Path, Argument(help="A file whose rows each have a `response` and the right answer.")],
     out: Annotated[Path | None, Option(help="Write a JSON line for each row.")] = None,

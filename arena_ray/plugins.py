@@ -4,22 +4,25 @@ import ast
 import importlib
 import inspect
 import json
+import os
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from importlib.util import decode_source, find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
 from arena_ray.errors import InputError, cause
+from arena_ray.store.digests import file_digest
 
 folders: list[str] = []
 """Where users' modules are looked for. Ray's workers are told of them too."""
 
+_opened: dict[str, str | None] = {}
 _OUR_PACKAGES = ("arena_ray", "actors")
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
@@ -37,6 +40,31 @@ def resolve(reference: str) -> Any:
         return getattr(importlib.import_module(module), name)
     except Exception as error:
         raise InputError(f"cannot import '{reference}': {cause(error)}") from error
+
+
+@cache
+def watch_files() -> None:
+    """From now on, note the data files that this process opens. It is for a process that only grades."""
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("open", "sqlite3.connect") and isinstance(arguments[0], str | os.PathLike):
+            path = os.path.abspath(arguments[0])
+            if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):  # such as its own log or cache
+                _opened[path] = None
+            elif not path.startswith((*_LIBRARY_FOLDERS, "/proc", "/sys")) and not path.endswith((".py", ".pyc")):
+                _opened.setdefault(path, "")
+
+    sys.addaudithook(note)
+
+
+def files_read() -> dict[str, str]:
+    for path in [path for path, digest in _opened.items() if digest == ""]:
+        _opened[path] = digest_of(path)
+    return {path: digest for path, digest in _opened.items() if digest}
+
+
+def digest_of(path: str) -> str:
+    return file_digest(Path(path)) if os.path.isfile(path) else "absent"
 
 
 def source_of(reference: str) -> str:

@@ -103,7 +103,7 @@ SECTIONS = {
         DataSettings,
         {
             "name": ("mine", NOTHING),
-            "path": ("sevens.jsonl", EVERYTHING),
+            "path": ("other.jsonl", EVERYTHING),
             "columns": ({"response": "answer"}, EVERYTHING),
             "prompt": ("Do {prompt}", EVERYTHING),
             "grader": ("bbh", NOTHING),
@@ -115,7 +115,7 @@ SECTIONS = {
         BenchmarkSettings,
         {
             "name": ("mine", NOTHING),
-            "path": ("train.jsonl", POINT),
+            "path": ("other.jsonl", POINT),
             "columns": ({"answer": "other"}, VERDICTS),
             "prompt": ("Do {prompt}", POINT),
             "grader": ("bbh", VERDICTS),
@@ -144,7 +144,7 @@ SECTIONS = {
         },
     ),
 }
-PICK_THE_ROWS = {"config", "split", "file", "revision"}  # of a Hub id; the rows then count by their content
+PICK_THE_ROWS = {"config", "split", "file", "revision", "ignore", "group_by"}  # which then count by their content
 OF_THE_HARNESS = {"harness", "shots", "metric"}  # tests/tasks/test_harness.py has these
 HOLD_OTHERS = {
     "sft",
@@ -171,6 +171,7 @@ def described(base, tmp_path, monkeypatch):
     shutil.copytree(base, "model")
     found = tiny.sweep("model", ".", variants=[{"name": "interpolate", "alpha": 0.5}])
     tiny.write_rows("sevens.jsonl", [{"prompt": f"say {n}", "answer": 7, "other": 8} for n in range(12)])
+    tiny.write_rows("other.jsonl", [{"prompt": f"tell {n}", "answer": n} for n in range(12)])
     found["target"] = [{"path": "sevens.jsonl", "temperature": 0.5}]
     return found | {"analysis": {"layers": [0]}, "eval": {"max_tokens": 6, "probe_prompts": 2, "everyday": False}}
 

@@ -133,7 +133,7 @@ def plan(inputs, monkeypatch):
         "variants": [{"name": "interpolate", "alpha": 0.5}],
         "analysis": {"layers": [0], "modules": ["down_proj"]},
         # That release's `cpu` profile set these for every task.
-        "sft": {"steps": 16},
+        "sft": {"steps": 16, "max_length": 1024},
         "grpo": {"steps": 16, "max_response_tokens": 48},
         "eval": {"limit": 48, "max_tokens": 256, "everyday": False},
     }

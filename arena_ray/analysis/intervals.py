@@ -2,6 +2,7 @@
 
 An interval is a t interval on the questions' differences. Two made-up questions on which the points disagree, one each
 way, keep its level when there are few questions or all answers are equal (Bonett and Price). Seeds widen it.
+Questions that are not independent count as one: their errors are added up first.
 Two points with as many seeds are compared seed by seed, so that what a run's luck gives to both cancels.
 """
 
@@ -34,6 +35,8 @@ class Term:
     """Turns the mean over its questions into its score."""
     strata: np.ndarray | None = None
     """Each question's task. The tasks count the same on any part of the questions."""
+    groups: np.ndarray | None = None
+    """Each question's group. By default each is by itself."""
 
     def between(self, start: int, stop: int | None = None) -> "Term":
         """With only the questions at these places counting."""
@@ -43,7 +46,17 @@ class Term:
 
     def of_questions(self, places: np.ndarray) -> "Term":
         """For values that hold only these questions."""
-        return replace(self, weights=self.weights[places], strata=None if self.strata is None else self.strata[places])
+        strata, groups = (None if x is None else x[places] for x in (self.strata, self.groups))
+        return replace(self, weights=self.weights[places], strata=strata, groups=groups)
+
+    def by_group(self, values: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """From [rows, these questions]: each group's sum in its first question's place, and 0 in the others'."""
+        if self.groups is None:
+            return values
+        _, firsts, members = np.unique(self.groups[places], return_index=True, return_inverse=True)
+        sums = np.zeros_like(values)
+        np.add.at(sums.T, firsts[members], values.T)
+        return sums
 
     def shares_of(self, places: np.ndarray) -> np.ndarray:
         """The weights of these questions, which add up to 1."""
@@ -70,9 +83,10 @@ class Standings:
         self._seeds = np.array([len(next(iter(point.values()))) for point in points])
         self._by_seed = [np.zeros((count, 0)) for count in self._seeds]
         self._seed_scores = [np.zeros(count) for count in self._seeds]
+        self._sizes: list[float] = []
         parts = [self._add(term, [point[term.name] for point in points], len(terms)) for term in terms]
         self._residuals = np.hstack([np.zeros((len(points), 0)), *parts])
-        sizes = np.array([max(2, part.shape[1]) for part in parts])
+        sizes = np.maximum(2, self._sizes)
         variances = np.array([term.share for term in terms]) ** 2 / sizes
         self._freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum() if terms else nan  # Satterthwaite's
 
@@ -82,22 +96,26 @@ class Standings:
         shared = np.flatnonzero((term.weights > 0) & ~np.isnan(values).any(0))
         if not len(shared):
             self.scores += nan
+            self._sizes.append(0)
             return values[:, :0]
         values, weights = values[:, shared], term.shares_of(shared)
         means = values @ weights
-        residuals = (values - means[:, None]) * weights * np.sqrt(len(shared) / max(1, len(shared) - 1))
+        (of_groups,) = term.by_group(weights[None], shared)
+        size = len(shared) if term.groups is None else 1 / (of_groups @ of_groups)  # Kish's effective number
+        self._sizes.append(size)
+        residuals = term.by_group((values - means[:, None]) * weights, shared) * np.sqrt(size / max(1, size - 1))
         slopes = np.full(len(points), term.share)
         if term.scale:  # its slope across the mean's own uncertainty, as a cap is flat on one side
             reach = 2 * np.linalg.norm(residuals, axis=1) + 1e-9
             slopes *= (term.scale(means + reach) - term.scale(means - reach)) / (2 * reach)
         self.scores += term.share * (term.scale(means) if term.scale else means)
         self.questions += len(shared)
-        made_up = 2 / terms * (term.share * term.spread * (weights @ weights)) ** 2
-        self._made_up += made_up if term.spread or len(shared) > 1 else np.inf
+        made_up = 2 / terms * (term.share * term.spread * (of_groups @ of_groups)) ** 2
+        self._made_up += made_up if term.spread or size > 1 else np.inf
         for place in np.flatnonzero(self._seeds > 1):
             by_seed = slopes[place] * (points[place][:, shared] - values[place])
             self._seed_scores[place] += by_seed @ weights
-            noise = (by_seed - (by_seed @ weights)[:, None]) * weights
+            noise = term.by_group((by_seed - (by_seed @ weights)[:, None]) * weights, shared)
             self._by_seed[place] = np.hstack([self._by_seed[place], noise])
         return slopes[:, None] * residuals
 
@@ -158,10 +176,11 @@ def resampled_changes(
 
 def standard_error(terms: Sequence[Term], disagreement: float) -> float:
     """Of the difference between two points that disagree on that share of questions."""
-    variances = [
-        (x.share * x.spread) ** 2 * disagreement * (x.weights @ x.weights) / x.weights.sum() ** 2 for x in terms
-    ]
-    return sum(variances) ** 0.5
+    variance = 0.0
+    for term in terms:
+        (weights,) = term.by_group(term.weights[None] / term.weights.sum(), np.arange(len(term.weights)))
+        variance += (term.share * term.spread) ** 2 * disagreement * (weights @ weights)
+    return variance**0.5
 
 
 def detectable(terms: Sequence[Term], disagreement: float) -> float:

@@ -15,8 +15,10 @@ from arena_ray.store.writing import write_whole
 from arena_ray.tasks.files import read_rows
 from arena_ray.tasks.graders import OF_THE_RELEASE, TIME_LIMIT, Grader, Verdict
 from arena_ray.tasks.graders.batch import grade_all, mean_extras, weight_of
-from arena_ray.tasks.options import with_options
+from arena_ray.tasks.marking import marking_of
 from arena_ray.tasks.row import RowError, as_text, is_blank
+from arena_ray.tasks.schema import Schema
+from arena_ray.tasks.task import BenchmarkSettings
 
 MAX_PROCESSES = 8
 ROWS_A_PROCESS = 200
@@ -32,13 +34,15 @@ def run(name: str, file: Path, out: Path | None, protocol: str = "arena") -> dic
         raise InputError(f"{file} has no rows")
     if out and (out.resolve() == file.resolve() or not out.parent.is_dir()):
         raise InputError(f"--out {out} must differ from the input, and be in a folder that exists")
-    for row in grader.completed(with_options(rows) if name == "choice" else rows):
+    if not any("response" in row for row in rows):
+        raise InputError(f"{rows[0].origin}: it has no column 'response', only {', '.join(rows[0])}")
+    schema = Schema.infer(rows, BenchmarkSettings(path=str(file), grader=name))
+    shared = marking_of(rows, schema, name, is_held_out=False, chats=dict).shared
+    for row in rows:
         try:
-            response = row.first("response")
-            text = (
-                "" if is_blank(response) else response if isinstance(response, str) else as_text(response, "response")
-            )
-            replies.append((text, grader.gold(row)))
+            reply = row.get("response")
+            text = reply if isinstance(reply, str) else "" if is_blank(reply) else as_text(reply, "response")
+            replies.append((text, grader.gold(schema.for_grading(row).with_cells(shared))))
         except RowError as error:
             raise InputError(f"{row.origin}: {error}") from error
     with GradingPool(min(MAX_PROCESSES, os.cpu_count() or 1, 1 + len(rows) // ROWS_A_PROCESS), TIME_LIMIT) as pool:

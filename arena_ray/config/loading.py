@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -15,7 +16,7 @@ from arena_ray.config.parsing import MAX_CHARACTERS, parse
 from arena_ray.config.schema import Sweep
 from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
-from arena_ray.tasks.catalog import BENCHMARKS, SETS
+from arena_ray.tasks.catalog import BENCHMARKS, SETS, TRAINING_SETS
 from arena_ray.tasks.sources import Locations
 from arena_ray.training.settings import ALGORITHMS
 
@@ -43,7 +44,7 @@ def load_config(
     profile_path = _locate(profile, SHIPPED / "profiles", "profile", Path.cwd())
     path = _locate(sweep, SHIPPED, "sweep", Path.cwd()) if isinstance(sweep, str) else Path("sweep").absolute()
     document = _read(path) if isinstance(sweep, str) else copy.deepcopy(sweep)
-    document.setdefault("name", path.stem)
+    document.setdefault("name", re.sub(r"[^\w.-]+", "_", path.stem).lstrip(".-")[:100] or "sweep")
     profiles = list(_lineage(profile_path, _read(profile_path), SHIPPED / "profiles"))
     sweeps = list(_lineage(path, document, SHIPPED))
     of_profile = reduce(merge, (layer for _, layer in profiles), Layer())
@@ -56,6 +57,8 @@ def load_config(
     folders = tuple(file.parent for file, _ in reversed(sweeps) if file.parent != SHIPPED)
     for folder in folders:
         plugins.search_also(folder)
+    if isinstance(merged.get("data"), list):
+        merged["data"] = {"path": merged["data"]}
     if _lacks_a_target(merged):
         merged["data"] = spelt_task(merged["data"]) | {"holdout": "auto"}
     holds_out = isinstance(merged.get("data"), dict) and merged["data"].get("holdout")
@@ -89,7 +92,7 @@ def _laid(merged: Layer, layers: Sequence[Layer], overrides: Sequence[str]) -> L
 
 
 def _is_a_file(task: Any) -> bool:
-    return isinstance(task := spelt_task(task), dict) and bool(task.get("path"))
+    return isinstance(task, list) or (isinstance(task := spelt_task(task), dict) and bool(task.get("path")))
 
 
 def _named_domains(merged: Layer) -> list[Layer]:
@@ -213,7 +216,10 @@ def _override(text: str, merged: Layer) -> Layer:
 
 
 def spelt_task(entry: Any) -> Any:
-    return {"path" if "/" in entry or "." in entry else "name": entry} if isinstance(entry, str) else entry
+    if not isinstance(entry, str):
+        return entry
+    is_shipped = entry in (*BENCHMARKS, *TRAINING_SETS, *SETS)
+    return {"path" if re.search(r"[/.*]", entry) or (os.path.isdir(entry) and not is_shipped) else "name": entry}
 
 
 def _members(entry: Any) -> list[Any]:
@@ -238,7 +244,7 @@ def _spelt_out(layer: Layer) -> Layer:
     for key, field in (("methods", "name"), ("variants", "name"), ("checkpoints", "path")):
         each(key, lambda entry, field=field: {field: entry} if isinstance(entry, str) else entry)
     if "data" in layer:
-        layer["data"] = spelt_task(layer["data"])
+        layer["data"] = {"path": layer["data"]} if isinstance(layer["data"], list) else spelt_task(layer["data"])
     if isinstance(domains := layer.get("domains"), dict):
         layer["domains"] = {name: _spelt_out(x) if isinstance(x, dict) else x for name, x in domains.items()}
     return layer

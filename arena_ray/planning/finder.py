@@ -12,10 +12,10 @@ from arena_ray.errors import InputError, unknown
 from arena_ray.models.chat import PLAIN, Chat
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source, matching_folders, require_pinned
-from arena_ray.planning.plan import Role
+from arena_ray.planning.plan import ROLES, Role
 from arena_ray.tasks.graders import BEHAVIOUR
 from arena_ray.tasks.harness import HarnessTask
-from arena_ray.tasks.loading import Task, size_of
+from arena_ray.tasks.loading import Task
 from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Caps, DataSettings, Example, TaskSettings, TrainingSet
 from arena_ray.training.settings import Train
 
@@ -28,9 +28,10 @@ class Finder:
     def __init__(self, config: Config) -> None:
         self.config, self.sweep, self._locations = config, config.sweep, config.locations
         self._benchmarks: dict[tuple[str, Caps], Benchmark] = {}
+        self._tasks: dict[tuple[type, str], Task] = {}
         self.revisions: dict[str, str] = {}
         """By Hub id, the commit of each model and dataset that has been read."""
-        for name in ("source", "layout", "_training_set", "_longest_taught", "checkpoint"):
+        for name in ("source", "layout", "_training_set", "checkpoint"):
             setattr(self, name, cache(getattr(self, name)))
 
     def _located(self, name: str) -> str:
@@ -125,10 +126,12 @@ class Finder:
     def _task(self, settings: TaskSettings) -> Task | HarnessTask:
         if isinstance(settings, BenchmarkSettings) and settings.harness:
             return HarnessTask(settings, self._locations)
-        return Task(settings, self._locations, of_release=self.sweep.protocol == "release")
+        return self.task(settings)
 
-    def task(self, settings: DataSettings) -> Task:
-        return Task(settings, self._locations)
+    def task(self, settings: TaskSettings) -> Task:
+        if (key := (type(settings), settings.model_dump_json())) not in self._tasks:
+            self._tasks[key] = Task(settings, self._locations, of_release=self.sweep.protocol == "release")
+        return self._tasks[key]
 
     def conversations(self, settings: DataSettings) -> list[Example]:
         found = (task := self.task(settings)).conversations()
@@ -149,18 +152,10 @@ class Finder:
         caps = Caps(given.limit, given.max_tokens, given.samples, demo.limit, takes_all)
         if not settings.path:
             return replace(caps, max_tokens=given.max_tokens or demo.max_tokens if role == "target" else None)
-        if (
-            role == "target"
-            and isinstance(settings, BenchmarkSettings)
-            and not (given.max_tokens or settings.max_tokens)
-        ):
-            return replace(caps, longest_taught=self._longest_taught(domain))
+        data, has_limit = self.domain(domain).data, given.max_tokens or getattr(settings, "max_tokens", None)
+        if role == "target" and data and self.sweep.methods and not has_limit:
+            return replace(caps, longest_taught=self.task(data).longest_reply)
         return caps
-
-    def _longest_taught(self, domain: str) -> int:
-        data = self.domain(domain).data
-        rows = self.conversations(data) if data and self.sweep.methods else ()
-        return max((size_of(turn) for row in rows for turn in row.messages if turn.is_target), default=0)
 
     def benchmarks(self, domain: str) -> dict[Role, list[Benchmark]]:
         """Prompts that have no right answer show behaviour, and have no part in the general score."""
@@ -184,7 +179,10 @@ class Finder:
         assert isinstance(task, Task)
         data = task.training_set(rewarded, reward)
         self.revisions |= data.revisions
-        return data
+        if self.sweep.protocol == "release":
+            return data
+        scored = (benchmark for role in ROLES for benchmark in self.benchmarks(domain)[role])
+        return data.apart_from(example.question for benchmark in scored for example in benchmark.questions)
 
     def checkpoint(self, entry: CheckpointSettings, models: tuple[str, ...]) -> tuple[Checkpoint, str]:
         """The checkpoint and its base's name: the entry's, else the one it names, else the sweep's only model."""

@@ -22,14 +22,16 @@ from arena_ray.planning.finder import Finder
 from arena_ray.planning.plan import Role
 from arena_ray.planning.resolution import require_resolvable_limits
 from arena_ray.planning.teachers import Material, anchor_material, repair_material
+from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, keys_in
 from arena_ray.tasks.task import Benchmark, TrainingSet
-from arena_ray.training.settings import Anchor, Repair, Train
+from arena_ray.training.settings import Anchor, Repair, Sft, Train
 from arena_ray.updates.variants import Variant
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.teach import Teaching
+from arena_ray.work.train import examples_key
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,13 @@ class Inputs:
     revisions: Mapping[str, str]
     avoided: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """By model and domain: the key of the questions that the base's own anchor text does not ask."""
+    row_limits: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    """By model and domain: SFT's default `max_length` for a user's file."""
+
+    def fitted(self, model: str, domain: str, settings: Train) -> Train:
+        is_open = settings.algorithm == "sft" and "max_length" not in settings.model_fields_set
+        limit = self.row_limits.get((model, domain)) if is_open else None
+        return settings.model_copy(update={"max_length": limit}) if limit else settings
 
     def engine(self, model: str) -> EngineSpec:
         sweep, base = self.config.sweep, self.bases[model]
@@ -144,7 +153,21 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, d
         finder.revisions,
     )
     own_text = [domain for domain in domains if (domain, "anchor", "None") in inputs.materials]
-    return replace(inputs, avoided={(x, y): _avoided(inputs, store, x, y) for x in bases for y in own_text})
+    own_files = {x: data for (x, use, _), data in training_sets.items() if use == "sft" and data.is_users}
+    limits = {(x, y): _row_limit(inputs.bases[x], data, store) for x in bases for y, data in own_files.items()}
+    avoided = {(x, y): _avoided(inputs, store, x, y) for x in bases for y in own_text}
+    return replace(inputs, avoided=avoided, row_limits={} if sweep.protocol == "release" else limits)
+
+
+def _row_limit(base: Base, data: TrainingSet, store: Store) -> int:
+    """The model's context. An earlier default that dropped no row is the same, and its checkpoints are stored."""
+    context = base.layout.context or older.ROW_LIMITS[-1]
+    for limit in (context, *older.ROW_LIMITS):
+        key = examples_key(data, base.chat, Sft.model_validate({"max_length": limit}))
+        table = store.read_table(f"examples/{key}.parquet", ["spans"])
+        if table is not None and (limit == context or len(table) == len(data.rows)):
+            return limit
+    return context
 
 
 def _avoided(inputs: Inputs, store: Store, model: str, domain: str) -> str:

@@ -14,6 +14,7 @@ from arena_ray.training.settings import Train
 from arena_ray.work.train import count_trainable
 
 GPU_BYTES = 79 * 2**30
+LONG_ROW_TOKENS = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +70,7 @@ def memory_needed(finder: Finder, model: str, method: Method, train: Train) -> i
     """The least that a step needs on each worker, with every layer recomputed."""
     resources, layout, objective = finder.sweep.resources, finder.layout(model), train.objective
     workers = resources.workers if isinstance(resources.workers, int) else resources.workers[1]
-    tokens = max(train.micro_batch_tokens, objective.row_tokens + objective.sample_tokens)
+    tokens = max(train.micro_batch_tokens, min(objective.row_tokens, LONG_ROW_TOKENS) + objective.sample_tokens)
     count, zero = count_trainable(method, layout), method.zero_stage(resources.zero)
     needs = memory.footprint(layout, method, train, count, tokens, zero, workers)
     if not resources.gpu:

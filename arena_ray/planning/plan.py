@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import count
 from typing import Any, Literal, Self
 
@@ -18,6 +19,7 @@ from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, keys_in
 from arena_ray.store.usage import CLAIM, stored_plan
 from arena_ray.tasks.graders import LIKELIHOOD
+from arena_ray.tasks.task import selection_half
 from arena_ray.work.graph import with_needs
 from arena_ray.work.probe import ProbeSet
 from arena_ray.work.work import Work
@@ -42,13 +44,14 @@ class PlannedBenchmark(_Frozen):
     max_drop: float | None = None
     strata: list[int] | None = None
     """For each question, which of the benchmark's tasks it belongs to. Every task counts the same."""
+    groups: list[int] | None = None
+    """For each question, the place of the first that it is not independent of."""
     constants: list[str] = []
     """The keys under which constant replies are graded, as if each were a point."""
 
-    @property
+    @cached_property
     def selection(self) -> int:
-        """So many of the first questions choose between points. The rest only report."""
-        return (len(self.weights) + 1) // 2
+        return selection_half(len(self.weights), self.groups)
 
     @property
     def spread(self) -> float:

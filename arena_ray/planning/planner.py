@@ -67,7 +67,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
         work += _scoring(base_model, shards, settings.probabilities)
         constants = constant_replies(benchmark) if role != "target" else []
         work += [ConstantGrading(reply, shard, base_model.key) for reply in constants for shard in shards]
-        tasks = {group: number for number, group in enumerate(sorted({x.group for x in benchmark.questions}))}
+        tasks = {task: number for number, task in enumerate(sorted({x.stratum for x in benchmark.questions}))}
         benchmarks.append(
             PlannedBenchmark(
                 name=benchmark.name,
@@ -78,7 +78,8 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
                 weights=list(benchmark.weights),
                 shards=[shard.key for shard in shards],
                 max_drop=benchmark.max_drop,
-                strata=[tasks[x.group] for x in benchmark.questions] if len(tasks) > 1 else None,
+                strata=[tasks[x.stratum] for x in benchmark.questions] if len(tasks) > 1 else None,
+                groups=benchmark.groups,
                 constants=list(map(constant_key, constants)),
             )
         )

@@ -1,24 +1,29 @@
 """What the driver does before any work: check the questions and training rows, and put them in the store."""
 
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pyarrow as pa
 
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat, Renderer
-from arena_ray.models.message import Message
 from arena_ray.planning.inputs import Inputs
+from arena_ray.planning.own_answers import check_own_answers
 from arena_ray.planning.plan import Arena, Plan
 from arena_ray.planning.reading import warnings_about
 from arena_ray.store.files import Store
-from arena_ray.tasks.task import Benchmark, Example, TrainingSet
-from arena_ray.tasks.turns import read_calls
+from arena_ray.tasks.task import Benchmark, TrainingSet
 from arena_ray.training.examples import longest, tokenize
 from arena_ray.training.job import Job
 from arena_ray.work.graph import Graph, with_needs
 from arena_ray.work.shard import save_questions, shards_of
 from arena_ray.work.train import Training
+
+MOST_TOO_LONG = 0.1
+TURN_TOKENS = 64
+"""What a template is assumed to add to a turn, at most."""
 
 
 class Preflight:
@@ -65,9 +70,12 @@ class Preflight:
                 self._say(f"{benchmark.name}: unused columns: {', '.join(benchmark.unused)}")
             for question in benchmark.questions:
                 try:
-                    _check_question(question, benchmark, renderer, context)
+                    if tokens := benchmark.posed(question).tokens_past(context, renderer):
+                        raise InputError(f"its {tokens} tokens do not fit the context of {context}")
                 except InputError as error:
                     raise InputError(f"{question.origin}: {error}") from error
+            if not benchmark.grader.of_release:  # whose faults are kept
+                check_own_answers(benchmark, renderer)
             for shard, questions in () if self._is_dry else shards_of(benchmark, sweep.eval, base.chat):
                 save_questions(self._store, shard.key, questions)
         for material in (x for (domain, *_), x in self._inputs.materials.items() if domain == arena.domain):
@@ -103,23 +111,32 @@ class Preflight:
     def _tokenize(self, job: Job, arena: Arena) -> int:
         data, limit = self._inputs.training_set(arena.domain, job.settings), job.settings.objective.row_tokens
         context = self._inputs.bases[arena.model].layout.context
-        table = self._stored_tokens(job.examples, data, job, context)
+        doubtful = _may_be_refused(data, min(limit, context or limit)) if self._is_dry else data
+        too_long = max(0, len(doubtful.rows) - len(self._stored_tokens(job.examples, doubtful, job, context)))
         if job.validation:
             self._stored_tokens(job.validation, data.held_out(), job, context)
-        if not len(table):
-            raise InputError(f"{data.name}: all {len(data.rows)} rows are longer than the limit of {limit} tokens")
-        empty = data.dropped - len(data.odd)
-        dropped = f"{len(data.rows) - len(table)} longer than {limit} tokens and {empty} with an empty cell"
-        self._say(f"{data.name}: {len(table)} rows for {job.settings.algorithm}; dropped {dropped}")
+        may_lose_more = not data.is_users or self._sweep.protocol == "release"
+        if too_long == len(data.rows) or (too_long > MOST_TOO_LONG * len(data.rows) and not may_lose_more):
+            setting = "grpo.max_prompt_tokens" if job.settings.objective.is_rewarded else "train.max_length"
+            remedy = "take a model with a longer context" if limit == context else f"raise {setting}"
+            raise InputError(
+                f"{data.name}: {too_long:,} of its {len(data.rows):,} rows are longer than {limit:,} tokens, "
+                f"and at most a tenth may be dropped: shorten them, or {remedy}"
+            )
+        counts, examples = Counter(cause for cause, _ in data.dropped), dict(reversed(data.dropped))
+        dropped = [f"{count} {cause} ({examples[cause]})" for cause, count in counts.items()]
+        dropped += [f"{too_long} longer than {limit} tokens"] if too_long else []
+        kept = f"{data.name}: {len(data.rows) - too_long} rows for {job.settings.algorithm}"
+        self._say(f"{kept}; dropped {', '.join(dropped)}" if dropped else kept)
         if data.unused:
             self._say(f"{data.name}: unused columns: {', '.join(data.unused)}")
-        for text in warnings_about(data, self._benchmarks(arena), job.chat):
+        for text in warnings_about(data, job.chat):
             self._say(f"warning: {text}")
-        return len(table)
+        return len(data.rows) - too_long
 
     def _stored_tokens(self, name: str, data: TrainingSet, job: Job, context: int | None) -> pa.Table:
         """Stored ones may be another model's, with the same tokenizer and a longer context."""
-        table = self._store.read_table(name, ["tokens"])
+        table = None if self._is_dry else self._store.read_table(name, ["tokens"])
         if table is None or (context and longest(table) >= context):
             table = tokenize(data, self._renderer(job.chat), job.settings, context)
             if not self._is_dry:
@@ -127,14 +144,8 @@ class Preflight:
         return table
 
 
-def _check_question(question: Example, benchmark: Benchmark, renderer: Renderer, context: int) -> None:
-    if tokens := benchmark.posed(question).tokens_past(context, renderer):
-        raise InputError(f"its {tokens} tokens do not fit the context of {context}")
-    if benchmark.grader.name == "tool_call" and question.gold["calls"]:
-        reply = Message.of("assistant", "", tool_calls=read_calls(question.gold["calls"]))
-        *_, written = renderer.transcripts([*question.messages, reply])
-        text = renderer.decode(written.tokens[written.spans[-1][0] :])
-        if not benchmark.grader.score(text, question.gold):
-            raise InputError(
-                f"the grader tool_call cannot read calls as this chat template writes them: {text[:200]!r}"
-            )
+def _may_be_refused(data: TrainingSet, limit: int) -> TrainingSet:
+    """`plan` tokenizes only the first rows, and any whose bytes could reach the limit."""
+    sizes = (sum(len((turn.content + turn.details).encode()) + TURN_TOKENS for turn in x.messages) for x in data.rows)
+    long = [row for place, (row, size) in enumerate(zip(data.rows, sizes, strict=True)) if place < 512 or size > limit]
+    return replace(data, rows=tuple(long))

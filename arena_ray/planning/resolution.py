@@ -27,8 +27,12 @@ class Resolution:
 
 def _terms(group: Sequence[Benchmark]) -> list[Term]:
     """A likelihood has no spread that is known beforehand."""
-    spreads = [0 if x.grader.is_likelihood else 100 / x.samples**0.5 for x in group]
-    return [Term(x.name, np.array(x.weights), 1 / len(group), y) for x, y in zip(group, spreads, strict=True)]
+    terms = []
+    for x in group:
+        spread = 0 if x.grader.is_likelihood else 100 / x.samples**0.5
+        groups = np.array(x.groups) if x.groups else None
+        terms.append(Term(x.name, np.array(x.weights), 1 / len(group), spread, groups=groups))
+    return terms
 
 
 def resolutions(finder: Finder, domains: Collection[str]) -> list[Resolution]:

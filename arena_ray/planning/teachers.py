@@ -8,8 +8,8 @@ from arena_ray.errors import InputError
 from arena_ray.models.message import Message
 from arena_ray.planning.finder import Finder
 from arena_ray.tasks.graders.harness import HARNESS
-from arena_ray.tasks.overlap import occurrences
-from arena_ray.tasks.task import Benchmark, DataSettings, Example
+from arena_ray.tasks.overlap import asking
+from arena_ray.tasks.task import Benchmark, DataSettings, Example, selection_half
 from arena_ray.work.teach import Conversations
 
 
@@ -59,7 +59,7 @@ def _of_targets(targets: Sequence[Benchmark]) -> tuple[list[Example], str | None
         raise InputError("a repair cannot take its prompts from a harness task: give --prompts, or repair.prompts")
     by_target, reporting, remark = [], [], None
     for target in targets:
-        half = (len(target.questions) + 1) // 2
+        half = selection_half(len(target.questions), target.groups)
         reporting += [question.question for question in target.questions[half:]]
         by_target.append(target.spare if len(target.spare) >= half else target.spare + target.questions[:half])
         if len(target.spare) < half:
@@ -72,7 +72,7 @@ def _of_targets(targets: Sequence[Benchmark]) -> tuple[list[Example], str | None
 
 
 def _apart_from(questions: Iterable[str], rows: Sequence[Example], what: str) -> list[Example]:
-    asked = {place for place, _ in occurrences(questions, [row.question for row in rows])}
+    asked = asking(questions, [row.question for row in rows])
     if len(asked) == len(rows):
         raise InputError(f"every row of {what} is also a benchmark's question, so none can be trained on")
     return [row for place, row in enumerate(rows) if place not in asked]

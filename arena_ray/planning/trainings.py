@@ -57,7 +57,10 @@ class RunPlanner:
     domain: str
 
     def training(self, candidate: Candidate) -> Training:
-        settings, chat = candidate.train, self.inputs.bases[self.model].chat
+        settings, chat = (
+            self.inputs.fitted(self.model, self.domain, candidate.train),
+            self.inputs.bases[self.model].chat,
+        )
         data, seed = self.inputs.training_set(self.domain, settings), candidate.subject.seed
         job = self._job(
             self.key(candidate, seed), candidate.method_name, candidate.method_for(settings), settings, seed
@@ -86,7 +89,8 @@ class RunPlanner:
 
     def key(self, candidate: Candidate, seed: int | None) -> str:
         """With no seed, it is the key of the run's experiment."""
-        inputs, settings, base = self.inputs, candidate.train, self.inputs.bases[self.model]
+        inputs, base = self.inputs, self.inputs.bases[self.model]
+        settings = inputs.fitted(self.model, self.domain, candidate.train)
         start = self.key(candidate.before, seed) if candidate.before else None
         if candidate.start_path:
             start = inputs.starts[self.model, candidate.start_path].digest

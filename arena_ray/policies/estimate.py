@@ -1,6 +1,7 @@
 """What a sweep would cost: the sum over its graph, with each piece weighted by the chance that it is wanted."""
 
 import random
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -86,7 +87,7 @@ class _Prices:
         if all(chat.tokenizer.has_tokenizer() for chat in chats):
             self._preflight.prepare(plan, graph)
             self.renderer = Renderer(chats[0]) if chats else None
-        self.warnings = [text.removeprefix("warning: ") for text in said if text.startswith("warning: ")]
+        self.warnings = [text.removeprefix("warning: ") for text in said if re.match("warning: |.*dropped", text)]
         for name in inputs.bases if store.names("checkpoints") else ():
             if not finder.source(name).has_weights():
                 self.warnings.append(f"the weights of {name} are not on this machine, so nothing counts as stored")
@@ -142,6 +143,6 @@ def _assumptions(finder: Finder, rates: Rates) -> Iterator[str]:
     yield str(rates)
     yield f"a token is {CHARACTERS_A_TOKEN} characters, and a reply takes {REPLY_SHARE:.0%} of its limit"
     if finder.sweep.resources.gpu:
-        yield f"a GPU has {GPU_BYTES >> 30} GiB, and memory is the least that a step needs, with every layer recomputed"
+        yield f"a GPU has {GPU_BYTES >> 30} GiB, and memory is the least for a step on rows of up to 8,192 tokens"
     if finder.sweep.eval.race:
         yield f"{SURVIVAL:.0%} of the race's points go on from each round, and {FINALISTS} answer every question"

@@ -195,9 +195,18 @@ def labels(results: ArenaResults) -> Table | None:
                     row.benchmark,
                     number(row.score),
                     number(row.extras["macro_f1"]),
+                    number(row.rates.no_answer),
                     number(row.probability.value),
                     ", ".join(mistakes),
                 ]
             )
-    header = ["point", "benchmark", "accuracy", "macro-F1", "right label's probability", "most often mistaken"]
+    header = [
+        "point",
+        "benchmark",
+        "accuracy",
+        "macro-F1",
+        "no label %",
+        "right label's probability",
+        "most often mistaken",
+    ]
     return Table("labels", "Labels", header, rows) if rows else None

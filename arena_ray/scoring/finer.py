@@ -56,7 +56,12 @@ def drift_of(scorer: Scorer, point_keys: Sequence[str]) -> Drift:
 
 
 def probability_term(benchmark: PlannedBenchmark) -> Term:
-    return Term(benchmark.name, np.array(benchmark.weights), spread=0)
+    return Term(
+        benchmark.name,
+        np.array(benchmark.weights),
+        spread=0,
+        groups=np.array(benchmark.groups) if benchmark.groups else None,
+    )
 
 
 def probability_of(scorer: Scorer, point_key: str, benchmark: PlannedBenchmark) -> Probability:

@@ -165,10 +165,9 @@ class Scorer:
         terms = []
         for x in benchmarks:
             start, stop = {"every": (0, None), "selection": (0, x.selection), "rest": (x.selection, None)}[part]
-            strata = np.array(x.strata) if x.strata else None
-            terms.append(
-                Term(x.name, np.array(x.weights), 1, x.spread, self._scales.get(x.name), strata).between(start, stop)
-            )
+            strata, groups = (np.array(places) if places else None for places in (x.strata, x.groups))
+            whole = Term(x.name, np.array(x.weights), 1, x.spread, self._scales.get(x.name), strata, groups)
+            terms.append(whole.between(start, stop))
         present = [term for term in terms if term.weights.any()]
         return [replace(term, share=1 / len(present)) for term in present]
 

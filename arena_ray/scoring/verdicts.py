@@ -96,9 +96,9 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
     tokens, rounding_error = float(table["tokens"].to_numpy().mean()), table["rounding_error"][0].as_py()
     extras, confused = _extras(table, benchmark, weights), list[Confusion]()
     if benchmark.grader == "label":
-        golds = [json.loads(gold)["answer"] for gold in table["gold"].to_pylist()]
-        pairs = list(zip(golds, table["label"].to_pylist(), strict=True))
-        extras["macro_f1"], confused = macro_f1(pairs), confusions(pairs)
+        golds = [json.loads(gold).get("answer") for gold in table["gold"].to_pylist()]  # a tool call has none
+        pairs = [(gold, given) for gold, given in zip(golds, table["label"].to_pylist(), strict=True) if gold]
+        extras["macro_f1"], confused = macro_f1(pairs) if pairs else nan, confusions(pairs)
     extras.pop("probability", None)
     known = None if np.isnan(probabilities).all() else probabilities
     other = _other_grading(table, weights.repeat(benchmark.samples))

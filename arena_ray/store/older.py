@@ -7,6 +7,9 @@ from typing import Any
 
 from arena_ray.store.keys import key_of
 
+ROW_LIMITS = 1024, 4096, 8192
+"""The profiles' defaults for `max_length` on a user's file, up to commit 91fea0e."""
+
 
 def upgrade_plan(plan: dict[str, Any]) -> None:
     """The first release stored no `experiment`, and for GRPO a dropout that it did not use.
@@ -32,9 +35,9 @@ def unlisted_kinds(plan: dict[str, Any]) -> tuple[str, ...]:
     return ("questions", "examples", "lessons", "searches", "bases") + ("checkpoints", "resume") * may_start_from_sft
 
 
-def are_stale_verdicts(columns: Collection[str]) -> bool:
-    """The first release's, which lack this column, misread some think blocks and knew only one protocol."""
-    return "other_score" not in columns
+def are_stale_verdicts(columns: Collection[str], by_users_grader: bool) -> bool:
+    """The first release's misread some think blocks. Up to 91fea0e, none recorded the files that its grader read."""
+    return ("grader_files" if by_users_grader else "other_score") not in columns
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -37,7 +37,7 @@ class Entry:
     max_tokens: int = 8192
     samples: int = 1
     temperature: float = 0.0
-    group_by: str | None = None
+    stratum: str | None = None
     bare_for_base: bool = False
     synthetic: bool = False
     limit: int | None = None
@@ -169,7 +169,7 @@ BENCHMARKS: dict[str, Entry] = {
         bbh.from_folder,
         bbh.with_shots,
         max_tokens=512,
-        group_by="task",
+        stratum="task",
         bare_for_base=True,
         release_turn=release_turns.bbh,
     ),

@@ -1,68 +1,70 @@
-"""Rows from Parquet, JSON Lines, JSON and CSV files."""
+"""Rows from Parquet, Arrow, JSON, CSV and Excel files."""
 
 import gzip
 import json
 import re
-import sys
 import zlib
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from charset_normalizer import from_bytes
+from python_calamine import CalamineError
 
 from arena_ray.errors import InputError
-from arena_ray.tasks.delimited import records_in
 from arena_ray.tasks.row import FileFacts, Row, RowError, is_blank, require_unicode
+from arena_ray.tasks.spreadsheets import delimited_records, workbook_records
 
 MAX_ROW_CHARACTERS = 1_000_000
-SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+COLUMNAR, WORKBOOKS, DELIMITED = (".parquet", ".arrow"), (".xlsx", ".xls", ".ods"), (".csv", ".tsv")
+SUFFIXES = (*COLUMNAR, ".jsonl", ".ndjson", ".json", *DELIMITED, *WORKBOOKS)
+
+Records = Iterator[tuple[str, Any]]
+"""Each with its place in the file."""
 
 
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """Rows with nothing in them are passed over."""
-    if suffix_of(path) not in SUFFIXES:
+def read_rows(path: Path, named: Collection[str] = ()) -> Iterator[Row]:
+    """`named` are columns that it is said to have, which helps to find its header."""
+    suffix, facts = suffix_of(path), FileFacts(pads_records=suffix_of(path) in COLUMNAR)
+    if suffix not in SUFFIXES:
         raise InputError(f"{path}: the name must end in one of {', '.join(SUFFIXES)}")
-    facts, place = FileFacts(pads_records=suffix_of(path) == ".parquet"), None
     try:
-        for place, cells in _records(path, facts):
-            if (row := checked_row(cells, f"{path}, {place}", facts)) is not None:
-                yield row
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x}): save it as UTF-8"
-        ) from error
+        if suffix in COLUMNAR:
+            records = _columnar(pq.read_table(path) if suffix == ".parquet" else pa.ipc.open_stream(path).read_all())
+        elif suffix in WORKBOOKS:
+            records = workbook_records(path, facts, named)
+        elif suffix in DELIMITED:
+            records = delimited_records(_text(path), path, facts, named, suffix == ".tsv")
+        else:
+            records = _json(_text(path), path, facts)
+        yield from checked_rows(records, str(path), facts)
     except (zlib.error, gzip.BadGzipFile, EOFError) as error:
-        where = f"after {place}" if place else "from line 1"
-        raise InputError(
-            f"cannot read {path} {where}: its gzip compression is damaged or cut short ({error})"
-        ) from error
-    except (OSError, pa.ArrowException, RecursionError) as error:
-        raise InputError(f"cannot read {path}{f' after {place}' if place else ''}: {error}") from error
+        raise InputError(f"cannot read {path}: its gzip compression is damaged or cut short ({error})") from error
+    except (OSError, pa.ArrowException, CalamineError, RecursionError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
 
 
-def checked_row(cells: Any, origin: str, facts: FileFacts) -> Row | None:
-    if not isinstance(cells, dict):
-        raise InputError(f"{origin}: expected a record with named fields, not {type(cells).__name__}")
-    try:
-        if _characters(cells) > MAX_ROW_CHARACTERS:
-            raise _too_long(origin)
-    except RowError as error:
-        raise InputError(f"{origin}: {error}") from error
-    if len(row := Row(cells, origin, facts)) < len(cells):
-        raise InputError(f"{origin}: two columns differ only in case or spacing")
-    return None if all(map(is_blank, cells.values())) else row
-
-
-def _too_long(origin: str) -> InputError:
-    return InputError(f"{origin}: a row may hold at most {MAX_ROW_CHARACTERS:,} characters")
+def checked_rows(records: Records, source: str, facts: FileFacts) -> Iterator[Row]:
+    """Rows with nothing in them are passed over."""
+    for place, cells in records:
+        try:
+            if not isinstance(cells, dict):
+                raise RowError(f"expected a record with named fields, not {type(cells).__name__}")
+            if _characters(cells) > MAX_ROW_CHARACTERS:
+                raise RowError(f"a row may hold at most {MAX_ROW_CHARACTERS:,} characters")
+            if len(row := Row(cells, f"{source}, {place}", facts)) < len(cells):
+                raise RowError("two columns differ only in case or spacing")
+        except RowError as error:
+            raise InputError(f"{source}, {place}: {error}") from error
+        if not all(map(is_blank, cells.values())):
+            yield row
 
 
 def _characters(value: Any) -> int:
@@ -75,49 +77,61 @@ def _characters(value: Any) -> int:
     return sum(map(_characters, value)) if isinstance(value, list) else 1
 
 
-def _records(path: Path, facts: FileFacts) -> Iterator[tuple[str, Any]]:
-    suffix = suffix_of(path)
-    if suffix == ".parquet":
-        records = chain.from_iterable(batch.to_pylist() for batch in pq.ParquetFile(path).iter_batches(256))
-        yield from ((f"row {number}", record) for number, record in enumerate(records, 1))
-        return
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-        if suffix in (".csv", ".tsv"):
-            yield from records_in(_lines(file, path), path, facts, MAX_ROW_CHARACTERS)
-        elif suffix == ".json":
-            yield from _document(file.read(), path, facts)
-        else:
-            for number, line in enumerate(_lines(file, path), 1):
-                if line.strip():
-                    yield f"line {number}", _parse(line, path, number)
+def _columnar(table: pa.Table) -> Records:
+    features: Mapping[str, Any] = {}
+    if b"huggingface" in (table.schema.metadata or {}):
+        from datasets import Features
+
+        features = Features.from_arrow_schema(table.schema)
+    return with_class_names(chain.from_iterable(batch.to_pylist() for batch in table.to_batches(256)), features)
 
 
-def _lines(file: IO[Any], path: Path) -> Iterator[str]:
-    limit = 6 * MAX_ROW_CHARACTERS  # JSON can spend six characters on one
-    for number, line in enumerate(iter(partial(file.readline, limit), ""), 1):
-        if len(line) == limit:
-            raise _too_long(f"{path}, line {number}")
-        yield line
+def with_class_names(records: Iterable[dict[str, Any]], features: Mapping[str, Any]) -> Records:
+    """Hugging Face's datasets store a class as its number, and a missing one as -1."""
+
+    def name_of(value: Any, names: list[str]) -> Any:
+        if isinstance(value, list):
+            return [name_of(number, names) for number in value]
+        return None if value is None or value < 0 else names[value]
+
+    members = {column: getattr(feature, "feature", feature) for column, feature in features.items()}
+    classes = {column: feature.names for column, feature in members.items() if hasattr(feature, "int2str")}
+    for number, record in enumerate(records, 1):
+        yield f"row {number}", record | {column: name_of(record[column], names) for column, names in classes.items()}
 
 
-def _parse(text: str, path: Path, line: int = 1) -> Any:
-    try:
-        return json.loads(text.rstrip())
-    except json.JSONDecodeError as error:
-        hint = " (a file with one record a line must end in .jsonl)" if error.msg == "Extra data" else ""
-        raise InputError(f"{path}, line {line + error.lineno - 1}: not JSON: {error.msg}{hint}") from error
-    except ValueError as error:  # Python's limit on an integer's digits
-        number = re.search(rf"(?<!\d)\d{{{sys.get_int_max_str_digits() + 1},}}", text)
-        line += text.count("\n", 0, number.start() if number else 0)
-        raise InputError(f"{path}, line {line}: a number has too many digits to read; put it in quotes") from error
+def _text(path: Path) -> str:
+    content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    decoded = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False).best()
+    if decoded is None:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
+    return str(decoded)
 
 
-def _document(text: str, path: Path, facts: FileFacts) -> Iterator[tuple[str, Any]]:
-    """A list of records, bare or as the only list in an object."""
-    records = _parse(text, path)
-    if isinstance(records, dict) and len(lists := [x for x in records.values() if isinstance(x, list)]) == 1:
-        facts.unnamed |= {f"{name} (outside the rows)" for name, x in records.items() if x is not lists[0]}
-        records = lists[0]
-    if not isinstance(records, list):
-        raise InputError(f"{path}: expected a list of records")
-    return ((f"record {number}", record) for number, record in enumerate(records, 1))
+def _json(text: str, path: Path, facts: FileFacts) -> Records:
+    """A record on each line, or lists of them. A `.json` file may be an object whose only list holds them."""
+    values = list(_json_values(text, path))
+    if len(values) == 1 and isinstance(outer := values[0][1], dict) and suffix_of(path) == ".json":
+        lists = [name for name, value in outer.items() if isinstance(value, list)]
+        if len(lists) != 1:
+            raise InputError(f"{path}: expected a list of records")
+        facts.unnamed |= {f"{name} (outside the rows)" for name in outer if name != lists[0]}
+        values = [(1, outer[lists[0]])]
+    for line, value in values:
+        for number, record in enumerate(value if isinstance(value, list) else [value], 1):
+            yield f"record {number}" if len(values) == 1 and record is not value else f"line {line}", record
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each with the line that it starts on."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while opening := re.compile(r"[^\s\ufeff]").search(text, end):
+        line, start = line + text.count("\n", start, opening.start()), opening.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            place = error.lineno if text[start] == "[" or suffix_of(path) == ".json" else line
+            raise InputError(f"{path}, line {place}: not JSON: {error.msg}") from error
+        except ValueError as error:  # Python's limit on an integer's digits
+            raise InputError(f"{path}, from line {line}: a number has too many digits; put it in quotes") from error
+        yield line, value

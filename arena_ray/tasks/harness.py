@@ -94,10 +94,10 @@ class HarnessTask:
 
 def _in_proportion(questions: Sequence[Example]) -> list[Example]:
     """Every first part holds each group's share, so that a race's rounds and both halves measure the same thing."""
-    sizes, seen, places = Counter(question.group for question in questions), Counter[str](), []
+    sizes, seen, places = Counter(question.stratum for question in questions), Counter[str](), []
     for question in questions:
-        places.append((seen[question.group] + 0.5) / sizes[question.group])
-        seen[question.group] += 1
+        places.append((seen[question.stratum] + 0.5) / sizes[question.stratum])
+        seen[question.stratum] += 1
     return [questions[number] for number in sorted(range(len(questions)), key=places.__getitem__)]
 
 

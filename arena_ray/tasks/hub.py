@@ -8,7 +8,7 @@ from pathlib import Path
 
 from arena_ray.errors import InputError
 from arena_ray.models.hub_errors import explained
-from arena_ray.tasks.files import checked_row, read_rows
+from arena_ray.tasks.files import checked_rows, read_rows, with_class_names
 from arena_ray.tasks.row import FileFacts, Row
 
 
@@ -48,9 +48,8 @@ class Hub:
         commit = next(iter(re.findall(r"/([0-9a-f]{40})/", cached)), None)
         if records is None:
             return read_rows(path), commit
-        facts = FileFacts(pads_records=True)
-        rows = (checked_row(cells, f"{self.repository}, row {n}", facts) for n, cells in enumerate(records, 1))
-        return (row for row in rows if row is not None), commit
+        named = with_class_names(records, getattr(records, "features", {}))
+        return checked_rows(named, self.repository, FileFacts(pads_records=True)), commit
 
 
 HubReader = Callable[[Hub], Iterable[Row]]

@@ -1,13 +1,14 @@
-"""Training rows that also occur in a benchmark."""
+"""Texts that ask one of some questions."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
-from arena_ray.tasks.task import Benchmark, TrainingSet
+from ahocorasick_rs import AhoCorasick, Implementation
 
-WINDOW = 8
+TELLING_LENGTH = 8
+"""In words. A shorter question can lie in any text by chance."""
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+_OPERATOR = re.compile(r"[-+*/^<>\u00d7\u00f7](?= ?\d)")
 
 
 def words_of(text: str) -> tuple[str, ...]:
@@ -15,28 +16,13 @@ def words_of(text: str) -> tuple[str, ...]:
     return tuple(_WORD.findall(text.casefold())) or (text,)
 
 
-def occurrences(questions: Iterable[str], texts: Sequence[str]) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """The place of each text that is one of the questions, or holds one of eight words or more, with that question.
-
-    A paraphrase is not found.
-    """
-    lengths: dict[tuple[str, ...], set[int]] = defaultdict(set)
-    for words in (known := set(map(words_of, questions))):
-        lengths[words[:WINDOW]].add(len(words))
-    for place, words in enumerate(map(words_of, texts)):
-        for start in range(max(1, len(words) - WINDOW + 1)):
-            parts = (words[start : start + length] for length in lengths.get(words[start : start + WINDOW], ()))
-            yield from ((place, part) for part in parts if part in known)
+def _spaced(text: str) -> str:
+    """3 + 4 is not 3 - 4."""
+    return f" {' '.join(words_of(_OPERATOR.sub(lambda sign: f' sign{ord(sign[0])} ', text)))} "
 
 
-def overlap(data: TrainingSet, benchmarks: Iterable[Benchmark]) -> dict[str, list[str]]:
-    """By benchmark, where the rows are that ask one of its questions."""
-    names = defaultdict(set)
-    asked = [(benchmark.name, question.question) for benchmark in benchmarks for question in benchmark.questions]
-    for name, question in asked:
-        names[words_of(question)].add(name)
-    found: dict[str, dict[int, str]] = defaultdict(dict)
-    for place, words in occurrences((question for _, question in asked), [row.question for row in data.rows]):
-        for name in names[words]:
-            found[name][place] = data.rows[place].origin
-    return {name: list(rows.values()) for name, rows in found.items()}
+def asking(questions: Iterable[str], texts: Iterable[str]) -> set[int]:
+    """The places of the texts that are one of the questions, or hold a long one. A paraphrase is not found."""
+    patterns = {x if x.count(" ") > TELLING_LENGTH else f"^{x}$" for x in map(_spaced, questions)}
+    finder = AhoCorasick(patterns, implementation=Implementation.NoncontiguousNFA)  # a DFA can take quadratic time
+    return {place for place, text in enumerate(texts) if finder.find_matches_as_indexes(f"^{_spaced(text)}$")}

@@ -1,17 +1,24 @@
-"""One record of a data file. Its columns answer to any letter case, and it knows which of them were read."""
+"""One record of a data file. Its columns answer to any letter case."""
 
 import ast
 import json
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+MANY_ROWS = 20_000
 
 
 class RowError(Exception):
@@ -21,7 +28,18 @@ class RowError(Exception):
 class BlankError(RowError):
     """A cell that the task needs is empty, so the row is dropped and counted."""
 
+    cause = "with an empty cell"
 
+
+class RejectedError(BlankError):
+    cause = "marked as not to be learnt"
+
+
+def with_progress(rows: Sequence[T], words: str) -> Iterator[T]:
+    return iter(tqdm(rows, words, leave=False, mininterval=1, unit=" rows", disable=len(rows) < MANY_ROWS))
+
+
+@lru_cache(4096)
 def fold(column: str) -> str:
     return "_".join(unicodedata.normalize("NFC", column).casefold().split())
 
@@ -62,16 +80,16 @@ def as_structure(value: Any) -> Any:
     """A list or mapping that a CSV cell holds as JSON or as pandas prints it. Anything else comes back as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            failures = suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError)
+            with failures, warnings.catch_warnings(action="ignore"):
                 return parse(value.strip())
     return value
 
 
 @dataclass
 class FileFacts:
-    """What the rows of one file share. It is complete once they have all been read."""
+    """What the rows of one file share."""
 
-    columns: set[str] = field(default_factory=set)
     unnamed: set[str] = field(default_factory=set)
     """What it holds outside the rows' columns, such as cells under an empty header."""
     decimal_comma: bool = False
@@ -85,31 +103,17 @@ class Row(Mapping[str, Any]):
         # Of `question` and `Question` in one row, the second keeps its spelling.
         self._cells = {name if fold(name) in cells else fold(name): value for name, value in cells.items()}
         self.origin, self.file = origin, file or FileFacts()
-        self.file.columns.update(self._cells)
-        self.read: set[str] = set()
-        """The file's columns that have been asked for."""
-        self.passed_over: set[str] = set()
-        """Fields within those that their reader had no use for."""
-        self._original, self._sources = self._cells, dict[str, Collection[str]]()
-
-    def _find(self, column: str) -> tuple[str, Any]:
-        """A dot reaches into a nested record, as in `extra_info.answer`."""
-        if (name := column if column in self._cells else fold(column)) in self._cells:
-            return name, self._cells[name]
-        outer, _, inner = name.partition(".")
-        if inner and isinstance(nested := as_structure(self._cells.get(outer)), Mapping):
-            return name, Row(nested)[inner]
-        raise KeyError(column)
 
     def __getitem__(self, column: str) -> Any:
-        name, value = self._find(column)
-        self.read.update(self.sources(name))
-        return value
-
-    def __contains__(self, column: object) -> bool:
-        with suppress(KeyError):
-            return bool(self._find(str(column)))
-        return False
+        """A dot reaches into a nested record, as in `extra_info.answer`, or into each of a list of them."""
+        if (name := column if column in self._cells else fold(column)) in self._cells:
+            return self._cells[name]
+        outer, _, inner = name.partition(".")
+        if inner and isinstance(nested := as_structure(self._cells.get(outer)), Mapping):
+            return Row(nested)[inner]
+        if inner and isinstance(nested, list) and all(isinstance(record, Mapping) for record in nested):
+            return [Row(record)[inner] for record in nested]
+        raise KeyError(column)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._cells)
@@ -117,44 +121,17 @@ class Row(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._cells)
 
-    def peek(self, *columns: str) -> Any:
-        """The first of these columns that the row has, without counting it as read; else None."""
-        return next((self._find(column)[1] for column in columns if column in self), None)
+    def any_of(self, *columns: str) -> Any:
+        """The value of the first of these columns that the row has, or None."""
+        return next((self[column] for column in columns if column in self), None)
 
     def first(self, *columns: str) -> Any:
-        """The value of the first of these columns that the row has. One that only other rows have is empty."""
-        for column in columns:
-            if column in self:
-                return self[column]
-        if any(
-            column in self.file.columns or column.partition(".")[0] in self.file.columns - set(self)
-            for column in columns
-        ):
-            return None
-        raise RowError(f"it has no column {' or '.join(map(repr, columns[:3]))}, only {', '.join(self)}")
+        """The same, where it must have one."""
+        if not any(column in self for column in columns):
+            raise RowError(f"it has no column {' or '.join(map(repr, columns[:3]))}, only {', '.join(self)}")
+        return self.any_of(*columns)
 
-    def sources(self, column: str) -> Collection[str]:
-        """The file's columns that one of its own stands for."""
-        return self._sources.get(column, (column,))
-
-    def with_cell(self, column: str, value: Any, made_from: Collection[str], without: Collection[str] = ()) -> "Row":
-        """A view with one more cell. Reading that counts as reading the file's columns that it was `made_from`."""
-        view = Row({}, self.origin, self.file)
-        view._cells = {name: cell for name, cell in self._cells.items() if name not in without} | {column: value}
-        view._original, view._sources = self._original, self._sources | {column: made_from}
-        view.read, view.passed_over = self.read, self.passed_over
-        return view
-
-    def unused(self) -> list[str]:
-        return [*_unread(self._original, "", self.read), *self.passed_over]
-
-
-def _unread(cells: Mapping[str, Any], prefix: str, read: Collection[str]) -> Iterator[str]:
-    for name, value in cells.items():
-        path = prefix + (fold(name) if prefix else name)
-        if path in read or is_blank(value):
-            continue
-        if any(other.startswith(f"{path}.") for other in read) and isinstance(inner := as_structure(value), Mapping):
-            yield from _unread(inner, f"{path}.", read)
-        else:
-            yield path
+    def with_cells(self, cells: Mapping[str, Any], without: Collection[str] = ()) -> "Row":
+        changed = Row({}, self.origin, self.file)
+        changed._cells = {name: cell for name, cell in self._cells.items() if name not in without} | dict(cells)
+        return changed

@@ -1,10 +1,13 @@
 """Where a task's rows come from: the catalog, a file or the Hub."""
 
+import glob
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NoReturn
 
 from arena_ray.errors import InputError, unknown
 from arena_ray.models.source import require_pinned
@@ -16,6 +19,9 @@ from arena_ray.tasks.row import Row
 from arena_ray.tasks.task import DataSettings, TaskSettings
 
 _OF_THE_HUB = ("config", "split", "file", "revision")
+_HUB_ID = r"\w[\w.-]*/[\w.-]+"
+_NO_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_SPLIT = r"(?<![a-z])(train|test|validation|val|dev)(?![a-z])"
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,31 @@ class Locations:
     def find(self, path: str) -> Path | None:
         folders = (*self.folders, Path.cwd(), *filter(None, [self.data_dir]))
         return next((found for folder in folders if (found := folder / Path(path).expanduser()).exists()), None)
+
+    def shards(self, path: str) -> list[Path]:
+        """The file itself, or the data files of a folder or of a pattern."""
+        if (found := self.find(path)) and not found.is_dir():
+            return [found]
+        folders = [found] if found else [*self.folders, Path.cwd(), *filter(None, [self.data_dir])]
+        for folder in folders:
+            names = sorted(glob.glob("**" if found else os.path.expanduser(path), root_dir=folder, recursive=True))
+            names = [name for name in names if suffix_of(Path(name)) in SUFFIXES and Path(name).name not in _NO_DATA]
+            splits = {split for name in names for split in re.findall(_SPLIT, "/".join(Path(name).parts[-2:]))}
+            if len(splits) > 1:
+                raise InputError(f"{path} holds the splits {', '.join(sorted(splits))}: name the files of one")
+            if names:
+                return [folder / name for name in names]
+        return []
+
+
+def _is_local(path: str, locations: Locations) -> bool:
+    return suffix_of(Path(path)) in SUFFIXES or locations.find(path) is not None
+
+
+def _missing(path: str, kind: str) -> NoReturn:
+    if nearby := [file.name for file in Path(path).parent.glob("*") if suffix_of(file) in SUFFIXES]:
+        raise unknown(f"{kind} file", path, nearby)
+    raise InputError(f"{kind} file '{path}' does not exist, or holds no data file")
 
 
 class RowSource:
@@ -46,18 +77,15 @@ class RowSource:
                 raise unknown(kind, settings.name, catalog)
             self.entry = catalog[settings.name]
             self._copy = None if self.entry.synthetic else f"{settings.name}.{'train' if training else 'test'}"
-        elif found := locations.find(path):
-            self.entry = Entry(lambda read: read_rows(found), None)
-        elif suffix_of(Path(path)) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
+        elif isinstance(path, str) and re.fullmatch(_HUB_ID, path) and not _is_local(path, locations):
             split = settings.split or ("train" if training else "test")
             hub = Hub(path, split, settings.config, settings.file, revision=settings.revision)
             self.entry, self._copy = Entry(hub.rows, None), f"{path}.{key_of(vars(hub))[:8]}"
             return
         else:
-            nearby = [file.name for file in Path(path).parent.glob("*") if suffix_of(file) in SUFFIXES]
-            raise (
-                unknown(f"{kind} file", path, nearby) if nearby else InputError(f"{kind} file '{path}' does not exist")
-            )
+            files = [file for one in settings.paths for file in locations.shards(one) or _missing(one, kind)]
+            named = list(settings.columns.values())
+            self.entry = Entry(lambda read: (row for file in files for row in read_rows(file, named)), None)
         for key in (key for key in _OF_THE_HUB if getattr(settings, key) is not None):
             raise InputError(
                 f"{path or settings.name}: `{key}` is only for a Hub id, and would be ignored; "

@@ -1,17 +1,19 @@
 """What a sweep file says of a task, and what a loaded task is."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from arena_ray.errors import InputError
 from arena_ray.models.message import Message, as_data
 from arena_ray.models.questions import Question, question_of
 from arena_ray.settings import Settings
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.overlap import asking
 
 VALIDATION_ROWS = 256
 
@@ -19,8 +21,8 @@ VALIDATION_ROWS = 256
 class TaskSettings(Settings):
     name: str | None = None
     """A shipped task. With `path`, it is only a label."""
-    path: str | None = None
-    """A `.parquet`, `.jsonl`, `.json`, `.csv` or `.tsv` file, or a Hub id. Text files may be gzipped."""
+    path: str | tuple[str, ...] | None = None
+    """A Parquet, JSON, CSV or Excel file, or a Hub id. A folder, a pattern or a list names the shards of one table."""
     config: str | None = None
     """For a Hub id: the dataset's configuration."""
     split: str | None = None
@@ -29,14 +31,23 @@ class TaskSettings(Settings):
     """For a Hub id: one file of the repository."""
     revision: str | None = None
     """For a Hub id: a commit or a tag."""
-    columns: dict[Literal["prompt", "response", "answer", "messages", "options"], str] = {}  # noqa: RUF012
-    """Which column is the `prompt`, `response`, `answer`, `messages` or `options`. A dot reaches into a record."""
+    columns: dict[Literal["prompt", "response", "answer", "messages", "options", "keep"], str] = {}  # noqa: RUF012
+    """Which column is the `prompt`, `response`, `answer`, `messages` or `options`, or says whether to `keep` a row's
+    reply. A dot reaches into a record."""
+    ignore: tuple[str, ...] = ()
+    """Columns that mean nothing here, whatever their names."""
+    group_by: str | None = None
+    """A column whose value the rows that belong together share, such as a customer's or a document's id."""
     prompt: str | None = None
     """A template for the user's turn. `{column}` takes a cell, and `{prompt}` the row's own question."""
     grader: str | None = None
     """A grader's name or `module:function`. By default it is chosen from the answers."""
     limit: PositiveInt | None = None
     """Take a sample of so many rows. The sample depends only on their content."""
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path or ()
 
     @model_validator(mode="after")
     def _is_somewhere(self) -> Self:
@@ -81,6 +92,12 @@ class BenchmarkSettings(TaskSettings):
         return self
 
 
+def selection_half(questions: int, groups: Sequence[int] | None) -> int:
+    """So many of the first questions choose between points. The halves part at the nearest end of a group."""
+    half = (questions + 1) // 2
+    return min(set(groups or ()) - {0} or {half}, key=lambda start: abs(start - half))
+
+
 @dataclass(frozen=True)
 class Caps:
     """What a sweep allows a benchmark whose own settings are silent."""
@@ -104,8 +121,18 @@ class Example:
     question: str
     """Without the words that the task's prompt adds."""
     origin: str
+    stratum: str = ""
+    """A benchmark's score is the mean over its strata, such as BBH's tasks."""
     group: str = ""
-    """A benchmark's score is the mean over its groups."""
+    """The key that it shares with the rows that it is not independent of, if there are any."""
+    answer: str = ""
+    """For a user's file: its own answer, as a reply."""
+    taught: str = ""
+    """The reply that training teaches for such a row."""
+
+    @property
+    def calls_tools(self) -> bool:
+        return self.gold.keys() == {"calls"} and bool(self.gold["calls"])
 
 
 @dataclass(frozen=True)
@@ -113,14 +140,25 @@ class TrainingSet:
     name: str
     rows: tuple[Example, ...]
     grader: Grader | None
-    dropped: int
+    dropped: tuple[tuple[str, str], ...]
+    """For each row that was left out: why, in words that follow a count, and where it is."""
     unused: tuple[str, ...] = ()
     """The file's fields that have no part in it."""
     validation: tuple[Example, ...] = ()
     """The rows that were held out."""
-    odd: tuple[str, ...] = ()
-    """Of the dropped rows whose answer its grader cannot read: where each is, and why."""
+    is_users: bool = False
     revisions: Mapping[str, str] = field(default_factory=dict)
+
+    def apart_from(self, questions: Iterable[str]) -> "TrainingSet":
+        asked = asking(questions, (row.question for row in self.rows))
+        dropped = tuple(("that ask a scored question", self.rows[place].origin) for place in sorted(asked))
+        if 2 * len(asked) > len(self.rows):
+            raise InputError(
+                f"{len(asked):,} of the {len(self.rows):,} training rows ask a question that is scored, such as "
+                f"{dropped[0][1]}: score other rows, or leave out `target` to have some held out"
+            )
+        kept = tuple(row for place, row in enumerate(self.rows) if place not in asked)
+        return replace(self, rows=kept, dropped=self.dropped + dropped)
 
     def held_out(self) -> "TrainingSet":
         return replace(self, rows=self.validation[:VALIDATION_ROWS], validation=())
@@ -159,6 +197,13 @@ class Benchmark:
 
     def posed(self, example: Example) -> Question:
         return question_of(example.messages, self.grader.is_likelihood, self.bare_for_base)
+
+    @property
+    def groups(self) -> list[int] | None:
+        """For each question, the place of its group's first. None if all are independent."""
+        firsts: dict[str, int] = {}
+        places = [firsts.setdefault(x.group, place) if x.group else place for place, x in enumerate(self.questions)]
+        return places if len(set(places)) < len(places) else None
 
     @property
     def size_warning(self) -> str | None:

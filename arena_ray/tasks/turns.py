@@ -6,7 +6,7 @@ from typing import Any
 
 from arena_ray.models.message import Message
 from arena_ray.tasks.names import REASONING
-from arena_ray.tasks.row import BlankError, Row, RowError, as_structure, as_text, is_blank
+from arena_ray.tasks.row import BlankError, Row, RowError, as_structure, as_text, fold, is_blank
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -19,33 +19,46 @@ ARGUMENTS = ("arguments", "parameters", "args", "input")
 LOSS_FLAGS = ("weight", "loss", "train")
 
 
-def read_turns(turns: Any, row: Row, column: str, indented: bool) -> list[Message]:
-    """The fields of a turn that it has no use for are noted on the row, under `column`."""
+def are_turns(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping) and "role" in value[0]
+
+
+def unused_fields(turn: Mapping[str, Any]) -> set[str]:
+    used = {"role", "from", "content", "value", "tool_calls", "function_call", "tool_call_id", *REASONING, *LOSS_FLAGS}
+    used |= {"name"} if ROLES.get(str(turn.get("role", turn.get("from")))) == "tool" else set()
+    return {fold(name) for name, value in turn.items() if not is_blank(value)} - used
+
+
+def read_history(history: Any, padded: bool, indented: bool) -> list[Message]:
+    """Earlier turns, or as in Alpaca's files, earlier pairs of a prompt and its reply."""
+    if is_blank(history := as_structure(history)) or history == []:
+        return []
+    if isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        history = [{"role": x, "content": y} for pair in history for x, y in zip(("user", "gpt"), pair, strict=True)]
+    return read_turns(history, padded, indented)
+
+
+def read_turns(turns: Any, padded: bool, indented: bool) -> list[Message]:
     if is_blank(turns) or turns == []:
         raise BlankError("its conversation is empty")
     if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
         raise RowError("its conversation is not a list of turns")
-    messages: list[Message] = []
-    for turn in map(Row, turns):
-        messages += filter(None, [_message(turn, row.file.pads_records, indented)])
-        row.passed_over.update(f"{column}.{field}" for field in turn.unused())
-    if not messages:
+    if not (messages := [message for turn in turns if (message := _message(Row(turn), padded, indented))]):
         raise RowError("its conversation has no turns")
     return messages
 
 
-def read_tools(row: Row) -> list[dict[str, Any]]:
+def read_tools(offered: Any, padded: bool) -> list[dict[str, Any]]:
     """The functions that a row offers, in the form that templates take."""
-    if (column := next((column for column in ("tools", "functions") if _are_records(row.peek(column))), None)) is None:
+    if not are_records(offered):
         return []
-    tools = [_without_nulls(x) if row.file.pads_records else x for x in map(as_structure, as_structure(row[column]))]
+    tools = [_without_nulls(tool) if padded else tool for tool in map(as_structure, as_structure(offered))]
     if not all(isinstance(tool, Mapping) and _function(tool).get("name") for tool in tools):
         raise RowError("one of its tools is not a record with a name")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
-def _are_records(value: Any) -> bool:
-    """Or else a column of that name is about something else, and is named as unused."""
+def are_records(value: Any) -> bool:
     return isinstance(items := as_structure(value), list) and any(isinstance(as_structure(x), Mapping) for x in items)
 
 
@@ -99,8 +112,8 @@ def _message(turn: Row, padded: bool, indented: bool) -> Message | None:
 
 
 def reasoning_in(record: Row) -> str | None:
-    column = next((column for column in REASONING if isinstance(record.peek(column), str)), None)
-    return None if column is None or is_blank(record[column]) else as_text(record[column], "reasoning")
+    text = next((text for text in map(record.get, REASONING) if isinstance(text, str)), None)
+    return None if is_blank(text) else as_text(text, "reasoning")
 
 
 def _joined(content: Any) -> Any:
@@ -131,7 +144,7 @@ def _result(content: Any) -> str:
 
 
 def _is_supervised(turn: Row) -> bool:
-    flags = {name: turn[name] for name in LOSS_FLAGS if not is_blank(turn.peek(name))}
+    flags = {name: turn[name] for name in LOSS_FLAGS if not is_blank(turn.get(name))}
     for name, flag in flags.items():
         if flag not in (0, 1):
             raise RowError(f"a turn's {name} is {flag!r}, and can only be 0 or 1, or false or true")

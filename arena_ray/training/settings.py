@@ -134,7 +134,8 @@ class Sft(Train):
 
     epochs: PositiveInt | None = 4
     max_length: PositiveInt = 8192
-    """Rows of more tokens are dropped and counted. They are never cut."""
+    """Rows of more tokens are dropped and counted, and never cut. For a file of yours it is by default the model's
+    context, and a sweep stops if over a tenth of the rows would go."""
     anchor: Anchor | None = None
     """A second loss against forgetting: `none`, `kl`, `replay`, or a mapping."""
     quantize: Literal["none", "nf4"] = "none"

@@ -13,6 +13,7 @@ from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import TIME_LIMIT
 from arena_ray.tasks.graders.batch import answer_in, grade_all
 from arena_ray.tasks.task import Benchmark
+from arena_ray.work.grade import has_changed_files
 from arena_ray.work.shard import Shard, StoredQuestion
 from arena_ray.work.work import Work
 
@@ -63,7 +64,7 @@ class ConstantGrading(Work[GradingPool]):
         """All can share their grading processes."""
 
     def is_done(self, store: Store) -> bool:
-        return store.has_table(self.name)
+        return (table := store.read_table(self.name)) is not None and not has_changed_files(table)
 
     def tools(self, store: Store) -> GradingPool:
         return GradingPool(1, TIME_LIMIT)
@@ -71,7 +72,8 @@ class ConstantGrading(Work[GradingPool]):
     def run(self, store: Store, tools: GradingPool) -> None:
         questions = self.shard.questions(store)
         graded = grade_all(tools, self.shard.grader, list(map(self._response, questions)), [x.gold for x in questions])
-        store.write_table(self.name, pa.table({"score": [verdict.score for verdict, _ in graded]}))
+        rows = [{"score": verdict.score, "grader_files": json.dumps(verdict.files)} for verdict, _ in graded]
+        store.write_table(self.name, pa.Table.from_pylist(rows), replace=True)
 
     def _response(self, stored: StoredQuestion) -> str:
         if not isinstance(question := self.shard.posed(stored), Continuations):

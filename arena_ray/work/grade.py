@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from actors.grading import GradingPool
+from arena_ray import plugins
 from arena_ray.errors import ArenaError
 from arena_ray.store import older
 from arena_ray.store.files import Store
@@ -25,6 +26,7 @@ _ADDED = {
     "extras": pa.string(),
     "error": pa.string(),
     "label": pa.string(),
+    "grader_files": pa.string(),  # JSON of the data files that a user's grader read, with their digests
     "other_score": pa.float64(),  # by the other protocol's rule, where it has one
 }
 SCHEMA = pa.schema([*generate.SCHEMA, *_ADDED.items()])
@@ -59,7 +61,7 @@ class Grading(Work[GradingPool]):
 
     def is_done(self, store: Store) -> bool:
         table = store.read_table(self.name, digest=self.model.digest(store))
-        return table is not None and not _to_grade_again(table)
+        return table is not None and not self._to_grade_again(table)
 
     def tools(self, store: Store) -> GradingPool:
         return GradingPool(1, TIME_LIMIT)
@@ -73,7 +75,7 @@ class Grading(Work[GradingPool]):
         rows, questions = replies.to_pylist(), self.shard.questions(store)
         if not all(math.isfinite(row["mean_logprob"]) for row in rows):
             raise ArenaError("the model's log-probabilities are not finite")
-        ungraded = rows if earlier is None else [rows[place] for place in _to_grade_again(earlier)]
+        ungraded = rows if earlier is None else [rows[place] for place in self._to_grade_again(earlier)]
         golds = [questions[row["question"]].gold for row in ungraded]
         responses = [row["response"] for row in ungraded]
         if (grader := self.shard.grader).is_likelihood:
@@ -83,13 +85,19 @@ class Grading(Work[GradingPool]):
         for row, gold, (verdict, error) in zip(ungraded, golds, graded, strict=True):
             row.update(gold=json.dumps(gold, ensure_ascii=False), extras=json.dumps(verdict.extras))
             row.update(score=verdict.score, answered=verdict.answered, error=error, label=verdict.label)
+            row["grader_files"] = json.dumps(verdict.files)
         if other := grader.counterpart():
             for row, (verdict, error) in zip(ungraded, grade_all(tools, other, responses, golds), strict=True):
                 row["other_score"] = None if error else verdict.score
         store.write_table(self.name, pa.Table.from_pylist(rows, SCHEMA), replace=earlier is not None, digest=digest)
 
+    def _to_grade_again(self, table: pa.Table) -> list[int]:
+        """The replies that the grader failed on, or all if a file that it read has changed."""
+        is_users = ":" in self.shard.grader.name
+        is_stale = older.are_stale_verdicts(table.column_names, is_users) or (is_users and has_changed_files(table))
+        return [place for place, error in enumerate(table["error"].to_pylist()) if error or is_stale]
 
-def _to_grade_again(table: pa.Table) -> list[int]:
-    """The replies that the grader failed on."""
-    is_stale = older.are_stale_verdicts(table.column_names)
-    return [place for place, error in enumerate(table["error"].to_pylist()) if error or is_stale]
+
+def has_changed_files(verdicts: pa.Table) -> bool:
+    read = {pair for text in verdicts["grader_files"].unique().to_pylist() for pair in json.loads(text).items()}
+    return any(plugins.digest_of(path) != digest for path, digest in read)

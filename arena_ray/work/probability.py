@@ -43,8 +43,10 @@ class AnswerProbability(ShardWork):
 
 
 def _replies(question: StoredQuestion, renderer: Renderer, context: int) -> list[Transcript]:
-    """None if they do not fit the context."""
-    gold, found = question.gold, []
+    """None if they do not fit the context, or if the right reply is a tool call."""
+    if "calls" in (gold := question.gold):
+        return []
+    found = []
     for text in [f"The answer is {letter}" for letter in gold["options"]] if "options" in gold else [gold["answer"]]:
         *_, whole = renderer.transcripts([*question.messages, Message("assistant", text)])
         start, end = whole.spans[-1][0], len(whole.tokens) - ("options" in gold)  # a letter need not end the reply

@@ -11,7 +11,7 @@ from arena_ray.models.chat import MARK, Renderer, Transcript
 from arena_ray.models.message import Message, as_data
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, seed_of
-from arena_ray.tasks.overlap import occurrences, words_of
+from arena_ray.tasks.overlap import asking, words_of
 from arena_ray.training.distillation_tables import as_table
 from arena_ray.work.cost import REPLY_SHARE, Cost
 from arena_ray.work.generate import EngineWork, Generator
@@ -103,7 +103,7 @@ class Teaching(EngineWork):
             seeds = [seed_of("prompt", attempt, number) for number in range(self.settings.count - len(found))]
             drawn = tools.engine.generate([Request(opening, length, renderer.stop, 1.0, seed) for seed in seeds])
             texts = [renderer.decode(completion.tokens).strip() for completion in drawn]
-            asked = {place for place, _ in occurrences((question.text for question in avoided), texts)}
+            asked = asking((question.text for question in avoided), texts)
             for place, (text, completion) in enumerate(zip(texts, drawn, strict=True)):
                 if text and place not in asked and MARK not in text and special.isdisjoint(completion.tokens):
                     found.setdefault(words_of(text), (text, completion.tokens))

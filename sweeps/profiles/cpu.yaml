@@ -4,7 +4,7 @@ domains:
   math: {data: word_problems, target: [word_problems]}
   medical: {data: clinical, target: [clinical]}
 general: [facts, instructions, puzzles]
-sft: {batch_size: 8, max_length: 1024, checkpoint_every: 25}
+sft: {batch_size: 8, checkpoint_every: 25}
 grpo: {batch_size: 4, mini_batch_size: 4, max_response_tokens: 512, checkpoint_every: 4}
 lessons: {count: 256, prompt_tokens: 20, reply_tokens: 28}
 engine: transformers
@@ -13,5 +13,5 @@ resources: {trials: 2, engines: 2}
 demo:
   limit: 48
   max_tokens: 256
-  sft: {steps: 16}
+  sft: {steps: 16, max_length: 1024}
   grpo: {steps: 16, max_response_tokens: 48}

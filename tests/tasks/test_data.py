@@ -4,6 +4,7 @@ from collections import Counter
 
 import datasets
 import huggingface_hub
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,7 +15,6 @@ from arena_ray.models.message import Message
 from arena_ray.tasks import bbh
 from arena_ray.tasks.catalog import BENCHMARKS, TRAINING_SETS
 from arena_ray.tasks.loading import Task
-from arena_ray.tasks.overlap import overlap
 from arena_ray.tasks.sources import Locations
 from arena_ray.tasks.task import BenchmarkSettings, Caps, DataSettings
 
@@ -34,14 +34,42 @@ SAVED = {
     "tabs.tsv": 'answer\tquestion\n3.5\t"Café, ou thé?\nDis-le"\n2\tDeux?',
     "windows.jsonl": '\ufeff{"Question": "Café, ou thé?\\nDis-le", "Answer": 3.5}\r\n\r\n{"question": "Deux?", "answer": 2.0}',
     "science.csv": 'question,answer\n"Café, ou thé?\nDis-le",3.50E+00\nDeux?,\uff12\n',
+    "title.csv": 'Quiz, March\n,\nquestion;answer;note;note\n"Café, ou thé?\nDis-le";3,5;x;y\nDeux?;2;;\n',
+    "array.jsonl": json.dumps(CLEAN, indent=1),
+    "lines.json": "\n".join(map(json.dumps, CLEAN)),
     "wrapped.json": json.dumps({"data": CLEAN[::-1]}, indent=1),
 }
 
 
-@pytest.mark.parametrize("name", [*SAVED, "table.parquet"])
+def write_workbook(path):
+    (book := openpyxl.Workbook()).active.append(["How to fill this in"])
+    sheet = book.create_sheet()
+    for cells in (["Quiz"], [], ["Question", "Answer"], *([row["question"], float(row["answer"])] for row in CLEAN)):
+        sheet.append(cells)
+    book.save(path)
+
+
+def write_shards(path):
+    path.mkdir()
+    tiny.write_rows(path / "part-0.jsonl", CLEAN[:1])
+    (path / "part-1.csv").write_text("prompt,answer\nDeux?,2\n")
+    (path / "README.md").write_text("Two shards")
+
+
+WRITTEN = {
+    **{name: lambda path: path.write_bytes(SAVED[path.name].encode()) for name in SAVED},
+    "windows-1252.csv": lambda path: path.write_bytes(SAVED["excel.csv"][1:].encode("cp1252")),
+    "utf-16.tsv": lambda path: path.write_bytes(SAVED["tabs.tsv"].encode("utf-16")),
+    "table.parquet": lambda path: pq.write_table(pa.Table.from_pylist(CLEAN), path),
+    "book.xlsx": write_workbook,
+    "shards": write_shards,
+    "saved": lambda path: datasets.Dataset.from_list(CLEAN).save_to_disk(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
-    path = tmp_path / name
-    path.write_bytes(SAVED[name].encode()) if name in SAVED else pq.write_table(pa.Table.from_pylist(CLEAN), path)
+    WRITTEN[name](path := tmp_path / name)
     found, clean = (benchmark(path=str(x)) for x in (path, tiny.write_rows(tmp_path / "clean.jsonl", CLEAN)))
     assert [(x.messages, x.gold) for x in found.questions] == [(x.messages, x.gold) for x in clean.questions]
     assert (found.grader.name, found.dropped) == ("math", 0)
@@ -56,12 +84,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
         ("a.jsonl", b'{"question": "a", "options": ["x"], "answer": "Q"}', r"line 1: its answer 'Q' is not one"),
         ("a.jsonl", b'{"messages": [{"role": "critic", "content": "x"}]}', r"line 1: .*role 'critic'"),
         ("a.csv", b"question,answer\na,1\nb,1,200\n", r"line 3: 3 cells"),
-        ("a.csv", b"question;answer\na;1,234\n", r"line 2: 1,234 could have"),
+        ("a.csv", b"question;answer\na;1,234\n", r"line 2: 1,234 is ambiguous"),
         ("a.csv", b'question,answer\n"a,1\nb,2\n', r"a.csv, line 2: .*must end with one"),
-        ("a.csv", b"question,answer\ncaf\xe9,1\n", r"a.csv is not UTF-8"),
         ("a.csv", b"question,answer\n", r"has no rows"),
         ("a.parquet", b"PAR1", r"cannot read .*a.parquet"),
-        ("a.xlsx", b"PK", r"must end in"),
+        ("a.xlsx", b"PK", r"cannot read .*a.xlsx"),
+        ("a.docx", b"PK", r"must end in"),
     ],
 )
 def test_a_bad_file_is_named_with_its_row_and_cause(tmp_path, name, content, message):
@@ -118,6 +146,11 @@ def test_empty_cells_drop_their_row_and_chats_without_answers_are_scored_by_like
     assert benchmark(path=tiny.write_rows(tmp_path / "b.jsonl", [{"messages": TURNS}])).grader.is_likelihood
 
 
+def overlap(data, benchmark):
+    """The lines of the training rows that are dropped."""
+    return [origin[-6:] for _, origin in data.apart_from(x.question for x in benchmark.questions).dropped]
+
+
 def test_overlap_is_found_through_case_and_added_words(tmp_path):
     asked = "How many legs do three spiders and two ants have?"
     test = benchmark(
@@ -127,8 +160,7 @@ def test_overlap_is_found_through_case_and_added_words(tmp_path):
         {"prompt": x, "response": "y"}
         for x in (f"Solve: {asked.upper()} Box it.", "two", "Two or three?", asked.replace("two", "six"))
     ]
-    found = overlap(training(path=tiny.write_rows(tmp_path / "t.jsonl", rows)), [test])
-    assert [origin[-6:] for origin in found["b"]] == ["line 1", "line 2"]
+    assert overlap(training(path=tiny.write_rows(tmp_path / "t.jsonl", rows)), test) == ["line 1", "line 2"]
 
 
 def test_a_question_of_several_columns_overlaps_only_as_a_whole(tmp_path):
@@ -136,17 +168,16 @@ def test_a_question_of_several_columns_overlaps_only_as_a_whole(tmp_path):
     template = "Solve this. {body} {question} Answer in \\boxed{}."
     test = benchmark(name="b", path=tiny.write_rows(tmp_path / "b.jsonl", [row]), prompt=template)
     rows = [{"prompt": f"{x} {row['question']}", "response": "y"} for x in ("Eve has 9 and eats 4.", row["body"])]
-    found = overlap(training(path=tiny.write_rows(tmp_path / "t.jsonl", rows)), [test])
-    assert [origin[-6:] for origin in found["b"]] == ["line 2"]
+    assert overlap(training(path=tiny.write_rows(tmp_path / "t.jsonl", rows)), test) == ["line 2"]
 
 
 def test_the_large_word_problems_are_apart_from_their_training_too():
-    assert not overlap(training(name="word_problems"), [benchmark(name="word_problems_large")])
+    assert not overlap(training(name="word_problems"), benchmark(name="word_problems_large"))
 
 
 @pytest.mark.parametrize("name", ["word_problems", "clinical"])
 def test_built_in_targets_are_right_and_apart_from_their_training(name):
-    assert not overlap(training(name=name), [benchmark(name=name)])
+    assert not overlap(training(name=name), benchmark(name=name))
     replies, graded = training(name=name), training(name=name, rewarded=True)
     assert all(
         graded.grader.score(a.messages[-1].content, b.gold)
@@ -192,10 +223,10 @@ def test_real_benchmarks_load_whole_from_a_data_folder(real_data, name):
 def test_bbh_has_its_authors_prompts_and_every_task_counts_the_same(real_data):
     found, totals = benchmark(real_data, name="bbh"), Counter()
     for question, weight in zip(found.questions, found.weights, strict=True):
-        totals[question.group] += weight
+        totals[question.stratum] += weight
     assert list(totals.values()) == pytest.approx([1] * 27)
     for question in found.questions[:27]:
-        shots = (real_data / f"general/bbh/cot-prompts/{question.group}.txt").read_text().split("-----\n", 1)[1]
+        shots = (real_data / f"general/bbh/cot-prompts/{question.stratum}.txt").read_text().split("-----\n", 1)[1]
         assert (
             question.messages[0].content.split()
             == f"{shots} Q: {question.question} A: Let's think step by step.".split()

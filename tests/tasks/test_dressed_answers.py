@@ -127,7 +127,8 @@ def test_short_answers(real_data):
 
 def label_gold(answer, labels):
     grader = Grader.named("label")
-    return grader.gold(grader.completed([Row({"answer": label}) for label in (answer, *labels)])[0])
+    rows = [Row({"answer": label}) for label in (answer, *labels)]
+    return grader.gold(rows[0].with_cells(grader.of_the_file(rows)))
 
 
 def test_banking77s_labels(real_data):
@@ -156,6 +157,26 @@ def test_banking77s_labels(real_data):
         (["C++", "C", "C#"], ["c++", "It is C++."], ["C", "C#", "C and C++"]),
         (["non-toxic", "toxic"], ["Non toxic", "non_toxic"], ["toxic"]),
         (["正面", "负面"], ["这是正面的"], ["负面", "不正面"]),
+        (
+            ["exchange_rate", "card_arrival"],
+            ["This is about exchange rate.", "I'd file it under `exchange_rate` for now", "Intent: Exchange rate"],
+            [
+                "I'm sorry, I don't have access to the current exchange rate.",
+                "The exchange rate is updated daily.",
+                "What is the exchange rate?",
+            ],
+        ),
+        (
+            ["negative", "positive"],
+            [
+                "The charger did not work. Negative.",
+                "It never came, so it is clearly negative",
+                "This is a negative review.",
+            ],
+            ["It is not negative.", "Negative reviews hurt sales.", "Negative or positive"],
+        ),
+        (["1.10", "1.1", "2.0"], ["1.10", "It is 1.10."], ["1.1", "110"]),
+        (["007", "7"], ["007"], ["7", "07"]),
         (["answer", "question"], ["answer", "The answer is: answer"], ["The answer is question"]),
     ],
 )
@@ -235,6 +256,62 @@ def test_macro_f1_and_confusions_stand_beside_accuracy(cli):
             {"options": ["iron", "lead", "tin", "zinc"], "answer": "C"},
             ["Answer: C\n\nIncorrect answer: A", "C) Tin is the metal.\nIt is Sn."],
             ["C. tin or D. zinc"],
+        ),
+        (
+            "choice",
+            {"options": ["iron", "tin", "lead", "vitamin C"], "answer": "B"},
+            [
+                "Die richtige Antwort ist B.",
+                "答案是B选项",
+                "b) tin",
+                "B ist richtig",
+                "Sn ist Zinn. Also wähle ich B.",
+                "정답은 B입니다",
+                "The answer is B, not C.",
+            ],
+            [
+                "Die Antwort ist B oder C.",
+                "答案是B或C",
+                "B ou C",
+                "Nicht B.",
+                "B is wrong",
+                "Plan B-2",
+                "Is it B?",
+                "b) tin or c) lead",
+            ],
+        ),
+        ("choice", {"options": ["iron", "tin", "lead", "vitamin C"], "answer": "C"}, ["c) lead"], ["Take vitamin C."]),
+        (
+            "math",
+            {"answer": "7.3 million"},
+            ["7,300,000", "The answer is 7.3 million.", r"\boxed{7.3\text{ million}}"],
+            ["7.3", "7.3 billion"],
+        ),
+        (
+            "math",
+            {"answer": "7.3"},
+            ["The answer is 7.3 apples."],
+            ["7.3 million", "The answer is 7.3 thousand.", "It is 7.3k."],
+        ),
+        (
+            "math",
+            {"answer": "5 mg"},
+            ["5", "Take 5 milligrams.", r"\boxed{0.005\text{ g}}", "5mg"],
+            ["5 g", "The answer is 5 ml.", "6 mg"],
+        ),
+        ("math", {"answer": "4:30"}, ["It ends at 4:30 pm.", r"\boxed{04:30}"], ["2:15", "4:03", "430"]),
+        ("math", {"answer": "0.75"}, ["Final Answer: **3/4**"], ["Final Answer: **3/5**"]),
+        (
+            "math",
+            {"answer": 7},
+            ["Answer:\n1. Add 3 and 4.\n2. That makes 7"],
+            ["Answer:\n1. Add 3 and 4.\n2. That makes 8"],
+        ),
+        (
+            "math",
+            {"answer": 1},
+            ["Answer:\n1"],
+            ["Answer:\n1. Add 3 and 4.\n2. That makes 7", "Answer:\n\n1) Think hard"],
         ),
         ("exact", {"answer": "__init__"}, ["`__init__`"], ["init"]),
         ("exact", {"answer": "cd .."}, ["cd .."], ["cd"]),

@@ -104,7 +104,9 @@ def test_the_general_prompts_are_opencompasss(real_data, renderer):
         chat(x["prompt"]) for x in lines(real_data / "general/ifeval/input_data.jsonl")
     }
     for question, tokens in zip(*prompts(real_data, "bbh", renderer, 27), strict=True):
-        shots = (real_data / f"general/bbh/cot-prompts/{question.group}.txt").read_text().split("-----\n", 1)[1] + "\n"
+        shots = (real_data / f"general/bbh/cot-prompts/{question.stratum}.txt").read_text().split("-----\n", 1)[
+            1
+        ] + "\n"
         text = f"Follow the given examples and answer the question.\n{shots}\n\nQ: {question.question}\nA: Let's think step by step."
         assert tokens == (chat(text) if renderer.instruct else tuple(renderer.tokenizer.encode(text)))
 
@@ -229,8 +231,8 @@ def test_replies_are_stored_once_and_graded_both_ways(base, tmp_path):
 def test_one_odd_answer_is_read_or_dropped_and_counted(tmp_path, odd, usual, kept):
     rows = [{"question": f"Q{n}?"} | (odd if n == 3 else usual) for n in range(9)]
     data = Task(DataSettings(path=tiny.write_rows(tmp_path / "rows.jsonl", rows)), Locations()).training_set(True)
-    assert (len(data.rows), data.dropped, len(data.odd)) == (kept, 9 - kept, 9 - kept)
-    assert all("rows.jsonl" in cause and "4" in cause for cause in data.odd)
+    assert (len(data.rows), len(data.dropped)) == (kept, 9 - kept)
+    assert all("cannot be read" in cause and "rows.jsonl" in origin for cause, origin in data.dropped)
 
 
 def test_a_file_of_mostly_odd_answers_is_refused(tmp_path):

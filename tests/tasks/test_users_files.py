@@ -3,6 +3,8 @@
 import gzip
 import json
 import random
+import re
+from itertools import product
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,7 +16,6 @@ from arena_ray import InputError
 from arena_ray.commands import rewind
 from arena_ray.models.message import Message
 from arena_ray.tasks.loading import Task
-from arena_ray.tasks.overlap import overlap
 from arena_ray.tasks.sources import Locations
 from arena_ray.tasks.task import BenchmarkSettings, Caps, DataSettings
 
@@ -51,8 +52,6 @@ METALS = ["iron", "tin", "lead", "zinc"]
     [
         ("question,A,B,C,D,answer\nSn?,iron,tin,lead,zinc,B\n", "a.csv"),
         ("question,option_a,option_b,option_c,option_d,answer\nSn?,iron,tin,lead,zinc,tin\n", "a.csv"),
-        ([{"question": "Sn?", "choices": METALS, "answer": 1}], "a.jsonl"),
-        ([{"question": "Sn?", "options": METALS, "label": "1"}], "a.jsonl"),
         ([{"question": "Sn?", "choices": {"text": METALS, "label": list("1234")}, "answerKey": "2"}], "a.jsonl"),
     ],
 )
@@ -68,7 +67,9 @@ def test_a_file_shows_where_its_options_numbers_start_and_whether_they_are_numbe
         return "".join(x.gold["answer_idx"] for x in sorted(found.questions, key=lambda x: x.question))
 
     assert (letters([1, 0]), letters([1, 4])) == ("BA", "AD")
-    assert (letters([1, 2], options=list("1234")), letters([1, 2], "options", list("1234"))) == ("BC", "AB")
+    assert (letters([1, 4], options=list("4321")), letters([1, 2], "options", list("4321"))) == ("AD", "DC")
+    with pytest.raises(InputError, match="line 1: its answer 1 is ambiguous, as options may count from 0 or 1"):
+        letters([1, 2, 3])
     with pytest.raises(InputError, match=r"line 1 counts its options from 0, and .*line 2 from 1"):
         letters([0, 4])
     sums = benchmark([{"question": "3 + 40?", "a": 3, "b": 40, "answer": 43}])
@@ -100,7 +101,7 @@ def test_unused_fields_are_named_at_any_depth():
     )
     assert benchmark(",question,answer,note\n0,a,1,x\n", "a.csv").unused == ("column 1", "note")
     dolly = benchmark([{"instruction": "a", "response": "b", "category": "qa"}])
-    assert (dolly.grader, dolly.unused) == (None, ("category",))
+    assert (dolly.grader.name, dolly.unused) == ("likelihood", ("category",))
 
 
 @pytest.mark.parametrize(("answer", "right", "wrong"), [(1.6e-19, "1.6e-19", "0"), (6.02e23, "6.02e23", "6.03e23")])
@@ -134,24 +135,28 @@ PACKED = gzip.compress(b"".join(GOOD.replace(b'"a"', b'"%f"' % random.Random(n).
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("a.tsv", 'question\tanswer\n"Big\t1\nb\t2\n5"\t3\n', r"a.tsv, line 2: a quote that opens here is not closed"),
-        ("a.tsv", 'question\tanswer\na\t1\n"Big\t1\nb\t2\n', r"a.tsv, line 3: .*must end with one"),
+        ("a.tsv", 'question\tanswer\na\t1\n"Big\nb\t2\n', r"a.tsv, line 3: .*must end with one"),
         ("a.jsonl", GOOD + rb'{"question": "\ud83d", "answer": 1}', r"a.jsonl, line 2: it holds \\ud83d, half of"),
         ("a.csv", 'messages\n"[{""role"": ""user"", ""content"": ""\\ud83d""}]"', r"a.csv, line 2: it holds \\ud83d"),
-        ("a.jsonl.gz", PACKED[:-500], r"a.jsonl.gz after line \d+: its gzip compression is damaged"),
+        ("a.jsonl.gz", PACKED[:-500], r"a.jsonl.gz: its gzip compression is damaged"),
         (
             "a.jsonl.gz",
             PACKED[:20] + bytes([255] * 50) + PACKED[70:],
-            r"a.jsonl.gz .*line.*gzip compression is damaged",
+            r"a.jsonl.gz: its gzip compression is damaged",
         ),
         (
             "a.jsonl",
             GOOD + b'{"question": "a", "answer": ' + b"9" * 5000 + b"}",
-            r"a.jsonl, line 2: a number has too many",
+            r"a.jsonl, from line 2: a number has too many",
         ),
-        ("a.json", b'[\n{"question": "a",\n"answer": ' + b"9" * 5000 + b"}]", r"a.json, line 3: a number has too many"),
-        ("a.csv", "Quiz, March\n\nquestion;answer\na;1\n", r"a.csv, line 1: a title stands above the header in line 3"),
-        ("a.csv", "Quiz\nq,a\nx,1\n", r"if line 1 is a title, remove it"),
+        (
+            "a.json",
+            b'[\n{"question": "a",\n"answer": ' + b"9" * 5000 + b"}]",
+            r"a.json, from line 1: a number has too many",
+        ),
+        ("a.csv", "question,answer,answer\na,1,2\n", r"names the column answer twice"),
+        ("a.csv", "question;answer\na;1.250\nb;7\n", r"a.csv, line 2: 1.250 is ambiguous in a file with semicolons"),
+        ("a.csv", "question,answer\nГде моя карта? Я жду уже неделю,1\n".encode("cp1251"), "save it as UTF-8"),  # noqa: RUF001
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -175,12 +180,18 @@ def test_a_split_of_a_local_file_is_refused():
         (["Paris", "Rome", "Oslo"], "answer", "exact"),
         ([["Paris"], ["Rome", "Roma"]], "answer", "exact"),
         ([{"city": "Paris"}, '{"city": "Rome"}'], "answer", "json"),
-        (["a long answer " * 9, "another answer " * 9], "answer", None),
+        (["a long answer " * 9, "another answer " * 9], "answer", "likelihood"),
+        (["007", "7", "8", "7"], "answer", "label"),
+        ([["billing", "refund"], ["refund"], []], "label", "labels"),
+        (["billing; refund", "refund", "billing"], "tags", "labels"),
     ],
 )
 def test_the_answers_choose_the_grader(answers, column, grader):
     found = benchmark([{"text": f"q{n}", column: answer} for n, answer in enumerate(answers)])
-    assert (found.grader and found.grader.name, found.unused) == (grader, ())
+    assert (found.grader.name, found.unused) == (grader, ())
+
+
+WORDS = ["".join(letters) for letters in product("bdfgk", "aeiou", "lmnpr")]
 
 
 def conversations(seed):
@@ -188,9 +199,7 @@ def conversations(seed):
     draw, rows = random.Random(seed), []
     for number in range(80):
         opening = ["hi", "Hello, how can I help?"] * draw.randrange(2)
-        texts = [
-            f"{who} {number} says the {n}th thing about an order today" for n in range(3) for who in ("ann", "bob")
-        ]
+        texts = [f"{who} {number} says " + " ".join(draw.sample(WORDS, 7)) for _ in range(3) for who in ("ann", "bob")]
         kind = draw.randrange(4)
         saved_as = [
             [opening + texts],
@@ -208,7 +217,7 @@ def test_held_out_rows_share_no_conversation_with_the_training_rows_and_follow_f
     rows = conversations(seed)
     task = data(rows, holdout=30)
     training, target = task.training_set(False), task.benchmark(Caps(limit=4))
-    assert (len(target.questions), len(training.rows), target.grader) == (30, len(rows) - 30, None)
+    assert (len(target.questions), len(training.rows), target.grader.name) == (30, len(rows) - 30, "likelihood")
     sides = [
         {example.messages[-1].content.split()[1] for example in side} for side in (training.rows, target.questions)
     ]
@@ -223,7 +232,7 @@ def test_rows_with_one_conversation_id_stay_together_and_a_holdout_must_be_possi
     rows = [chat(f"question {n}", f"reply {n}", conversation_id=n // 5) for n in range(50)]
     held = data(rows, holdout=12).benchmark(Caps()).questions
     assert len(held) == 10 and len({int(x.question.split()[1]) // 5 for x in held}) == 2
-    for holdout, message in ((50, "only 50 usable rows"), (4, "none can be set aside")):
+    for holdout, message in ((50, "only 50 usable rows"), (4, "cannot be set aside")):
         with pytest.raises(InputError, match=message):
             data(rows, holdout=holdout).benchmark(Caps())
 
@@ -254,7 +263,6 @@ def test_banking77_needs_no_more_than_its_path(real_data):
     assert (len(training.rows), len(target.questions), target.grader.name, training.unused) == (9703, 300, "label", ())
     assert len(target.questions[0].gold["labels"]) == 77
     assert {x.question.lower() for x in training.rows}.isdisjoint(x.question.lower() for x in target.questions)
-    assert not overlap(training, [target])
 
 
 def test_chats_as_apis_save_them():
@@ -269,7 +277,7 @@ def test_chats_as_apis_save_them():
     row = {"messages": turns, "tools": [{"name": "find", "parameters": {}}]}
     found = data([row, chat("a", "b") | {"messages": [*turns[1:3]]}]).training_set(False)
     (example,) = found.rows
-    assert (found.dropped, found.unused) == (1, ())
+    assert (len(found.dropped), found.unused) == (1, ())
     assert [turn.is_target for turn in example.messages] == [False] * 4 + [True]
     assert [turn.fields() for turn in example.messages] == [
         {"role": "system", "content": "Be brief.", "tools": [{"type": "function", "function": row["tools"][0]}]},
@@ -300,16 +308,13 @@ def test_plan_shows_what_it_understood(cli, base):
     sweep = {"model": str(base), "data": {"path": saved(rows, "t.jsonl")}, "methods": ["lora"], "general": ["facts"]}
     Path("s.yaml").write_text(json.dumps(sweep))
     status, said = cli("plan", "s.yaml")
-    assert status == 0 and "The target is not your task" in said and "word_problems" in said
-    assert "<|bos|>u:say 0<|end|>a:«aa<|end|>»" in said
-    status, said = cli("plan", "s.yaml", "--set=data.holdout=10", "--set=target=[{path: t.jsonl}]")
     lines = [line.split() for line in said.splitlines()]
-    assert ["t", "sft", "20", "0", "agent"] in lines and ["t_holdout", "target", "10", "0", "label", "agent"] in lines
-    assert "20 training rows also occur in t," in said and "not your task" not in said and "<|end|>a:\n" in said
+    assert ["t", "sft", "24", "0", "agent"] in lines and ["t_holdout", "target", "6", "0", "label", "agent"] in lines
+    assert status == 0 and re.search(r"<\|bos\|>u:say \d+<\|end\|>a:«(aa|bb)<\|end\|>»", said) and "<|end|>a:\n" in said
 
 
 @pytest.mark.parametrize("role", ["target", "data"])
-def test_a_row_past_the_models_context_is_named_before_ray_starts(cli, base, monkeypatch, role):
+def test_a_row_past_the_models_context_is_named_before_any_work(cli, base, monkeypatch, role):
     """It has far fewer characters than its neighbours, and more tokens."""
     monkeypatch.setattr("arena_ray.commands.sweep.started", None)
     rows = [{"prompt": f"{n} " + "a" * 900, "answer": 1} for n in range(20)] + [{"prompt": "漢" * 400, "answer": 1}]
@@ -372,7 +377,6 @@ def test_the_right_option_is_found_or_its_row_is_named():
     [
         {"a": [1, 2], "b": [3]},
         {"a": 3, "b": 5},
-        {"context": {"title": "x"}},
         {"tools": ["saw"]},
         {"choices": [{"text": "x"}]},
     ],

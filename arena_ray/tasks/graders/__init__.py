@@ -1,7 +1,6 @@
 """Graders, by name. Each is a module with `gold(row)` and `grade(response, gold)`, imported when it is first used."""
 
 import importlib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -17,21 +16,21 @@ from arena_ray.errors import InputError, unknown
 from arena_ray.models.thinking import after_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.verdict import Verdict
-from arena_ray.tasks.names import ANSWERS
-from arena_ray.tasks.row import Row, RowError
+from arena_ray.tasks.row import Row
 
 TIME_LIMIT = 20.0
 
 GRADERS: dict[str, tuple[int, tuple[str, ...]]] = {
     # A version, which names verdicts and which any fix raises; and the libraries that decide a verdict.
-    "math": (1, ("math-verify", "latex2sympy2_extended", "sympy")),
-    "choice": (1, ()),
-    "label": (1, ()),
+    "math": (2, ("math-verify", "latex2sympy2_extended", "sympy")),
+    "choice": (2, ()),
+    "label": (2, ()),
+    "labels": (1, ()),
     "exact": (1, ()),
     "json": (1, ()),
     "tool_call": (1, ()),
     "nq": (1, ()),
-    "bbh": (1, ()),
+    "bbh": (2, ()),
     "ifeval": (1, ("lm-eval", "nltk", "langdetect")),
     "short_answer": (1, ()),
     "instruction": (1, ()),
@@ -43,9 +42,7 @@ BEHAVIOUR, LIKELIHOOD = "behaviour", "likelihood"
 RELEASE_RECIPE = 1
 OF_THE_RELEASE = ("math", "choice", "nq", "bbh", "ifeval")
 """The graders for which the paper's release has a rule of its own."""
-AS_TYPED = ("exact", "json", "tool_call", "label", "choice")
-"""Their answers are text, in which a comma is a comma."""
-OF_BARE_ANSWERS = ("exact", "json", "tool_call", "label")
+OF_BARE_ANSWERS = ("exact", "json", "tool_call", "label", "labels")
 """For these a good reply is the answer itself. The others leave room for reasoning."""
 
 
@@ -91,9 +88,9 @@ class Grader:
         """The same grader under the other protocol. It takes the same gold."""
         return Grader.named(self.name, not self.of_release) if self.name in OF_THE_RELEASE else None
 
-    def completed(self, rows: Sequence[Row]) -> Sequence[Row]:
-        """A file's rows, each with what its `gold` needs to know of the others."""
-        return self._module().completed(rows) if self.name in ("label", BEHAVIOUR) else rows
+    def of_the_file(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """The cells that each row's `gold` needs to know of the others."""
+        return self._module().of_the_file(rows) if self.name in ("label", "labels", BEHAVIOUR) else {}
 
     def together(
         self, responses: Sequence[str], golds: Sequence[dict[str, Any]], verdicts: Sequence[Verdict]
@@ -102,8 +99,6 @@ class Grader:
         return self._module().together(responses, golds, verdicts) if self.name == BEHAVIOUR else verdicts
 
     def gold(self, row: Row) -> dict[str, Any]:
-        if row.file.decimal_comma and self.name not in AS_TYPED:
-            row = _with_decimal_points(row, list(row) if ":" in self.name else (*ANSWERS, "solution"))
         if ":" in self.name:
             return loads(dumps(dict(row), default=str))
         return self._module().gold(row)
@@ -115,39 +110,29 @@ class Grader:
     def prepare(self) -> None:
         """Import all that grading needs, which on a cold disk can take longer than the time limit."""
         if ":" in self.name:
+            plugins.watch_files()
             plugins.resolve(self.name)
         elif library := getattr(self._module(), "library", None):
             library()
 
     def grade(self, response: str, gold: dict[str, Any]) -> Verdict:
+        if gold.keys() == {"calls"} and self.name in GRADERS:
+            return importlib.import_module(f"{__name__}.tool_call").grade(after_thinking(response), gold)
         if self.of_release:
             return importlib.import_module(f"{__name__}.release").RULES[self.name](response, gold)
         response = after_thinking(response)
         if ":" not in self.name:
             return self._module().grade(response, gold)
         score = plugins.resolve(self.name)(response, Row(gold))
-        if score is None:
-            return Verdict(0.0, answered=False)
-        if not isinstance(score, Real | np.bool_) or not isfinite(score):
+        if score is not None and not (isinstance(score, Real | np.bool_) and isfinite(score)):
             raise TypeError(f"{self.name} returned {score!r}, not a number")
-        return Verdict(float(score))
+        return Verdict(float(score or 0), answered=score is not None, files=plugins.files_read())
 
     def score(self, response: str, gold: dict[str, Any]) -> float:
         return self.grade(response, gold).score
 
     def _module(self) -> Any:
         return importlib.import_module(f"{__name__}.{self.name}")
-
-
-def _with_decimal_points(row: Row, columns: Sequence[str]) -> Row:
-    for column in columns:
-        if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell := str(row.peek(column)).strip()):
-            raise RowError(
-                f"{cell} could have a decimal comma or a thousands separator; write it with a point or with no comma"
-            )
-        if re.fullmatch(r"-?\d+,\d+", cell):
-            row = row.with_cell(column, cell.replace(",", "."), row.sources(column))
-    return row
 
 
 __all__ = ["BEHAVIOUR", "GRADERS", "LIKELIHOOD", "OF_BARE_ANSWERS", "TIME_LIMIT", "Grader", "Verdict"]

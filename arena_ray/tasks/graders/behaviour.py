@@ -19,10 +19,9 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 _RECORD = ("{", "[{", '["', "```json")
 
 
-def completed(rows: Sequence[Row]) -> list[Row]:
-    """A short prompt does not show its language, so every row learns the file's."""
-    language = _language(" ".join(_prompt(row) for row in rows))
-    return [row.with_cell("file_language", language, ()) for row in rows]
+def of_the_file(rows: Sequence[Row]) -> dict[str, Any]:
+    """A short prompt does not show its language."""
+    return {"file_language": _language(" ".join(map(_prompt, rows[:1000])))}
 
 
 def gold(row: Row) -> dict[str, Any]:
@@ -30,7 +29,7 @@ def gold(row: Row) -> dict[str, Any]:
 
 
 def _prompt(row: Row) -> str:
-    prompt = as_structure(row.peek(*PROMPTS, *CHATS) or "")
+    prompt = as_structure(row.any_of(*PROMPTS, *CHATS) or "")
     if isinstance(prompt, list) and prompt and isinstance(prompt[-1], dict):
         return str(prompt[-1].get("content") or prompt[-1].get("value"))
     return str(prompt)

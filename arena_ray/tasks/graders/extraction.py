@@ -78,5 +78,6 @@ def undressed(text: str) -> str:
 
 
 def names_another_option(rest: str) -> bool:
-    """Whether what follows an option's letter hedges with a second one, as in "(A) or (B)"."""
-    return bool(re.match(r"\s*(?:,|/|&|,? ?or\b|,? ?and\b)\s*(?:\([A-Za-z]\)|[A-Z](?=\s*(?:[.,]|or\b|and\b|$)))", rest))
+    """Whether what follows an option's letter hedges with a second one, as in "(A) or (B)", in any language."""
+    joiner = r"[\s,/&\u3001]*(?:(?!not\b|as\b|is\b|in\b|of\b|than\b|since\b)[^\W\dA-Z]{1,5}\s*)?"
+    return bool(re.match(rf"{joiner}(?:\([A-Za-z]\)|(?<!\w)[a-z]\)|(?![AI] [a-z])[A-Z](?![A-Za-z\d'-]))", rest))

@@ -1,4 +1,4 @@
-"""The grader that a file's columns and answers imply. The choice is shown by `plan` and in the report."""
+"""The grader that a file's answers imply. The choice is shown by `plan` and in the report."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from typing import Any
 
 from arena_ray.tasks.graders import LIKELIHOOD
 from arena_ray.tasks.graders.extraction import last_box
-from arena_ray.tasks.names import ANSWERS, CLASSES
+from arena_ray.tasks.graders.label import merges_numbers
+from arena_ray.tasks.names import ANSWERS
 from arena_ray.tasks.row import Row, as_structure, is_blank
 
 MOST_LABELS = 500
@@ -15,42 +16,31 @@ SHORT_WORDS, SHORT_CHARACTERS = 8, 100
 _NUMBER = r"[-+]?\$?[-+]?(?=\.?\d)[\d,\s]*(?:\.\d*)?(?:,\d+)?(?:[eE][-+]?\d+|\s*/\s*\d+)?\s*[%$]?"
 
 
-def grader_for(rows: Sequence[Row], of_replies: bool = False) -> str:
+def grader_for(rows: Sequence[Row], are_classes: bool = False, are_sets: bool = False, of_replies: bool = False) -> str:
     """With `of_replies`, the answers are the replies that a model is trained to write."""
-    if any("instruction_id_list" in row for row in rows):
+    columns = {column for row in rows for column in row}
+    if "instruction_id_list" in columns:
         return "ifeval"
-    if _most([bool(row.peek("tool_calls")) for row in rows], more_than=0.25):
+    if not of_replies and ("tool_calls" in columns or {"tools", "answers"} <= columns):  # the second as in xLAM
         return "tool_call"
-    if _most([bool(row.peek("tools") and row.peek("answers")) for row in rows]):  # as in xLAM
-        return "tool_call"
-    answers = [answer for row in rows if not is_blank(answer := row.peek(*ANSWERS, "answers"))]
-    if any("answer_idx" in row for row in rows) or (
-        answers and not of_replies and any("options" in row for row in rows)
-    ):
+    answers = [answer for row in rows if not is_blank(answer := row.any_of(*ANSWERS, "answers"))]
+    if not of_replies and ("answer_idx" in columns or (answers and "options" in columns)):
         return "choice"
-    if not answers:
-        return LIKELIHOOD
+    if are_sets or not answers:
+        return "labels" if are_sets else LIKELIHOOD
     texts = [str(answer).strip() for answer in answers]
     if all(re.fullmatch(r"[A-J]", text) for text in texts):
         return "choice"
     if all(_is_json(answer, of_replies) for answer in answers):
         return "json"
-    if not of_replies and _answer_column(rows) in ("label", *CLASSES) and _are_labels(answers, repeats=1):
+    are_codes = _are_labels(answers, repeats=1) and merges_numbers(set(texts))
+    if are_codes or (are_classes and _are_labels(answers, repeats=1)):
         return "label"
-    if _most([_is_mathematical(text, of_replies) for text in texts]):
+    if 2 * sum(_is_mathematical(text, of_replies) for text in texts) > len(texts):
         return "math"
     if _are_labels(answers, repeats=2):
         return "label"
     return "exact" if isinstance(as_structure(answers[0]), list) or _are_short(texts) else LIKELIHOOD
-
-
-def _answer_column(rows: Sequence[Row]) -> str | None:
-    """As the file calls it."""
-    return next((source for row in rows for column in ANSWERS if column in row for source in row.sources(column)), None)
-
-
-def _most(flags: Sequence[bool], more_than: float = 0.5) -> bool:
-    return sum(flags) > more_than * len(flags)
 
 
 def _is_json(answer: Any, of_replies: bool) -> bool:

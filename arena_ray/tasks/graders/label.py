@@ -1,10 +1,10 @@
-"""Answers from a small set: the reply names the gold label and no other."""
+"""Answers from a small set: the reply states the gold label and no other. To use a label's words is not to state it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from arena_ray.tasks.graders.extraction import own_turn, with_ascii_signs
 from arena_ray.tasks.graders.verdict import Verdict
@@ -16,72 +16,122 @@ Words = tuple[str | Decimal, ...]
 _NUMBER = r"(?<![^\W_])(?P<number>-?\d+(?:[.,]\d+)*)(?![^\W_])"
 _WORD = r"[\u3040-\u9fff\uac00-\ud7a3]|(?:[^\W_\u3040-\u9fff\uac00-\ud7a3]|[\u0300-\u036f\u0900-\u0963])+(?:'[a-z]+)?"
 _SYMBOL = r"[^\w\s*`]|(?<!\w)_(?!\w)"
-_DRESS = re.compile(
-    r"(?i)</?(?:answer|label|b|i|em|strong)>|\\[a-z]+(?=\{)|\\(?=_)|\bno (?:idea|clue)\b"
-    r"|\b(?:the )?(?:final |correct )?answer(?: is\b|\W{0,2}:)"
+_MARKUP = re.compile(r"</?(?:answer|label|b|i|em|strong)>|\\[a-z]+(?=\{)")
+
+# In these, \0 stands for a label, \1 for one that is spelt as an identifier, and a run is labels that are joined.
+_DRESS = r"""[ \t*_`"'$#{}\[\]]*"""
+_RUN = re.compile(rf"[\0\1](?:{_DRESS}(?:[,/&;+|]|,? ?\b(?:or|and)\b|[\u3001\u6216\u548c]){_DRESS}[\0\1])*")
+_VERBS = "is|are|was|be|say|seems?|sounds?|looks?|it's|that's|ist|est|es"
+_CUES = rf"\b(?:{_VERBS}|as|about|under)|[\u662f\u4e3a\u306f]"
+_OPENS = re.compile(rf"(?:\A|[.!?:;,\n(=>]|(?<!\S)-|(?:{_CUES})(?: \w+ly| very| quite)?){_DRESS}\Z")
+_OPENS_A_NOUN = re.compile(rf"(?:{_CUES}) an?(?: \w+ly| very)? \Z")
+_ENDS = r"\Z|[.!,;:\n()<\u7684\u3067]|- |\b(?:because|since|as|is my)\b"
+_CLOSES = re.compile(rf"(?: (?:sentiment|intent|class|category))?{_DRESS}(?:{_ENDS})")
+_SET_OFF = re.compile(r"""(?:\*\*|[`"{])\Z""")
+_DENIED = re.compile(
+    r"(?:(?:\bnot|\bnever|\bcannot|n't|\bnicht|\bpas)(?: +[\w']+){0,3}|[\u4e0d\u975e]\w?)" + rf"{_DRESS}\Z"
 )
-_NEGATION = re.compile(r"not|never|cannot|\w+n't|[\u4e0d\u975e]")
-_PREFIXES = ("non", "un")
-NEGATION_REACH = 4
 
 
-def completed(rows: Sequence[Row]) -> list[Row]:
-    """Every row learns the labels of the whole file."""
-    answers = (row.peek(*ANSWERS) for row in rows)
-    texts = {as_text(x, "answer") for x in answers if not (is_blank(x) or isinstance(x, list | dict))}
-    return [row.with_cell("label_set", labels, ()) for labels in [sorted(texts)] for row in rows]
+class Spelling(NamedTuple):
+    """What tells a file's labels apart: symbols, as in C and C++, and the digits of a number, as in 007 and 7."""
+
+    symbols: bool = False
+    digits: bool = False
+
+
+def of_the_file(rows: Sequence[Row]) -> dict[str, Any]:
+    answers = (row.any_of(*ANSWERS) for row in rows)
+    labels = (label for answer in answers for label in (answer if isinstance(answer, list) else [answer]))
+    return {
+        "label_set": sorted({as_text(x, "answer") for x in labels if not (is_blank(x) or isinstance(x, list | dict))})
+    }
 
 
 def gold(row: Row) -> dict[str, Any]:
     answer = as_text(row.first(*ANSWERS), "answer")
     labels = tuple(row.get("label_set") or [answer])
-    known, symbols = _spellings(labels)
-    return {"answer": known[_words(answer, symbols)], "labels": list(labels)}
+    return {"answer": spelt(answer, labels), "labels": list(labels)}
 
 
-def _words(text: str, symbols: bool) -> Words:
-    pattern = "|".join((_NUMBER, _WORD, _SYMBOL) if symbols else (_NUMBER, _WORD))
-    found = re.finditer(pattern, with_ascii_signs(text).casefold())
-    return tuple(_number(word[0]) if word["number"] else word[0] for word in found)
+def spelt(label: str, labels: tuple[str, ...]) -> str:
+    """The one spelling that stands for it."""
+    known, spelling = _spellings(labels)
+    return known[_words(label, spelling)]
 
 
-def _number(text: str) -> str | Decimal:
-    if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", text):
-        return Decimal(text.replace(",", ""))
-    return Decimal(text.replace(",", ".")) if re.fullmatch(r"-?\d+([.,]\d+)?", text) else text
+def _tokens(text: str, spelling: Spelling) -> list[re.Match[str]]:
+    return list(re.finditer("|".join((_NUMBER, _WORD, _SYMBOL) if spelling.symbols else (_NUMBER, _WORD)), text))
+
+
+def _value(token: re.Match[str], spelling: Spelling) -> str | Decimal:
+    if token["number"] and not spelling.digits:
+        if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", token[0]):
+            return Decimal(token[0].replace(",", ""))
+        if re.fullmatch(r"-?\d+([.,]\d+)?", token[0]):
+            return Decimal(token[0].replace(",", "."))
+    return token[0]
+
+
+def _folded(text: str) -> str:
+    return with_ascii_signs(text).casefold().replace("\\_", "_")
+
+
+def _words(text: str, spelling: Spelling) -> Words:
+    return tuple(_value(token, spelling) for token in _tokens(_folded(text), spelling))
+
+
+def merges_numbers(labels: Collection[str]) -> bool:
+    """Whether two differ only in how a number is written. 1.0 is only how pandas writes 1."""
+    plain = {re.sub(r"\A(-?\d+)\.0\Z", r"\1", label) for label in labels}
+    as_values, as_written = ({_words(label, Spelling(True, digits)) for label in plain} for digits in (False, True))
+    return len(as_values) < len(as_written)
 
 
 @lru_cache(16)
-def _spellings(labels: tuple[str, ...]) -> tuple[dict[Words, str], bool]:
-    """The labels by their words, and whether symbols count: only if they tell labels apart, as in C and C++."""
-    bare = {_words(label, False) for label in labels}
-    spaced = {_words(re.sub(r"(?<=\w)-(?=\w)", " ", label), True) for label in labels}
-    symbols = () in bare or len(bare) < len(spaced)
-    return {_words(label, symbols): label for label in reversed(labels)}, symbols
+def _spellings(labels: tuple[str, ...]) -> tuple[dict[Words, str], Spelling]:
+    """The labels by their words."""
+    digits = merges_numbers(labels)
+    bare = {_words(label, Spelling(False, digits)) for label in labels}
+    spaced = {_words(re.sub(r"(?<=\w)-(?=\w)", " ", label), Spelling(True, digits)) for label in labels}
+    spelling = Spelling(() in bare or len(bare) < len(spaced), digits)
+    return {_words(label, spelling): label for label in reversed(labels)}, spelling
 
 
-def _named(words: Words, known: dict[Words, str]) -> Iterator[str]:
-    """Whole words, the longest label first. One that is denied, as in "not safe", is another answer."""
-    left: list[str | Decimal | None] = list(words)
-    found = []
-    for length in sorted({len(spelling) for spelling in known}, reverse=True):
-        for start in range(len(words) - length + 1):
-            if None not in left[start : start + length] and (label := known.get(words[start : start + length])):
-                left[start : start + length] = [None] * length
-                found.append((start, label))
-    for start, label in found:
-        before = [
-            word for word in left[max(0, start - NEGATION_REACH) : start] if isinstance(word, str) and word != "-"
-        ]
-        denied = any(map(_NEGATION.fullmatch, before)) or (before and before[-1] in _PREFIXES)
-        yield f"not {label}" if denied else label
+def stated(response: str, labels: tuple[str, ...]) -> set[str]:
+    """Those that stand as a clause, follow a word such as "is", or are set off, and are not denied."""
+    known, spelling = _spellings(labels)
+    if (whole := _words(response, spelling)) in known:
+        return {known[whole]}
+    skeleton, named = _with_placeholders(_MARKUP.sub("`", _folded(own_turn(response))), known, spelling)
+    found, place = set[str](), 0
+    for run in _RUN.finditer(skeleton):
+        count, before = len(re.findall("[\0\1]", run[0])), skeleton[max(0, run.start() - 80) : run.start()]
+        is_a_clause = _OPENS.search(before) and _CLOSES.match(skeleton, run.end())
+        is_stated = is_a_clause or "\1" in run[0] or _SET_OFF.search(before) or _OPENS_A_NOUN.search(before)
+        if is_stated and not _DENIED.search(before):
+            found.update(named[place : place + count])
+        place += count
+    return found
+
+
+def _with_placeholders(text: str, known: dict[Words, str], spelling: Spelling) -> tuple[str, list[str]]:
+    """The text with a placeholder for each label, and those labels. They are whole words, and the longest wins."""
+    tokens = _tokens(text := re.sub("[\0\1]", " ", text), spelling)
+    values, lengths = [_value(token, spelling) for token in tokens], sorted({*map(len, known)} - {0}, reverse=True)
+    skeleton, named, place, end = "", [], 0, 0
+    while place < len(tokens):
+        length = next((x for x in lengths if place + x <= len(values) and tuple(values[place : place + x]) in known), 0)
+        if length:
+            start, stop = tokens[place].start(), tokens[place + length - 1].end()
+            named.append(known[tuple(values[place : place + length])])
+            skeleton += text[end:start] + ("\1" if "_" in text[start:stop] else "\0")
+            end = stop + (named[-1][-1] == "?" == text[stop : stop + 1])
+        place += length or 1
+    return skeleton + text[end:], named
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
-    known, symbols = _spellings(tuple(gold["labels"]))
-    whole = _words(response, symbols)
-    named = (
-        {known[whole]} if whole in known else set(_named(_words(_DRESS.sub(" ", own_turn(response)), symbols), known))
-    )
-    label = next(iter(named)) if len(named) == 1 and named <= set(known.values()) else None
+    named = stated(response, tuple(gold["labels"]))
+    label = named.pop() if len(named) == 1 else None
     return Verdict(float(label == gold["answer"]), answered=label is not None, label=label)

@@ -17,6 +17,7 @@ from arena_ray.tasks.graders.extraction import (
     undressed,
     with_ascii_signs,
 )
+from arena_ray.tasks.graders.quantities import same_quantity, with_scales_written_out
 from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.names import ANSWERS
 from arena_ray.tasks.row import Row, RowError, as_text
@@ -83,8 +84,11 @@ def _parse(text: str) -> list[Any]:
 def _with_plain_numbers(text: str, gold: str) -> str:
     """Without marks between thousands. Powers of ten are written out, unless the gold has Euler's e."""
     text = with_ascii_signs(text)
+    if re.search(r"\n[ *]*1[.)] +\S|\A1[.)] .*\n\s*2[.)] ", text):  # a list's numbers are no answers
+        text = re.sub(r"(?m)^[ *]*\d\d?[.)] +(?=\S)", "Then: ", text)
     text = re.sub(rf"(?<![\d.])\d{{1,3}}(?:{_SEPARATOR}\d{{3}})+(?!\d)", lambda x: re.sub(r"\D", "", x[0]), text)
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+", lambda x: f"^{{{x[0].translate(_RAISED)}}}", text)
+    text = with_scales_written_out(text, gold)
     if re.search(r"(?<![a-zA-Z\\])e(?![a-zA-Z])", gold):
         return text
     return _POWER_OF_TEN.sub(lambda x: format(Decimal(x[1]).scaleb(int(x[2] or x[3])), "f"), text)
@@ -95,12 +99,11 @@ def _stated(response: str) -> str | None:
     if final := re.findall(rf"(?m)^#### \$?({_NUMBER}) *$", response):
         return final[-1]
     for statement in statements(response)[:1]:
-        starts_a_list = re.match(r"[\s:*]*\n\s*1\. \S", statement)
         line = statement.lstrip(" \n:*").partition("\n")[0]
-        answer = rf"\$[^$]+\$|\\\(.+?\\\)|(?:\\?\$)?{_NUMBER}"
+        answer = rf"\$[^$]+\$|\\\(.+?\\\)|(?:\\?\$)?{_NUMBER}(?: ?/ ?\d+)?"
         unit = r"(?: (?!and\b|[a-z]*illion|thousand|hundred|percent)[a-z]{3,})?"
         end = unit + r"[*`]*(?:$|[.,;!](?:\s|$|\*)|\s+\()"
-        if not starts_a_list and (found := re.match(rf"[*`]*({answer})[*`]*{end}", line)):
+        if found := re.match(rf"[*`]*({answer})[*`]*{end}", line):
             return re.sub(r"^\\?\$", "", undressed(found[1]))
     return None
 
@@ -138,9 +141,14 @@ def are_equal(said: str, answer: str, tolerance: float) -> bool:
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     """The last tag or box, else a stated answer, else the one that math-verify finds in the text."""
+    if response.strip() == gold["answer"]:
+        return Verdict(1.0)
     verify, answer = library().verify, _with_plain_numbers(gold["answer"], gold["answer"])
+    said = _with_plain_numbers(own_turn(response), gold["answer"])
+    if (is_right := same_quantity(marked_answer(said) or next(iter(statements(said)), said), answer)) is not None:
+        return Verdict(float(is_right))
     with _nothing_evaluated():
-        found = _parse(_to_parse(_with_plain_numbers(own_turn(response), gold["answer"])))
+        found = _parse(_to_parse(said))
         expected = _parse(f"\\boxed{{{answer.strip('$')}}}")
         right = verify(expected, found, timeout_seconds=None) and not _differ_though_small(expected[0], found[0])
     return Verdict(float(right), answered=bool(found))

@@ -14,3 +14,5 @@ class Verdict:
     """The verdict on each instruction, where a prompt has several."""
     label: str | None = None
     """The one label that the reply names, where the answers are labels; for `behaviour`, how the reply broke."""
+    files: dict[str, str] = field(default_factory=dict)
+    """For a user's grader: the data files that it has read, each with its digest."""

@@ -1,0 +1,119 @@
+"""Rows that are not independent: repeats, near-duplicates, and parts of one conversation or passage.
+
+A group is held out whole, lies in one half of a benchmark, and counts once in an interval.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+from scipy.sparse import coo_array, csgraph, csr_matrix
+
+from arena_ray.models.message import Message
+from arena_ray.store.keys import key_of
+from arena_ray.tasks.overlap import TELLING_LENGTH, words_of
+from arena_ray.tasks.row import with_progress
+from arena_ray.tasks.task import Example
+
+MOST_BY_DEFAULT = 512
+FEWEST_WORDS = 4
+"""Fewer, such as a greeting, do not show that two rows are one."""
+PASSAGE_WORDS = 20
+STOCK_EXCHANGE = 10
+"""An opening, or a question with its answer, that more rows than this share is a stock phrase."""
+SIMILARITY = 0.7
+MOST_PRODUCTS = 10**9
+
+Words = tuple[str, ...]
+Mark = tuple[Hashable, float]
+"""Something that rows can share, and the most rows that it joins. Past that it is a part of the task itself."""
+
+
+def groups_of(examples: Sequence[Example], ids: Sequence[Sequence[Hashable]]) -> dict[str, list[int]]:
+    """The rows' places, by a key that follows from a group's content and not from its size."""
+    histories = [_histories(example.messages) for example in with_progress(examples, "comparing")]
+    asked, questions = {history[-1][0] for history in histories}, [words_of(x.question) for x in examples]
+    marks = [
+        {*_marks(example, question, history, asked, len(examples)), *((x, np.inf) for x in own)}
+        for example, question, history, own in zip(examples, questions, histories, ids, strict=True)
+    ]
+    counts, firsts = Counter(mark for own in marks for mark in own), dict[Mark, int]()
+    links = [(row, firsts.setdefault(x, row)) for row, own in enumerate(marks) for x in own if 1 < counts[x] <= x[1]]
+    rows, others = np.array([(0, 0), *links, *_near_duplicates(questions)]).T
+    graph = coo_array((np.ones(len(rows)), (rows, others)), shape=(len(examples),) * 2)
+    members = defaultdict(list)
+    for row, group in enumerate(csgraph.connected_components(graph, directed=False)[1]):
+        members[group].append(row)
+    keyed = ((min(histories[row][-1][0] for row in group), group) for group in members.values())
+    return dict(sorted((key if len(group) == 1 else key_of(key), group) for key, group in keyed))
+
+
+def _words(turn: Message) -> Words:
+    return words_of(turn.content + "".join(map(str, turn.calls if turn.details else ())))
+
+
+def _histories(chat: Sequence[Message]) -> list[tuple[str, int]]:
+    """For each point at which the assistant is to speak: the key of all that was said before, and its user's words."""
+    turns, found, said, count = [turn for turn in chat if turn.role != "system"], [], "", 0
+    for turn, following in zip(turns, [*turns[1:], None], strict=True):
+        if following or turn.role != "assistant":
+            said, count = key_of(said, words := _words(turn)), count + len(words) * (turn.role == "user")
+        if turn.role != "assistant" and (following is None or following.role == "assistant"):
+            found.append((said, count))
+    return found
+
+
+def _marks(
+    example: Example, question: Words, history: Sequence[tuple[str, int]], asked: set[str], rows: int
+) -> Iterator[Mark]:
+    for said, count in history:
+        if said in asked or count >= FEWEST_WORDS:
+            yield said, np.inf if said in asked else STOCK_EXCHANGE
+    for turn, reply in pairwise(example.messages):
+        if turn.role == "user" and len(words := _words(turn)) >= TELLING_LENGTH:
+            yield (words, _words(reply)), STOCK_EXCHANGE
+    for paragraph in example.question.split("\n") if len(question) > PASSAGE_WORDS else ():
+        if len(words := words_of(paragraph)) >= PASSAGE_WORDS:
+            yield words, max(STOCK_EXCHANGE, rows / 10)
+    # Tickets that differ only in an order number have one answer. Sums that differ in their numbers do not.
+    numbers = {word for word in question if not word.isalpha() and any(map(str.isdigit, word))}
+    if numbers and sum(word not in numbers for word in question) >= FEWEST_WORDS:
+        answer = words_of(example.taught or example.answer)
+        masked = tuple("#" if word in numbers and len(answer) > FEWEST_WORDS else word for word in answer)
+        yield (tuple("#" if word in numbers else word for word in question), masked, "#"), rows / 2
+
+
+def _near_duplicates(questions: Sequence[Words]) -> Iterator[tuple[int, int]]:
+    """By the cosine of their words and pairs of words, each weighted by how rare it is in the file."""
+    from sklearn.feature_extraction.text import HashingVectorizer
+    from sklearn.preprocessing import normalize
+    from sparse_dot_topn import sp_matmul_topn
+
+    distinct = {words: row for row, words in enumerate(questions)}
+    terms = HashingVectorizer(analyzer=lambda x: [*x, *map(" ".join, pairwise(x))], binary=True, norm=None)
+    vectors = csr_matrix(terms.transform(distinct), dtype=np.float32)
+    counts = np.bincount(vectors.indices)
+    vectors.data = np.log(len(distinct) / counts[vectors.indices], dtype=np.float32)
+    vectors = normalize(vectors)
+    ordered = np.sort(counts)  # The commonest terms cost the most products and add the least, so they may be left out.
+    vectors.data[counts[vectors.indices] > ordered[np.cumsum(ordered**2) <= MOST_PRODUCTS][-1]] = 0
+    vectors.eliminate_zeros()
+    pairs, rows = sp_matmul_topn(vectors, vectors.T.tocsr(), top_n=8, threshold=SIMILARITY), list(distinct.values())
+    return ((rows[a], rows[b]) for a, b in zip(*pairs.nonzero(), strict=True) if a != b)
+
+
+def rows_to_hold_out(holdout: int | float | str, rows: int) -> int:
+    """From a count, a share or `auto`."""
+    if isinstance(holdout, str):
+        return max(1, min(rows // 5, MOST_BY_DEFAULT))
+    return holdout if isinstance(holdout, int) else max(1, round(holdout * rows))
+
+
+def hold_out(groups: dict[str, list[int]], count: int) -> dict[str, list[int]]:
+    """The first groups, as near to `count` rows as they allow."""
+    held, room = {}, count
+    for key, group in groups.items():
+        if len(group) <= room:
+            held[key], room = group, room - len(group)
+    return held
