@@ -9,6 +9,7 @@ from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.message import Message
 from arena_ray.models.source import Source
 from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.task import TrainingSet
 from arena_ray.training.examples import transcripts_of
 from arena_ray.work.generate import Generator
 
@@ -47,6 +48,7 @@ def test_sft_grpo_and_evaluation_make_the_same_prompt_with_one_bos(base, tmp_pat
     one = tiny.write_rows(tmp_path / "one.jsonl", [{"prompt": "say 100", "response": "7", "answer": 7}])
     described = tiny.sweep(base, tmp_path, data=one, target=[one], algorithm=["sft", "grpo"])
     settings = "train.batch_size=1", f"chat.template={template}", "chat.system=Be brief."
+    monkeypatch.setattr(TrainingSet, "apart_from", lambda rows, _: rows)  # so that one row can be in all three
     sft, grpo = (
         transcripts_of(x.store.read_table(x.examples), 0)[0] for x in tiny.jobs(described, tmp_path / "s", *settings)
     )

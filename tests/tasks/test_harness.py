@@ -165,7 +165,7 @@ def test_every_part_of_a_group_holds_each_tasks_share_and_a_metric_past_1_is_ref
     (found,) = tiny.inputs(tiny.sweep(base, tmp_path, general=[entry])).benchmarks["custom"]["general"]
     for start in range(0, 88, 22):
         part = list(zip(found.questions, found.weights, strict=True))[start : start + 22]
-        assert [sum(weight for x, weight in part if x.group == name) for name in ("few", "many")] == pytest.approx(
+        assert [sum(weight for x, weight in part if x.stratum == name) for name in ("few", "many")] == pytest.approx(
             [0.25] * 2
         )
     with pytest.raises(InputError, match="percent = 100"):

@@ -17,7 +17,7 @@ from arena_ray.tasks.graders.extraction import (
     undressed,
     with_ascii_signs,
 )
-from arena_ray.tasks.graders.quantities import same_quantity, with_scales_written_out
+from arena_ray.tasks.graders.quantities import same_quantity, with_scales_written_out, without_unit
 from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.names import ANSWERS
 from arena_ray.tasks.row import Row, RowError, as_text
@@ -149,6 +149,6 @@ def grade(response: str, gold: dict[str, Any]) -> Verdict:
         return Verdict(float(is_right))
     with _nothing_evaluated():
         found = _parse(_to_parse(said))
-        expected = _parse(f"\\boxed{{{answer.strip('$')}}}")
+        expected = _parse(f"\\boxed{{{without_unit(answer.strip('$'))}}}")
         right = verify(expected, found, timeout_seconds=None) and not _differ_though_small(expected[0], found[0])
     return Verdict(float(right), answered=bool(found))

@@ -39,6 +39,12 @@ def same_quantity(said: str, answer: str) -> bool | None:
     return found.is_compatible_with(expected) and isclose(found.to(expected.units).magnitude, expected.magnitude)
 
 
+def without_unit(answer: str) -> str:
+    """For a reply that gives none."""
+    found = _QUANTITY.fullmatch(answer)
+    return found[1] if found and _quantity(found) is not None else answer
+
+
 def _is_at(said: re.Match[str], expected: re.Match[str]) -> bool:
     """Without a.m. or p.m., an hour up to 12 may be either."""
 
