@@ -24,8 +24,9 @@ Benchmarks = StrPath | Mapping[str, Any] | Sequence[StrPath | Mapping[str, Any]]
 
 
 def run_sweep(
-    sweep: StrPath | Mapping[str, Any],
+    sweep: Any,
     *,
+    out: StrPath | None = None,
     profile: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     storage: StrPath | None = None,
@@ -34,19 +35,20 @@ def run_sweep(
 ) -> pa.Table:
     """Run or resume a sweep and return its results. A point that failed is a row with status `failed`.
 
-    `sweep` is a shipped name, a YAML file, or a mapping of what such a file holds. `overrides` are as `--set`.
-    `runner` is `local` or `ray`. A DataFrame, a `datasets.Dataset` or a list of dicts serves wherever a data file does.
+    `sweep` is a data file, a shipped name, a YAML file, or a mapping of what such a file holds. A DataFrame, a
+    `datasets.Dataset` or a list of dicts serves wherever a data file does. `overrides` are as `--set`, and `runner` is
+    `local` or `ray`. With `out`, the recommended point is exported there, and it raises if there is none.
     """
     from arena_ray.commands import sweep as command
     from arena_ray.commands.storage import open_store
 
     with _config(sweep, profile, overrides, data_dir) as config:
-        command.run(config, open_store(_text(storage)), runner)
+        command.run(config, open_store(_text(storage)), runner, Path(out) if out else None)
     return load_results(config.sweep.name, storage=storage)
 
 
 def plan(
-    sweep: StrPath | Mapping[str, Any],
+    sweep: Any,
     *,
     profile: str | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -181,15 +183,15 @@ def _flags(benchmarks: Benchmarks) -> list[str]:
 
 @contextmanager
 def _with_files(settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    from arena_ray.tasks.in_memory import saved_in
+    from arena_ray.tasks.in_memory import SCRATCH_PREFIX, saved_in
 
-    with TemporaryDirectory(prefix="arena-") as folder:
+    with TemporaryDirectory(prefix=SCRATCH_PREFIX) as folder:
         yield saved_in(Path(folder), settings, "")
 
 
 @contextmanager
 def _config(
-    sweep: StrPath | Mapping[str, Any],
+    sweep: Any,
     profile: str | None,
     overrides: Mapping[str, Any] | None,
     data_dir: StrPath | None,

@@ -22,7 +22,7 @@ app = typer.Typer(
 )
 
 Sweep = Annotated[
-    str, Argument(metavar="SWEEP", help="A YAML file, or the name of a built-in sweep such as quickstart.")
+    str, Argument(metavar="SWEEP", help="A data file, a YAML file, or the name of a built-in sweep such as quickstart.")
 ]
 Checkpoint = Annotated[
     str, Argument(help="A checkpoint from a sweep, a peft adapter's folder, a model's folder or a Hub id.")
@@ -47,6 +47,8 @@ Runner = Annotated[
     str | None,
     Option(help="local or ray. [default: local, unless there is a GPU, a cluster or more than one worker a trial]"),
 ]
+Model = Annotated[str | None, Option(help="The base model: a folder or a Hub id. [default: the profile's]")]
+TimeBudget = Annotated[str | None, Option(help="How long the sweep may take, such as 30m or 2h.")]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 
 
@@ -54,6 +56,10 @@ def _config(sweep: str, profile: str | None, sets: list[str] | None, data_dir: P
     from arena_ray.config.loading import load_config
 
     return load_config(sweep, profile, sets or (), data_dir)
+
+
+def _with_flags(sets: list[str] | None, **flags: str | None) -> list[str]:
+    return [*(f"{key}={json.dumps(value)}" for key, value in flags.items() if value), *(sets or ())]
 
 
 def _store(storage: str | None) -> Any:
@@ -88,6 +94,9 @@ def options(
 @app.command()
 def sweep(
     name: Sweep,
+    out: Annotated[Path | None, Option(help="Export the recommended model to this folder.")] = None,
+    model: Model = None,
+    budget: TimeBudget = None,
     profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
@@ -96,17 +105,20 @@ def sweep(
 ) -> None:
     """Train and score a sweep, and recommend a model.
 
-    Running it again resumes it.
+    Given only a data file, it chooses every setting. Running it again resumes it.
     """
     from arena_ray.commands.sweep import run
 
-    raise typer.Exit(0 if run(_config(name, profile, sets, data_dir), _store(storage), runner) else 1)
+    config = _config(name, profile, _with_flags(sets, model=model, budget=budget), data_dir)
+    raise typer.Exit(0 if run(config, _store(storage), runner, out) else 1)
 
 
 @app.command()
 def plan(
     name: Sweep,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    model: Model = None,
+    budget: TimeBudget = None,
     profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
@@ -115,7 +127,7 @@ def plan(
     """Show what a sweep would run and cost, without running it."""
     from arena_ray.commands.plan import run
 
-    run(_config(name, profile, sets, data_dir), _store(storage), as_json)
+    run(_config(name, profile, _with_flags(sets, model=model, budget=budget), data_dir), _store(storage), as_json)
 
 
 @app.command()

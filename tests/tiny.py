@@ -29,6 +29,7 @@ from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
+from arena_ray.work.cost import Rates
 from arena_ray.work.decompose import Decomposition
 from arena_ray.work.graph import Graph
 from arena_ray.work.train import Training
@@ -233,7 +234,8 @@ def swept(described, storage, *overrides):
     """The results of a sweep of one model and domain, with no report and no MLflow, and the work that it took."""
     (store := Store(str(storage))).create()
     found = inputs(described, *overrides, storage=storage)
-    policy, preflight, done = policy_of(found, store), Preflight(found, store, lambda text: None), []
+    policy, done = policy_of(found, store, Rates()), []
+    preflight = Preflight(policy.inputs, store, lambda text: None)
     with LocalRunner(store) as runner:
         while graph := policy.next():
             preflight.prepare(policy.plan, graph)

@@ -71,6 +71,9 @@ class Contest:
             least[entrant.line] = min(least[entrant.line], entrant.alpha)
         return marked | np.array([x.line is not None and x.alpha > least[x.line] for x in self._entrants], bool)
 
+    def clearly_loses(self) -> np.ndarray:
+        return self._losses.at_least(self._rate) > 0
+
     def eligible(self) -> list[int]:
         return np.flatnonzero(~self.task_only & ~self.over_limit).tolist()
 

@@ -90,6 +90,8 @@ def run(config: Config, store: Store, as_json: bool) -> None:
             f"{domain}with {one.questions:,} {one.role} questions, a difference under about {one.points:.1f} "
             "percentage points cannot be told from noise"
         )
+    for text in found.choices:
+        terminal.say(f"chosen: {text}")
     for text in found.warnings:
         terminal.say(f"note: {text}")
     for text in found.assumptions:

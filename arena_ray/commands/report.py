@@ -8,6 +8,7 @@ from shutil import which
 from arena_ray.planning.plan import Plan
 from arena_ray.report import tables
 from arena_ray.report.anchors import anchor_costs
+from arena_ray.report.contrast import contrast
 from arena_ray.report.recommendation import recommend
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
@@ -31,12 +32,14 @@ def publish(store: Store, plan: Plan, terminal: Terminal) -> list[ArenaResults]:
     with View(store, plan, terminal.say) as view:
         view.rebuild(results, files)
     for arena in results:
+        if pilots := tables.pilots(arena.arena):
+            terminal.table(pilots)
         if arena.pooled:
             terminal.table(tables.points(arena))
         for table in filter(None, (tables.labels(arena), anchor_costs(arena))):
             terminal.say(f"{table.title}:")
             terminal.table(table)
-        for line in recommend(store, plan, arena).lines():
+        for line in (*recommend(store, plan, arena).lines(), *contrast(store, plan, arena)):
             terminal.say(line)
         for label, error in arena.failures():
             terminal.say(f"no result for {label}: {error}")

@@ -1,6 +1,5 @@
 """`arena-ray rewind` and `repair`: a race of the points of one checkpoint, and the export of its winner."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,15 +10,15 @@ from typing import Any
 import torch
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.checkpoints.export import export, require_exportable
+from arena_ray.checkpoints.export import require_exportable
+from arena_ray.commands.export import export_recommended
 from arena_ray.commands.report import publish
 from arena_ray.commands.sweep import compute
-from arena_ray.config.grid import one_variant
 from arena_ray.config.loading import Config, load_config
 from arena_ray.config.parsing import parse
 from arena_ray.errors import ArenaError
 from arena_ray.report.heartbeat import Heartbeat
-from arena_ray.report.recommendation import export_command, recommend
+from arena_ray.report.recommendation import export_command
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
@@ -105,16 +104,7 @@ def run(config: Config, store: Store, out: Path, dtype: str | None, runner: str 
         Heartbeat.clear(store, plan.name)
         if failed := [row for row in results.rows if row.status != "ok"]:
             raise ArenaError(f"{failed[0].point_label} has no result: {failed[0].error}")
-        verdict, base = recommend(store, plan, results), sweep.checkpoints[0].base
         for row in (row for row in results.rows if row.anchor == "repair" and not row.recommended):
-            command = export_command(row, base, sweep.engine_dtype)
+            command = export_command(row, sweep.checkpoints[0].base, sweep.engine_dtype)
             terminal.say(f"the repaired model did not win; to export it anyway: {command}")
-        if (point := verdict.exported) is None:
-            raise ArenaError(f"nothing was exported. {verdict.headline} {verdict.meaning}")
-        variant = one_variant(point.variant, json.loads(point.variant_options))
-        export(
-            Checkpoint.open(str(point.checkpoint), base, config.locations.data_dir), variant, out, sweep.engine_dtype
-        )
-        Store(str(out)).write("report.html", store.read(f"sweeps/{plan.name}/report.html") or b"")
-        winner = "the repaired model" if point.trial != plan.trials[0].key else f"the rewound point {variant.label}"
-        terminal.say(f"wrote {winner} to {out}, in {sweep.engine_dtype} as it was scored, with its report")
+        export_recommended(store, plan, results, out, config.locations.data_dir, terminal)

@@ -14,12 +14,15 @@ from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
 from arena_ray.methods import Method, method_class
 from arena_ray.settings import Settings
+from arena_ray.tasks.task import VALIDATION_ROWS
 from arena_ray.training.settings import ALGORITHMS, Anchor, Grpo, Repair, Train
 from arena_ray.updates.variants import VARIANTS, Variant
 
 MAX_POINTS = 50_000
 _SHARED_WITH_REPAIRS = ("dtype", "micro_batch_tokens", "gradient_checkpointing", "checkpoint_every")
 _TASKS = ("data", "prompts")  # a mapping here describes a task, and is no range
+PILOT_SCHEDULE = {"schedule": "wsd", "warmup": 4}
+"""Under it a run's first steps do not depend on its length, so a longer pilot goes on from a shorter one."""
 WHOLE_NUMBERS = range(-(2**63), 2**63)  # what a table can hold
 
 
@@ -75,9 +78,20 @@ class Candidate:
         """The SFT run of this sweep that it goes on from."""
         return replace(self, train=self.sft_start, sft_start=None) if self.sft_start else None
 
+    @property
+    def is_automatic(self) -> bool:
+        train = self.sft_start or self.train
+        return "auto" in (train.lr, train.steps)
+
+    def with_settings(self, changes: Mapping[str, Any]) -> "Candidate":
+        """Of its first run. Those that were `auto` join its label."""
+        train, prefix = (self.sft_start, "sft_") if self.sft_start else (self.train, "")
+        shown = dict.fromkeys([*self.shown, *(prefix + key for key in changes if getattr(train, key) == "auto")])
+        changed, labelled = train.model_copy(update=changes), replace(self, shown=tuple(shown))
+        return replace(labelled, sft_start=changed) if self.sft_start else replace(labelled, train=changed)
+
     def unanchored(self) -> "Candidate":
-        plain = (self.sft_start or self.train).model_copy(update={"anchor": None})
-        return replace(self, sft_start=plain) if self.sft_start else replace(self, train=plain)
+        return self.with_settings({"anchor": None})
 
     @property
     def label(self) -> str:
@@ -212,6 +226,8 @@ def variants(sweep: Sweep) -> list[Variant]:
     found = []
     for number, entry in enumerate(sweep.variants):
         name, values = _named(entry, f"variants[{number}]")
+        if (name, values.get("alpha")) == ("interpolate", "auto"):
+            values["alpha"] = 1.0  # and the policy adds others
         found += _expand(_variant_class(name), values, f"variants[{number}]")
     return found
 
@@ -258,9 +274,9 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
         section = {key: value for key, value in sections[algorithm].items() if (key, value) != ("lr", None)}
         of_protocol = {"loss": "pairs"} if (sweep.protocol, algorithm) == ("release", "sft") else {}
         values = {"lr": kind.rates[algorithm]} | of_protocol | section
-        if not sweep.searches:
-            return _trains(ALGORITHMS[algorithm], values, label, choose)
-        return _trains(ALGORITHMS[algorithm], values, label, lambda name, axis: choose(f"{algorithm} {name}", axis))
+        prefix = f"{algorithm} " * sweep.searches
+        runs = _trains(ALGORITHMS[algorithm], values, label, lambda name, axis: choose(prefix + name, axis))
+        return [_with_defaults_for_auto(run, kind) for run in runs]
 
     common = getattr(sweep, algorithm)
     overridden = [key for key, value in overrides.items() if value is not None or (key != "steps" and common.get(key))]
@@ -281,6 +297,18 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
         yield from (
             Candidate(x, name, method, train, (*shown, *of_start), starts[0]) for x, method in product(group, methods)
         )
+
+
+def _with_defaults_for_auto(train: Train, kind: type[Method]) -> Train:
+    """GRPO has no held-out loss to go by, so there `auto` is the paper's value."""
+    automatic = [key for key in ("lr", "steps") if getattr(train, key) == "auto"]
+    if isinstance(train, Grpo):
+        of_paper = {"lr": kind.rates["grpo"], "steps": Grpo.model_fields["steps"].default}
+        return train.model_copy(update={key: of_paper[key] for key in automatic})
+    defaults = ({"validation_rows": VALIDATION_ROWS} if automatic else {}) | (
+        PILOT_SCHEDULE if "steps" in automatic else {}
+    )
+    return train.model_copy(update={key: x for key, x in defaults.items() if key not in train.model_fields_set})
 
 
 def extremes(name: str, axis: list[Any] | Range) -> list[Any]:

@@ -1,9 +1,11 @@
 """The layers of a sweep. Later wins: the profile, the file, its section for that profile, `--set`."""
 
 import copy
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from importlib.resources import files
@@ -17,12 +19,22 @@ from arena_ray.config.schema import Sweep
 from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
 from arena_ray.tasks.catalog import BENCHMARKS, SETS, TRAINING_SETS
+from arena_ray.tasks.files import SUFFIXES, name_of, suffix_of
 from arena_ray.tasks.sources import Locations
 from arena_ray.training.settings import ALGORITHMS
 
 SHIPPED = Path(str(files("sweeps")))
 
 Layer = dict[str, Any]
+
+ON_OWN_DATA: Layer = {"sft": {"lr": "auto", "steps": "auto"}}
+ON_DATA_ALONE: Layer = {
+    "methods": ["lora"],
+    "sft": {"lr": "auto", "steps": "auto", "anchor": "kl"},
+    "variants": [{"name": "interpolate", "alpha": "auto"}],
+    "eval": {"race": True, "probabilities": False},
+    "analysis": {"spectra": False},
+}
 
 
 @dataclass(frozen=True)
@@ -32,18 +44,19 @@ class Config:
     locations: Locations
     command: tuple[str, ...] = ()
     """The words after `arena-ray` that run it again. A sweep that was given as a mapping has none."""
+    is_automatic: bool = False
+    """Whether it was given data, and no methods."""
 
 
 def load_config(
     sweep: str | Layer, profile: str | None = None, overrides: Sequence[str] = (), data_dir: Path | None = None
 ) -> Config:
-    """`sweep` is a shipped name, a YAML file, or what such a file would hold."""
+    """`sweep` is a shipped name, a data file, a YAML file, or what such a file would hold."""
     if data_dir and not data_dir.is_dir():
         raise InputError(f"--data-dir {data_dir} is not a folder")
     profile = profile or os.environ.get("ARENA_PROFILE") or "cpu"
     profile_path = _locate(profile, SHIPPED / "profiles", "profile", Path.cwd())
-    path = _locate(sweep, SHIPPED, "sweep", Path.cwd()) if isinstance(sweep, str) else Path("sweep").absolute()
-    document = _read(path) if isinstance(sweep, str) else copy.deepcopy(sweep)
+    path, document = _document_of(sweep)
     document.setdefault("name", re.sub(r"[^\w.-]+", "_", path.stem).lstrip(".-")[:100] or "sweep")
     profiles = list(_lineage(profile_path, _read(profile_path), SHIPPED / "profiles"))
     sweeps = list(_lineage(path, document, SHIPPED))
@@ -51,11 +64,17 @@ def load_config(
     layers = list(_layers(sweeps, [file.stem for file, _ in profiles]))
     merged = _laid(of_profile, layers, overrides)
     demo = _mapping(merged.get("demo"), "demo")
-    if not _trains_on_own_data(merged):
-        merged = _laid(merge(of_profile, {name: demo.get(name) for name in ALGORITHMS}), layers, overrides)
+    has_methods = any("methods" in layer for layer in layers) or merged.get("checkpoints")
+    if is_automatic := bool(merged.get("data")) and not has_methods:
+        of_profile = merge(ON_DATA_ALONE, of_profile)
+    elif not _trains_on_own_data(merged):
+        of_profile = merge(of_profile, {name: demo.get(name) for name in ALGORITHMS})
+    elif merged.get("protocol") != "release":
+        of_profile = merge(ON_OWN_DATA, of_profile)
+    merged = _laid(of_profile, layers, overrides)
     merged["demo"] = {key: value for key, value in demo.items() if key not in _mapping(merged.get("eval"), "eval")}
-    folders = tuple(file.parent for file, _ in reversed(sweeps) if file.parent != SHIPPED)
-    for folder in folders:
+    folders = tuple(file.parent for file, _ in reversed(sweeps))
+    for folder in (folder for folder in folders if folder != SHIPPED):
         plugins.search_also(folder)
     if isinstance(merged.get("data"), list):
         merged["data"] = {"path": merged["data"]}
@@ -69,7 +88,29 @@ def load_config(
     flags = [("--profile", profile)] if profile != "cpu" else []
     flags += [("--set", override) for override in overrides] + ([("--data-dir", str(data_dir))] if data_dir else [])
     command = ("sweep", sweep, *chain(*flags)) if isinstance(sweep, str) else ()
-    return Config(checked, profile_path.stem, Locations(folders, data_dir, checked.revisions), command)
+    return Config(checked, profile_path.stem, Locations(folders, data_dir, checked.revisions), command, is_automatic)
+
+
+def _document_of(sweep: str | Layer) -> tuple[Path, Layer]:
+    """With the file that it is, or would be."""
+    if not isinstance(sweep, str):
+        return Path("sweep").absolute(), copy.deepcopy(sweep)
+    if not _is_data(path := Path(sweep).expanduser()):
+        return (path := _locate(sweep, SHIPPED, "sweep", Path.cwd())), _read(path)
+    return Path(f"{name_of(sweep)}.yaml").absolute(), {"data": {"path": sweep}}
+
+
+def _is_data(path: Path) -> bool:
+    """JSON is also YAML, so a small object with a sweep's keys is a sweep."""
+    if path.suffix == ".json" and path.is_file() and path.stat().st_size <= MAX_CHARACTERS:
+        with suppress(ValueError):
+            keys = found.keys() if isinstance(found := json.loads(path.read_bytes()), dict) else ()
+            return {"data", "methods", "checkpoints", "extends"}.isdisjoint(keys) or _holds_rows(found)
+    return suffix_of(path) in SUFFIXES or (path.is_dir() and not (SHIPPED / f"{path}.yaml").exists())
+
+
+def _holds_rows(document: Layer) -> bool:
+    return isinstance(rows := document.get("data"), list) and any(isinstance(row, dict) for row in rows)
 
 
 def _layers(sweeps: Sequence[tuple[Path, Layer]], profiles: Sequence[str]) -> Iterator[Layer]:

@@ -1,13 +1,20 @@
 """The sweep file, once its layers are merged."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from arena_ray.settings import Settings
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings
 
 Benchmarks = Annotated[tuple[BenchmarkSettings, ...], Field(min_length=1)]
+
+
+def _a_duration(given: Any) -> Any:
+    if not re.fullmatch(r"\d+(\.\d+)? ?(s|m|min|h)", str(given)):
+        raise ValueError("give a time with its unit, such as 90s, 30m or 2h")
+    return given
 
 
 class Subject(Settings):
@@ -87,11 +94,14 @@ class LessonSettings(Settings):
     """The text on which anchors and repairs are taught."""
 
     count: PositiveInt = 2048
-    """The most conversations that a teacher writes or reads."""
+    """The most conversations that a teacher writes or reads. The base writes only as many as training takes."""
+    near: NonNegativeInt = 3
+    """For each conversation that the base starts from nothing, so many short ones start like a prompt of the task."""
     prompt_tokens: PositiveInt = 128
     """The longest prompt that the base writes, in tokens."""
     reply_tokens: PositiveInt = 256
-    """The longest reply that a teacher writes, in tokens."""
+    """The longest reply that the base writes, in tokens. In a repair, the tuned model may write as much as on the
+    target."""
     top_k: PositiveInt = 32
     """How many of the teacher's likeliest tokens are stored at each position."""
 
@@ -156,7 +166,7 @@ class Sweep(Settings):
     grpo: dict[str, Any] = Field(default_factory=dict)
     """Training settings for GRPO only."""
     variants: tuple[dict[str, Any], ...] = Field(({"name": "interpolate"},), min_length=1)
-    """The ways in which each checkpoint is rewound before it is scored."""
+    """The ways in which each checkpoint is rewound before it is scored. `interpolate` also takes `alpha: auto`."""
     checkpoints: tuple[CheckpointSettings, ...] = ()
     """Models that were trained elsewhere, to score beside the trials."""
     repair: bool | dict[str, Any] = False
@@ -167,6 +177,8 @@ class Sweep(Settings):
     """`grid` runs every combination. `optuna` searches among them."""
     trials: PositiveInt | None = None
     """How many trials a search runs."""
+    budget: Annotated[str, BeforeValidator(_a_duration)] | None = None
+    """How long the sweep may take, such as `30m` or `2h`. Pilots, alphas, questions and a search are cut to fit."""
 
     domains: dict[str, Domain] = Field(default_factory=dict)
     """Named pairs of `data` and `target`, to compare several tasks in one sweep."""
@@ -200,6 +212,15 @@ class Sweep(Settings):
     @property
     def has_own_target(self) -> bool:
         return self.target is not None or bool(self.data and self.data.holdout)
+
+    @property
+    def budget_seconds(self) -> float:
+        amount, unit = re.findall(r"([\d.]+) ?(.)", self.budget)[0] if self.budget else ("inf", "s")
+        return float(amount) * {"s": 1, "m": 60, "h": 3600}[unit]
+
+    @property
+    def searches_alpha(self) -> bool:
+        return any(variant.get("alpha") == "auto" for variant in self.variants)
 
     @property
     def searches(self) -> bool:

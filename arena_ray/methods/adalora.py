@@ -32,6 +32,7 @@ class AdaLora(Lora):
     experts: Literal[False] = False
 
     ADDED = (*Lora.ADDED, "prune")
+    needs_length = True
     peft_type = "ADALORA"
     understood = Lora.understood | {
         *("target_r", "init_r", "tinit", "tfinal", "deltaT", "beta1", "beta2", "orth_reg_weight", "total_step")

@@ -18,7 +18,7 @@ class Full(Method):
     target_modules: None = None
 
     rates: ClassVar[dict[str, float]] = {"sft": 5e-5, "grpo": 1e-6}
-    repair_rate = 1e-5
+    usual_rate = 4e-5
     flops_per_weight = 6
     elastic = False  # restarting a whole model at every change of size would cost more than it gains
 

@@ -16,7 +16,7 @@ def _scales_inputs(module: str, layout: ModelLayout) -> bool:
 
 
 class Ia3(PeftMethod):
-    repair_rate = 2e-3
+    usual_rate = 8e-3
     peft_type = "IA3"
     understood = frozenset({"feedforward_modules", "init_ia3_weights"})
 

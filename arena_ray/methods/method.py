@@ -43,8 +43,10 @@ class Method(Settings):
     """Such as `[q_proj, v_proj]`, or modules' whole names. By default every linear module of the decoder layers."""
 
     rates: ClassVar[dict[str, float]] = {"sft": 2e-4, "grpo": 1e-5}
-    repair_rate: ClassVar[float] = 5e-4
-    """For a checkpoint that does not say at what rate it was trained."""
+    usual_rate: ClassVar[float] = 2e-3
+    """For a short run on a small model. Pilots start from it."""
+    needs_length: ClassVar[bool] = False
+    """Whether its first steps depend on how many follow."""
     rotates: ClassVar[bool] = False
     flops_per_weight: ClassVar[int] = 4
     """To train on one token: forward, and backward to the inputs."""

@@ -34,7 +34,7 @@ class Oft(PeftMethod):
     exact: bool = False
     """Use the exact Cayley map, in place of five terms of its series."""
 
-    repair_rate = 2e-4
+    usual_rate = 8e-4
     peft_type = "OFT"
     understood = frozenset(
         {"r", "oft_block_size", "module_dropout", "init_weights", "eps", "block_share"}

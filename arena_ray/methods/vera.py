@@ -20,7 +20,7 @@ class Vera(LowRankMethod):
     dropout: float = Field(0.05, ge=0, lt=1)
     """Dropout on the adapter's input."""
 
-    repair_rate = 5e-3
+    usual_rate = 2e-2
     peft_type = "VERA"
     understood = frozenset({"r", "projection_prng_key", "save_projection", "vera_dropout", "d_initial", "init_weights"})
     shared_tensors = ("base_model.vera_B", "base_model.vera_A")

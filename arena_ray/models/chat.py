@@ -109,9 +109,11 @@ class Renderer:
             return tuple(self.tokenizer.encode(messages[-1].content))
         return self._encode(self.text(messages))
 
-    def opening_of_a_chat(self) -> tuple[int, ...]:
-        """What comes before the first words of the user."""
-        return self._encode(self.text([Message("user", MARK)]).partition(MARK)[0].rstrip(" "))
+    def opening_of_a_chat(self, words: str = "") -> tuple[int, ...]:
+        """What comes before the user's words, and the first token of any that are given."""
+        before = self.text([Message("user", MARK)]).partition(MARK)[0]
+        opening = self._encode(before.rstrip(" "))
+        return self._encode(before + words)[: len(opening) + 1] if words else opening
 
     def opening_of_a_text(self) -> tuple[int, ...]:
         """A model that has no start token saw its documents one after another, with an end token between."""

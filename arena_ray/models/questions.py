@@ -80,7 +80,7 @@ class TextPrompt(ChatPrompt):
     def stop(self, renderer: Renderer) -> Tokens:
         """The ends of a text, and every token that holds a mark. One that spans tokens is cut later."""
         ends = {renderer.tokenizer.eos_token_id, *renderer.chat.declared_stops()} - {None}
-        return tuple(sorted(ends.union(*(_holding(renderer.tokenizer, mark) for mark in self._until))))
+        return tuple(sorted(ends.union(*(tokens_holding(renderer.tokenizer, mark) for mark in self._until))))
 
     def reply(self, renderer: Renderer, prompt: Tokens, tokens: Tokens) -> tuple[str, bool]:
         whole = text = renderer.tokenizer.decode(list(tokens), skip_special_tokens=True)
@@ -160,7 +160,7 @@ def _encoded(tokenizer: Any, text: str) -> Tokens:
 
 
 @cache
-def _holding(tokenizer: Any, mark: str) -> frozenset[int]:
+def tokens_holding(tokenizer: Any, mark: str) -> frozenset[int]:
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
     return frozenset(token for token, text in enumerate(texts) if mark in text)
 

@@ -1,10 +1,10 @@
 """Checking every name and setting of a sweep, with no weights and no rows read."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from arena_ray.config import grid
 from arena_ray.config.grid import Candidate
-from arena_ray.config.schema import Sweep
 from arena_ray.errors import InputError
 from arena_ray.methods import METHODS, Method
 from arena_ray.models.layout import ModelLayout
@@ -38,7 +38,7 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
         raise InputError("a search needs `methods`, one model and one domain, so that its scores can be compared")
     if grid.repairs(sweep) and sweep.searches:
         raise InputError("`repair` cannot be used in a search: repair its winner with `arena-ray repair`")
-    _check_sft_settings(sweep, candidates)
+    _check_sft_settings({} if finder.config.is_automatic else sweep.sft, candidates)
     if isinstance(workers := sweep.resources.workers, tuple) and workers[0] > workers[1]:
         raise InputError(f"resources.workers: the range {list(workers)} must go from fewest to most")
     for domain in {subject.domain for subject in subjects}:
@@ -49,13 +49,13 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
     return candidates
 
 
-def _check_sft_settings(sweep: Sweep, candidates: Sequence[Candidate]) -> None:
+def _check_sft_settings(given: dict[str, Any], candidates: Sequence[Candidate]) -> None:
     runs_sft = not candidates or any(x.train.algorithm == "sft" or x.sft_start for x in candidates)
     for key, instead in (
         ("anchor", "GRPO uses `kl`"),
         ("quantize", "GRPO must train the weights that it samples from"),
     ):
-        if sweep.sft.get(key) not in (None, "none") and not runs_sft:
+        if given.get(key) not in (None, "none") and not runs_sft:
             raise InputError(f"train.{key} would change nothing, as only SFT takes it; {instead}")
     for candidate in candidates:
         if (candidate.sft_start or candidate.train).is_quantised and not candidate.method.quantizes:

@@ -15,8 +15,17 @@ from arena_ray.models.source import Source, matching_folders, require_pinned
 from arena_ray.planning.plan import ROLES, Role
 from arena_ray.tasks.graders import BEHAVIOUR
 from arena_ray.tasks.harness import HarnessTask
-from arena_ray.tasks.loading import Task
-from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Caps, DataSettings, Example, TaskSettings, TrainingSet
+from arena_ray.tasks.loading import Task, with_validation
+from arena_ray.tasks.task import (
+    Benchmark,
+    BenchmarkSettings,
+    Caps,
+    DataSettings,
+    Example,
+    TaskSettings,
+    TrainingSet,
+    selection_half,
+)
 from arena_ray.training.settings import Train
 
 
@@ -130,7 +139,9 @@ class Finder:
 
     def task(self, settings: TaskSettings) -> Task:
         if (key := (type(settings), settings.model_dump_json())) not in self._tasks:
-            self._tasks[key] = Task(settings, self._locations, of_release=self.sweep.protocol == "release")
+            own = (self.sweep.data, *(self.sweep.target or ()))
+            guesses = settings in own and not self.sweep.grpo.get("reward")
+            self._tasks[key] = Task(settings, self._locations, self.sweep.protocol == "release", guesses)
         return self._tasks[key]
 
     def conversations(self, settings: DataSettings) -> list[Example]:
@@ -172,17 +183,23 @@ class Finder:
         return found
 
     def training_set(self, domain: str, settings: Train) -> TrainingSet:
-        return self._training_set(domain, settings.objective.is_rewarded, settings.objective.reward)
+        objective = settings.objective
+        return self._training_set(domain, objective.is_rewarded, objective.reward, objective.validation_rows)
 
-    def _training_set(self, domain: str, rewarded: bool, reward: str | None) -> TrainingSet:
+    def _training_set(self, domain: str, rewarded: bool, reward: str | None, validation_rows: int) -> TrainingSet:
+        """Of held-out rows, only the selection half gives a validation loss, since settings may be chosen by it."""
         task = self.tasks(domain)[0]
         assert isinstance(task, Task)
         data = task.training_set(rewarded, reward)
         self.revisions |= data.revisions
-        if self.sweep.protocol == "release":
-            return data
-        scored = (benchmark for role in ROLES for benchmark in self.benchmarks(domain)[role])
-        return data.apart_from(example.question for benchmark in scored for example in benchmark.questions)
+        if self.sweep.protocol != "release":
+            scored = (benchmark for role in ROLES for benchmark in self.benchmarks(domain)[role])
+            data = data.apart_from(example.question for benchmark in scored for example in benchmark.questions)
+        if not data.validation:
+            return with_validation(data, validation_rows) if validation_rows else data
+        holdout = self.benchmarks(domain)["target"][0]
+        choosing = {x.question for x in holdout.questions[: selection_half(len(holdout.questions), holdout.groups)]}
+        return replace(data, validation=tuple(row for row in data.validation if row.question in choosing))
 
     def checkpoint(self, entry: CheckpointSettings, models: tuple[str, ...]) -> tuple[Checkpoint, str]:
         """The checkpoint and its base's name: the entry's, else the one it names, else the sweep's only model."""

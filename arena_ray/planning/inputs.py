@@ -21,16 +21,17 @@ from arena_ray.planning.checks import check_variants
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.plan import Role
 from arena_ray.planning.resolution import require_resolvable_limits
-from arena_ray.planning.teachers import Material, anchor_material, repair_material
+from arena_ray.planning.teachers import Material, anchor_material, task_prompts
 from arena_ray.store import older
 from arena_ray.store.files import Store
-from arena_ray.store.keys import key_of, keys_in
-from arena_ray.tasks.task import Benchmark, TrainingSet
-from arena_ray.training.settings import Anchor, Repair, Sft, Train
+from arena_ray.store.keys import key_of
+from arena_ray.tasks.loading import first_questions
+from arena_ray.tasks.task import Benchmark, DataSettings, TrainingSet
+from arena_ray.training.settings import Repair, Sft, Train
 from arena_ray.updates.variants import Variant
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.point_model import PointModel
-from arena_ray.work.teach import Teaching
+from arena_ray.work.teach import Conversations
 from arena_ray.work.train import examples_key
 
 
@@ -71,7 +72,7 @@ class Inputs:
     bases: Mapping[str, Base]
     benchmarks: Mapping[str, Mapping[Role, Sequence[Benchmark]]]
     """By domain."""
-    training_sets: Mapping[tuple[str, str, str | None], TrainingSet]
+    training_sets: Mapping[tuple[str, str, str | None, int], TrainingSet]
     method_code: Mapping[str, object]
     starts: Mapping[tuple[str, str], External]
     """What GRPO goes on from, by base and path."""
@@ -79,8 +80,8 @@ class Inputs:
     repairs: tuple[tuple[Repair, dict[str, Any]], ...]
     materials: Mapping[tuple[str, str, str], Material]
     revisions: Mapping[str, str]
-    avoided: Mapping[tuple[str, str], str] = field(default_factory=dict)
-    """By model and domain: the key of the questions that the base's own anchor text does not ask."""
+    earlier_text: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """By model: the keys of the anchor's text that the sweep was stored with, if that had no near rows."""
     row_limits: Mapping[tuple[str, str], int] = field(default_factory=dict)
     """By model and domain: SFT's default `max_length` for a user's file."""
 
@@ -97,19 +98,26 @@ class Inputs:
     def base_model(self, model: str) -> PointModel:
         return PointModel.of(self.bases[model].digest, self.engine(model), self.bases[model].chat)
 
-    def anchor_material(self, domain: str, anchor: Anchor) -> Material:
-        return self.materials[domain, "anchor", repr(anchor.data)]
+    def anchor_material(self, domain: str, data: DataSettings | None) -> Conversations:
+        return self.materials[domain, "anchor", repr(data)].conversations
 
-    def repair_material(self, domain: str, repair: Repair) -> Material:
-        return self.materials[domain, "repair", repr(repair.prompts)]
+    def task_prompts(self, domain: str, prompts: DataSettings | None) -> Conversations:
+        return self.materials[domain, "task", repr(prompts)].conversations
+
+    def with_first_questions(self, limit: int) -> "Inputs":
+        benchmarks = {
+            domain: {role: [first_questions(x, limit) for x in group] for role, group in by_role.items()}
+            for domain, by_role in self.benchmarks.items()
+        }
+        return replace(self, benchmarks=benchmarks)
 
     def training_set(self, domain: str, settings: Train) -> TrainingSet:
         return self.training_sets[_use(domain, settings)]
 
 
-def _use(domain: str, settings: Train) -> tuple[str, str, str | None]:
+def _use(domain: str, settings: Train) -> tuple[str, str, str | None, int]:
     """A training set is read in one way for SFT, and in one for each reward."""
-    return domain, settings.algorithm, settings.objective.reward
+    return domain, settings.algorithm, settings.objective.reward, settings.objective.validation_rows
 
 
 def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, downloads: bool = True) -> Inputs:
@@ -149,14 +157,14 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, d
         starts,
         external,
         repairs,
-        _read_materials(finder, domains, [x.anchor for x in candidates], [repair for repair, _ in repairs]),
+        _read_materials(finder, domains, candidates, [repair for repair, _ in repairs]),
         finder.revisions,
     )
-    own_text = [domain for domain in domains if (domain, "anchor", "None") in inputs.materials]
-    own_files = {x: data for (x, use, _), data in training_sets.items() if use == "sft" and data.is_users}
+    own_files = {x: data for (x, use, *_), data in training_sets.items() if use == "sft" and data.is_users}
     limits = {(x, y): _row_limit(inputs.bases[x], data, store) for x in bases for y, data in own_files.items()}
-    avoided = {(x, y): _avoided(inputs, store, x, y) for x in bases for y in own_text}
-    return replace(inputs, avoided=avoided, row_limits={} if sweep.protocol == "release" else limits)
+    return replace(
+        inputs, earlier_text=_earlier_text(inputs, store), row_limits={} if sweep.protocol == "release" else limits
+    )
 
 
 def _row_limit(base: Base, data: TrainingSet, store: Store) -> int:
@@ -170,25 +178,29 @@ def _row_limit(base: Base, data: TrainingSet, store: Store) -> int:
     return context
 
 
-def _avoided(inputs: Inputs, store: Store, model: str, domain: str) -> str:
-    """Text that is stored already serves whatever the benchmarks now are, so that changing them retrains nothing."""
-    sweep, current = inputs.config.sweep, inputs.materials[domain, "anchor", "None"].conversations.key
-    last_used = (store.read_json(f"sweeps/{sweep.name}/sweep.json") or {}).get("uses", ())
-    stored, base = {f"lessons/{name}" for name in store.names("lessons")}, inputs.base_model(model)
-    keys = [current, *keys_in(" ".join(store.names("questions")))]
-    written = [key for key in keys if Teaching(base, sweep.lessons, key, writes_its_own=True).name in stored]
-    return next((key for key in written if key in last_used), next(iter(written), current))
+def _earlier_text(inputs: Inputs, store: Store) -> dict[str, tuple[str, str]]:
+    """So that a stored sweep's anchored runs are not trained again, unless it asks for `lessons.near`."""
+    sweep = inputs.config.sweep
+    if "near" in sweep.lessons.model_fields_set:
+        return {}
+    uses = set((store.read_json(f"sweeps/{sweep.name}/sweep.json") or {}).get("uses", ()))
+    found = {x: older.anchor_text(uses, inputs.base_model(x).key, sweep.lessons.model_dump()) for x in inputs.bases}
+    return {model: keys for model, keys in found.items() if keys and store.has_table(f"lessons/{keys[0]}.parquet")}
 
 
 def _read_materials(
-    finder: Finder, domains: Iterable[str], anchors: Sequence[Anchor | None], repairs: Sequence[Repair]
+    finder: Finder, domains: Iterable[str], candidates: Sequence[Candidate], repairs: Sequence[Repair]
 ) -> dict[tuple[str, str, str], Material]:
-    data = {repr(x.data): x.data for x in (*anchors, *(repair.anchor for repair in repairs)) if x}
+    """The base writes its own text for an anchor that has no data, and to measure a pilot's drift on."""
+    anchors = *(candidate.anchor for candidate in candidates), *(repair.anchor for repair in repairs)
+    data = {repr(anchor.data): anchor.data for anchor in anchors if anchor}
     prompts = {repr(repair.prompts): repair.prompts for repair in repairs}
+    if any(x.is_automatic or (x.anchor and not x.anchor.data) for x in candidates):
+        data["None"] = prompts["None"] = None
     found: dict[tuple[str, str, str], Material] = {}
     for domain in domains:
         found |= {(domain, "anchor", name): anchor_material(finder, domain, x) for name, x in data.items()}
-        found |= {(domain, "repair", name): repair_material(finder, domain, x) for name, x in prompts.items()}
+        found |= {(domain, "task", name): task_prompts(finder, domain, x) for name, x in prompts.items()}
     return found
 
 

@@ -60,8 +60,8 @@ def outlined(finder: Finder, candidates: Sequence[Candidate]) -> Iterator[TrialC
             trainable_params=count_trainable(method, finder.layout(model)),
             points=candidate.points(len(suited(variants, method))),
             memory_per_gpu_bytes=memory_needed(finder, model, method, train),
-            lr=train.lr,
-            steps=train.steps,
+            lr=None if train.lr == "auto" else train.lr,
+            steps=None if train.steps == "auto" else train.steps,
             batch_size=train.batch_size,
         )
 

@@ -117,6 +117,24 @@ class Trial(_Frozen):
         return next(checkpoint for checkpoint in self.checkpoints if checkpoint.step == point.step)
 
 
+class Pilot(_Frozen):
+    """A short run that helps to choose a trial's rate or steps."""
+
+    label: str
+    rate: float
+    steps: int
+    loss: float | None = None
+    """On held-out rows. It is None for a run that diverged, or is still to come."""
+    drift: float | None = None
+    chosen: bool = False
+    work: tuple[InstanceOf[Work[Any]], ...] = Field((), exclude=True)
+    """Its training is first."""
+
+    @property
+    def name(self) -> str:
+        return f"pilot {self.label} at {self.rate:g}"
+
+
 class Arena(_Frozen):
     """One model in one domain: the points that can be compared."""
 
@@ -131,6 +149,7 @@ class Arena(_Frozen):
     warning: str | None = None
     """What whoever reads its answer must know."""
     trials: list[Trial] = []
+    pilots: list[Pilot] = []
     work: tuple[InstanceOf[Work[Any]], ...] = Field((), exclude=True)
     """The base's."""
     probes: InstanceOf[ProbeSet] | None = Field(None, exclude=True)
@@ -207,7 +226,8 @@ class Plan(_Frozen):
         return self.model_copy(update={"errors": {owner.key: cause for owner, cause in failures if cause}})
 
     def _keys_used(self) -> list[str]:
-        names = (name for piece in with_needs(self.work) for name in (piece.name, *piece.inputs))
+        pilots = (piece for arena in self.arenas for pilot in arena.pilots for piece in pilot.work)
+        names = (name for piece in with_needs([*self.work, *pilots]) for name in (piece.name, *piece.inputs))
         return sorted({*self.uses, *keys_in(" ".join(names))})
 
     @contextmanager

@@ -29,13 +29,13 @@ from arena_ray.work.work import Work
 
 
 def make_plan(inputs: Inputs, store: Store, candidates: Sequence[Candidate] | None = None) -> Plan:
-    """The grid and the checkpoints from elsewhere. A search's trials are added as they are suggested."""
+    """Of the checkpoints from elsewhere, and of these candidates or else all. None may have an `auto` setting."""
     sweep = inputs.config.sweep
     places = [(candidate.subject.model, candidate.subject.domain) for candidate in inputs.candidates]
     places += [(external.base, domain) for external in inputs.external for domain in inputs.benchmarks]
     arenas = {place: plan_arena(inputs, *place) for place in dict.fromkeys(places)}
     trials: dict[tuple[str, str], list[Trial]] = defaultdict(list)
-    for candidate in candidates or (() if sweep.searches else inputs.candidates):
+    for candidate in inputs.candidates if candidates is None else candidates:
         place = candidate.subject.model, candidate.subject.domain
         trials[place] += plan_trials(inputs, store, arenas[place], candidate)
     for external in inputs.external:
@@ -53,6 +53,7 @@ def make_plan(inputs: Inputs, store: Store, candidates: Sequence[Candidate] | No
         rounding=list(rounding_in(sweep.engine_dtype)),
         published=sweep.published,
         command=list(inputs.config.command),
+        uses=[key for keys in inputs.earlier_text.values() for key in keys],
     )
 
 

@@ -43,6 +43,9 @@ class Preflight:
             for piece in with_needs(training for trial in arena.trials for training in trial.trainings):
                 if isinstance(piece, Training) and piece.name in graph.pending:
                     self._prepare_job(piece.job, arena)
+            for training, *validations in (pilot.work for pilot in arena.pilots):
+                if isinstance(training, Training) and any(piece.name in graph.pending for piece in validations):
+                    self._prepare_job(training.job, arena)
 
     def _require(self, module: str, setting: str) -> None:
         if not self._is_dry and find_spec(module) is None:

@@ -19,7 +19,7 @@ class Material:
     remark: str | None = None
     """What its user should know."""
     is_read: bool = True
-    """Otherwise it is only what the base must not write."""
+    """Whether a teacher reads it whole."""
 
 
 def anchor_material(finder: Finder, domain: str, data: DataSettings | None) -> Material:
@@ -36,8 +36,8 @@ def anchor_material(finder: Finder, domain: str, data: DataSettings | None) -> M
     return Material(Conversations(chats), remark if len(kept) < len(rows) else None)
 
 
-def repair_material(finder: Finder, domain: str, prompts: DataSettings | None) -> Material:
-    """The task's prompts: the given ones, else the sweep's `data`, else the targets' rows that are not asked."""
+def task_prompts(finder: Finder, domain: str, prompts: DataSettings | None) -> Material:
+    """The given ones, else the sweep's `data`, else the targets' rows that are not asked."""
     questions = [x.question for benchmark in _benchmarks(finder, domain) for x in benchmark.questions]
     remark, targets = None, finder.benchmarks(domain)["target"]
     if not targets:
@@ -47,7 +47,7 @@ def repair_material(finder: Finder, domain: str, prompts: DataSettings | None) -
     else:
         rows, remark = _of_targets(targets)
     chats = [_without_reply(row.messages) for row in rows[: finder.sweep.lessons.count]]
-    return Material(Conversations(tuple(chats)), remark)
+    return Material(Conversations(tuple(chats)), remark, is_read=bool(finder.sweep.repair))
 
 
 def _benchmarks(finder: Finder, domain: str) -> list[Benchmark]:

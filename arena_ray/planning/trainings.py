@@ -1,7 +1,8 @@
 """Training runs. Each has a start, a method, an objective, data, a schedule and a seed, and is named by those."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, cast
 
 from arena_ray.config.grid import Candidate
 from arena_ray.methods import Method
@@ -9,7 +10,8 @@ from arena_ray.models.chat import Chat
 from arena_ray.planning.inputs import External, Inputs
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
-from arena_ray.training.job import Job
+from arena_ray.tasks.task import DataSettings
+from arena_ray.training.job import PAGE_STEPS, Job
 from arena_ray.training.settings import Repair, Train
 from arena_ray.updates.variants import Interpolate
 from arena_ray.work.cost import CHARACTERS_A_TOKEN
@@ -18,6 +20,7 @@ from arena_ray.work.point_model import PointModel
 from arena_ray.work.teach import Teaching
 from arena_ray.work.train import KeyedCheckpoint, Training, examples_key, repair_key, training_cost, training_key
 from arena_ray.work.work import Work
+from arena_ray.work.write import Writing
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Tuned:
     @classmethod
     def of_training(cls, training: Training) -> Self:
         job, keyed = training.job, KeyedCheckpoint.of_step(training, None)
-        return cls(keyed, training.engine, job.chat, job.method, job.algorithm, job.settings.lr)
+        return cls(keyed, training.engine, job.chat, job.method, job.algorithm, cast(float, job.settings.lr))
 
     @classmethod
     def of_external(cls, inputs: Inputs, external: External) -> Self:
@@ -45,6 +48,14 @@ class Tuned:
         engine = replace(inputs.engine(external.base), tied=external.tied, vocabulary=external.vocabulary)
         trained = manifest.get("algorithm", "sft"), manifest.get("train", {}).get("lr")
         return cls(keyed, engine, external.chat, external.continued or checkpoint.method, *trained)
+
+
+class AnchorText(NamedTuple):
+    key: str | None = None
+    names: tuple[str, ...] = ()
+    rows: int = 0
+    """In each step."""
+    work: tuple[Teaching, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,16 +86,19 @@ class RunPlanner:
 
     def repair(self, start: Tuned, settings: Repair, seed: int) -> Training:
         """Its teacher is the checkpoint that it starts from."""
-        inputs, keyed, anchor = self.inputs, start.keyed, self._anchor(settings)
-        prompts, lengths = inputs.repair_material(self.domain, settings).conversations, inputs.config.sweep.lessons
+        inputs, keyed = self.inputs, start.keyed
+        prompts, lengths = inputs.task_prompts(self.domain, settings.prompts), inputs.config.sweep.lessons
+        longest = max(lengths.reply_tokens, *(x.max_tokens for x in inputs.benchmarks[self.domain]["target"]))
         teacher = PointModel.of(inputs.bases[self.model].digest, start.engine, start.chat, (keyed, Interpolate()))
-        teaching = Teaching(teacher, lengths, prompts.key)
-        rate = settings.lr or (start.rate / 4 if start.rate else start.method.repair_rate)
-        settings = settings.model_copy(update={"lr": rate})
-        key = repair_key(keyed.key, teaching.key, anchor.key if anchor else None, settings, seed)
+        teaching = Teaching(
+            teacher, lengths.model_copy(update={"reply_tokens": longest}), prompts.key, len(prompts.chats)
+        )
+        if settings.lr in (None, "auto"):
+            settings = settings.model_copy(update={"lr": (start.rate or start.method.usual_rate) / 4})
+        key = repair_key(keyed.key, teaching.key, self._anchor(settings).key, settings, seed)
         job = self._job(key, keyed.checkpoint.method_name, start.method.for_rl(), settings, seed)
         job = replace(job, examples=teaching.name, chat=start.chat, algorithm=start.algorithm)
-        characters = (lengths.prompt_tokens + lengths.reply_tokens) * CHARACTERS_A_TOKEN
+        characters = teaching.tokens / teaching.count * CHARACTERS_A_TOKEN
         return self._work(job, start.engine, start, len(prompts.chats), characters, teaching)
 
     def key(self, candidate: Candidate, seed: int | None) -> str:
@@ -94,9 +108,9 @@ class RunPlanner:
         start = self.key(candidate.before, seed) if candidate.before else None
         if candidate.start_path:
             start = inputs.starts[self.model, candidate.start_path].digest
-        data, anchor = inputs.training_set(self.domain, settings), self._anchor(settings)
+        data = inputs.training_set(self.domain, settings)
         code, method = inputs.method_code[candidate.method_name], candidate.method_for(settings)
-        engine, anchor_key = inputs.engine(self.model), anchor.key if anchor else None
+        engine, anchor_key = inputs.engine(self.model), self._anchor(settings).key
         return training_key(base.digest, base.chat, data, code, method, settings, engine, seed, start, anchor_key)
 
     def _job(self, key: str, method_name: str, method: Method, settings: Train, seed: int) -> Job:
@@ -107,20 +121,34 @@ class RunPlanner:
     def _work(
         self, job: Job, engine: EngineSpec, start: Tuned | None, rows: int, characters: float, *needs: Teaching
     ) -> Training:
-        anchor, lengths = self._anchor(job.settings), self.inputs.config.sweep.lessons
-        job = replace(job, start=start.keyed.checkpoint if start else None, anchor=anchor.name if anchor else None)
-        layout, anchor_tokens = self.inputs.bases[self.model].layout, lengths.prompt_tokens + lengths.reply_tokens
-        prerequisites: tuple[Work[Any], ...] = (
-            *(start.keyed.made_by if start else ()),
-            *needs,
-            *filter(None, [anchor]),
+        anchor = self._anchor(job.settings, job.settings.total_steps(rows))
+        job = replace(
+            job, start=start.keyed.checkpoint if start else None, anchor=anchor.names, anchor_rows=anchor.rows
         )
-        return Training(job, engine, prerequisites, training_cost(job, layout, rows, characters, anchor_tokens))
+        prerequisites: tuple[Work[Any], ...] = *(start.keyed.made_by if start else ()), *needs, *anchor.work
+        anchor_tokens = anchor.work[0].tokens / anchor.work[0].count if anchor.work else 0
+        cost = training_cost(job, self.inputs.bases[self.model].layout, rows, characters, anchor_tokens)
+        return Training(job, engine, prerequisites, cost)
 
-    def _anchor(self, settings: Train) -> Teaching | None:
+    def _anchor(self, settings: Train, steps: int = 1) -> AnchorText:
         """The base as a teacher. An anchor of no weight needs none."""
-        if (anchor := settings.objective.anchor) is None or not anchor.weight:
-            return None
-        inputs, place = self.inputs, (self.model, self.domain)
-        key = inputs.anchor_material(self.domain, anchor).conversations.key if anchor.data else inputs.avoided[place]
-        return Teaching(inputs.base_model(self.model), inputs.config.sweep.lessons, key, anchor.data is None)
+        anchor, rows, inputs = settings.objective.anchor, settings.objective.anchor_rows, self.inputs
+        if anchor is None or not anchor.weight:
+            return AnchorText()
+        lessons = inputs.config.sweep.lessons
+        if anchor.data:
+            given = inputs.anchor_material(self.domain, anchor.data)
+            pages = [Teaching(inputs.base_model(self.model), lessons, given.key, len(given.chats))]
+        elif earlier := inputs.earlier_text.get(self.model):
+            return AnchorText(earlier[0], (f"lessons/{earlier[0]}.parquet",), rows)
+        else:
+            rows *= 1 + lessons.near
+            size, prompts = min(PAGE_STEPS * rows, lessons.count), getattr(settings, "prompts", None)
+            count = min(math.ceil(steps / PAGE_STEPS), lessons.count // size)
+            pages = [self.own_text(page, size, prompts) for page in range(count or 1)]
+        return AnchorText(pages[0].text_key, tuple(page.name for page in pages), rows, tuple(pages))
+
+    def own_text(self, page: int, count: int, prompts: DataSettings | None = None) -> Writing:
+        inputs = self.inputs
+        like, avoided = inputs.task_prompts(self.domain, prompts), inputs.anchor_material(self.domain, None)
+        return Writing(inputs.base_model(self.model), inputs.config.sweep.lessons, like.key, count, page, avoided.key)

@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from arena_ray.config.grid import Candidate
 from arena_ray.models.chat import Renderer
@@ -13,10 +13,11 @@ from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import Inputs, read_inputs
 from arena_ray.planning.outline import GPU_BYTES, Totals, TrialCost, memory_needed, outlined, remarks
 from arena_ray.planning.plan import Arena, Point, Trial
-from arena_ray.planning.planner import make_plan
 from arena_ray.planning.preflight import Preflight
-from arena_ray.planning.reading import Reading, readings
+from arena_ray.planning.reading import Reading, choices_from_data, readings
 from arena_ray.planning.resolution import Resolution, resolutions
+from arena_ray.policies.automatic import Automatic
+from arena_ray.policies.budget import Budget
 from arena_ray.policies.grid import FINALISTS, SURVIVAL, Grid
 from arena_ray.store.files import Store
 from arena_ray.tasks.hub import UnreachableError
@@ -38,6 +39,7 @@ class Estimate:
     """With the bases' work, and with what trials share counted once."""
     data: list[Reading]
     resolution: list[Resolution]
+    choices: list[str]
     warnings: list[str]
     assumptions: list[str]
 
@@ -48,7 +50,11 @@ def estimate(finder: Finder, store: Store) -> Estimate:
     rates = Rates.load(store, sweep, candidates[0].train.dtype if candidates else "float32")
     trials, assumptions = list(outlined(finder, candidates)), list(_assumptions(finder, rates))
     warnings, totals = list(remarks(finder, candidates, trials)), Totals(points=sum(x.points for x in trials))
-    data, resolution = list[Reading](), list[Resolution]()
+    data, resolution, choices = list[Reading](), list[Resolution](), list[str]()
+    if any(candidate.is_automatic for candidate in candidates):
+        assumptions.append(
+            "in the pilot runs to come, the first rate is best and the held-out loss never stops falling"
+        )
     try:
         inputs = read_inputs(finder, candidates, store, downloads=False)
     except UnreachableError as error:
@@ -61,10 +67,11 @@ def estimate(finder: Finder, store: Store) -> Estimate:
             assumptions.append(f"the totals follow from a random {len(places)} of the {len(trials):,} trials")
         trials = [*prices.trials(), *(trial for place, trial in enumerate(trials) if place not in places)]
         totals, warnings = prices.in_all(scale), [*prices.warnings, *warnings]
-        data, resolution = list(readings(inputs, prices.renderer)), resolutions(finder, inputs.benchmarks)
+        data, resolution = list(readings(prices.inputs, prices.renderer)), resolutions(finder, inputs.benchmarks)
+        choices = [*choices_from_data(finder, inputs), *prices.choices]
     warnings = list(dict.fromkeys(warnings))
     return Estimate(
-        sweep.name, finder.config.profile, store.uri, trials, totals, data, resolution, warnings, assumptions
+        sweep.name, finder.config.profile, store.uri, trials, totals, data, resolution, choices, warnings, assumptions
     )
 
 
@@ -76,14 +83,16 @@ def _priced_places(trials: Sequence[TrialCost]) -> list[int]:
 
 class _Prices:
     def __init__(self, finder: Finder, inputs: Inputs, store: Store, rates: Rates, priced: list[Candidate]) -> None:
-        self._finder, self._inputs, self._rates = finder, inputs, rates
-        self._plan = plan = make_plan(inputs, store, priced)
-        self._lacking = (graph := Graph(store, plan.work)).pending
+        policy = Automatic(inputs, store, Budget(inputs, store, rates), priced)
+        self._finder, self.inputs, self._rates, self.choices = finder, policy.inputs, rates, policy.choices
+        self._plan = plan = policy.expected
+        self._work = [*plan.work, *(piece for arena in plan.arenas for pilot in arena.pilots for piece in pilot.work)]
+        self._lacking = (graph := Graph(store, self._work)).pending
         self._chances = dict[str, float]()
         for chance, piece in Grid(store, plan).chances():
             self._chances |= {x.name: chance for x in (piece, *(piece.needs if piece.runs_on == "graders" else ()))}
         said, chats = list[str](), [base.chat for base in inputs.bases.values()]
-        self._preflight, self.renderer = Preflight(inputs, store, said.append, is_dry=True), None
+        self._preflight, self.renderer = Preflight(self.inputs, store, said.append, is_dry=True), None
         if all(chat.tokenizer.has_tokenizer() for chat in chats):
             self._preflight.prepare(plan, graph)
             self.renderer = Renderer(chats[0]) if chats else None
@@ -99,7 +108,7 @@ class _Prices:
 
     def in_all(self, scale: float) -> Totals:
         """Each trial that is priced stands for `scale` of them."""
-        return self._totals(self._plan.work, [point for trial in self._plan.trials for point in trial.points], scale)
+        return self._totals(self._work, [point for trial in self._plan.trials for point in trial.points], scale)
 
     def _totals(self, work: Iterable[Work[Any]], points: Sequence[Point], scale: float = 1) -> Totals:
         cost, left, unscored = Cost(), Cost(), set()
@@ -127,13 +136,13 @@ class _Prices:
             return row
         job, settings, steps = training.job, training.job.settings, training.job.settings.steps
         if steps is None and settings.objective.source != "teacher":
-            read = len(self._inputs.training_set(arena.domain, settings).rows)
+            read = len(self.inputs.training_set(arena.domain, settings).rows)
             steps = settings.total_steps(self._preflight.rows.get((arena.key, job.examples), read))
         return replace(
             row,
             trained=training.name not in self._lacking,
-            lr=settings.lr,
-            steps=steps,
+            lr=cast(float, settings.lr),
+            steps=cast(int | None, steps),
             batch_size=settings.batch_size,
             memory_per_gpu_bytes=memory_needed(self._finder, arena.model, job.method, settings),
         )

@@ -35,7 +35,7 @@ class Grid:
 
     def cost_later(self) -> Cost:
         """The expected cost of what may be wanted after the last graph."""
-        return sum((cost_of(piece) * chance for chance, piece in self._later), Cost())
+        return sum((_with_replies(piece) * chance for chance, piece in self._later), Cost())
 
     def chances(self) -> Iterator[tuple[float, Work[Any]]]:
         """Each of the plan's pieces, with the chance that it is wanted. That is 1 for what is wanted now."""
@@ -74,6 +74,5 @@ class Grid:
             yield (1 if start < asked[piece.point][name] else later), piece
 
 
-def cost_of(piece: Work[Any]) -> Cost:
-    """With the replies that a grading needs."""
+def _with_replies(piece: Work[Any]) -> Cost:
     return sum((need.cost for need in piece.needs if piece.runs_on == "graders"), piece.cost)

@@ -5,13 +5,13 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from arena_ray.errors import ArenaError, printable
 from arena_ray.events import Done, Event, Failed, Note, Stepped
-from arena_ray.planning.plan import Arena, Plan, Trial
+from arena_ray.planning.plan import Arena, Pilot, Plan, Trial
 from arena_ray.report.heartbeat import BEAT_SECONDS, Heartbeat, duration
 from arena_ray.report.naming import number
 from arena_ray.report.terminal import Terminal
@@ -65,7 +65,7 @@ class LiveProgress:
         self._bars: dict[str, TaskID] = {}
         self._said_at: dict[str, float] = {}
         self._scorers: dict[str, Scorer] = {}
-        self._failures, self._unshown = set[tuple[str, str]](), list[tuple[Arena, Trial | None, str]]()
+        self._failures, self._unshown = set[tuple[str, str]](), list[tuple[Arena, Any, str]]()
         self._ended, self._beating = threading.Event(), threading.Thread(target=self._keep_beating, daemon=True)
 
     def __enter__(self) -> Self:
@@ -86,9 +86,10 @@ class LiveProgress:
         """From now on, events are of this graph."""
         self._tally.expect(graph, later)
         self._has_several_arenas = len(plan.arenas) > 1
-        self.owners: dict[str, tuple[Arena, Trial | None]] = {}
+        self.owners: dict[str, tuple[Arena, Trial | Pilot | None]] = {}
         """By the name of a piece. One that only others need is their first owner's."""
-        owned = [(arena, trial, (trial or arena).work) for arena in plan.arenas for trial in (None, *arena.trials)]
+        owners: list[tuple[Arena, Any]] = [(x, own) for x in plan.arenas for own in (None, *x.trials, *x.pilots)]
+        owned = [(arena, trial, (trial or arena).work) for arena, trial in owners]
         for arena, trial, work in [*owned, *((arena, trial, with_needs(work)) for arena, trial, work in owned)]:
             for piece in work:
                 self.owners.setdefault(piece.name, (arena, trial))
@@ -121,7 +122,7 @@ class LiveProgress:
             self._said_at[key] = time.monotonic()
         return is_due
 
-    def _name(self, arena: Arena, trial: Trial | None) -> str:
+    def _name(self, arena: Arena, trial: Trial | Pilot | None) -> str:
         where = f"[{Path(arena.model).name} {arena.domain}] " if self._has_several_arenas else ""
         return where + (f"{trial.name} " if trial else "")
 

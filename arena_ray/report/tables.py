@@ -10,7 +10,7 @@ from importlib.resources import files
 import numpy as np
 
 from arena_ray.analysis.pareto import hypervolume
-from arena_ray.planning.plan import ROLES
+from arena_ray.planning.plan import ROLES, Arena
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import count, interval, number, point_name, tasks, trial_name, verdict
 from arena_ray.scoring.results import ArenaResults
@@ -180,6 +180,23 @@ def benchmarks(results: ArenaResults) -> Table:
     note += ", ".join(f"{x.name} by {x.grader}" for x in described) + f". {tasks(results.arena)}"
     note += "".join(f" {name} has no part in the choice: {why}." for name, why in results.decision.unfit.items())
     return Table("benchmarks", "Each benchmark", ["trial", "point", *(x.name for x in described)], rows, note)
+
+
+def pilots(arena: Arena) -> Table | None:
+    rows = [
+        [
+            x.label,
+            f"{x.rate:g}",
+            str(x.steps),
+            number(x.loss, ".3f") or "diverged",
+            number(x.drift, ".3f"),
+            "yes" * x.chosen,
+        ]
+        for x in arena.pilots
+    ]
+    header = ["pilot run of", "rate", "steps", "held-out loss", "drift", "chosen"]
+    note = "The best rate has the least sum of held-out loss and drift from the base. Both are in nats a token."
+    return Table("pilots", "Pilot runs", header, rows, note, name_columns=1) if rows else None
 
 
 def labels(results: ArenaResults) -> Table | None:

@@ -175,6 +175,11 @@ class Store:
         check_format(int(metadata[b"arena_format"]), self.address(name))
         return table if digest in (None, metadata.get(b"arena_stamp", b"").decode()) else None
 
+    def required_table(self, name: str) -> pa.Table:
+        if (table := self.read_table(name)) is None:
+            raise ArenaError(f"{self.address(name)} is missing")
+        return table
+
     def has_table(self, name: str, digest: str | None = None) -> bool:
         return self.read_table(name, digest=digest) is not None
 

@@ -46,6 +46,16 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 
+def anchor_text(uses: Collection[str], base_key: str, lessons: dict[str, Any]) -> tuple[str, str] | None:
+    """Up to 91fea0e, the base's own text was one table, named after the questions that it was not to ask.
+
+    If a plan that `uses` these keys was trained on such a table, these are the keys of both.
+    """
+    settings = {name: value for name, value in lessons.items() if name != "near"}
+    named = ((key_of(1, base_key, settings, questions, True), questions) for questions in uses)
+    return next((keys for keys in named if keys[0] in uses), None)
+
+
 def upgrade_choices(choices: dict[str, Any]) -> dict[str, Any]:
     """A search's training settings had one name for both algorithms."""
     unnamed = {name: value for name, value in choices.items() if "train." in name and " " not in name}

@@ -17,7 +17,8 @@ LONGEST_START_SECONDS = 3600
 
 _IN_A_FOLDER = "([0-9a-f]{32}/)?[^/]+"
 _OF_A_SWEEP = (
-    r"(sweep|config|starting|progress)\.json|sweep\.log|report\.html|(results|pooled|benchmarks|spectra)\.parquet"
+    r"(sweep|config|starting|progress|clock)\.json|chosen(-\d+)?\.yaml|given-[^/]+|sweep\.log|report\.html|"
+    r"(results|pooled|benchmarks|spectra)\.parquet"
 )
 KINDS = {
     "sweeps": ("its plan, report and tables", rf"\w[^/]*/({_OF_A_SWEEP}|(figures|tables)/[^/]+\.(png|pdf|csv|md|tex))"),
@@ -27,6 +28,7 @@ KINDS = {
     "verdicts": ("graded replies", rf"{KEY}/{KEY}\.parquet"),
     "constants": ("graded constant replies", rf"{KEY}/{KEY}\.parquet"),
     "probabilities": ("probabilities of the right answers", rf"{KEY}/{KEY}-\d+\.parquet"),
+    "validations": ("held-out losses of pilot runs", rf"{KEY}/{KEY}\.parquet"),
     "probes": ("probes", rf"{KEY}/{KEY}\.json"),
     "spectra": ("spectra", rf"{KEY}(-\d+)+/[^/]+\.parquet"),
     "questions": ("copies of questions", rf"{KEY}\.json"),

@@ -30,6 +30,13 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def name_of(path: str) -> str:
+    """`test.en` for `data/test.en.csv.gz`, and `shards` for `shards/*.jsonl`."""
+    fixed = Path(re.split(r"[*?]", path)[0]).absolute()
+    name = re.sub(r"(?i)\.gz$", "", fixed.name)
+    return name[: len(name) - len(suffix_of(fixed))].rstrip("-_.") or "data"
+
+
 def read_rows(path: Path, named: Collection[str] = ()) -> Iterator[Row]:
     """`named` are columns that it is said to have, which helps to find its header."""
     suffix, facts = suffix_of(path), FileFacts(pads_records=suffix_of(path) in COLUMNAR)

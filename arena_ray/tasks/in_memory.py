@@ -7,7 +7,8 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-_OF_TASKS = ("data", "target", "general", "prompts", "rows")
+SCRATCH_PREFIX = "arena-rows-"
+_OF_TASKS = ("sweep", "data", "target", "general", "prompts", "rows")
 _OF_AN_ENTRY = {"name", "path", "harness"}
 
 

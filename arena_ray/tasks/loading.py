@@ -1,21 +1,20 @@
 """From a sweep file's few lines to a training set or a benchmark. A task reads its rows once, for all its uses."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 from arena_ray.errors import InputError
 from arena_ray.models.message import as_data
 from arena_ray.models.thinking import split_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.catalog import BENCHMARKS, SIZES
-from arena_ray.tasks.files import suffix_of
+from arena_ray.tasks.files import name_of
 from arena_ray.tasks.graders import BEHAVIOUR, OF_BARE_ANSWERS, Grader
 from arena_ray.tasks.graders.batch import weight_of
 from arena_ray.tasks.groups import groups_of, hold_out, rows_to_hold_out
+from arena_ray.tasks.guessing import guess_columns
 from arena_ray.tasks.marking import Marking, graded_turn, marking_of
 from arena_ray.tasks.names import REASONING
 from arena_ray.tasks.row import BlankError, Row, RowError, is_blank, with_progress
@@ -32,10 +31,13 @@ Dropped = list[tuple[str, str]]
 
 
 class Task:
-    def __init__(self, settings: TaskSettings, locations: Locations, of_release: bool = False) -> None:
-        """`of_release` asks and grades a benchmark as the paper's release does."""
+    def __init__(
+        self, settings: TaskSettings, locations: Locations, of_release: bool = False, guesses: bool = False
+    ) -> None:
+        """`of_release` asks and grades as the paper's release does. `guesses` finds columns by what they hold."""
+        self._guesses = guesses and settings.path is not None
         self.settings, self._source, self._of_release = settings, RowSource(settings, locations), of_release
-        self.name = settings.name or _name_of(settings.paths[0])
+        self.name = settings.name or name_of(settings.paths[0])
         self._entry, self._holdout = self._source.entry, getattr(settings, "holdout", None)
         if settings.grader:
             Grader.named(settings.grader)
@@ -58,7 +60,11 @@ class Task:
 
     @cached_property
     def schema(self) -> Schema:
-        return Schema.infer(self.rows, self.settings, self.settings.prompt or self._entry.prompt)
+        schema = Schema.infer(self.rows, self.settings, self.settings.prompt or self._entry.prompt)
+        if self._guesses and (guessed := guess_columns(self.rows, schema, self.settings)):
+            self.settings = self.settings.model_copy(update={"columns": self.settings.columns | guessed})
+            schema = Schema.infer(self.rows, self.settings, self.settings.prompt)
+        return schema
 
     def conversations(self) -> list[Example]:
         """The rows that are not held out, in a shuffled order. Each has its reply, if it has one."""
@@ -127,6 +133,7 @@ class Task:
             spare=tuple(ordered[len(questions) :]),
             size=None if self.schema.is_users or self._holdout else SIZES.get(self.name),
             revisions=self.revisions,
+            is_held_out=bool(self._holdout),
         )
 
     @cached_property
@@ -239,13 +246,6 @@ class _OddAnswerError(BlankError):
     cause = "whose answer cannot be read"
 
 
-def _name_of(path: str) -> str:
-    """`test.en` for `data/test.en.csv.gz`, and `shards` for `shards/*.jsonl`."""
-    fixed = Path(re.split(r"[*?]", path)[0]).absolute()
-    name = re.sub(r"(?i)\.gz$", "", fixed.name)
-    return name[: len(name) - len(suffix_of(fixed))].rstrip("-_.") or "data"
-
-
 def _keys_of(groups: dict[str, list[int]]) -> dict[int, str]:
     return {place: key if len(group) > 1 else "" for key, group in groups.items() for place in group}
 
@@ -257,6 +257,23 @@ def _room_for_a_reply(questions: Iterable[Example], grader: Grader, longest_taug
     sizes = (len(question.answer.encode()) for question in questions)
     least = BARE_ANSWER_TOKENS if grader.name in OF_BARE_ANSWERS else REASONING_TOKENS
     return min(MOST_TOKENS, max(least, 2 ** max(longest_taught, *sizes).bit_length()))
+
+
+def first_questions(benchmark: Benchmark, limit: int) -> Benchmark:
+    """As `eval.limit` cuts it."""
+    if benchmark.is_held_out or len(benchmark.questions) <= limit:
+        return benchmark
+    kept, spare = benchmark.questions[:limit], benchmark.questions[limit:] + benchmark.spare
+    return replace(benchmark, questions=kept, weights=weights_of(kept), spare=spare)
+
+
+def with_validation(data: TrainingSet, count: int) -> TrainingSet:
+    """So many rows, and at most a fifth, are kept out of training in whole groups."""
+    groups = groups_of(data.rows, [()] * len(data.rows))
+    if not (held := _keys_of(hold_out(groups, min(count, len(data.rows) // 5)))):
+        raise InputError(f"{data.name} has too few distinct rows to validate on: set train.lr and train.steps")
+    rows = tuple(row for place, row in enumerate(data.rows) if place not in held)
+    return replace(data, rows=rows, validation=tuple(data.rows[place] for place in held))
 
 
 def weights_of(questions: Sequence[Example]) -> tuple[float, ...]:

@@ -15,7 +15,7 @@ from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.overlap import asking
 
-VALIDATION_ROWS = 256
+VALIDATION_ROWS = 128
 
 
 class TaskSettings(Settings):
@@ -194,6 +194,7 @@ class Benchmark:
     """How many questions its name stands for."""
     revisions: Mapping[str, str] = field(default_factory=dict)
     """By Hub id, the commit that it was read at."""
+    is_held_out: bool = False
 
     def posed(self, example: Example) -> Question:
         return question_of(example.messages, self.grader.is_likelihood, self.bare_for_base)

@@ -10,6 +10,8 @@ from arena_ray.store.files import Store
 from arena_ray.tasks.graders import Grader
 from arena_ray.training.settings import Train
 
+PAGE_STEPS = 16
+
 
 @dataclass(frozen=True)
 class Job:
@@ -32,8 +34,12 @@ class Job:
     grader: Grader | None = None
     start: Checkpoint | None = None
     """By default the base."""
-    anchor: str | None = None
-    """The name in the store of the base's distillation rows."""
+    anchor: tuple[str, ...] = ()
+    """The names in the store of the base's distillation rows. Each table serves `PAGE_STEPS` steps in turn."""
+    anchor_rows: int = 0
+    """In each step."""
+    trunk: str | None = None
+    """For a pilot: the key under which its state before the decay is kept, from which a longer pilot goes on."""
 
     def checkpoint_name(self, step: int | None = None) -> str:
         """Of an intermediate step, or of the end."""

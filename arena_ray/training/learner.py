@@ -23,6 +23,8 @@ from arena_ray.training.zero import ZeroOptimizer
 
 _IDLE = Transcript((0, 0), ((1, 2),))  # what a rank with no work runs, to keep in step with the others
 
+DIVERGENCE = "diverged at update"
+
 
 class StoppedError(ArenaError):
     """Every rank has found that the run cannot go on, so trying it again is of no use."""
@@ -113,7 +115,7 @@ class Learner:
         self.updates += 1
         if not all(map(math.isfinite, metrics.values())):
             found = f"the loss is {metrics['loss']:g} and the gradient's norm {metrics['grad_norm']:g}"
-            raise StoppedError(f"diverged at update {self.updates}: {found}; lower the learning rate")
+            raise StoppedError(f"{DIVERGENCE} {self.updates}: {found}; lower the learning rate")
         self.method.after_update(self.model, self.updates)
         self.optimizer.zero_grad()
         return metrics

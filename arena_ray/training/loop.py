@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from actors.grading import GradingPool
-from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.decoder import default_device, load_decoder, remove_dropout
 from arena_ray.models.weights import Weights
@@ -24,7 +23,7 @@ from arena_ray.training.distillation_tables import distillation_row
 from arena_ray.training.examples import GradedPrompts, transcripts_of
 from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
 from arena_ray.training.head import use_chunked_head
-from arena_ray.training.job import Job
+from arena_ray.training.job import PAGE_STEPS, Job
 from arena_ray.training.learner import Learner
 from arena_ray.training.rollout import Rollouts, Sampler
 from arena_ray.training.settings import Grpo
@@ -44,13 +43,13 @@ class Stepper(Protocol):
 def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = None) -> None:
     """Every rank calls this. It goes on from the last state in the store."""
     settings = job.settings
-    examples = _table(job, job.examples)
+    examples = job.store.required_table(job.examples)
     steps = settings.total_steps(len(examples))
     learner = new_learner(job, steps * settings.updates_per_step, zero)
     snapshots, held_out = Snapshots(job, learner), _held_out(job)
     validated = {math.ceil(steps * part / VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
     with snapshots, stepper_of(job, learner, examples, sampler) as stepper:
-        history = snapshots.resume()
+        history = snapshots.resume(steps)
         for step in range(len(history) + 1, steps + 1):
             started, rate = time.perf_counter(), settings.rate(step, steps)
             torch.manual_seed(seed_of("dropout", job.seed, step, learner.ranks.rank))  # no random state to save
@@ -60,22 +59,19 @@ def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = No
                 history[-1]["validation_loss"] = validation_loss(learner, held_out)
             if step in settings.eval_steps:
                 snapshots.save_checkpoint(history, step)
-            if step % settings.checkpoint_every == 0 and step < steps:
-                snapshots.save_state(history)
+            if job.trunk and step == settings.stable_steps(steps):
+                snapshots.save_state(history, job.trunk)
+            elif step % settings.checkpoint_every == 0 and step < steps:
+                snapshots.save_state(history, job.key)
             if learner.ranks.rank == 0:
                 on_step(step, steps, history[-1])
     snapshots.save_checkpoint(history)
     snapshots.discard_states()
 
 
-def _table(job: Job, name: str) -> pa.Table:
-    if (table := job.store.read_table(name)) is None:
-        raise ArenaError(f"{job.store.address(name)} is missing")
-    return table
-
-
 def _held_out(job: Job) -> list[Transcript]:
-    table = job.store.read_table(job.validation) if job.validation else None
+    """A pilot is validated once it has ended."""
+    table = job.store.read_table(job.validation) if job.validation and not job.trunk else None
     return [] if table is None else [one for row in range(len(table)) for one in transcripts_of(table, row)]
 
 
@@ -112,13 +108,14 @@ def stepper_of(job: Job, learner: Learner, examples: pa.Table, sampler: Sampler 
 
 
 def _anchor(job: Job) -> AnchorTerm | None:
-    if (anchor := job.settings.objective.anchor) is None or job.anchor is None:
+    if (anchor := job.settings.objective.anchor) is None or not job.anchor:
         return None
-    table, with_teacher = _table(job, job.anchor), anchor.kind == "kl"
-    count, seed = job.settings.objective.anchor_rows, seed_of("anchor", job.seed)
+    pages, seed = list(map(job.store.required_table, job.anchor)), seed_of("anchor", job.seed)
 
     def rows_of_anchor(step: int) -> list[DistillationRow]:
-        return [distillation_row(table, row, with_teacher) for row in rows_of_step(step, len(table), count, seed)]
+        page = pages[(step - 1) // PAGE_STEPS % len(pages)]
+        rows = rows_of_step(step, len(page), job.anchor_rows, seed)
+        return [distillation_row(page, row, with_teacher=anchor.kind == "kl") for row in rows]
 
     return AnchorTerm(rows_of_anchor, anchor.weight)
 

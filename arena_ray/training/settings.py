@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from arena_ray.settings import Settings
 from arena_ray.tasks.task import DataSettings
+
+Schedule = Literal["cosine", "constant", "wsd"]
+Warmup = Annotated[float, Field(ge=0, lt=1)] | PositiveInt
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Objective:
     """For each row."""
     sample_tokens: int = 0
     reward: str | None = None
+    validation_rows: int = 0
 
     @property
     def is_rewarded(self) -> bool:
@@ -37,18 +41,20 @@ class Objective:
 class Train(Settings):
     algorithm: ClassVar[str]
 
-    lr: PositiveFloat | None = None
-    """AdamW's learning rate. By default 2e-4 for SFT and 1e-5 for GRPO; for full fine-tuning, 5e-5 and 1e-6."""
+    lr: PositiveFloat | Literal["auto"] | None = None
+    """AdamW's learning rate. For SFT on a file of yours it is by default `auto`. Otherwise it is the paper's: 2e-4 for
+    SFT and 1e-5 for GRPO; for full fine-tuning, 5e-5 and 1e-6."""
     batch_size: PositiveInt = 256
     """Rows in each step, or prompts for GRPO. An epoch's last partial batch is dropped."""
-    steps: PositiveInt | None = None
-    """How many steps to train for."""
+    steps: PositiveInt | Literal["auto"] | None = None
+    """How many steps to train for. For SFT on a file of yours it is by default `auto`."""
     epochs: PositiveInt | None = None
     """How many epochs to train for. If one file gives both, `steps` wins."""
-    schedule: Literal["cosine", "constant"] = "cosine"
-    """How the learning rate changes after the warm-up."""
-    warmup: float = Field(0.1, ge=0, lt=1)
-    """The share of the steps over which the learning rate rises."""
+    schedule: Schedule = "cosine"
+    """How the learning rate changes after the warm-up. `wsd` holds it, and lowers it over the last fifth of the steps.
+    With `steps: auto` that is the default."""
+    warmup: Warmup = 0.1
+    """The share of the steps over which the learning rate rises, or their number. With `steps: auto`, 4 by default."""
     beta1: float = Field(0.9, ge=0, lt=1)
     """AdamW's first beta."""
     beta2: float = Field(0.95, ge=0, lt=1)
@@ -100,7 +106,12 @@ class Train(Settings):
         return self.model_copy(update={"micro_batch_tokens": tokens, "gradient_checkpointing": True})
 
     def total_steps(self, rows: int) -> int:
+        assert self.steps != "auto"
         return self.steps or (self.epochs or 1) * (rows // self.batch_size)
+
+    def stable_steps(self, total: int) -> int:
+        """Those before the decay of `wsd`. A longer run takes the very same ones."""
+        return total - math.ceil(total / 5)
 
     @property
     def updates_per_step(self) -> int:
@@ -108,10 +119,12 @@ class Train(Settings):
 
     def rate(self, step: int, total: int) -> float:
         """The rate of a step counted from 1. No step is spent at rate 0: cosine would reach it one step later."""
-        assert self.lr is not None
-        warmup = int(self.warmup * total)
+        assert self.lr is not None and self.lr != "auto"
+        warmup = int(self.warmup if self.warmup >= 1 else self.warmup * total)
         if step <= warmup:
             return self.lr * step / warmup
+        if self.schedule == "wsd":
+            return self.lr * min(1, (total + 1 - step) / (total + 1 - self.stable_steps(total)))
         progress = (step - 1 - warmup) / (total - warmup) if self.schedule == "cosine" else 0
         return self.lr * (1 + math.cos(math.pi * progress)) / 2
 
@@ -124,7 +137,8 @@ class Anchor(Settings):
     weight: NonNegativeFloat = 1.0
     """Multiplies the anchor's mean loss per token, which is added to the task's. At 0 the run has no anchor."""
     rows: PositiveInt | None = None
-    """How many rows of general text join each batch. By default an eighth of `batch_size`."""
+    """How many rows of general text join each batch, beside the short ones of `lessons.near`. By default an eighth of
+    `batch_size`."""
     data: DataSettings | None = None
     """Prompts or conversations. The base answers prompts that have no reply. By default it writes both."""
 
@@ -144,19 +158,24 @@ class Sft(Train):
     """`tokens` averages over the batch's tokens. `pairs` first averages within each pair of rows, as the paper's code
     does."""
 
+    validation_rows: NonNegativeInt = 0
+    """Where `data` has no `holdout`: keep so many rows out of training for a validation loss, and at most a fifth. With
+    an `auto` setting, 128 by default."""
+
     ADDED = ("anchor", "quantize", "loss")
 
     @property
     def objective(self) -> Objective:
         rows = self.anchor.rows or math.ceil(self.batch_size / 8) if self.anchor else 0
-        return Objective("replies", self.max_length, self.anchor, rows)
+        return Objective("replies", self.max_length, self.anchor, rows, validation_rows=self.validation_rows)
 
     def content(self) -> dict[str, Any]:
-        """An anchor's data counts by its content, which is in the name of its distillation rows."""
+        """An anchor's data and the rows that are left to train on count by their content."""
+        content = {name: value for name, value in super().content().items() if name != "validation_rows"}
         if self.anchor is None:
-            return super().content()
+            return content
         anchor = {"kind": self.anchor.kind, "weight": float(self.anchor.weight), "rows": self.objective.anchor_rows}
-        return super().content() | {"anchor": anchor}
+        return content | {"anchor": anchor}
 
 
 class Repair(Sft):
@@ -184,9 +203,9 @@ class Grpo(Train):
 
     algorithm = "grpo"
 
-    steps: PositiveInt | None = 200
-    schedule: Literal["cosine", "constant"] = "constant"
-    warmup: float = Field(0.0, ge=0, lt=1)
+    steps: PositiveInt | Literal["auto"] | None = 200
+    schedule: Schedule = "constant"
+    warmup: Warmup = 0.0
     beta2: float = Field(0.999, ge=0, lt=1)
     checkpoint_every: PositiveInt = 10
 

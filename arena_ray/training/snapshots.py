@@ -35,7 +35,7 @@ class Snapshots:
     """Leaving its block waits for the state that is being uploaded."""
 
     def __init__(self, job: Job, learner: Learner) -> None:
-        self._job, self._learner, self._states = job, learner, f"resume/{job.key}"
+        self._job, self._learner = job, learner
         self._writes = learner.ranks.rank == 0
         self._uploader = ThreadPoolExecutor(1)
         self._upload: Future[None] | None = None
@@ -69,7 +69,7 @@ class Snapshots:
             }
             write_json(manifest, folder / MANIFEST)
 
-    def save_state(self, history: History) -> None:
+    def save_state(self, history: History, key: str) -> None:
         """It is written to this node's disk. To an object store it then goes while the next steps run."""
         store = self._job.store
         if not self._writes:
@@ -77,33 +77,37 @@ class Snapshots:
         if self._upload:
             self._upload.result()
         with ExitStack() as writing:
-            folder = writing.enter_context(store.new_folder(f"{self._states}/{len(history):09}"))
+            folder = writing.enter_context(store.new_folder(f"resume/{key}/{len(history):09}"))
             save_model(self._learner.state(), folder)
             write_json({"updates": self._learner.updates, "history": history}, folder / "progress.json")
-            self._upload = self._uploader.submit(self._publish, writing.pop_all(), len(history))
+            self._upload = self._uploader.submit(self._publish, writing.pop_all(), key, len(history))
         if store.is_local:
             self._upload.result()
 
-    def _publish(self, written: ExitStack, step: int) -> None:
+    def _publish(self, written: ExitStack, key: str, step: int) -> None:
         written.close()
         store = self._job.store
-        older = [name for name in store.names(self._states) if int(name) <= step]
+        older = [name for name in store.names(f"resume/{key}") if int(name) <= step]
         for name in older[: -self._job.settings.keep_checkpoints]:
-            store.remove(f"{self._states}/{name}")
+            store.remove(f"resume/{key}/{name}")
 
-    def resume(self) -> History:
+    def resume(self, steps: int) -> History:
         """Restore the last whole state that leaves out no checkpoint still to be written."""
         job, store = self._job, self._job.store
         owed = [step for step in job.settings.eval_steps if not store.has_folder(job.checkpoint_name(step))]
-        names = [name for name in store.names(self._states) if all(int(name) < step for step in owed)]
-        last = max((name for name in names if store.has_folder(f"{self._states}/{name}")), default=None)
+        states = {int(name): f"resume/{job.key}/{name}" for name in store.names(f"resume/{job.key}")}
+        for name in store.names(f"resume/{job.trunk}") if job.trunk else ():
+            if int(name) <= job.settings.stable_steps(steps):
+                states[int(name)] = f"resume/{job.trunk}/{name}"
+        usable = [states[step] for step in sorted(states, reverse=True) if all(step < later for later in owed)]
+        last = next(filter(store.has_folder, usable), None)
         if (last := self._learner.ranks.gather(last)[0]) is None:
             return []
-        folder = store.folder(f"{self._states}/{last}")
+        folder = store.folder(last)
         progress = read_json(folder / "progress.json")
         self._learner.restore(TensorFiles(folder.glob("*.safetensors")), progress["updates"])
         return progress["history"]
 
     def discard_states(self) -> None:
         if self._writes:
-            self._job.store.remove(self._states)
+            self._job.store.remove(f"resume/{self._job.key}")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -20,8 +20,7 @@ from arena_ray.work.cost import REPLY_SHARE, Cost
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.shard import Shard
-from arena_ray.work.train import Training
-from arena_ray.work.work import PointWork
+from arena_ray.work.work import PointWork, Work
 
 READ_TOKENS_A_REPLY_TOKEN = 8
 """In the size of a batch, so many tokens that are only read count as one that is generated."""
@@ -106,7 +105,7 @@ class EngineWork(PointWork[Generator]):
         return self.model.key
 
     @property
-    def needs(self) -> tuple[Training, ...]:
+    def needs(self) -> tuple[Work[Any], ...]:
         return self.model.made_by
 
     @property

@@ -56,12 +56,12 @@ def repair_key(start_key: str, lessons_key: str, anchor_key: str | None, setting
     return key_of(RECIPE, start_key, lessons_key, anchor_key, settings.content(), seed)
 
 
-def training_cost(job: Job, layout: ModelLayout, rows: int, row_characters: float, anchor_tokens: int) -> Cost:
+def training_cost(job: Job, layout: ModelLayout, rows: int, row_characters: float, anchor_tokens: float) -> Cost:
     """`anchor_tokens` is the length of one of the anchor's rows."""
     settings, objective = job.settings, job.settings.objective
     seen = settings.total_steps(rows) * settings.batch_size
     sampled = seen * objective.samples * objective.sample_tokens * REPLY_SHARE
-    anchored = settings.total_steps(rows) * objective.anchor_rows * anchor_tokens
+    anchored = settings.total_steps(rows) * job.anchor_rows * anchor_tokens
     tokens = seen * row_characters / CHARACTERS_A_TOKEN + sampled + anchored
     disk = 4 * count_trainable(job.method, layout) * (1 + len(settings.eval_steps))
     flops = tokens * job.method.flops_per_weight * layout.parameters
@@ -100,7 +100,7 @@ class Training(Work[TrainingTools]):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return self.job.examples, self.job.validation or ""
+        return self.job.examples, self.job.validation or "", self.job.trunk or "", *self.job.anchor
 
     @property
     def rollout_engine(self) -> EngineSpec | None:

@@ -1,0 +1,70 @@
+"""What an automatic sweep chose, as ordinary sweep files that have the same trials and points."""
+
+import io
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from arena_ray.config.grid import Candidate
+from arena_ray.planning.finder import Finder
+from arena_ray.planning.inputs import Inputs
+from arena_ray.store.files import Store
+from arena_ray.tasks.in_memory import SCRATCH_PREFIX
+from arena_ray.training.settings import Train
+
+_CHOSEN_ANEW = {"name", "methods", "sft", "grpo", "search", "trials", "budget", "domains", "demo"}
+
+
+def save_chosen(finder: Finder, inputs: Inputs, candidates: Sequence[Candidate], store: Store) -> list[str]:
+    """Returns their addresses. Each model, domain and algorithm has its own settings, and so its own file."""
+    sweep, groups, names = inputs.config.sweep, defaultdict(list), []
+    for candidate in candidates:
+        groups[tuple(candidate.subject.model_dump(exclude={"seed"}).items())].append(candidate)
+    for number, (subject, group) in enumerate(groups.items(), 1):
+        stem, domain = "chosen" + f"-{number}" * (len(groups) > 1), finder.domain(group[0].subject.domain)
+        methods = {x.label: {"name": x.method_name} | _given(x.method) | _runs(x) for x in group}
+        document = {"name": f"{sweep.name[:90]}-{stem}", **dict(subject), "methods": list(methods.values())}
+        document |= {key: x for key, x in _given(sweep).items() if key not in (*_CHOSEN_ANEW, *document)}
+        document["data"] = _given(finder.task(domain.data).settings) if domain.data else None
+        document["target"] = [_target(finder, settings) for settings in domain.target] or None
+        if sweep.searches_alpha:
+            document["variants"] = [{"name": variant.name} | _given(variant) for variant in inputs.variants]
+        (yaml := YAML(pure=True)).default_flow_style = None
+        yaml.dump(_findable(document, finder, store), text := io.StringIO())
+        heading = f"# What the sweep {sweep.name} chose, under the profile {inputs.config.profile}.\n"
+        store.write(name := f"sweeps/{sweep.name}/{stem}.yaml", (heading + text.getvalue()).encode())
+        names.append(store.address(name))
+    return names
+
+
+def _given(settings: Any) -> dict[str, Any]:
+    return settings.model_dump(mode="json", exclude_unset=True)
+
+
+def _runs(candidate: Candidate) -> dict[str, Any]:
+    runs: list[Train] = [run for run in (candidate.sft_start, candidate.train) if run]
+    return {run.algorithm: _given(run) for run in runs}
+
+
+def _target(finder: Finder, settings: Any) -> dict[str, Any]:
+    return _given(settings if settings.harness else finder.task(settings).settings)
+
+
+def _findable(value: Any, finder: Finder, store: Store, key: str = "") -> Any:
+    """With paths that hold in any folder. Rows that a program gave are copied beside the file."""
+    if isinstance(value, dict):
+        return {
+            name: _findable(x, finder, store, name) for name, x in value.items() if x is not None or name == "limit"
+        }
+    if isinstance(value, list):
+        return [_findable(entry, finder, store, key) for entry in value]
+    if key not in ("path", "model", "base", "tokenizer", "start") or not (found := finder.config.locations.find(value)):
+        return value
+    if found.is_relative_to(tempfile.gettempdir()) and found.parent.name.startswith(SCRATCH_PREFIX):
+        store.write(f"sweeps/{finder.sweep.name}/given-{found.name}", Path(found).read_bytes())
+        return f"given-{found.name}"
+    return str(found.resolve())

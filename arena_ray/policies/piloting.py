@@ -1,0 +1,78 @@
+"""From a candidate with `auto` settings to one with numbers, as far as the stored pilots go."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from arena_ray.analysis.pilots import DIVERGED, Fit, Fits, Run, choose
+from arena_ray.config.grid import Candidate
+from arena_ray.errors import ArenaError
+from arena_ray.planning.inputs import Inputs
+from arena_ray.planning.pilots import PilotPlanner, read_fit
+from arena_ray.planning.plan import Pilot
+from arena_ray.policies.budget import Budget, cost_of
+from arena_ray.store.files import Store
+from arena_ray.training.learner import DIVERGENCE
+from arena_ray.work.graph import Graph, Outcomes
+from arena_ray.work.work import Work
+
+
+@dataclass
+class Piloting:
+    """While any work is `wanted`, the choice is what will come of it if all goes as expected."""
+
+    inputs: Inputs
+    store: Store
+    outcomes: Outcomes
+    budget: Budget
+    reserved: float
+    """The seconds that must be left when the pilots end."""
+    sharers: int
+    """How many candidates share the rest."""
+    pilots: list[Pilot] = field(default_factory=list)
+    wanted: list[Work[Any]] = field(default_factory=list)
+    foreseen: dict[str, Work[Any]] = field(default_factory=dict)
+    """All that its pilots lack, now and later."""
+
+    def settle(self, candidate: Candidate) -> tuple[Candidate, str]:
+        """With the choice in words."""
+        run = candidate.before or candidate
+        subject = run.subject.model_copy(update={"seed": self.inputs.candidates[0].subject.seed})
+        self._planner, train = PilotPlanner(self.inputs, self.store, replace(run, subject=subject)), run.train
+        first, *longer = self._planner.lengths
+        (rate, steps), reason = choose(Run(self._planner.first_rate, first), longer, train.lr == "auto", self._pilot)
+        if not self.wanted and all(pilot.loss is None for pilot in self.pilots):
+            raise ArenaError(f"every pilot run of {run.label} diverged: set train.lr, or try train.dtype: float32")
+        self.pilots = [x.model_copy(update={"chosen": (x.rate, x.steps) == (rate, steps)}) for x in self.pilots]
+        chosen, words = dict[str, Any](), []
+        if train.lr == "auto":
+            tried = ", ".join(f"{x:g}" for x in sorted({pilot.rate for pilot in self.pilots}))
+            chosen, words = {"lr": rate}, [f"the rate {rate:g}, having tried {tried}"]
+        if train.steps == "auto":
+            chosen |= {"steps": steps, "eval_steps": tuple(step for step in train.eval_steps if step < steps)}
+            words.append(f"{steps} steps, as {reason}")
+        return candidate.with_settings(chosen), f"{run.label} takes {', and '.join(words)}"
+
+    def _pilot(self, runs: list[Run]) -> Fits:
+        """Trying several rates at once must leave as much time again, to train the best."""
+        work = {run: self._planner.work(run) for run in runs}
+        fits = {run: self._fit(run, *pieces) for run, pieces in work.items()}
+        pieces: list[Work[Any]] = [piece for run in runs if fits[run] is None for piece in work[run]]
+        lacking = {name: x for name, x in Graph(self.store, pieces).pending.items() if name not in self.foreseen}
+        cost = cost_of(self.foreseen.values()) + cost_of(lacking.values()) * min(2, len(runs))
+        seconds = self.sharers * self.budget.time_for("training", cost) + self.reserved
+        if pieces and self.pilots and not self.budget.allows(seconds):
+            return {}
+        self.wanted, self.foreseen = self.wanted or pieces, self.foreseen | lacking
+        for run, fit in fits.items():
+            loss, drift = (fit.loss, fit.drift) if fit and fit.total < DIVERGED.total else (None, None)
+            own: tuple[Work[Any], ...] = *work[run][0].model.made_by, *work[run]
+            label = self._planner.candidate.label
+            self.pilots.append(Pilot(label=label, rate=run.rate, steps=run.steps, loss=loss, drift=drift, work=own))
+        return fits
+
+    def _fit(self, run: Run, *validations: Any) -> Fit | None:
+        for cause in filter(None, (self.outcomes.get(piece.name) for piece in validations)):
+            if DIVERGENCE not in cause:
+                raise ArenaError(f"the pilot run of {self._planner.candidate_of(run).label} failed: {cause}")
+            return DIVERGED
+        return read_fit(self.store, *validations)
