@@ -19,8 +19,6 @@ from arena_ray.work.generate import Generator
 from arena_ray.work.shard import required_questions
 from arena_ray.work.teach import RECIPE, Teaching
 
-ROUNDS = 4
-"""Of sampling, to make up for text that is empty, repeated or a benchmark's."""
 NEAR_REPLY_TOKENS = 6
 SENTENCE_TOKENS = 14
 SENTENCE_ENDS = ".?!\n\u3002\uff1f\uff01"
@@ -84,24 +82,13 @@ class Writing(Teaching):
     def _sampled(
         self, requests: Sequence[Request], avoided: Sequence[str], tools: Generator, renderer: Renderer
     ) -> list[tuple[Request, str, Tokens]]:
-        """A distinct text for each request, with its tokens."""
-        found: dict[tuple[str, ...], tuple[Request, str, Tokens]] = {}
+        """Each request with its text and tokens, less those that are empty, repeated or avoided."""
         special, opening = set(renderer.tokenizer.all_special_ids) - set(renderer.stop), renderer.opening_of_a_chat()
-        open_ones = dict(enumerate(requests))
-        for attempt in range(ROUNDS):
-            seeded = [
-                replace(x, temperature=1.0, seed=seed_of("prompt", self.page, attempt, number))
-                for number, x in open_ones.items()
-            ]
-            drawn = dict(
-                zip(open_ones, (completion.tokens for completion in tools.engine.generate(seeded)), strict=True)
-            )
-            texts = [
-                renderer.decode(requests[x].prompt[len(opening) :] + tokens).strip() for x, tokens in drawn.items()
-            ]
-            asked = asking(avoided, texts)
-            for place, (text, (number, tokens)) in enumerate(zip(texts, drawn.items(), strict=True)):
-                is_new = place not in asked and words_of(text) not in found
-                if text and is_new and MARK not in text and special.isdisjoint(tokens):
-                    found[words_of(text)] = open_ones.pop(number), text, tokens
+        seeded = [replace(x, temperature=1.0, seed=seed_of("prompt", self.page, n)) for n, x in enumerate(requests)]
+        drawn = list(zip(requests, (completion.tokens for completion in tools.engine.generate(seeded)), strict=True))
+        texts = [renderer.decode(request.prompt[len(opening) :] + tokens).strip() for request, tokens in drawn]
+        asked, found = asking(avoided, texts), {}
+        for place, (text, (request, tokens)) in enumerate(zip(texts, drawn, strict=True)):
+            if text and place not in asked and MARK not in text and special.isdisjoint(tokens):
+                found[words_of(text)] = request, text, tokens
         return list(found.values())
