@@ -113,6 +113,18 @@ class MlflowWriter:
         for key in set(self._ids) - {run.key for run in runs}:
             self._client.delete_run(self._ids.pop(key))
 
+    def register(self, run: Run, name: str, folder: Path) -> str:
+        """Add a copy of the folder to the run, and that to the model registry. Returns its version."""
+        self.write(run)
+        stored, place = self._client.get_run(self._ids[run.key]).info, f"model-{uuid4().hex[:8]}"
+        self._client.log_artifacts(stored.run_id, str(folder), place)
+        try:
+            self._client.create_registered_model(name)
+        except Exception as error:
+            if getattr(error, "error_code", None) != "RESOURCE_ALREADY_EXISTS":
+                raise
+        return str(self._client.create_model_version(name, f"{stored.artifact_uri}/{place}", stored.run_id).version)
+
     def _logged(self, run_id: str, name: str, exists: bool) -> dict[int, float]:
         if (run_id, name) not in self._steps:
             history = self._client.get_metric_history(run_id, name) if exists else []

@@ -10,7 +10,18 @@ from typing import TYPE_CHECKING, Any
 from arena_ray.errors import ArenaError, InputError
 
 if TYPE_CHECKING:
-    from arena_ray.api import apply_variant, compare, export, load_results, plan, read_updates, rewind, run_sweep, score
+    from arena_ray.api import (
+        apply_variant,
+        check,
+        compare,
+        export,
+        load_results,
+        plan,
+        read_updates,
+        rewind,
+        run_sweep,
+        score,
+    )
     from arena_ray.methods import Method
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -22,6 +33,7 @@ __all__ = [
     "InputError",
     "Method",
     "apply_variant",
+    "check",
     "compare",
     "export",
     "load_results",

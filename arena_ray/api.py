@@ -92,6 +92,29 @@ def rewind(
     return load_results(config.sweep.name, storage=storage)
 
 
+def check(
+    checkpoint: StrPath,
+    *,
+    target: Benchmarks = (),
+    general: Benchmarks = (),
+    max_drop: float | None = None,
+    base: StrPath | None = None,
+    profile: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    storage: StrPath | None = None,
+    data_dir: StrPath | None = None,
+) -> dict[str, Any]:
+    """Score a checkpoint as it is. Returns what `arena-ray check --json` prints, with the verdict under `passed`."""
+    from arena_ray.commands import check as command
+    from arena_ray.commands.rewind import describe
+    from arena_ray.commands.storage import open_store
+
+    with _with_files({"target": target, "general": general, "overrides": overrides}) as given:
+        flags = _flags(given["target"]), _flags(given["general"]), None, profile, _sets(given["overrides"])
+        config = describe(fspath(checkpoint), _text(base), *flags, Path(data_dir) if data_dir else None)
+        return command.run(config, open_store(_text(storage)), max_drop, None, is_quiet=False)
+
+
 def score(grader: str, file: Any, *, out: StrPath | None = None, protocol: str = "arena") -> dict[str, Any]:
     """Grade a file of saved responses, and return the summary that `arena-ray score` prints."""
     from arena_ray.commands import score as command
@@ -156,15 +179,18 @@ def export(
     base: StrPath | None = None,
     dtype: str | None = None,
     adapter: bool = False,
+    format: str = "safetensors",
+    quantize: str | None = None,
+    register: str | None = None,
+    storage: StrPath | None = None,
     **options: Any,
 ) -> Path:
-    """Write a variant of a checkpoint as a plain Hugging Face model, or as a stock peft adapter."""
-    from arena_ray.checkpoints import export as exporting
-    from arena_ray.checkpoints.checkpoint import Checkpoint
-    from arena_ray.config.grid import one_variant
+    """Write a sweep's point by its name, or a variant of a checkpoint, as `arena-ray export` does."""
+    from arena_ray.commands.export import Export
+    from arena_ray.commands.storage import open_store
 
-    chosen = one_variant(variant, options)
-    exporting.export(Checkpoint.open(fspath(checkpoint), _text(base)), chosen, Path(out), dtype, adapter)
+    how = _text(base), None, dtype, adapter, format, quantize, register
+    Export(Path(out), open_store(_text(storage)), print, *how).named(fspath(checkpoint), variant, options)
     return Path(out)
 
 

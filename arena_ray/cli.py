@@ -308,28 +308,72 @@ def repair(
 
 
 @app.command()
-def export(
+def check(
     checkpoint: Checkpoint,
+    target: Targets = None,
+    general: Generals = None,
+    max_drop: Annotated[
+        float | None, Option(min=0, help="Also fail if the general score falls by more points than this.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    base: Base = None,
+    profile: RaceProfile = None,
+    sets: Sets = None,
+    storage: Storage = None,
+    data_dir: DataDir = None,
+    runner: Runner = None,
+) -> None:
+    """Score a checkpoint as it is, and fail if it forgot too much.
+
+    It exits with 1 if the model is task-only or past --max-drop.
+    """
+    from arena_ray.commands.check import run
+    from arena_ray.commands.rewind import describe
+
+    config = describe(checkpoint, base, target or [], general or [], None, profile, sets or [], data_dir)
+    outcome = run(config, _store(storage), max_drop, runner, is_quiet=as_json)
+    if as_json:
+        print(json.dumps(outcome))
+    raise typer.Exit(0 if outcome["passed"] else 1)
+
+
+@app.command()
+def export(
+    name: Annotated[
+        str,
+        Argument(help="A sweep, for its recommended point; a point, as in 'tickets:lora alpha=0.5'; or a checkpoint."),
+    ],
     out: Out,
     alpha: Annotated[
-        float | None, Option(help="The share of the update to keep. 0 is the base model. [default: 1]")
+        float | None, Option(help="For a checkpoint: the share of the update to keep. [default: 1]")
     ] = None,
     variant: Annotated[
-        str, Option(help="How to weaken the update: interpolate, safe_rho, min_rho, block_drop or layer_drop.")
+        str, Option(help="For a checkpoint: interpolate, safe_rho, min_rho, block_drop or layer_drop.")
     ] = "interpolate",
     sets: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the variant.")] = None,
     adapter: Annotated[bool, Option("--adapter", help="Write a peft adapter, not a whole model.")] = False,
     dtype: Annotated[
-        str | None, Option(help="The precision to write: float32, bfloat16 or float16. [default: the base's]")
+        str | None, Option(help="float32, bfloat16 or float16. [default: as it was scored, else the base's]")
+    ] = None,
+    format: Annotated[str, Option(help="safetensors, or gguf for llama.cpp and Ollama.")] = "safetensors",
+    quantize: Annotated[
+        str | None, Option(help="For gguf: Q8_0, Q6_K, Q5_K_M, Q4_K_M or Q4_0. [default: Q8_0]")
+    ] = None,
+    register: Annotated[
+        str | None, Option(metavar="NAME", help="Add it to MLflow's model registry under this name.")
     ] = None,
     base: Base = None,
+    storage: Storage = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Write a checkpoint as a plain Hugging Face model."""
-    from arena_ray.commands.export import run
+    """Write a model that behaves as it was scored."""
+    from arena_ray.commands.export import Export
+    from arena_ray.config.parsing import parse
 
-    options = (sets or []) + ([] if alpha is None else [f"alpha={alpha}"])
-    run(checkpoint, base, data_dir, variant, options, out, dtype, adapter)
+    pairs = (option.partition("=") for option in (sets or []) + ([] if alpha is None else [f"alpha={alpha}"]))
+    options = {key: parse(value, f"--set {key}") for key, _, value in pairs}
+    how = base, data_dir, dtype, adapter, format, quantize, register
+    Export(out, _store(storage), lambda text: print(printable(text)), *how).named(name, variant, options)
 
 
 @app.command()
@@ -374,6 +418,7 @@ def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     keep_freed_memory()
     try:
         app(arguments, prog_name="arena-ray")

@@ -32,6 +32,6 @@ def run(rounds):
     with tempfile.TemporaryDirectory() as storage:
         return {
             "help_seconds": answer_seconds(rounds, "--help"),
-            "plan_of_15000_points_seconds": answer_seconds(rounds, "plan", "quickstart", "--storage", storage, *large),
+            "plan_of_15000_points_seconds": answer_seconds(rounds, "plan", "lora_vs_oft", "--storage", storage, *large),
             "busy_share": busy_share(storage),
         }

@@ -1,4 +1,4 @@
-"""Ways of serving an update in 16 bits, by the KL from the fp32 point, on adapters trained as in the quickstart."""
+"""Ways of serving an update in 16 bits, by the KL from the fp32 point, on adapters trained as in `lora_vs_oft`."""
 
 import torch
 

@@ -11,8 +11,9 @@ import pytest
 
 import tiny
 from arena_ray.planning.planner import make_plan
-from arena_ray.policies.search import Search
+from arena_ray.policies import policy_of
 from arena_ray.store.files import Store
+from arena_ray.work.cost import Rates
 from arena_ray.work.decompose import Decomposition
 from arena_ray.work.grade import Grading
 from arena_ray.work.probe import Probing
@@ -133,7 +134,7 @@ def plan(inputs, monkeypatch):
         "variants": [{"name": "interpolate", "alpha": 0.5}],
         "analysis": {"layers": [0], "modules": ["down_proj"]},
         # That release's `cpu` profile set these for every task.
-        "sft": {"steps": 16, "max_length": 1024},
+        "sft": {"steps": 16, "max_length": 1024, "lr": None},
         "grpo": {"steps": 16, "max_response_tokens": 48},
         "eval": {"limit": 48, "max_tokens": 256, "everyday": False},
     }
@@ -185,7 +186,7 @@ def test_a_checkpoint_from_elsewhere(plan, inputs):
 
 def test_a_search(plan):
     found = plan("search=optuna", "trials=2", "train.lr={low: 1e-4, high: 1e-2}")
-    assert Search(found, STORE, make_plan(found, STORE)).key == "a7d9735053924a0ef42a40d8"
+    assert policy_of(found, STORE, Rates()).key == "a7d9735053924a0ef42a40d8"
 
 
 def test_what_was_computed_from_an_update_rounded_to_nearest_is_not_taken_for_a_result(plan):

@@ -58,12 +58,12 @@ def real_template(name):
     return (Path(find_spec("trl").origin).with_name("chat_templates") / f"{name}.jinja").read_text()
 
 
-def save_tokenizer(folder, template=TEMPLATE, eos="<|end|>", end="<|end|>"):
+def save_tokenizer(folder, template=TEMPLATE, eos="<|end|>", end="<|end|>", around="<|bos|> $A"):
     """One token for each byte. It adds BOS by itself and pads with EOS, as many real ones do."""
     core = Tokenizer(models.BPE({x: i for i, x in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(["<|bos|>", end, "<|eos|>"])
-    core.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", BOS)])
+    core.post_processor = processors.TemplateProcessing(single=around, special_tokens=[("<|bos|>", BOS), (end, END)])
     special = {"bos_token": "<|bos|>", "eos_token": eos, "pad_token": eos}
     PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special).save_pretrained(folder)
 
@@ -215,9 +215,9 @@ def pieces(owner, kind):
     return [piece for piece in owner.work if isinstance(piece, kind)]
 
 
-def jobs(described, storage, *overrides):
+def jobs(described, storage, *overrides, profile="cpu"):
     """A sweep's jobs, ready for `train`."""
-    return [training.job for training in pieces(prepared(described, storage, *overrides)[1], Training)]
+    return [training.job for training in pieces(prepared(described, storage, *overrides, profile=profile)[1], Training)]
 
 
 def run(store, work):
@@ -230,10 +230,10 @@ def run(store, work):
     return lacking
 
 
-def swept(described, storage, *overrides):
+def swept(described, storage, *overrides, profile="cpu"):
     """The results of a sweep of one model and domain, with no report and no MLflow, and the work that it took."""
     (store := Store(str(storage))).create()
-    found = inputs(described, *overrides, storage=storage)
+    found = inputs(described, *overrides, profile=profile, storage=storage)
     policy, done = policy_of(found, store, Rates()), []
     preflight = Preflight(policy.inputs, store, lambda text: None)
     with LocalRunner(store) as runner:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from arena_ray.checkpoints.new_tokens import read_updates, with_new_tokens
-from arena_ray.checkpoints.trainer_folder import is_checkpoint, saved_steps
+from arena_ray.checkpoints.trainer_folder import VERLS_ADAPTER, is_checkpoint, saved_steps, unread_weights
 from arena_ray.errors import InputError
 from arena_ray.methods import METHODS, Full, Method, code_of, identify, method_class
 from arena_ray.methods.adapter import ADAPTER_CONFIG
 from arena_ray.models.chat import Chat
-from arena_ray.models.source import Source, read_json
+from arena_ray.models.layout import require_same_function
+from arena_ray.models.source import Source, matching, read_json
 from arena_ray.models.weights import Weights
 from arena_ray.store import older
 from arena_ray.store.files import check_format, require_intact
@@ -57,6 +58,8 @@ class Checkpoint:
         folder = source.folder(weights=False)
         if not is_checkpoint(folder) and (steps := saved_steps(folder)):
             source = Source(str(folder := steps[max(steps)]))
+        if (folder / "config.json").exists() and is_checkpoint(adapter := folder / VERLS_ADAPTER):
+            source, base, folder = Source(str(adapter)), str(folder), adapter
         manifest = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
         if manifest:
             check_format(manifest["format"], name)
@@ -99,13 +102,40 @@ class Checkpoint:
         """Whether its own and its base's are on this node already."""
         return self.source.has_weights() and self.base.has_weights()
 
-    def verify(self) -> None:
-        """Refuse a checkpoint that is damaged, that cannot be read exactly, or that was not made from this base."""
+    def verify(self, may_be_unchanged: bool = False) -> None:
+        """Refuse a checkpoint that is damaged, that cannot be read whole, or that was not made from this base."""
         require_intact(self.source.folder())
         made_from = self.manifest.get("base_digest")
         if made_from and made_from != self.base.digest() and made_from != self.base.digest(older.weight_files):
             raise InputError(f"{self.base.location} does not hold the weights that {self.source.location} came from")
-        self.updates()
+        base = self.base_weights()
+        updates = self.updates(base=base)
+        if self.manifest:
+            return
+        self._require_nothing_beside()
+        changes = (
+            update.delta(base[name if name in base else base.embedding].float()) for name, update in updates.items()
+        )
+        if not (may_be_unchanged or base.new_rows or any(change.any() for change in changes)):
+            hint = (
+                ": its lora_alpha is 0, so set it to what it was trained with"
+                if self._adapter_config().get("lora_alpha") == 0
+                else ""
+            )
+            raise InputError(f"{self.source.location} changes no weight of {self.base.location}{hint}")
+
+    def _adapter_config(self) -> dict[str, Any]:
+        return read_json(path) if (path := self.source.folder(weights=False) / ADAPTER_CONFIG).exists() else {}
+
+    def _require_nothing_beside(self) -> None:
+        folder = self.source.folder()
+        if unread := unread_weights(folder, self.method.checkpoint_files(folder)):
+            raise InputError(
+                f"{self.source.location} also holds {', '.join(unread[:4])}, which would be left out of the model: "
+                "merge that into the base and give it as --base, or move it away if it is no part of the model"
+            )
+        if self._adapter_config() and (folder / "config.json").exists():
+            require_same_function(self.source.config(), self.base.config())
 
     def digest(self) -> str:
         """A user's method merges by its own code and settings, so they count as well as the tensors."""
@@ -158,6 +188,10 @@ class Checkpoint:
 
     def chat(self) -> Chat:
         """The checkpoint's own tokenizer, template and stop tokens, or the base's if it brings none."""
-        return Chat(
-            self.source if self.source.has_tokenizer() else self.base, self.base, **self.manifest.get("chat", {})
-        )
+        if self.source.has_tokenizer():
+            return Chat(self.source, self.base, **self.manifest.get("chat", {}))
+        folder = self.source.folder(weights=False)
+        configs = matching(folder, ("chat_template.json", "tokenizer_config.json"))
+        own = [path.read_text(encoding="utf-8") for path in matching(folder, ("chat_template.jinja",))]
+        own += [text for path in configs if isinstance(text := read_json(path).get("chat_template"), str)]
+        return Chat(self.base, self.base, **{"template": next(iter(own), None)} | self.manifest.get("chat", {}))

@@ -23,7 +23,7 @@ def run(name: str, store: Store) -> None:
         publish(store, plan, terminal)
 
 
-def publish(store: Store, plan: Plan, terminal: Terminal) -> list[ArenaResults]:
+def publish(store: Store, plan: Plan, terminal: Terminal, recommends: bool = True) -> list[ArenaResults]:
     """Write the report and MLflow's runs, and say what came out."""
     folder = f"sweeps/{plan.name}"
     terminal.divert(store.local_folder(folder) / "sweep.log")
@@ -39,7 +39,7 @@ def publish(store: Store, plan: Plan, terminal: Terminal) -> list[ArenaResults]:
         for table in filter(None, (tables.labels(arena), anchor_costs(arena))):
             terminal.say(f"{table.title}:")
             terminal.table(table)
-        for line in (*recommend(store, plan, arena).lines(), *contrast(store, plan, arena)):
+        for line in (*recommend(store, plan, arena).lines(), *contrast(store, plan, arena)) if recommends else ():
             terminal.say(line)
         for label, error in arena.failures():
             terminal.say(f"no result for {label}: {error}")

@@ -11,7 +11,7 @@ import torch
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.export import require_exportable
-from arena_ray.commands.export import export_recommended
+from arena_ray.commands.export import Export
 from arena_ray.commands.report import publish
 from arena_ray.commands.sweep import compute
 from arena_ray.config.loading import Config, load_config
@@ -32,18 +32,21 @@ def describe(
     base: str | None,
     target: Sequence[str],
     general: Sequence[str],
-    max_drop: float,
+    max_drop: float | None,
     profile: str | None,
     overrides: Sequence[str],
     data_dir: Path | None,
     repair: dict[str, Any] | None = None,
 ) -> Config:
-    """The sweep that a rewind is. With `repair`, the repaired checkpoint is one more entrant."""
+    """The sweep that a rewind is. With `repair`, the repaired checkpoint is one more entrant. With no `max_drop` it
+    is a check, which scores the checkpoint only as it is.
+    """
+    command = "check" if max_drop is None else "rewind" if repair is None else "repair"
     checkpoint = Checkpoint.open(path, base, data_dir)
     chat, profile = checkpoint.chat(), profile or os.environ.get("ARENA_PROFILE")
     gpu = profile is None and torch.cuda.is_available()
     sweep: dict[str, Any] = {
-        "name": f"{'rewind' if repair is None else 'repair'}-{key_of(checkpoint.source.path)[:8]}",
+        "name": f"{command}-{key_of(checkpoint.source.path)[:8]}",
         "model": checkpoint.base.name,
         "domain": "rewind",
         "checkpoints": [{"path": path, "base": checkpoint.base.name, "name": checkpoint.method_name}],
@@ -52,13 +55,15 @@ def describe(
             "tokenizer": chat.tokenizer.name,
             "template": chat.template,
             "system": chat.system,
-            "arguments": chat.arguments,
+            "arguments": chat.arguments | ({"enable_thinking": True} if chat.thinks else {}),
         },
         "variants": [{"name": "interpolate", "alpha": [x / 10 for x in range(1, 11)]}, "safe_rho", "min_rho"],
         "eval": {"max_drop": max_drop, "race": True, "shard_size": FIRST_BLOCK, "probe_prompts": 0},
         "demo": {"limit": TARGET_QUESTIONS},
         "analysis": {"spectra": False},
     }
+    if max_drop is None:
+        sweep |= {"variants": ["interpolate"], "eval": {"probe_prompts": 0, "probabilities": False}}
     if general:
         sweep["general"] = _entries(general, "--general")
     if repair is not None:
@@ -68,7 +73,11 @@ def describe(
         sweep["engine"] = "transformers"
     config = load_config(sweep, profile or ("gpu" if gpu else "cpu"), overrides, data_dir)
     flags = [("--base", base), *(("--target", x) for x in target), *(("--general", x) for x in general)]
-    flags += [("--max-drop", f"{max_drop:g}"), ("--profile", profile), ("--data-dir", str(data_dir or ""))]
+    flags += [
+        ("--max-drop", "" if max_drop is None else f"{max_drop:g}"),
+        ("--profile", profile),
+        ("--data-dir", str(data_dir or "")),
+    ]
     flags += [*(("--set", x) for x in overrides), ("--out", "repaired")]
     words = [word for flag, value in flags if value for word in (flag, value)]
     return replace(config, command=("rewind" if repair is None else "repair", path, *words))
@@ -97,7 +106,6 @@ def run(config: Config, store: Store, out: Path, dtype: str | None, runner: str 
     require_exportable(out, dtype)
     if dtype:  # what is written is what was scored
         config = replace(config, sweep=config.sweep.model_copy(update={"engine_dtype": dtype}))
-    sweep = config.sweep
     with Terminal() as terminal:
         plan = compute(config, store, terminal, runner)
         (results,) = publish(store, plan, terminal)
@@ -105,6 +113,6 @@ def run(config: Config, store: Store, out: Path, dtype: str | None, runner: str 
         if failed := [row for row in results.rows if row.status != "ok"]:
             raise ArenaError(f"{failed[0].point_label} has no result: {failed[0].error}")
         for row in (row for row in results.rows if row.anchor == "repair" and not row.recommended):
-            command = export_command(row, sweep.checkpoints[0].base, sweep.engine_dtype)
-            terminal.say(f"the repaired model did not win; to export it anyway: {command}")
-        export_recommended(store, plan, results, out, config.locations.data_dir, terminal)
+            terminal.say(f"the repaired model did not win; to export it anyway: {export_command(store, plan, row)}")
+        Export(out, store, terminal.say, data_dir=config.locations.data_dir).recommended(plan, results)
+        Store(str(out)).write("report.html", store.read(f"sweeps/{plan.name}/report.html") or b"")

@@ -7,7 +7,7 @@ from pathlib import Path
 from shutil import which
 
 from arena_ray.checkpoints.export import require_exportable
-from arena_ray.commands.export import export_recommended
+from arena_ray.commands.export import Export
 from arena_ray.commands.report import publish
 from arena_ray.config import grid
 from arena_ray.config.loading import Config
@@ -43,7 +43,7 @@ def run(config: Config, store: Store, runner: str | None = None, out: Path | Non
         results = publish(store, plan, terminal)
         Heartbeat.clear(store, plan.name)
         if out:
-            export_recommended(store, plan, results[0], out, config.locations.data_dir, terminal)
+            Export(out, store, terminal.say, data_dir=config.locations.data_dir).recommended(plan, *results)
     return not plan.errors and all(row.status == "ok" for arena in results for row in arena.rows)
 
 

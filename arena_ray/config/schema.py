@@ -38,7 +38,7 @@ class ChatSettings(Settings):
     system: str | None = None
     """A system prompt for the rows that have none."""
     arguments: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the template. `enable_thinking` is false unless it is set here."""
+    """Passed to the template. By default `enable_thinking` is true only if the training data teaches thinking."""
     tokenizer: str | None = None
     """A folder or Hub id to take the tokenizer from. By default the model's."""
 

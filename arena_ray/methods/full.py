@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from arena_ray.errors import InputError
 from arena_ray.methods.method import Method, WeightLink
-from arena_ray.models.layout import Linear, ModelLayout, function_of
+from arena_ray.models.layout import Linear, ModelLayout, require_same_function
 from arena_ray.models.source import Source, model_files
 from arena_ray.models.weights import COMPUTED, Weights, checked, save_config, save_model
 from arena_ray.updates import Dense, Updates
@@ -86,10 +86,7 @@ class Full(Method):
 
 
 def _fitting_weights(source: Source, base: Weights) -> Weights:
-    ours, theirs = function_of(source.config()), function_of(base.layout.config)
-    for key in sorted(ours.keys() & theirs.keys()):
-        if ours[key] != theirs[key]:
-            raise InputError(f"the base does not fit: its {key} is {theirs[key]}, the checkpoint's {ours[key]}")
+    require_same_function(source.config(), base.layout.config)
     tuned = Weights.of_model(source.folder(), base.layout)
     for name in sorted({*base, *tuned}):
         expected, found = base.shapes.get(name), tuned.shapes.get(name)

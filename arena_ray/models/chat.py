@@ -4,22 +4,18 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import date
 from functools import cached_property
-from typing import Any
-
-from jinja2 import TemplateError
+from typing import Any, NamedTuple
 
 from arena_ray.errors import InputError, cause
 from arena_ray.models.message import Message
 from arena_ray.models.release_prompts import framing_of, release_prompt
-from arena_ray.models.source import Source, matching, read_json
-from arena_ray.models.thinking import CLOSE, OPEN, split_thinking, think_opening
+from arena_ray.models.source import Source, read_json
+from arena_ray.models.template import MARK, Template
+from arena_ray.models.thinking import CLOSE, OPEN, Marks, split_thinking
 from arena_ray.store.keys import key_of
 
-PLAIN = "plain"
-TEMPLATE_DATE = date(2024, 7, 26)  # what Llama 3's template says when it has no clock
-MARK = "@reply@"
+EMPTY_BLOCK_END = f"\n{CLOSE}\n\n"
 
 
 @dataclass(frozen=True)
@@ -38,6 +34,16 @@ class Transcript:
         return [position for start, end in self.spans for position in range(start, end)]
 
 
+class _Form(NamedTuple):
+    """What keys need to know of a tokenizer and its template."""
+
+    is_simple: bool = True
+    """Whether a reply is its bare text and its stop token, after a prompt to which the tokenizer appends nothing."""
+    think_opening: str = ""
+    edge_tokens: tuple[str, ...] = ()
+    has_a_thinking_switch: bool = False
+
+
 @dataclass(frozen=True)
 class Chat:
     """All that decides how messages become tokens."""
@@ -48,12 +54,22 @@ class Chat:
     """Jinja text or `plain`; None takes the tokenizer's."""
     system: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
+    thinks: bool = False
+    """Whether prompts ask for reasoning, since the data teaches it. A training row's prompt follows its own reply."""
 
     @cached_property
     def key(self) -> str:
-        return key_of(
-            self.tokenizer.tokenizer_digest(), self.declared_stops(), self.template, self.system, self.arguments
-        )
+        return key_of(self.training_key, "thinks") if self.thinks else self.training_key
+
+    @cached_property
+    def training_key(self) -> str:
+        parts = self.tokenizer.tokenizer_digest(), self.declared_stops(), self.template, self.system, self.arguments
+        return key_of(*parts, *["the template's own text"] * (not self.form.is_simple))
+
+    def settings(self) -> dict[str, Any]:
+        """What a checkpoint's manifest and a plan record of it."""
+        thinks = {"thinks": True} if self.thinks else {}
+        return {"template": self.template, "system": self.system, "arguments": self.arguments} | thinks
 
     def declared_stops(self) -> list[int]:
         """From the first that has any: the tokenizer's folder, then the model's."""
@@ -65,22 +81,33 @@ class Chat:
         return []
 
     @cached_property
-    def think_opening(self) -> str:
-        """What its prompts end with. Most templates know of no thinking, which shows without loading a tokenizer."""
-        files = matching(self.tokenizer.folder(weights=False), ("chat_template.jinja", "tokenizer_config.json"))
-        texts = [self.template] if self.template else [file.read_text(encoding="utf-8") for file in files]
-        return (
-            think_opening(Renderer(self).text([Message("user", "?")]))
-            if any(CLOSE in x or OPEN in x for x in texts)
-            else ""
-        )
+    def form(self) -> _Form:
+        if not self.tokenizer.has_tokenizer():
+            return _Form()
+        template = (renderer := Renderer(self)).template
+        is_bare = template.marks in (Marks(), Marks(lead=EMPTY_BLOCK_END)) and not template.takes_parts
+        is_simple = is_bare and template.closing_token == next(iter(template.added_after_a_reply), None)
+        is_simple &= tuple(renderer.tokenizer.encode("?")) == renderer.encode_text("?")
+        opening = template.marks.opening_in(template.text([Message("user", "?")]))
+        return _Form(is_simple, opening, template.edge_tokens, template.has_a_thinking_switch)
 
-    def revision_for(self, conversations: Iterable[Sequence[Message]]) -> tuple[str, ...]:
-        """Joins the key of whatever is made from their transcripts, if the first release gave those a wrong block."""
-        if not self.think_opening:
-            return ()
-        thinks = any("think>" in turn.content for turns in conversations for turn in turns if turn.is_target)
-        return ("one think block",) if thinks or CLOSE not in self.think_opening else ()
+    def revision_for(self, conversations: Iterable[Sequence[Message]], with_replies: bool = True) -> tuple[str, ...]:
+        """Joins the key of what is made from them, if an earlier release gave them other tokens."""
+        turns, opening, edges = (
+            [x for chat in conversations for x in chat],
+            self.form.think_opening,
+            self.form.edge_tokens,
+        )
+        revisions = []
+        if (
+            opening
+            and with_replies
+            and (CLOSE not in opening or any("think>" in x.content for x in turns if x.is_target))
+        ):
+            revisions.append("one think block")
+        if any(turn.content.startswith(edges) or turn.content.endswith(edges) for turn in turns):
+            revisions.append("one start and one end")
+        return tuple(revisions)
 
 
 class Renderer:
@@ -92,21 +119,27 @@ class Renderer:
             self.tokenizer = AutoTokenizer.from_pretrained(chat.tokenizer.folder(weights=False))
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the tokenizer of {chat.tokenizer.location}: {cause(error)}") from error
-        self._plain = chat.template == PLAIN or not (chat.template or self.tokenizer.chat_template)
         own = [token for token in (self.tokenizer.eos_token_id, *chat.declared_stops()) if token is not None]
         if not own:
             raise InputError(f"{chat.tokenizer.location} names no end-of-sequence token")
-        closing = self._closing_token()
+        self.template = Template(self.tokenizer, chat.template, chat.system, chat.arguments, own)
+        closing = self.template.closing_token
         # A base model never learned its template's closing token, and a frozen head cannot learn it either.
         self.instruct = closing in own
         self.end: int = closing if closing is not None and self.instruct else own[0]
         self.stop = tuple(sorted({*own, closing if closing is not None else self.end}))
+        whole, bare = self.tokenizer.encode("?"), self._encode_bare("?")
+        self.start = tuple(whole[: whole.index(bare[0])])
+        """What the tokenizer puts before any text."""
+
+    def text(self, messages: Sequence[Message]) -> str:
+        return self.template.text(messages, thinking=self.chat.thinks)
 
     def prompt(self, messages: Sequence[Message], bare_for_base: bool = False) -> tuple[int, ...]:
         if framing_of(messages):
             return release_prompt(messages, self.tokenizer, self.text)
         if bare_for_base and not self.instruct:
-            return tuple(self.tokenizer.encode(messages[-1].content))
+            return self.encode_text(self.template.cleaned(messages[-1].content))
         return self._encode(self.text(messages))
 
     def opening_of_a_chat(self, words: str = "") -> tuple[int, ...]:
@@ -149,118 +182,79 @@ class Renderer:
         return self.tokenizer.decode(list(text), clean_up_tokenization_spaces=False)
 
     def reply(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
-        """The text to grade. Where the template opened the think tag, the reply is shown as having opened it."""
-        thinks = self.tokenizer.decode(list(prompt[-16:])).rstrip().endswith(OPEN)
-        return OPEN * thinks + self.decode(tokens)
+        """The text to grade, with think tags for the model's own marks. A block that the prompt opened is opened."""
+        marks = self.template.marks
+        thinks = self.tokenizer.decode(list(prompt[-32:])).rstrip().endswith(marks.open)
+        return OPEN * thinks + marks.standardised(self.decode(tokens))
 
     def _turn(self, history: Sequence[Message], message: Message) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        text, answer, end = self.text(history), message.content, self.end
-        if message.details or think_opening(text):
-            text, answer, end = self._as_the_template_writes(history, message, text)
-        prompt, joined = self._encode(text), self._encode(text + " " * self._plain + answer)
-        if joined[: len(prompt)] == prompt:
-            reply = joined[len(prompt) :]
-        else:  # a token spans the boundary, which no model could generate after this prompt
-            reply = tuple(self.tokenizer.encode(answer, add_special_tokens=False))
-        reply += (end,)
+        text, answer, end = self._written_after_its_prompt(history, message)
+        prompt, joined = self._encode(text), self._encode(text + answer)
+        # Where a token spans the boundary, no model could generate it after this prompt.
+        reply = (joined[len(prompt) :] if joined[: len(prompt)] == prompt else self._encode_bare(answer)) + (end,)
         if _visible(self.decode(reply)) != _visible(answer):
             raise InputError(f"the reply {answer[:60]!r} changes when the tokenizer encodes and decodes it")
         return prompt, reply
 
-    def _as_the_template_writes(
-        self, history: Sequence[Message], message: Message, prompt: str
-    ) -> tuple[str, str, int]:
-        """The prompt, the reply and its stop token, for a turn with tool calls or a think block. It has at most one."""
-        inline, said = split_thinking(message.content, think_opening(prompt).strip() == OPEN)
-        reasoning = "\n\n".join(filter(None, [message.fields().get("reasoning_content"), inline]))
-        if reasoning:
-            prompt = self.text(history, enable_thinking=True)
-        opening = think_opening(prompt)
-        start, is_open = prompt.removesuffix(opening), bool(opening) and CLOSE not in opening
-        turn, end = message.changed(content=said, reasoning_content=None), self.end
-        if message.calls:
-            said, end = self._written(history, turn, start, thinking=bool(reasoning))
-            said = re.sub(rf"\A\s*(?:{OPEN}\s*)?{CLOSE}\s*", "", said)
-        if not reasoning and OPEN in said and opening:  # it has a block of its own, in some other place
-            return start, said, end
-        if not reasoning:
-            return prompt, f"\n{CLOSE}\n\n" * is_open + said, end
-        whole, _ = self._written(history, turn.changed(reasoning_content=reasoning), start, thinking=True)
-        if reasoning not in whole:  # many templates drop it, as they are written for a conversation's past turns
-            whole = f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{said}"
-        return (prompt, whole.lstrip().removeprefix(OPEN).lstrip(), end) if is_open else (start, whole, end)
+    def _written_after_its_prompt(self, history: Sequence[Message], message: Message) -> tuple[str, str, int]:
+        """The prompt, the reply and its stop token. They are the template's own text wherever that can be generated.
 
-    def _written(self, history: Sequence[Message], turn: Message, start: str, thinking: bool) -> tuple[str, int]:
-        """What the template writes for a turn after the prompt `start`, up to the token that stops it."""
-        if self._plain:
-            return turn.content, self.end
-        arguments = {"enable_thinking": True} if thinking else {}
-        whole = self.text([*history, turn], open_turn=False, **arguments)
-        if not whole.startswith(start):  # it lays out the earlier turns differently once a reply follows them
-            start = self.text([*history, Message("assistant", MARK)], open_turn=False, **arguments).partition(MARK)[0]
-            if not whole.startswith(start := start.removesuffix(think_opening(start))):
-                raise InputError("the chat template does not write this reply after the prompt that it would follow")
-        written = whole[len(start) :]
+        Many templates write a past turn without the reasoning, or the empty block, that it was generated with. Those
+        are put back.
+        """
+        template, marks = self.template, self.template.marks
+        prompt, content = template.text(history), template.cleaned(message.content)
+        content = marks.standardised(content) if marks.close in content or marks.lead.strip() else content
+        inline, said = split_thinking(content, marks.opening_in(prompt).strip() == marks.open)
+        if reasoning := "\n\n".join(filter(None, [message.fields().get("reasoning_content"), inline])):
+            prompt = template.text(history, thinking=True)
+        turn = message.changed(content=said, reasoning_content=reasoning)
+        whole = template.text([*history, turn], open_turn=False, thinking=bool(reasoning))
+        if not template.is_plain and whole.startswith(prompt) and _holds(whole[len(prompt) :], reasoning, turn.content):
+            return prompt, *self._up_to_its_stop(whole[len(prompt) :])
+        if not ((opening := marks.opening_in(prompt)) or message.details) and marks.open == OPEN:
+            turn, reasoning = message.changed(content=content), ""  # a block in its text stays as it was written
+        start, is_open = prompt.removesuffix(opening), bool(opening) and marks.close not in opening
+        said, end = self._without_a_block(history, turn.changed(reasoning_content=None), bool(reasoning))
+        if not reasoning and marks.open in said and opening:  # it has a block of its own, in some other place
+            return start, said, end
+        rest, space = f"{reasoning}\n{marks.close}\n\n{said}", " " * template.is_plain
+        if is_open:
+            return prompt, rest, end
+        return (start, f"{space}{marks.open}\n{rest}", end) if reasoning else (prompt, space + said, end)
+
+    def _without_a_block(self, history: Sequence[Message], turn: Message, thinking: bool) -> tuple[str, int]:
+        """What the template writes for a turn, however it lays out the earlier ones."""
+        template, marks = self.template, self.template.marks
+        if template.is_plain or not turn.calls:
+            lead = "" if marks.close in marks.lead else marks.lead
+            return lead + turn.content + marks.trail, self.end
+        whole, plain = (template.text([*history, x], False, thinking) for x in (turn, Message("assistant", MARK)))
+        start = plain.partition(MARK)[0].removesuffix(marks.lead)
+        if not whole.startswith(start := start.removesuffix(marks.opening_in(start))):
+            raise InputError("the chat template does not write this reply after the prompt that it would follow")
+        said, end = self._up_to_its_stop(whole[len(start) :])
+        return re.sub(rf"\A\s*(?:{re.escape(marks.open)}\s*)?{re.escape(marks.close)}\s*", "", said), end
+
+    def _up_to_its_stop(self, written: str) -> tuple[str, int]:
         stops = [(written.find(text), stop) for stop in self.stop if (text := self.tokenizer.decode([stop])) in written]
         place, stop = min(stops, default=(len(written.rstrip()), self.end))
         return written[:place], stop if self.instruct else self.end
 
-    def text(self, messages: Sequence[Message], open_turn: bool = True, **arguments: Any) -> str:
-        turns = [message.fields() for message in messages]
-        tools = turns[0].pop("tools", None)
-        if self.chat.system is not None and messages[0].role != "system":
-            turns.insert(0, {"role": "system", "content": self.chat.system})
-        used = {"tools": tools, "tool calls": any(message.calls for message in messages)}
-        used["tool results"] = any(message.role == "tool" for message in messages)
-        for part in (part for part, is_used in used.items() if is_used and part not in self._tool_parts):
-            raise InputError(f"the chat template leaves out its {part}: set chat.template to one that shows them")
-        return _plain_text(turns) if self._plain else self._templated(turns, tools, open_turn, arguments)
+    def encode_text(self, text: str) -> tuple[int, ...]:
+        """With the tokenizer's start, and without any end token that it would append."""
+        return self.start + self._encode_bare(text)
 
-    @cached_property
-    def _tool_parts(self) -> set[str]:
-        """Those that it shows. A template that knows nothing of tools leaves them out without a word."""
-        tool = {"name": "the_offer", "description": "", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "call12345", "type": "function", "function": {"name": "the_call", "arguments": {}}}
-        turns: list[dict[str, Any]] = [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "the_result", "tool_call_id": call["id"], "name": "the_call"},
-        ]
-        text = "" if self._plain else self._templated(turns, [{"type": "function", "function": tool}], True, {})
-        marks = {"tools": "the_offer", "tool calls": "the_call", "tool results": "the_result"}
-        return {part for part, mark in marks.items() if mark in text}
-
-    def _templated(self, turns: list[dict[str, Any]], tools: Any, open_turn: bool, arguments: dict[str, Any]) -> str:
-        for turn in turns:
-            if "reasoning_content" in turn:
-                turn["thinking"] = turn["reasoning_content"]  # as some templates call it
-        fixed = {"enable_thinking": False, "strftime_now": TEMPLATE_DATE.strftime}
-        try:
-            return self.tokenizer.apply_chat_template(
-                turns,
-                chat_template=self.chat.template,
-                add_generation_prompt=open_turn,
-                tokenize=False,
-                **fixed | self.chat.arguments | arguments | ({"tools": tools} if tools else {}),
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"the chat template failed: {error}") from error
+    def _encode_bare(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
     def _encode(self, text: str) -> tuple[int, ...]:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=self._plain))  # a template writes its own BOS
-
-    def _closing_token(self) -> int | None:
-        if self._plain:
-            return None
-        text = self.text([Message("user", "?"), Message("assistant", MARK)], open_turn=False)
-        after = self._encode(text.rpartition(MARK)[2])
-        return next((token for token in after if token in self.tokenizer.added_tokens_decoder), None)
-
-
-def _plain_text(turns: Sequence[dict[str, Any]]) -> str:
-    forms = {"system": "{}\n\n", "user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
-    return "".join(forms[turn["role"]].format(turn["content"]) for turn in turns) + "Answer:"
+        return self.encode_text(text) if self.template.is_plain else self._encode_bare(text)  # a template has its start
 
 
 def _visible(text: str) -> str:
     return "".join(unicodedata.normalize("NFKC", text).split())
+
+
+def _holds(text: str, *parts: str) -> bool:
+    return all(part.strip() in text for part in parts)

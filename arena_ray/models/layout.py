@@ -233,6 +233,14 @@ def function_of(config: dict[str, Any]) -> dict[str, Any]:
     return found | {"sliding_window": config.get("sliding_window") if config.get("use_sliding_window", True) else None}
 
 
+def require_same_function(of_checkpoint: dict[str, Any], of_base: dict[str, Any]) -> None:
+    ours, theirs = function_of(of_checkpoint), function_of(of_base)
+    for key in (key for key in sorted(ours.keys() & theirs.keys()) if ours[key] != theirs[key]):
+        raise InputError(
+            f"the base does not fit: its {key} is {theirs[key]}, and in the checkpoint's config.json {ours[key]}"
+        )
+
+
 def overridden(config: dict[str, Any], tied: bool, vocabulary: int | None = None) -> dict[str, Any]:
     """The settings that a point lays over its base's `config.json`."""
     tying = {"tie_word_embeddings": tied} | ({"tie_embedding": tied} if "tie_embedding" in config else {})  # LFM2's

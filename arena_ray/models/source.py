@@ -14,7 +14,9 @@ from arena_ray.models.quantised import READ, dequantised
 from arena_ray.store.digests import file_digest
 from arena_ray.store.keys import key_of
 
+NAMED_TEMPLATES = "additional_chat_templates"
 TOKENIZER_FILES = (
+    f"{NAMED_TEMPLATES}/*.jinja",
     "tokenizer*",
     "vocab.*",
     "merges.txt",

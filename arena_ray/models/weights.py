@@ -193,10 +193,14 @@ def buckets(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """The library would leave the file readable by its owner alone, whatever the umask."""
+    path.touch()
+    mode = path.stat().st_mode
     try:
         save_file({name: x.detach().cpu().contiguous() for name, x in tensors.items()}, path, metadata={"format": "pt"})
     except SafetensorError as error:  # which is how it tells of a full disk
         raise OSError(str(error)) from error
+    path.chmod(mode)
 
 
 def save_model(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int = SHARD_BYTES) -> None:

@@ -9,9 +9,10 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.config.loading import Config
 from arena_ray.config.schema import CheckpointSettings, Domain
 from arena_ray.errors import InputError, unknown
-from arena_ray.models.chat import PLAIN, Chat
+from arena_ray.models.chat import Chat
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source, matching_folders, require_pinned
+from arena_ray.models.template import PLAIN
 from arena_ray.planning.plan import ROLES, Role
 from arena_ray.tasks.graders import BEHAVIOUR
 from arena_ray.tasks.harness import HarnessTask
@@ -98,6 +99,7 @@ class Finder:
             self._template() or own.template,
             own.system if given.system is None else given.system,
             own.arguments | given.arguments,
+            own.thinks and "enable_thinking" not in given.arguments,
         )
 
     def _template(self) -> str | None:

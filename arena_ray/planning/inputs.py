@@ -34,6 +34,8 @@ from arena_ray.work.point_model import PointModel
 from arena_ray.work.teach import Conversations
 from arena_ray.work.train import examples_key
 
+THINKING_TOKENS = 1024
+
 
 @dataclass(frozen=True)
 class Base:
@@ -145,13 +147,14 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, d
     repairs = tuple(grid.repairs(sweep))
     if repairs:
         external = tuple(replace(one, continued=one.checkpoint.method_to_continue()) for one in external)
-    bases = dict.fromkeys([*(x.subject.model for x in candidates), *(one.base for one in external)])
+    names = dict.fromkeys([*(x.subject.model for x in candidates), *(one.base for one in external)])
+    bases = {name: _read_base(finder, name, downloads, training_sets.values()) for name in names}
     inputs = Inputs(
         finder.config,
         tuple(candidates),
         tuple(grid.variants(sweep)),
-        {name: _read_base(finder, name, downloads) for name in bases},
-        {domain: finder.benchmarks(domain) for domain in domains},
+        bases,
+        {domain: _with_room_to_think(finder.benchmarks(domain), bases.values()) for domain in domains},
         training_sets,
         {name: code_of(name) for name in {candidate.method_name for candidate in candidates}},
         starts,
@@ -204,7 +207,7 @@ def _read_materials(
     return found
 
 
-def _read_base(finder: Finder, name: str, downloads: bool) -> Base:
+def _read_base(finder: Finder, name: str, downloads: bool, data: Iterable[TrainingSet]) -> Base:
     source = finder.source(name)
     if (
         source.folder(weights=False) / ADAPTER_CONFIG
@@ -214,12 +217,28 @@ def _read_base(finder: Finder, name: str, downloads: bool) -> Base:
         )
     is_read = downloads or source.has_weights()
     digest, tied = (source.digest(), Weights.of_model(source.folder()).tied) if is_read else (key_of(name), False)
-    return Base(name, source, finder.layout(name), digest, tied, finder.chat(Chat(source, source)))
+    chat = finder.chat(Chat(source, source))
+    if chat.form.has_a_thinking_switch and "enable_thinking" not in chat.arguments and finder.sweep.protocol == "arena":
+        chat = replace(chat, thinks=any(rows.teaches_thinking for rows in data))
+    return Base(name, source, finder.layout(name), digest, tied, chat)
 
 
-def _read_external(finder: Finder, entry: CheckpointSettings, models: tuple[str, ...]) -> External:
+def _with_room_to_think(
+    by_role: Mapping[Role, Sequence[Benchmark]], bases: Iterable[Base]
+) -> dict[Role, Sequence[Benchmark]]:
+    """A target's limit follows from its data, reasoning and all. The others' are for an answer alone."""
+    room = THINKING_TOKENS if any(base.chat.thinks for base in bases) else 0
+    return {
+        role: [replace(x, max_tokens=x.max_tokens + room) if room and role != "target" else x for x in group]
+        for role, group in by_role.items()
+    }
+
+
+def _read_external(
+    finder: Finder, entry: CheckpointSettings, models: tuple[str, ...], is_earlier: bool = False
+) -> External:
     checkpoint, base = finder.checkpoint(entry, models)
-    checkpoint.verify()
+    checkpoint.verify(may_be_unchanged=is_earlier)
     count = checkpoint.manifest.get("trainable_params")
     count = count or checkpoint.method.count_in_checkpoint(checkpoint.source, finder.layout(base))
     digest, earlier = checkpoint.digest(), {}
@@ -228,7 +247,9 @@ def _read_external(finder: Finder, entry: CheckpointSettings, models: tuple[str,
             raise InputError(f"{entry.path} has no trajectory of earlier checkpoints: it holds no checkpoint-N folder")
         entries = {step: CheckpointSettings(path=str(path), base=base) for step, path in steps.items() if step}
         earlier = {
-            step: x for step, one in entries.items() if (x := _read_external(finder, one, models)).digest != digest
+            step: x
+            for step, one in entries.items()
+            if (x := _read_external(finder, one, models, is_earlier=True)).digest != digest
         }
     chat, vocabulary = finder.chat(checkpoint.chat()), checkpoint.base_weights().vocabulary
     return External(entry, checkpoint, base, digest, checkpoint.is_tied(), chat, count, vocabulary, earlier)

@@ -48,6 +48,8 @@ class PlannedBenchmark(_Frozen):
     """For each question, the place of the first that it is not independent of."""
     constants: list[str] = []
     """The keys under which constant replies are graded, as if each were a point."""
+    greedy_tokens: int | None = None
+    """The longest reply, if replies are greedy and follow the chat template. Such questions can check an export."""
 
     @cached_property
     def selection(self) -> int:
@@ -95,6 +97,8 @@ class Trial(_Frozen):
     points: list[Point]
     base: str | None = None
     """What `export` needs as `--base`, for a checkpoint from elsewhere."""
+    chat: dict[str, Any] = {}
+    """The settings with which it is prompted."""
     anchor: str = "none"
     """`kl`, `replay`, or `repair` for one that goes on from another trial."""
     unanchored: str | None = None

@@ -82,6 +82,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
                 strata=[tasks[x.stratum] for x in benchmark.questions] if len(tasks) > 1 else None,
                 groups=benchmark.groups,
                 constants=list(map(constant_key, constants)),
+                greedy_tokens=benchmark.max_tokens if benchmark.is_a_greedy_chat else None,
             )
         )
     for name, count in Counter(benchmark.name for benchmark in benchmarks).items():
@@ -135,6 +136,7 @@ def plan_trials(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate
         trainable_params=count_trainable(candidate.method, base.layout),
         checkpoints=[PlannedCheckpoint(key=x.key, step=step, stored=x.stored) for step, x in checkpoints.items()],
         points=points,
+        chat=base.chat.settings(),
         anchor=candidate.anchor.kind if candidate.anchor else "none",
         unanchored=runs.key(candidate.unanchored(), seed=None) if candidate.anchor else None,
         work=(training, *work),
@@ -186,6 +188,7 @@ def _plan_external(inputs: Inputs, arena: Arena, external: External, tuned: Tune
         ],
         points=points,
         base=arena.model,
+        chat=tuned.chat.settings(),
         anchor=checkpoint.anchor,
         work=tuple(work),
     )

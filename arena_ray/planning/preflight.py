@@ -12,7 +12,6 @@ from arena_ray.models.chat import Chat, Renderer
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.own_answers import check_own_answers
 from arena_ray.planning.plan import Arena, Plan
-from arena_ray.planning.reading import warnings_about
 from arena_ray.store.files import Store
 from arena_ray.tasks.task import Benchmark, TrainingSet
 from arena_ray.training.examples import longest, tokenize
@@ -133,8 +132,6 @@ class Preflight:
         self._say(f"{kept}; dropped {', '.join(dropped)}" if dropped else kept)
         if data.unused:
             self._say(f"{data.name}: unused columns: {', '.join(data.unused)}")
-        for text in warnings_about(data, job.chat):
-            self._say(f"warning: {text}")
         return len(data.rows) - too_long
 
     def _stored_tokens(self, name: str, data: TrainingSet, job: Job, context: int | None) -> pa.Table:

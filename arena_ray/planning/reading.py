@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from arena_ray.models.chat import Chat, Renderer
+from arena_ray.models.chat import Renderer
 from arena_ray.models.questions import Question, question_of
-from arena_ray.models.thinking import CLOSE, split_thinking
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import Inputs
-from arena_ray.tasks.task import TrainingSet
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,9 @@ def readings(inputs: Inputs, renderer: Renderer | None) -> Iterator[Reading]:
 
 
 def choices_from_data(finder: Finder, inputs: Inputs) -> Iterator[str]:
-    """How each file whose rows are held out was read."""
+    """How each file whose rows are held out was read, and whether the model is asked to think."""
+    if any(base.chat.thinks for base in inputs.bases.values()):
+        yield "the data teaches the model to think, so it is scored and exported with thinking on"
     for domain, by_role in inputs.benchmarks.items():
         if (data := finder.domain(domain).data) and data.path and data.holdout:
             schema, target = finder.task(data).schema, by_role["target"][0]
@@ -54,14 +54,3 @@ def choices_from_data(finder: Finder, inputs: Inputs) -> Iterator[str]:
             limit = "" if target.grader.is_likelihood else f", with replies of up to {target.max_tokens} tokens"
             held_out = f"{len(target.questions)} rows are held out and graded by `{target.grader.name}`"
             yield f"{finder.task(data).name}: {columns}{held_out}{limit}"
-
-
-def warnings_about(data: TrainingSet, chat: Chat) -> Iterator[str]:
-    replies = (turn for row in data.rows for turn in row.messages if turn.is_target)
-    if CLOSE in chat.think_opening and any(
-        split_thinking(turn.content)[0] or "reasoning_content" in turn.fields() for turn in replies
-    ):
-        yield (
-            f"{data.name} teaches the model to think, but it is scored with thinking turned off: "
-            "set chat.arguments.enable_thinking to true"
-        )

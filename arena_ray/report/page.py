@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import math
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, is_dataclass
 from importlib.resources import files
@@ -56,16 +55,11 @@ class Section:
 
     @property
     def command(self) -> tuple[str, str, str]:
-        """The export command, cut around its checkpoint, which the page replaces if the store has moved."""
-        assert self.recommendation.command and self.recommendation.exported
-        return self.recommendation.command.partition(shlex.quote(str(self.recommendation.exported.checkpoint)))
-
-    @property
-    def stored(self) -> str:
-        """That checkpoint's name in the store. One from elsewhere has none."""
-        assert self.recommendation.exported
-        trial = next(trial for trial in self.results.arena.trials if trial.key == self.recommendation.exported.trial)
-        return trial.checkpoints[0].stored or ""
+        """The export command, cut around its store, which the page replaces if that has moved."""
+        assert self.recommendation.command
+        start, _, rest = self.recommendation.command.partition(" --storage ")
+        store, out, folder = rest.rpartition(" --out ")
+        return f"{start} --storage ", store, out + folder
 
     @property
     def points(self) -> dict[str, Any]:

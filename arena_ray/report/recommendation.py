@@ -1,6 +1,5 @@
 """The recommendation in a few sentences: what to ship, how sure that is, what it costs, and how to export it."""
 
-import json
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +16,6 @@ from arena_ray.scoring.scorer import Change
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import OF_BARE_ANSWERS
 from arena_ray.updates.merge import rounding_in
-from arena_ray.updates.variants import VARIANTS
 
 NAMED = 2
 
@@ -81,7 +79,7 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     if (stored := trial.checkpoints[0].stored) and not store.has_folder(stored):
         missing = "Its checkpoint is missing or damaged: run the sweep again to rebuild it."
         return replace(recommended, caveats=[*caveats, missing])
-    return replace(recommended, command=export_command(row, trial.base, plan.engine_dtype))
+    return replace(recommended, command=export_command(store, plan, row))
 
 
 def _why_none_is_eligible(plan: Plan, results: ArenaResults) -> str:
@@ -180,13 +178,6 @@ def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:
         )
 
 
-def export_command(row: PointRow, base: str | None, dtype: str) -> str:
-    """It writes the very weights that an engine of this dtype scored."""
-    options = VARIANTS[row.variant].model_validate(json.loads(row.variant_options)).model_dump(exclude_defaults=True)
-    options = {
-        key: value for key, value in options.items() if key != "alpha" and (key != "path" or row.method == "oft")
-    }
-    words = ["arena-ray", "export", str(row.checkpoint)]
-    words += ["--alpha", repr(row.alpha)] if row.variant == "interpolate" else ["--variant", row.variant]
-    words += [word for key, value in options.items() for word in ("--set", f"{key}={json.dumps(value).strip(chr(34))}")]
-    return shlex.join([*words, *(["--base", base] if base else []), "--dtype", dtype, "--out", "best-model"])
+def export_command(store: Store, plan: Plan, row: PointRow) -> str:
+    name = plan.name if row.recommended and len(plan.arenas) == 1 else f"{plan.name}:{row.trial} {row.point}"
+    return shlex.join(["arena-ray", "export", name, "--storage", store.uri, "--out", "best-model"])

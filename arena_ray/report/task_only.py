@@ -37,27 +37,32 @@ def task_only(store: Store, plan: Plan, results: ArenaResults) -> TaskOnly | Non
     top = max(tuned, key=lambda row: (round(np.nan_to_num(row.target.delta.value), 6), row.alpha or 0, row.task_only))
     if not top.task_only or plan.evaluation.task_only or top.target.delta.value <= 0:
         return None
+    evidence, replies = breakage(store, plan, results, top)
+    text = (
+        f"{full_name(top)} gains most, but is task-only: {evidence}. If only the task matters, set eval.task_only=true."
+    )
+    return TaskOnly(text, replies, _remedy(store, plan, results, top))
+
+
+def breakage(store: Store, plan: Plan, results: ArenaResults, row: PointRow) -> tuple[str, list[tuple[str, str]]]:
+    """What shows a point to be task-only, and some questions with its replies."""
     scorer, arena = results.scorer, results.arena
-    breached = breached_by(scorer, results.decision.rules, top.point)
+    breached = breached_by(scorer, results.decision.rules, row.point)
     benchmarks = [x for x in (*arena.of_role("behaviour"), *arena.of_role("general")) if x.name in breached]
     stored, losses, replies = StoredReplies(store, scorer, plan.evaluation.shard_size), [], list[GradedReply]()
-    own, base = scorer.by_question(top.point), scorer.by_question(arena.base.key)
+    own, base = scorer.by_question(row.point), scorer.by_question(arena.base.key)
     for benchmark in benchmarks:
         terms = scorer.terms([benchmark])
         after = mean_of(own, terms)
-        before = after - scorer.change([top.point], own, terms).value
+        before = after - scorer.change([row.point], own, terms).value
         if benchmark.role == "behaviour":
             losses.append(f"broken replies on {benchmark.name} rise from {100 - before:.0f}% to {100 - after:.0f}%")
         else:
             losses.append(f"{benchmark.name} falls from {before:.0f} to {after:.0f}")
         lost = np.flatnonzero(own[benchmark.name][0] < base[benchmark.name][0])[:SHOWN_REPLIES].tolist()
-        replies += [reply for reply in stored.of(top.point, benchmark, lost) if reply.sample == 0]
-    evidence = f": {', '.join(losses)}" if losses else ""
-    text = (
-        f"{full_name(top)} gains most, but is task-only{evidence}. If only the task matters, set eval.task_only=true."
-    )
+        replies += [reply for reply in stored.of(row.point, benchmark, lost) if reply.sample == 0]
     shown = [(shorten(x.question, WIDTH), shorten(x.response, WIDTH) or "(empty)") for x in replies[:SHOWN_REPLIES]]
-    return TaskOnly(text, shown, _remedy(store, plan, results, top))
+    return ", ".join(losses) or "the race ruled it out", shown
 
 
 def _remedy(store: Store, plan: Plan, results: ArenaResults, top: PointRow) -> str:

@@ -18,9 +18,9 @@ RESUMES = "what was finished is stored, and the same command resumes from there"
 
 
 class Terminal:
-    def __init__(self) -> None:
-        self._stack = ExitStack()
-        self.console = _console(sys.stdout)
+    def __init__(self, is_quiet: bool = False) -> None:
+        self._stack, self._is_quiet = ExitStack(), is_quiet
+        self.console = _console(sys.stdout, is_quiet)
         self._log: Path | None = None
 
     def __enter__(self) -> Self:
@@ -46,8 +46,10 @@ class Terminal:
         file = self._stack.enter_context(log.open("a", buffering=1, errors="replace"))
         if sys.stdout is sys.__stdout__ and sys.stdout:
             sys.stdout.flush()
-            self.console = _console(self._stack.enter_context(os.fdopen(os.dup(1), "w", errors="replace")))
-            self._stack.callback(setattr, self, "console", _console(sys.stdout))
+            self.console = _console(
+                self._stack.enter_context(os.fdopen(os.dup(1), "w", errors="replace")), self._is_quiet
+            )
+            self._stack.callback(setattr, self, "console", _console(sys.stdout, self._is_quiet))
             for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
                 saved = os.dup(descriptor)
                 self._stack.callback(os.close, saved)
@@ -74,8 +76,8 @@ class Terminal:
             self.say(table.note + "\n")
 
 
-def _console(file: object) -> Console:
-    console = Console(file=file, markup=False, highlight=False, emoji=False)  # type: ignore[arg-type]
+def _console(file: object, is_quiet: bool) -> Console:
+    console = Console(file=file, markup=False, highlight=False, emoji=False, quiet=is_quiet)  # type: ignore[arg-type]
     if console.file.isatty() and not console.is_jupyter:
         console.size = tuple(os.get_terminal_size(console.file.fileno()))  # type: ignore[assignment]
     else:

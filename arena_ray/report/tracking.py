@@ -14,7 +14,7 @@ from uuid import uuid4
 from filelock import FileLock
 
 from actors.tracking import MlflowWriter, Run
-from arena_ray.errors import cause
+from arena_ray.errors import ArenaError, cause
 from arena_ray.events import Stepped
 from arena_ray.planning.plan import ROLES, Arena, Plan, Trial
 from arena_ray.report import summaries
@@ -121,6 +121,17 @@ class View:
             runs = [replace(run, status="RUNNING") if run.status == "KILLED" else run for run in runs]
         self._submit(lambda writer: writer.replace_all(runs))
         self._submit(lambda _: self._summarise(arenas))
+
+    def register(self, results: ArenaResults, row: PointRow, name: str, folder: Path) -> str:
+        """An exported point, in the model registry. Returns its version."""
+        trial = _trial_run(results.arena, next(trial for trial in results.arena.trials if trial.key == row.trial))
+        try:
+            with FileLock(self._store.local_folder() / ".mlflow.lock"):
+                (writer := self._connect(self._name)).write(self._parent)
+                writer.write(trial)
+                return writer.register(_point_run(row, trial.key, trial.params), name, folder)
+        except Exception as error:
+            raise ArenaError(f"{folder} is written, but MLflow did not register it: {cause(error)}") from error
 
     def _summarise(self, arenas: Sequence[ArenaResults]) -> None:
         writer = self._connect(summaries.experiment_of(self._name))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from arena_ray.errors import InputError
 from arena_ray.planning.plan import Plan
@@ -27,7 +27,30 @@ class Side:
     """Whether the selection half chose it, as the best of a trial or a sweep."""
 
 
+@dataclass(frozen=True)
+class Scored:
+    plan: Plan
+    results: ArenaResults
+    row: PointRow
+    was_picked: bool = False
+
+    def checkpoint(self) -> "Scored":
+        """Of pooled seeds, the one that stands for them."""
+        described = self.row.checkpoint, self.row.variant_options, self.row.variant
+        return replace(
+            self, row=next(x for x in self.results.rows if (x.checkpoint, x.variant_options, x.variant) == described)
+        )
+
+
 def look_up(store: Store, reference: str) -> Side:
+    found = find_point(store, reference)
+    plan, results, row = found.plan, found.results, found.row
+    keys = results.seeds_of(row) if isinstance(row, PooledRow) else [row.point]
+    name = f"{plan.name}: {_name(row)}"
+    return Side(name, results.scorer, keys, plan.evaluation.shard_size, not row.partial, found.was_picked)
+
+
+def find_point(store: Store, reference: str) -> Scored:
     """A trial stands for its best point, and a sweep for its recommended one. Seeds are pooled unless one is named."""
     sweep, _, text = reference.partition(":")
     words, sweeps = re.findall(r"[^\s,]+", text), store.names("sweeps")
@@ -56,15 +79,7 @@ def look_up(store: Store, reference: str) -> Side:
             f"{row.model} {row.domain} " * (len(plan.arenas) > 1) + _name(row) for _, row in (found or rows)[:8]
         )
         raise InputError(f"'{reference}' names {len(found) or 'no'} scored points; name one, such as: {choices}")
-    arena, row = found[0]
-    return Side(
-        f"{sweep}: {_name(row)}",
-        arena.scorer,
-        arena.seeds_of(row) if isinstance(row, PooledRow) else [row.point],
-        plan.evaluation.shard_size,
-        not row.partial,
-        was_picked,
-    )
+    return Scored(plan, *found[0], was_picked)
 
 
 def _distinct(found: Sequence[tuple[ArenaResults, PointRow]]) -> int:

@@ -9,7 +9,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 
 from arena_ray.errors import InputError
 from arena_ray.models.message import Message, as_data
-from arena_ray.models.questions import Question, question_of
+from arena_ray.models.questions import ChatPrompt, Question, question_of
+from arena_ray.models.release_prompts import framing_of
+from arena_ray.models.thinking import split_thinking
 from arena_ray.settings import Settings
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
@@ -168,6 +170,14 @@ class TrainingSet:
         return key_of([key_of(as_data(row.messages), row.gold) for row in self.rows])
 
     @cached_property
+    def teaches_thinking(self) -> bool:
+        """In most of its rows."""
+        lasts = [row.messages[-1] for row in self.rows]
+        return 2 * sum("reasoning_content" in x.details or bool(split_thinking(x.content)[0]) for x in lasts) > len(
+            lasts
+        )
+
+    @cached_property
     def mean_characters(self) -> float:
         return sum(len(turn.content) + len(turn.details) for row in self.rows for turn in row.messages) / len(self.rows)
 
@@ -198,6 +208,11 @@ class Benchmark:
 
     def posed(self, example: Example) -> Question:
         return question_of(example.messages, self.grader.is_likelihood, self.bare_for_base)
+
+    @property
+    def is_a_greedy_chat(self) -> bool:
+        is_chat = type(self.posed(self.questions[0])) is ChatPrompt and not framing_of(self.questions[0].messages)
+        return is_chat and not (self.temperature or self.bare_for_base)
 
     @property
     def groups(self) -> list[int] | None:

@@ -46,7 +46,7 @@ def train(job: Job, on_step: OnStep, zero: int = 0, sampler: Sampler | None = No
     examples = job.store.required_table(job.examples)
     steps = settings.total_steps(len(examples))
     learner = new_learner(job, steps * settings.updates_per_step, zero)
-    snapshots, held_out = Snapshots(job, learner), _held_out(job)
+    snapshots, held_out = Snapshots(job, learner, len(examples)), _held_out(job)
     validated = {math.ceil(steps * part / VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
     with snapshots, stepper_of(job, learner, examples, sampler) as stepper:
         history = snapshots.resume(steps)

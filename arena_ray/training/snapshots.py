@@ -34,8 +34,8 @@ def history_so_far(store: Store, job_key: str) -> History:
 class Snapshots:
     """Leaving its block waits for the state that is being uploaded."""
 
-    def __init__(self, job: Job, learner: Learner) -> None:
-        self._job, self._learner = job, learner
+    def __init__(self, job: Job, learner: Learner, rows: int) -> None:
+        self._job, self._learner, self._rows = job, learner, rows
         self._writes = learner.ranks.rank == 0
         self._uploader = ThreadPoolExecutor(1)
         self._upload: Future[None] | None = None
@@ -62,7 +62,9 @@ class Snapshots:
                 "params": job.method.content(),
                 "train": job.settings.content(),
                 "seed": job.seed,
-                "chat": {"template": job.chat.template, "system": job.chat.system, "arguments": job.chat.arguments},
+                "rows": self._rows,
+                "chat": job.chat.settings(),
+                "engine_dtype": job.engine_dtype,
                 "step": len(history),
                 "trainable_params": learner.trainable_params,
                 "history": history,

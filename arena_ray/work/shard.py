@@ -80,7 +80,7 @@ def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterato
     for start in range(0, len(benchmark.questions), settings.shard_size):
         questions = benchmark.questions[start : start + settings.shard_size]
         chats, bare = [question.messages for question in questions], benchmark.bare_for_base
-        how = (None, *chat.revision_for(chats)) if grader.is_likelihood else (decoding,)
+        how = None if grader.is_likelihood else decoding, *chat.revision_for(chats, with_replies=grader.is_likelihood)
         prompts_key = key_of(list(map(as_data, chats)), bare, *how)
         key = key_of(prompts_key, grader.key or None, [question.gold for question in questions])
         written = benchmark.max_tokens if any(isinstance(benchmark.posed(x), ChatPrompt) for x in questions) else 0

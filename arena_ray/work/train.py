@@ -24,12 +24,15 @@ from arena_ray.work.rollout_engine import RolloutEngine
 from arena_ray.work.work import Work
 
 RECIPE = 1  # raised by a fix that changes what training computes
+_revisions: dict[tuple[str, str], tuple[str, ...]] = {}
 
 
 def examples_key(data: TrainingSet, chat: Chat, settings: Train) -> str:
     """Of a training set as tokens."""
-    revision = () if data.grader else chat.revision_for(row.messages for row in data.rows)
-    return key_of(RECIPE, data.digest, chat.key, settings.algorithm, settings.objective.row_tokens, *revision)
+    if (pair := (data.digest, chat.training_key)) not in _revisions:
+        _revisions[pair] = chat.revision_for((row.messages for row in data.rows), with_replies=not data.grader)
+    rendering = chat.key if data.grader else chat.training_key
+    return key_of(RECIPE, data.digest, rendering, settings.algorithm, settings.objective.row_tokens, *_revisions[pair])
 
 
 def training_key(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from actors.engine import Request
-from arena_ray.models.chat import MARK, Renderer, Transcript
+from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import Message
 from arena_ray.models.questions import tokens_holding
 from arena_ray.store.files import Store
@@ -89,6 +89,11 @@ class Writing(Teaching):
         texts = [renderer.decode(request.prompt[len(opening) :] + tokens).strip() for request, tokens in drawn]
         asked, found = asking(avoided, texts), {}
         for place, (text, (request, tokens)) in enumerate(zip(texts, drawn, strict=True)):
-            if text and place not in asked and MARK not in text and special.isdisjoint(tokens):
+            if (
+                text
+                and place not in asked
+                and not any(x in text for x in renderer.template.control_tokens)
+                and special.isdisjoint(tokens)
+            ):
                 found[words_of(text)] = request, text, tokens
         return list(found.values())

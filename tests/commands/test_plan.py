@@ -61,7 +61,7 @@ def plan(cli, sweep, *settings):
 
 def test_parameter_counts_are_the_protocols_from_a_config_alone(cli):
     models = [config_only("a", QWEN), config_only("b", LLAMA)]
-    trials = plan(cli, "quickstart", f"model={models}", f"methods={list(COUNTS)}")["trials"]
+    trials = plan(cli, "lora_vs_oft", f"model={models}", f"methods={list(COUNTS)}")["trials"]
     assert {name: tuple(x["trainable_params"] for x in trials if x["method"] == name) for name in COUNTS} == COUNTS
     assert not Path("arena-results").exists()
 
@@ -100,7 +100,7 @@ def test_table2_is_the_papers_grid_at_the_papers_settings():
 
 def test_later_layers_win_and_an_exponent_is_a_number(tmp_path):
     (tmp_path / "parent.yaml").write_text(
-        "extends: quickstart\ntrain: {lr: 2e-4, batch_size: 3, warmup: 0.2}\nseed: [1, 2]"
+        "extends: lora_vs_oft\ntrain: {lr: 2e-4, batch_size: 3, warmup: 0.2}\nseed: [1, 2]"
     )
     text = "extends: parent.yaml\nmethods: [lora, {name: oft, train: {lr: [1e-5, 3E-5]}}]\nprofiles: {cpu: {train: {batch_size: 5, epochs: 2}}}"
     (tmp_path / "child.yaml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
@@ -175,7 +175,7 @@ def test_plan_prices_a_race_as_a_race_and_leaves_out_no_repair_anchor_or_probe(c
 
 
 @pytest.mark.parametrize(
-    ("name", "path"), [("quickstart", "train.lr"), ("sft_vs_grpo", "train.lr"), ("sft_vs_grpo", "grpo.lr")]
+    ("name", "path"), [("lora_vs_oft", "train.lr"), ("sft_vs_grpo", "train.lr"), ("sft_vs_grpo", "grpo.lr")]
 )
 def test_a_setting_that_every_method_overrides_is_refused_with_the_way_to_set_it(name, path):
     with pytest.raises(InputError, match="would change nothing") as refusal:
@@ -185,7 +185,7 @@ def test_a_setting_that_every_method_overrides_is_refused_with_the_way_to_set_it
 
 
 def test_a_setting_that_some_method_takes_is_applied():
-    sweep = load_config("quickstart", overrides=["methods.1={name: oft}", "train.lr=0.5"]).sweep
+    sweep = load_config("lora_vs_oft", overrides=["methods.1={name: oft}", "train.lr=0.5"]).sweep
     assert [x.train.lr for x in grid.candidates(sweep)] == [2e-3, 0.5, 2e-3]
 
 
@@ -203,16 +203,16 @@ def test_a_large_grid_is_planned_quickly_and_one_past_the_limit_is_refused_at_on
     settings = f"model={config_only('a', QWEN)}", "methods=[{name: lora, rank: [1, 2, 4, 8, 16, 32, 48, 64, 96, 128]}]"
     settings += (f"variants=[{{name: interpolate, alpha: {[x / 10 for x in range(1, 11)]}}}]",)
     started = time.process_time()
-    assert plan(cli, "quickstart", *settings, f"seed={list(range(100))}")["totals"]["points"] == 10_000
+    assert plan(cli, "lora_vs_oft", *settings, f"seed={list(range(100))}")["totals"]["points"] == 10_000
     axes = [f"--set=train.{key}={list(range(1, 1000))}" for key in ("max_length", "steps", "batch_size")]
-    status, said = cli("plan", "quickstart", "--set=model=a", *axes)
+    status, said = cli("plan", "lora_vs_oft", "--set=model=a", *axes)
     assert status == 2 and "the limit is 50,000" in said and time.process_time() - started < 5
 
 
 MERGE_KEYS = "a0: &a0 {x: 1, y: 2}\n" + "".join(
     f"a{n}: &a{n} {{<<: [{', '.join([f'*a{n - 1}'] * 9)}]}}\n" for n in range(1, 10)
 )
-STEPS = f"extends: quickstart\nseed: {list(range(1000))}\ntrain: {{eval_steps: {list(range(1, 1001))}}}"
+STEPS = f"extends: lora_vs_oft\nseed: {list(range(1000))}\ntrain: {{eval_steps: {list(range(1, 1001))}}}"
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def test_a_file_past_a_limit_is_refused_at_once(cli, text, message):
 
 @pytest.mark.parametrize("name", ["2025-13-01", "2025-12-01"])
 def test_a_name_that_looks_like_a_date_is_a_name(tmp_path, name):
-    (tmp_path / "dated.yaml").write_text(f"extends: quickstart\nname: {name}")
+    (tmp_path / "dated.yaml").write_text(f"extends: lora_vs_oft\nname: {name}")
     assert load_config(str(tmp_path / "dated.yaml")).sweep.name == name
 
 
@@ -244,7 +244,7 @@ def test_the_plan_warns_of_what_will_not_fit_or_is_left_out(cli):
         "resources.gpu=true",
         "variants=[interpolate, {name: block_drop, p: 0.5}]",
     )
-    warnings = plan(cli, "quickstart", *settings, "train.dtype=bfloat16")["warnings"]
+    warnings = plan(cli, "lora_vs_oft", *settings, "train.dtype=bfloat16")["warnings"]
     assert [text.split(":")[0] for text in warnings] == [
         "block_drop does not apply to full, and is left out",
         "full will not fit",
@@ -279,8 +279,8 @@ def test_runs_from_different_sft_starts_are_told_apart_and_a_search_is_checked_w
 
 
 def test_fetch_fills_a_folder_that_a_plan_then_reads_without_the_hub(cli, monkeypatch):
-    assert cli("fetch", "quickstart", "--data-dir", "offline")[0] == 0
+    assert cli("fetch", "lora_vs_oft", "--data-dir", "offline")[0] == 0
     monkeypatch.setattr("arena_ray.models.source._download", None)
-    finder = Finder(load_config("quickstart", data_dir=Path("offline")))
+    finder = Finder(load_config("lora_vs_oft", data_dir=Path("offline")))
     (found,) = read_inputs(finder, checked_candidates(finder), Store("store")).bases.values()
     assert found.source.location == str(Path("offline/models", finder.sweep.model).resolve())

@@ -269,7 +269,7 @@ def test_rewind_asks_the_same_with_the_profile_named_as_without(swept):
 def test_the_command_in_the_answer_exports_its_point(swept, cli):
     (results,) = collect(store := Store(str(swept[0] / "store")), Plan.load(store, "tiny"))
     for number, row in enumerate(x for x in results.rows if x.method == "oft" and x.alpha != 0):
-        program, *arguments = shlex.split(export_command(row, None, "float32"))
+        program, *arguments = shlex.split(export_command(store, Plan.load(store, "tiny"), row))
         assert program == "arena-ray" and cli(*arguments[:-1], number)[0] == 0
         expected = export(row.checkpoint, f"expected-{number}", row.variant, **json.loads(row.variant_options))
         assert tiny.logits(tiny.stock(str(number))).equal(tiny.logits(tiny.stock(expected)))

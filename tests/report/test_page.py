@@ -91,8 +91,8 @@ def test_the_commands_of_a_moved_store_work_where_it_is_now(browser, moved, cli)
     store, results = moved
     with pages.opened(browser, store / "sweeps/tiny/report.html") as page:
         exporting, listing = (shlex.split(page.inner_text(part)) for part in (".export code", ".changes code"))
-    assert exporting[2].startswith(str(store)) and cli(*exporting[1:])[0] == cli(*listing[1:])[0] == 0
+    assert exporting[4] == str(store) and cli(*exporting[1:])[0] == cli(*listing[1:])[0] == 0
     (best,) = [row for row in load_results("tiny", storage=store).to_pylist() if row["recommended"]]
-    assert best["checkpoint"] == exporting[2] != results.rows[1].checkpoint
+    assert best["checkpoint"] != results.rows[1].checkpoint
     expected = export(best["checkpoint"], "expected", alpha=best["alpha"])
     assert tiny.logits(tiny.stock("best-model")).equal(tiny.logits(tiny.stock(expected)))

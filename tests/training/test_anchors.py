@@ -116,8 +116,13 @@ def test_the_base_writes_lessons_once_for_every_method_and_kind(tmp_path, instru
     base = tiny.save_model(tmp_path / "base", instruct=instruct)
     described = sweep(base, tmp_path, ["kl", "replay"], methods=["lora", "ia3"], seed=[0, 1])
     lessons, prompts = lessons_of(described, tmp_path / "store")
-    assert len({one.transcript for one in lessons}) == LESSONS["count"]
-    assert all(x.startswith("<|bos|>u:") and x.endswith("<|end|>a:") if instruct else x == "<|bos|>" for x in prompts)
+    assert len({one.transcript for one in lessons}) == len(lessons) > 0.8 * LESSONS["count"]
+    near = [one for one, x in zip(lessons, prompts, strict=True) if x.startswith("<|bos|>u:s")]  # as in "say 100"
+    assert 10 <= len(near) <= 12 and max(len(one.transcript.supervised) for one in near) == 6
+    far = [x for x in prompts if not x.startswith("<|bos|>u:s")]
+    assert far and all(
+        x.startswith("<|bos|>u:") and x.endswith("<|end|>a:") if instruct else x == "<|bos|>" for x in far
+    )
     for one in lessons:
         expected = distributions(tiny.stock(base), one.transcript).exp().topk(LESSONS["top_k"])
         assert one.teacher.tokens.equal(expected.indices)
@@ -132,7 +137,7 @@ def test_the_base_never_asks_a_benchmarks_question_whatever_the_limit(base, tmp_
     described["target"].append(tiny.write_rows(tmp_path / "asked.jsonl", asked))
     assert lessons_of(described, tmp_path / "store")[1] == prompts  # stored text stays, so nothing is trained again
     _, later = lessons_of(described, tmp_path / "new", "eval.limit=1")
-    assert len(later) == len(prompts) and set(prompts) - set(later) == set(prompts[:5])
+    assert set(prompts) - set(later) == set(prompts[:5])
     assert len({tiny.plan(described, tmp_path, f"eval.limit={n}").trials[0].key for n in (1, 9)}) == 1
 
 
@@ -156,7 +161,7 @@ def test_with_every_method_an_anchor_and_a_repair_lower_the_kl_on_the_bases_less
         described | {"repair": repair}, tmp_path / "store", f"train.lr={rate}", "lessons.top_k=999"
     )
     tiny.run(store, trainings := tiny.pieces(plan, Training)[:3])
-    table, teacher, found = store.read_table(trainings[2].job.anchor), tiny.stock(base), []
+    table, teacher, found = store.read_table(*trainings[2].job.anchor), tiny.stock(base), []
     texts = [distillation_row(table, row).transcript for row in range(len(table))]
     for training in trainings:
         model = tiny.stock(base)
@@ -270,7 +275,7 @@ def test_a_repair_never_trains_on_the_questions_that_report_it(base, tmp_path, l
     tiny.stock_checkpoint(base, tmp_path / "tuned", "lora")
     described = sweep(base, tmp_path, "none", methods=[], data=None, checkpoints=[str(tmp_path / "tuned")], repair=True)
     inputs = tiny.inputs(described, f"eval.limit={limit}")
-    material, (target,) = inputs.repair_material("custom", inputs.repairs[0][0]), inputs.benchmarks["custom"]["target"]
+    material, (target,) = inputs.materials["custom", "task", "None"], inputs.benchmarks["custom"]["target"]
     assert len(material.conversations.chats) == count and bool(material.remark) == warns
     assert not set(material.conversations.chats) & {question.messages for question in target.questions[limit // 2 :]}
 
@@ -292,8 +297,8 @@ def test_the_repair_command_exports_its_winner_and_says_which_it_is(base, tmp_pa
     rows = load_results(name).to_pylist()
     (winner,), (repaired,) = [row for row in rows if row["recommended"]], [x for x in rows if x["anchor"] == "repair"]
     assert repaired["kl_general"] < next(row for row in rows if row["alpha"] == 1)["kl_general"]
-    assert ("wrote the repaired model" if winner is repaired else "wrote the rewound point alpha=") in output
-    assert (f"to export it anyway: arena-ray export {repaired['checkpoint']} " in output) == (winner is not repaired)
+    assert f"wrote {winner['trial_label']} at {winner['point_label']} to best" in output
+    assert (f"to export it anyway: arena-ray export '{name}:{repaired['trial']} " in output) == (winner is not repaired)
     expected = dict(Checkpoint.open(winner["checkpoint"]).merge(Interpolate(alpha=winner["alpha"])))
     assert tiny.distance(expected, {name: tiny.stock("best").state_dict()[name] for name in expected}) == 0
 
@@ -304,7 +309,7 @@ def test_a_repair_takes_its_prompts_from_every_target_in_turn(base, tmp_path):
     targets = [tiny.write_rows(tmp_path / f"{name}.jsonl", found) for name, found in rows.items()]
     described = sweep(base, tmp_path, "none", methods=[], data=None, checkpoints=[str(tmp_path / "tuned")], repair=True)
     inputs = tiny.inputs(described | {"target": targets}, "eval.limit=8")
-    chats = inputs.repair_material("custom", inputs.repairs[0][0]).conversations.chats
+    chats = inputs.task_prompts("custom", None).chats
     assert [chat[0].content[:3] for chat in chats] == ["add", "say"] * 8
 
 
@@ -318,3 +323,12 @@ def test_a_repair_goes_on_with_the_few_prompts_that_fit_and_is_refused_if_none_d
     tiny.write_rows(tmp_path / "prompts.jsonl", rows[3:])
     with pytest.raises(InputError, match="7 of the 7 rows"):
         tiny.prepared(described, tmp_path / "store")
+
+
+def test_only_the_text_that_training_reads_is_written_and_a_repair_shares_it(base, tmp_path):
+    described = sweep(base, tmp_path, repair={"steps": 2, "anchor": {"rows": 1}}, lessons=LESSONS | {"count": 999})
+    described["eval"]["max_tokens"] = 40
+    for steps, pages in ((12, 1), (40, 3)):
+        anchored, repair = tiny.pieces(tiny.plan(described, tmp_path, f"train.steps={steps}"), Training)
+        assert [page.count for page in anchored.needs] == [64] * pages and repair.job.anchor == anchored.job.anchor[:1]
+    assert repair.needs[1].settings.reply_tokens == 40  # the tuned model's replies

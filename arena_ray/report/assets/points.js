@@ -17,9 +17,8 @@ function quoted(word) {
 }
 
 function followStore(command) {
-  const { stored } = command.dataset;
-  if (stored && storage().now !== storage().written) {
-    command.querySelector("span").textContent = quoted(`${storage().now}/${stored}`);
+  if (storage().now !== storage().written) {
+    command.querySelector("span").textContent = quoted(storage().now);
   }
 }
 

@@ -1,0 +1,64 @@
+"""A point's stored questions and replies, to be asked again of its export."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+from arena_ray.checkpoints.fidelity import Exchange
+from arena_ray.checkpoints.gguf import LlamaServer
+from arena_ray.errors import ArenaError
+from arena_ray.models.chat import Renderer
+from arena_ray.planning.plan import PlannedBenchmark
+from arena_ray.scoring.lookup import Scored
+from arena_ray.store.files import Store
+from arena_ray.tasks.graders import Grader
+from arena_ray.work.grade import verdicts_name
+from arena_ray.work.shard import required_questions
+
+FROM_A_BENCHMARK = 4
+MOST_ASKED = 10
+
+Graded = tuple[Exchange, dict[str, Any], float]
+"""With its gold and its verdict."""
+
+
+def _graded(store: Store, scored: Scored, benchmark: PlannedBenchmark) -> Iterator[Graded]:
+    """In the benchmark's order, as far as they are stored."""
+    point = scored.row.point
+    for shard in benchmark.shards if benchmark.greedy_tokens else ():
+        if (table := store.read_table(verdicts_name(point, shard), digest=scored.results.scorer.digest(point))) is None:
+            return
+        for question, row in zip(required_questions(store, shard), table.to_pylist(), strict=True):
+            reply = row["prompt"], row["response"], row["tokens"], row["stop_reason"] == "length"
+            yield Exchange(question.messages, *reply), question.gold, row["score"]
+
+
+def some_exchanges(store: Store, scored: Scored) -> list[Exchange]:
+    """The task's come first."""
+    firsts = (
+        zip(range(FROM_A_BENCHMARK), _graded(store, scored, x), strict=False) for x in scored.results.arena.benchmarks
+    )
+    return [exchange for group in firsts for _, (exchange, *_) in group][:MOST_ASKED]
+
+
+def reporting_halves(store: Store, scored: Scored) -> list[tuple[PlannedBenchmark, list[Graded]]]:
+    """Of the targets."""
+    halves = ((x, list(_graded(store, scored, x))[x.selection :]) for x in scored.results.arena.of_role("target"))
+    return [(benchmark, half) for benchmark, half in halves if half]
+
+
+def scores_when_served(
+    server: LlamaServer, renderer: Renderer, benchmark: PlannedBenchmark, half: Sequence[Graded]
+) -> tuple[float, float]:
+    """In percent: as stored, and from the server."""
+    grader, scores = Grader.named(benchmark.grader), []
+    grader.prepare()
+    for exchange, gold, _ in half:
+        prompt = server.prompt(*exchange.as_arguments(renderer))
+        if tuple(prompt) != renderer.prompt(exchange.messages):
+            raise ArenaError(
+                f"llama.cpp gives the file other prompt tokens than were scored, so it was not written: "
+                f"{renderer.decode(prompt)[-200:]!r}, and not those of {exchange.prompt[-200:]!r}"
+            )
+        scores.append(grader.score(renderer.reply(prompt, server.reply(prompt, benchmark.greedy_tokens or 1)), gold))
+    return 100 * fmean(score for *_, score in half), 100 * fmean(scores)
