@@ -106,6 +106,7 @@ def automatic(name, storage, model=MODEL):
     chosen = parse(Path(storage, f"sweeps/{name}/chosen.yaml").read_text(), name)
     unseen = chosen | {"target": [{"path": test, "name": "test"}], "general": UNSEEN, "eval": {"probe_prompts": 0}}
     unseen["methods"] = [next(x for x in chosen["methods"] if bool(x["sft"].get("anchor")) == (best["anchor"] == "kl"))]
+    unseen["methods"][0].pop("variants", None)
     unseen["variants"] = [{"name": "interpolate", "alpha": best["alpha"]}]
     unseen["eval"] |= {"probabilities": False}
     base, tuned = scores(f"{name}-unseen", unseen, storage)

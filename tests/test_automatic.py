@@ -1,6 +1,7 @@
 """A data file as a whole sweep, `auto` settings and the budget, on a tiny model."""
 
 import json
+import random
 import re
 import shlex
 from pathlib import Path
@@ -23,8 +24,13 @@ from arena_ray.work.cost import Rates
 from arena_ray.work.train import Training
 from arena_ray.work.write import Writing
 
+
+def word(seed):
+    return "".join(random.Random(str(seed)).choices("abcdefgh", k=6))
+
+
 ROWS = [
-    {"ticket_no": 2 * number + place, "customer_message": f"hello about my {topic} {number}", "queue": queue}
+    {"ticket_no": 2 * number + place, "customer_message": f"{word(number)} {word((number, place))} {topic}", "queue": queue}
     for number in range(100, 170)
     for place, (topic, queue) in enumerate([("card", "late"), ("bill", "twice")])
 ]
@@ -80,7 +86,7 @@ def test_a_dataframe_is_a_sweep_and_nothing_is_exported_without_a_gain(tickets, 
     settings = {"train.lr": 1e-9, "train.steps": 2}
     assert not any(run_sweep(pd.DataFrame(ROWS), overrides=settings)["recommended"].to_pylist())
     status, said = cli("sweep", tickets, "--out", "router", *(f"--set={key}={x}" for key, x in settings.items()))
-    assert status == 1 and "nothing was exported. Keep the base." in said and not Path("router").exists()
+    assert status == 1 and "nothing was exported." in said and not Path("router").exists()
 
 
 @pytest.mark.parametrize("method", ["lora", "adalora"])
@@ -129,11 +135,11 @@ def test_auto_is_the_default_for_a_users_data_alone(sweep, lr, steps):
 def test_alphas_are_added_only_where_the_whole_update_forgets(base, tmp_path):
     described = tiny.sweep(base, tmp_path, variants=[{"name": "interpolate", "alpha": "auto"}])
     alphas = {}
-    for reply in ("7.", "some other words"):
+    for reply in ("7.", "\u4e2d\u6587"):
         rows = [{"prompt": f"name {n}", "response": reply} for n in range(32)]
         described["general"] = [{"path": tiny.write_rows(tmp_path / "kept.jsonl", rows), "grader": "likelihood"}]
         alphas[reply] = [row.alpha for row in tiny.swept(described, tmp_path / "store", "train.steps=30")[0].rows]
-    assert alphas["7."] == [0, 1] and alphas["some other words"][:3] == [0, 1, 0.5]
+    assert alphas["7."] == [0, 1] and alphas["\u4e2d\u6587"][:3] == [0, 1, 0.5]
 
 
 def test_the_budget_holds_at_this_machines_pace_and_a_larger_one_goes_on(tickets, monkeypatch):
@@ -159,9 +165,9 @@ def test_the_budget_holds_at_this_machines_pace_and_a_larger_one_goes_on(tickets
 def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
     sweep = load_config(tickets).sweep
     Rates(2e7, 2e7).save(Store("arena-results"), sweep, "float32")
-    whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "8m"}))
-    assert [trial["steps"] for trial in whole["trials"]] == [64, 32] and whole["totals"]["gpu_hours"] > 8 / 60
-    assert cut["totals"]["gpu_hours"] < 8 / 60 and any("is cut to" in choice for choice in cut["choices"])
+    whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "5m"}))
+    assert [trial["steps"] for trial in whole["trials"]] == [64, 32] and whole["totals"]["gpu_hours"] > 5 / 60
+    assert cut["totals"]["gpu_hours"] < 5 / 60 and any("is cut to" in choice for choice in cut["choices"])
 
 
 def columns_of(rows, *overrides):
@@ -172,14 +178,14 @@ def columns_of(rows, *overrides):
 
 
 def story(number):
-    return f"someone has {number} apples and finds more of them"
+    return f"{word(number)} has {word(-number)} apples"
 
 
 @pytest.mark.parametrize(
     ("row", "columns", "grader"),
     [
         (
-            lambda n: {"ref": f"T-{n}", "day": f"2024-01-{n % 28 + 1}", "team": "xy"[n % 2], "body": story(n)},
+            lambda n: {"ref": f"T-{n}", "day": f"2024-01-{n % 28 + 1:02}", "team": "xy"[n % 2], "body": story(n)},
             {"prompt": "body", "answer": "team"},
             "label",
         ),
@@ -200,7 +206,7 @@ def test_columns_are_known_by_what_they_hold(tickets, row, columns, grader):
 @pytest.mark.parametrize(
     "row",
     [
-        lambda n: {"english": story(n), "in french": f"quelqu'un a {n} pommes et en trouve"},
+        lambda n: {"english": story(n), "in french": f"{word(n)} a des pommes {word(-n)}"},
         lambda n: {"body": story(n), "team": "xy"[n % 2], "priority": ["low", "high", "none"][n % 3]},
     ],
 )

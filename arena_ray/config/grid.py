@@ -1,14 +1,14 @@
 """From a sweep's axes to its trials and variants."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 
-from arena_ray.config.loading import merge, spelt_task
+from arena_ray.config.loading import merge, spelt_out, spelt_task
 from arena_ray.config.schema import Subject, Sweep
 from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
@@ -34,6 +34,10 @@ class Range(Settings):
     log: bool = False
 
 
+class _OwnVariants(Settings):
+    variants: tuple[dict[str, Any], ...]
+
+
 Choose = Callable[[str, list[Any] | Range], list[Any]]
 """Gives the values that a named axis takes: all of them in a grid, one in a search."""
 
@@ -49,6 +53,8 @@ class Candidate:
     shown: tuple[str, ...]
     """The training settings that tell it from its neighbours."""
     sft_start: Train | None = None
+    variants: tuple[Variant, ...] = ()
+    """Its method's own, in place of the sweep's."""
 
     def method_for(self, settings: Train) -> Method:
         """As it runs under the candidate's own settings, or under those of its SFT start."""
@@ -151,7 +157,7 @@ def _expand(kind: type[Any], values: Mapping[str, Any], where: str, choose: Choo
     axes = {key: choose(_joined(where, key), axis) for key, axis in _axes(kind, values, where).items()}
     steps = values.get("eval_steps")
     require_small(math.prod(map(len, axes.values())) * (len(steps) if isinstance(steps, list) and steps else 1))
-    extra = ("name", "train", *ALGORITHMS) if issubclass(kind, Method) else ()
+    extra = ("name", "train", "variants", *ALGORITHMS) if issubclass(kind, Method) else ()
     cells = [{**values, **dict(zip(axes, chosen, strict=True))} for chosen in product(*axes.values())]
     cells = [{key: spelt_task(x) if key in _TASKS else x for key, x in cell.items()} for cell in cells]
     for cell in cells if not issubclass(kind, Variant) else ():
@@ -223,8 +229,12 @@ def _named(entry: Mapping[str, Any], where: str) -> tuple[str, dict[str, Any]]:
 
 
 def variants(sweep: Sweep) -> list[Variant]:
+    return _variants(sweep.variants)
+
+
+def _variants(entries: Sequence[Mapping[str, Any]]) -> list[Variant]:
     found = []
-    for number, entry in enumerate(sweep.variants):
+    for number, entry in enumerate(entries):
         name, values = _named(entry, f"variants[{number}]")
         if (name, values.get("alpha")) == ("interpolate", "auto"):
             values["alpha"] = 1.0  # and the policy adds others
@@ -254,7 +264,7 @@ def candidates(sweep: Sweep, choose: Choose = every_value) -> list[Candidate]:
     for number in choose("methods", list(range(len(sweep.methods)))) if sweep.methods else ():
         for algorithm in dict.fromkeys(subject.algorithm for subject in chosen):
             for candidate in _of_method(sweep, number, [x for x in chosen if x.algorithm == algorithm], choose):
-                require_small(points := points + candidate.points(per_trial))
+                require_small(points := points + candidate.points(len(candidate.variants) or per_trial))
                 found.append(candidate)
     return found
 
@@ -263,6 +273,8 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
     where, algorithm = f"methods[{number}]", group[0].algorithm
     name, values = _named(sweep.methods[number], where)
     own = {key: values.pop(key) for key in ("train", *ALGORITHMS) if key in values}
+    listed = validate(_OwnVariants, spelt_out({"variants": values.pop("variants", [])}), where).variants
+    own_variants = tuple(_variants(listed))
     sections, overrides = merge({"sft": sweep.sft, "grpo": sweep.grpo}, own), merge({}, own)[algorithm]
     try:
         kind = method_class(name)
@@ -295,7 +307,8 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
                 "grpo.start: sft needs one SFT run for each method, but the sft settings list several values"
             )
         yield from (
-            Candidate(x, name, method, train, (*shown, *of_start), starts[0]) for x, method in product(group, methods)
+            Candidate(x, name, method, train, (*shown, *of_start), starts[0], own_variants)
+            for x, method in product(group, methods)
         )
 
 

@@ -82,7 +82,7 @@ def load_config(
         merged["data"] = spelt_task(merged["data"]) | {"holdout": "auto"}
     holds_out = isinstance(merged.get("data"), dict) and merged["data"].get("holdout")
     merged.setdefault("domain", "custom" if merged.get("target") or holds_out else "math")
-    checked = validate(Sweep, _spelt_out(merged), also=("train", "extends", "profiles"))
+    checked = validate(Sweep, spelt_out(merged), also=("train", "extends", "profiles"))
     for override in overrides:
         _require_effect(override.partition("=")[0].strip(), checked)
     flags = [("--profile", profile)] if profile != "cpu" else []
@@ -139,7 +139,7 @@ def _is_a_file(task: Any) -> bool:
 def _named_domains(merged: Layer) -> list[Layer]:
     names, domains = merged.get("domain", []), _mapping(merged.get("domains"), "domains")
     named = (domains.get(str(name)) for name in (names if isinstance(names, list) else [names]))
-    return [_spelt_out(domain) for domain in named if isinstance(domain, dict)]
+    return [spelt_out(domain) for domain in named if isinstance(domain, dict)]
 
 
 def _trains_on_own_data(merged: Layer) -> bool:
@@ -240,7 +240,7 @@ def _override(text: str, merged: Layer) -> Layer:
     if not (equals and path):
         raise InputError(f"--set {text}: expected key=value")
     first, *rest = keys = path.strip().split(".")
-    current = _spelt_out(merged).get(first)
+    current = spelt_out(merged).get(first)
     layer = (
         {first: copy.deepcopy(current)} if rest and (isinstance(current, list) or first == "data") and current else {}
     )
@@ -270,7 +270,7 @@ def _members(entry: Any) -> list[Any]:
     return [member | {key: value for key, value in entry.items() if key != "name"} for member in SETS[entry["name"]]]
 
 
-def _spelt_out(layer: Layer) -> Layer:
+def spelt_out(layer: Layer) -> Layer:
     """A bare name or path stands for a mapping, and a single entry for a list of one."""
 
     def each(key: str, spell: Any) -> None:
@@ -287,5 +287,5 @@ def _spelt_out(layer: Layer) -> Layer:
     if "data" in layer:
         layer["data"] = {"path": layer["data"]} if isinstance(layer["data"], list) else spelt_task(layer["data"])
     if isinstance(domains := layer.get("domains"), dict):
-        layer["domains"] = {name: _spelt_out(x) if isinstance(x, dict) else x for name, x in domains.items()}
+        layer["domains"] = {name: spelt_out(x) if isinstance(x, dict) else x for name, x in domains.items()}
     return layer

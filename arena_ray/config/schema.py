@@ -160,7 +160,8 @@ class Sweep(Settings):
     seed: Any = 0
     """The seed of initialisation, data order, dropout and rollouts."""
     methods: tuple[dict[str, Any], ...] = ()
-    """The methods to train. Each is a name, or a mapping of its `name`, its settings and its own `train`."""
+    """The methods to train. Each is a name, or a mapping of its `name`, its settings, and its own `train`
+    and `variants`."""
     sft: dict[str, Any] = Field(default_factory=dict)
     """Training settings for SFT only."""
     grpo: dict[str, Any] = Field(default_factory=dict)

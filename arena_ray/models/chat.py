@@ -218,16 +218,17 @@ class Renderer:
         said, end = self._without_a_block(history, turn.changed(reasoning_content=None), bool(reasoning))
         if not reasoning and marks.open in said and opening:  # it has a block of its own, in some other place
             return start, said, end
-        rest, space = f"{reasoning}\n{marks.close}\n\n{said}", " " * template.is_plain
+        space = " " if template.is_plain else marks.lead * marks.lead.isspace()
+        rest = f"{reasoning}\n{marks.close}\n\n{said.removeprefix(space)}"
         if is_open:
             return prompt, rest, end
-        return (start, f"{space}{marks.open}\n{rest}", end) if reasoning else (prompt, space + said, end)
+        return (start, f"{space}{marks.open}\n{rest}", end) if reasoning else (prompt, said, end)
 
     def _without_a_block(self, history: Sequence[Message], turn: Message, thinking: bool) -> tuple[str, int]:
         """What the template writes for a turn, however it lays out the earlier ones."""
         template, marks = self.template, self.template.marks
         if template.is_plain or not turn.calls:
-            lead = "" if marks.close in marks.lead else marks.lead
+            lead = " " if template.is_plain else "" if marks.close in marks.lead else marks.lead
             return lead + turn.content + marks.trail, self.end
         whole, plain = (template.text([*history, x], False, thinking) for x in (turn, Message("assistant", MARK)))
         start = plain.partition(MARK)[0].removesuffix(marks.lead)

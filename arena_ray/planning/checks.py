@@ -43,8 +43,8 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
         raise InputError(f"resources.workers: the range {list(workers)} must go from fewest to most")
     for domain in {subject.domain for subject in subjects}:
         finder.tasks(domain)
-    for model, method in dict.fromkeys((candidate.subject.model, candidate.method) for candidate in candidates):
-        check_variants(variants, method, finder.layout(model))
+    for model, method, own in dict.fromkeys((x.subject.model, x.method, x.variants) for x in candidates):
+        check_variants(own or variants, method, finder.layout(model))
         count_trainable(method, finder.layout(model))  # it refuses a setting that does not suit the model
     return candidates
 

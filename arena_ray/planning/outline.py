@@ -58,7 +58,7 @@ def outlined(finder: Finder, candidates: Sequence[Candidate]) -> Iterator[TrialC
             params=candidate.params,
             label=candidate.label,
             trainable_params=count_trainable(method, finder.layout(model)),
-            points=candidate.points(len(suited(variants, method))),
+            points=candidate.points(len(suited(candidate.variants or variants, method))),
             memory_per_gpu_bytes=memory_needed(finder, model, method, train),
             lr=None if train.lr == "auto" else train.lr,
             steps=None if train.steps == "auto" else train.steps,

@@ -123,7 +123,7 @@ def plan_trials(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate
     steps = [None, *sorted(set(candidate.train.eval_steps))]
     checkpoints = {step: KeyedCheckpoint.of_step(training, step) for step in steps}
     key = key_of(arena.key, training.job.key)
-    variants = suited(inputs.variants, candidate.method)
+    variants = suited(candidate.variants or inputs.variants, candidate.method)
     points, work = _points(inputs, arena, checkpoints, variants, training.engine, base.chat)
     trial = Trial(
         key=key,

@@ -1,5 +1,7 @@
 """`alpha: auto`: bisect towards the alpha at which the gain starts to fall, for as long as there is a loss to save."""
 
+from collections.abc import Collection
+
 from arena_ray.analysis.contest import NEAR_BEST
 from arena_ray.planning.plan import Plan
 from arena_ray.scoring.decision import contest_of, decide, rungs_of
@@ -8,11 +10,15 @@ from arena_ray.scoring.scorer import Scorer
 BISECTIONS = 3
 
 
-def next_alpha(scorer: Scorer, plan: Plan) -> float | None:
-    """Along the line of the trial that gains most. It reads the race's first rung, and whom the race has barred."""
+def next_alpha(scorer: Scorer, plan: Plan, experiments: Collection[str]) -> float | None:
+    """For the one of these that gains most. It reads the race's first rung, and whom the race has barred."""
     decision, rung = decide(scorer, plan), rungs_of(plan, scorer.arena)[0]
     firsts = [seeds[0] for seeds in decision.entrants]
-    whole = [place for place, (_, point) in enumerate(firsts) if point.alpha == 1]
+    whole = [
+        place
+        for place, (trial, x) in enumerate(firsts)
+        if x.alpha == 1 and trial.experiment in experiments and not trial.is_repair
+    ]
     if not whole or decision.lacks_target or decision.rules.only_task:
         return None
     contest = contest_of(scorer, decision.rules, rung, [[point for _, point in seeds] for seeds in decision.entrants])

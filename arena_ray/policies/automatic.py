@@ -104,7 +104,9 @@ class Automatic(Grid):
         if not config.is_automatic or config.sweep.searches or any(x.before or not x.anchor for x in settled):
             return []
         steps = min(PLAIN_STEPS, int(settled[0].train.steps or PLAIN_STEPS))
-        plain = settled[0].unanchored().with_settings({"steps": steps, "eval_steps": ()})
+        plain = replace(settled[0], variants=(Interpolate(),)).with_settings(
+            {"anchor": None, "steps": steps, "eval_steps": ()}
+        )
         ahead = self._budget.time_for("training", cost_of(self._foreseen.values())) + reserved
         return [plain] if self._has_time_for(self._plan_of([plain]).trials[0].work, ahead) else []
 
@@ -134,7 +136,8 @@ class Automatic(Grid):
         inputs = self.inputs
         if not inputs.config.sweep.searches_alpha:
             return False
-        alphas = (next_alpha(Scorer(self._store, arena).read_all(), self.plan) for arena in self.plan.arenas)
+        lines = {trial.experiment for trial in self._plan_of([x for x in self.settled if not x.variants]).trials}
+        alphas = (next_alpha(Scorer(self._store, arena).read_all(), self.plan, lines) for arena in self.plan.arenas)
         added = [x for x in (Interpolate(alpha=alpha) for alpha in alphas if alpha) if x not in inputs.variants][:1]
         known = {piece.name for piece in self.plan.work}
         self.inputs = replace(inputs, variants=(*inputs.variants, *added))

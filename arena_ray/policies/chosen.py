@@ -15,6 +15,7 @@ from arena_ray.planning.inputs import Inputs
 from arena_ray.store.files import Store
 from arena_ray.tasks.in_memory import SCRATCH_PREFIX
 from arena_ray.training.settings import Train
+from arena_ray.updates.variants import Variant
 
 _CHOSEN_ANEW = {"name", "methods", "sft", "grpo", "search", "trials", "budget", "domains", "demo"}
 
@@ -32,7 +33,7 @@ def save_chosen(finder: Finder, inputs: Inputs, candidates: Sequence[Candidate],
         document["data"] = _given(finder.task(domain.data).settings) if domain.data else None
         document["target"] = [_target(finder, settings) for settings in domain.target] or None
         if sweep.searches_alpha:
-            document["variants"] = [{"name": variant.name} | _given(variant) for variant in inputs.variants]
+            document["variants"] = _listed(inputs.variants)
         (yaml := YAML(pure=True)).default_flow_style = None
         yaml.dump(_findable(document, finder, store), text := io.StringIO())
         heading = f"# What the sweep {sweep.name} chose, under the profile {inputs.config.profile}.\n"
@@ -47,7 +48,12 @@ def _given(settings: Any) -> dict[str, Any]:
 
 def _runs(candidate: Candidate) -> dict[str, Any]:
     runs: list[Train] = [run for run in (candidate.sft_start, candidate.train) if run]
-    return {run.algorithm: _given(run) for run in runs}
+    own = {"variants": _listed(candidate.variants)} if candidate.variants else {}
+    return {run.algorithm: _given(run) for run in runs} | own
+
+
+def _listed(variants: Sequence[Variant]) -> list[dict[str, Any]]:
+    return [{"name": variant.name} | _given(variant) for variant in variants]
 
 
 def _target(finder: Finder, settings: Any) -> dict[str, Any]:

@@ -34,7 +34,15 @@ class TaskOnly:
 
 def task_only(store: Store, plan: Plan, results: ArenaResults) -> TaskOnly | None:
     tuned = [row for row in results.rows if row.status == "ok" and row.final and not row.is_base]
-    top = max(tuned, key=lambda row: (round(np.nan_to_num(row.target.delta.value), 6), row.alpha or 0, row.task_only))
+    top = max(
+        tuned,
+        key=lambda row: (
+            round(np.nan_to_num(row.target.delta.value), 6),
+            row.recommended,
+            row.alpha or 0,
+            row.task_only,
+        ),
+    )
     if not top.task_only or plan.evaluation.task_only or top.target.delta.value <= 0:
         return None
     evidence, replies = breakage(store, plan, results, top)

@@ -15,7 +15,7 @@ from arena_ray.tasks.task import TaskSettings
 
 SAMPLE = 2000
 PROSE_LETTERS = 12
-_DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b.*"
+_DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b.*"
 _SERIAL = r"[A-Za-z#_-]{0,8}\d+|[0-9a-f-]{16,}|\S+@\S+"
 
 

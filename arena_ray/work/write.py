@@ -8,7 +8,7 @@ those rows have only a few.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from actors.engine import Request
+from actors.engine import Completion, Request
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import Message
 from arena_ray.models.questions import tokens_holding
@@ -20,7 +20,10 @@ from arena_ray.work.shard import required_questions
 from arena_ray.work.teach import RECIPE, Teaching
 
 NEAR_REPLY_TOKENS = 6
-SENTENCE_TOKENS = 14
+SENTENCE_TOKENS, SPARE_TOKENS = 14, 3
+TRIES = 4
+"""For each near prompt, of which the longest that ends in time is kept. The base's own sentences run long, and a model
+would tell them from the task's by that alone."""
 SENTENCE_ENDS = ".?!\n\u3002\uff1f\uff01"
 
 Tokens = tuple[int, ...]
@@ -59,41 +62,45 @@ class Writing(Teaching):
     def _transcripts(self, store: Store, tools: Generator, renderer: Renderer) -> list[Transcript]:
         """A model that is not instruction-tuned writes plain text where the others write a whole conversation."""
         settings, prompts = self.settings, [x.text for x in required_questions(store, self.conversations)]
+        like = [prompts[(self.page * self.count + number) % len(prompts)] for number in range(self._near)]
+        opening = renderer.opening_of_a_chat() if renderer.instruct else renderer.opening_of_a_text()
+        far = Request(opening, settings.prompt_tokens + settings.reply_tokens * (not renderer.instruct), renderer.stop)
+        requests = [x for prompt in like for x in [self._beginning_as(prompt, renderer)] * TRIES]
+        requests += [far] * (self.count - len(like))
+        seeded = [replace(x, temperature=1.0, seed=seed_of("prompt", self.page, n)) for n, x in enumerate(requests)]
+        drawn = list(zip(requests, tools.engine.generate(seeded), strict=True))
+        tries = (drawn[start : start + TRIES] for start in range(0, TRIES * len(like), TRIES))
+        drawn = [max(x, key=lambda one: (not one[1].truncated, len(one[1].tokens))) for x in tries] + drawn[
+            TRIES * len(like) :
+        ]
         avoided = [*prompts, *(question.text for question in required_questions(store, self.avoided))]
-        ends = tuple(sorted({*renderer.stop}.union(*(tokens_holding(renderer.tokenizer, x) for x in SENTENCE_ENDS))))
-        like = (prompts[(self.page * self.count + number) % len(prompts)][:200] for number in range(self._near))
-        near = [Request(renderer.opening_of_a_chat(words), settings.prompt_tokens, ends) for words in like]
-        if renderer.instruct:
-            far = Request(renderer.opening_of_a_chat(), settings.prompt_tokens, renderer.stop)
-        else:
-            far = Request(renderer.opening_of_a_text(), settings.prompt_tokens + settings.reply_tokens, renderer.stop)
         chats, texts = [], []
-        for request, text, tokens in self._sampled(
-            [*near, *[far] * (self.count - len(near))], avoided, tools, renderer
-        ):
-            if request is not far:
-                chats.append(([Message("user", text)], min(NEAR_REPLY_TOKENS, settings.reply_tokens)))
-            elif renderer.instruct:
-                chats.append(([Message("user", text)], settings.reply_tokens))
+        for request, text, tokens in _usable(drawn, avoided, renderer):
+            if request is far and not renderer.instruct:
+                texts.append(Transcript.of_reply(opening, tokens))
             else:
-                texts.append(Transcript.of_reply(far.prompt, tokens))
+                longest = settings.reply_tokens if request is far else min(NEAR_REPLY_TOKENS, settings.reply_tokens)
+                chats.append(([Message("user", text)], longest))
         return texts + self._answered(chats, tools, renderer)
 
-    def _sampled(
-        self, requests: Sequence[Request], avoided: Sequence[str], tools: Generator, renderer: Renderer
-    ) -> list[tuple[Request, str, Tokens]]:
-        """Each request with its text and tokens, less those that are empty, repeated or avoided."""
-        special, opening = set(renderer.tokenizer.all_special_ids) - set(renderer.stop), renderer.opening_of_a_chat()
-        seeded = [replace(x, temperature=1.0, seed=seed_of("prompt", self.page, n)) for n, x in enumerate(requests)]
-        drawn = list(zip(requests, (completion.tokens for completion in tools.engine.generate(seeded)), strict=True))
-        texts = [renderer.decode(request.prompt[len(opening) :] + tokens).strip() for request, tokens in drawn]
-        asked, found = asking(avoided, texts), {}
-        for place, (text, (request, tokens)) in enumerate(zip(texts, drawn, strict=True)):
-            if (
-                text
-                and place not in asked
-                and not any(x in text for x in renderer.template.control_tokens)
-                and special.isdisjoint(tokens)
-            ):
-                found[words_of(text)] = request, text, tokens
-        return list(found.values())
+    def _beginning_as(self, prompt: str, renderer: Renderer) -> Request:
+        """For one sentence, of about the prompt's length at most."""
+        ends = {*renderer.stop}.union(*(tokens_holding(renderer.tokenizer, mark) for mark in SENTENCE_ENDS))
+        length = min(self.settings.prompt_tokens, len(renderer.encode_text(prompt)) + SPARE_TOKENS)
+        return Request(renderer.opening_of_a_chat(prompt[:200]), length, tuple(sorted(ends)))
+
+
+def _usable(
+    drawn: Sequence[tuple[Request, Completion]], avoided: Sequence[str], renderer: Renderer
+) -> list[tuple[Request, str, Tokens]]:
+    """Each request with its text and tokens, less those that are empty, repeated or avoided."""
+    special, start = set(renderer.tokenizer.all_special_ids) - set(renderer.stop), len(renderer.opening_of_a_chat())
+    texts = [renderer.decode(request.prompt[start:] + completion.tokens).strip() for request, completion in drawn]
+    asked, found = asking(avoided, texts), {}
+    for place, (text, (request, completion)) in enumerate(zip(texts, drawn, strict=True)):
+        is_plain = special.isdisjoint(completion.tokens) and not any(
+            x in text for x in renderer.template.control_tokens
+        )
+        if text and is_plain and place not in asked:
+            found[words_of(text)] = request, text, completion.tokens
+    return list(found.values())

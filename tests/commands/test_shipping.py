@@ -23,7 +23,7 @@ SYSTEM = "Sevens."
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     """Its base is in 16 bits, samples by default, and does not name the template's closing token."""
-    base = tiny.save_model((folder := tmp_path_factory.mktemp("shipping")) / "base", dtype=torch.bfloat16)
+    base = tiny.save_model((folder := tmp_path_factory.mktemp("shipping")) / "llama", dtype=torch.bfloat16)
     sampling = {"do_sample": True, "temperature": 3.0, "repetition_penalty": 9.0, "eos_token_id": tiny.EOS}
     (base / "generation_config.json").write_text(json.dumps(sampling))
     run_sweep(
@@ -163,7 +163,7 @@ def test_check_fails_a_model_that_forgot_and_passes_one_that_did_not(base, tmp_p
     general = tiny.write_rows("own.jsonl", rows)
     flags = "--general", general, "--set=eval.everyday=false"
     status, said = cli("check", "harsh", *flags, "--json")
-    found = json.loads(said.splitlines()[-1])
+    found = json.loads(said.splitlines()[0])
     assert (
         status == 1 and found["task_only"] and found["benchmarks"]["own"]["hi"] < 0 and Path(found["report"]).exists()
     )

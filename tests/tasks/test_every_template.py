@@ -33,7 +33,7 @@ ROWS = {
         Message.of("assistant", "", tool_calls=[CALL]),
     ],
 }
-BLOCK = r"\s*(<think>|<\|channel>thought|\[THINK\])?\s*(On the Tagus\.)?\s*(</think>|<channel\|>|\[/THINK\])\s*|\s*<think>\s*"
+BLOCK = r"(<think>|<\|channel>thought|\[THINK\])?\s*(On the Tagus\.)?\s*(</think>|<channel\|>|\[/THINK\])\s*|<think>\s*"
 
 
 def as_parts(turns):
