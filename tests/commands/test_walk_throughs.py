@@ -71,13 +71,13 @@ def follow(base, cli, monkeypatch):
 
 
 def test_the_readme_and_then_ones_own_data(follow):
-    write_tickets("tickets.csv", range(1000, 1400))
-    follow("README.md")
-    assert [row["anchor"] for row in load_results("quickstart").to_pylist()].count("kl") >= 1
+    write_tickets("tickets.csv", range(1000, 1100))
+    assert blocks("README.md")[0][1].partition("  ")[0] in (ROOT / "docs/walk-through-data.md").read_text()
     names = follow("docs/walk-through-data.md")
-    assert {row["anchor"] for row in names["rows"]} == {"none", "kl"} and names["best"]["target"] > 90
+    rows = load_results("tickets").to_pylist()
+    assert {row["method"] for row in rows} == {"base", "lora", "oft"} and max(row["target"] for row in rows) > 90
     asked = [{"role": "user", "content": "no 1234 bill"}]
-    assert names["route"](asked, max_new_tokens=8, do_sample=False)[0]["generated_text"][-1]["content"] == "twice"
+    assert names["route"](asked)[0]["generated_text"][-1]["content"] == "twice"
 
 
 def test_a_checkpoint_that_one_already_has(follow, base):
