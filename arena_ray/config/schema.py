@@ -95,7 +95,7 @@ class LessonSettings(Settings):
 
     count: PositiveInt = 2048
     """The most conversations that a teacher writes or reads. The base writes only as many as training takes."""
-    near: NonNegativeInt = 3
+    near: NonNegativeInt = 7
     """For each conversation that the base starts from nothing, so many short ones start like a prompt of the task."""
     prompt_tokens: PositiveInt = 128
     """The longest prompt that the base writes, in tokens."""

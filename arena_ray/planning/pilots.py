@@ -20,7 +20,7 @@ from arena_ray.work.validate import Validation
 
 USUAL_WIDTH = 512
 MOST_EPOCHS = 4
-DRIFT_CONVERSATIONS = 32
+DRIFT_CONVERSATIONS = 40
 
 
 @dataclass(frozen=True)

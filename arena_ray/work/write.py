@@ -15,13 +15,14 @@ from arena_ray.models.questions import tokens_holding
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, seed_of
 from arena_ray.tasks.overlap import asking, words_of
+from arena_ray.work.cost import Cost
 from arena_ray.work.generate import Generator
 from arena_ray.work.shard import required_questions
 from arena_ray.work.teach import RECIPE, Teaching
 
-NEAR_REPLY_TOKENS = 6
+NEAR_REPLY_TOKENS = 3
 SENTENCE_TOKENS, SPARE_TOKENS = 14, 3
-TRIES = 4
+TRIES = 3
 """For each near prompt, of which the longest that ends in time is kept. The base's own sentences run long, and a model
 would tell them from the task's by that alone."""
 SENTENCE_ENDS = ".?!\n\u3002\uff1f\uff01"
@@ -58,6 +59,11 @@ class Writing(Teaching):
     def tokens(self) -> float:
         far = self.settings.prompt_tokens + self.settings.reply_tokens
         return (self.count - self._near) * far + self._near * (SENTENCE_TOKENS + NEAR_REPLY_TOKENS)
+
+    @property
+    def cost(self) -> Cost:
+        discarded = self._near * (TRIES - 1) * SENTENCE_TOKENS
+        return Cost.of_engine(self.model.engine.parameters, self.tokens, self.tokens + discarded)
 
     def _transcripts(self, store: Store, tools: Generator, renderer: Renderer) -> list[Transcript]:
         """A model that is not instruction-tuned writes plain text where the others write a whole conversation."""

@@ -118,7 +118,7 @@ def test_the_base_writes_lessons_once_for_every_method_and_kind(tmp_path, instru
     lessons, prompts = lessons_of(described, tmp_path / "store")
     assert len({one.transcript for one in lessons}) == len(lessons) > 0.8 * LESSONS["count"]
     near = [one for one, x in zip(lessons, prompts, strict=True) if x.startswith("<|bos|>u:s")]  # as in "say 100"
-    assert 10 <= len(near) <= 12 and max(len(one.transcript.supervised) for one in near) == 6
+    assert 12 <= len(near) <= 14 and max(len(one.transcript.supervised) for one in near) == 3
     far = [x for x in prompts if not x.startswith("<|bos|>u:s")]
     assert far and all(
         x.startswith("<|bos|>u:") and x.endswith("<|end|>a:") if instruct else x == "<|bos|>" for x in far
@@ -330,5 +330,5 @@ def test_only_the_text_that_training_reads_is_written_and_a_repair_shares_it(bas
     described["eval"]["max_tokens"] = 40
     for steps, pages in ((12, 1), (40, 3)):
         anchored, repair = tiny.pieces(tiny.plan(described, tmp_path, f"train.steps={steps}"), Training)
-        assert [page.count for page in anchored.needs] == [64] * pages and repair.job.anchor == anchored.job.anchor[:1]
+        assert [page.count for page in anchored.needs] == [128] * pages and repair.job.anchor == anchored.job.anchor[:1]
     assert repair.needs[1].settings.reply_tokens == 40  # the tuned model's replies
