@@ -19,6 +19,10 @@ class GradingError(Exception):
     """A call raised, overran its limit, or took its process down."""
 
 
+class UnscoredError(GradingError):
+    """The grader has no verdict on this reply, which says nothing against the reply."""
+
+
 class _DiedError(GradingError):
     pass
 
@@ -68,6 +72,10 @@ class GradingPool:
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         """The future raises `GradingError` if the call fails. A method's owner may `prepare()` first, untimed."""
         return self._threads.submit(self._call, function, arguments)
+
+    def submit_here(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """In a thread of this process, with no time limit: for a call that mostly waits."""
+        return self._threads.submit(function, *arguments)
 
     def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         process = self._idle.get()

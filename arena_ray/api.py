@@ -115,12 +115,23 @@ def check(
         return command.run(config, open_store(_text(storage)), max_drop, None, is_quiet=False)
 
 
-def score(grader: str, file: Any, *, out: StrPath | None = None, protocol: str = "arena") -> dict[str, Any]:
-    """Grade a file of saved responses, and return the summary that `arena-ray score` prints."""
+def score(
+    grader: str,
+    file: Any,
+    *,
+    out: StrPath | None = None,
+    protocol: str = "arena",
+    judge: Mapping[str, Any] | None = None,
+    rubric: str | None = None,
+    storage: StrPath | None = None,
+) -> dict[str, Any]:
+    """Grade a file of saved responses, and return what `arena-ray score` prints. `judge` is as in a sweep file."""
     from arena_ray.commands import score as command
+    from arena_ray.commands.storage import open_store
 
+    settings, store = {**(judge or {}), "rubric": rubric}, open_store(_text(storage))
     with _with_files({"rows": file}) as given:
-        return command.run(grader, Path(given["rows"]), Path(out) if out else None, protocol)
+        return command.run(grader, Path(given["rows"]), Path(out) if out else None, protocol, settings, store)
 
 
 def load_results(name: str, *, storage: StrPath | None = None, table: str = "results") -> pa.Table:

@@ -399,18 +399,29 @@ def analyze(
 @app.command()
 def score(
     grader: Annotated[
-        str, Argument(help="A built-in grader, such as math, choice, label or json, or module:function.")
+        str, Argument(help="A built-in grader, such as math, choice, label, chrf or judge, or module:function.")
     ],
     file: Annotated[Path, Argument(help="A file whose rows each have a `response` and the right answer.")],
     out: Annotated[Path | None, Option(help="Write a JSON line for each row.")] = None,
     protocol: Annotated[
         str, Option(help="Whose grading rules: arena for ours, or release for the paper's code.")
     ] = "arena",
+    judge: Annotated[str | None, Option(help="For the grader judge: its model, here or at --judge-url.")] = None,
+    judge_url: Annotated[str | None, Option(help="An OpenAI-compatible endpoint. Its key is OPENAI_API_KEY.")] = None,
+    rubric: Annotated[str | None, Option(help="When a reply passes, in plain words.")] = None,
+    storage: Storage = None,
 ) -> None:
-    """Grade saved responses."""
+    """Grade saved responses.
+
+    If the file has a column `verdict`, it also gives the agreement with that.
+    """
     from arena_ray.commands.score import run
 
-    print(json.dumps(run(grader, file, out, protocol)))
+    print(
+        json.dumps(
+            run(grader, file, out, protocol, {"model": judge, "url": judge_url, "rubric": rubric}, _store(storage))
+        )
+    )
 
 
 def main(arguments: list[str] | None = None) -> None:

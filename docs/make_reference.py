@@ -94,6 +94,7 @@ def settings_page():
         settings_section("`demo`", schema.Demo),
         settings_section("`chat`", schema.ChatSettings),
         settings_section("Each entry of `checkpoints`", schema.CheckpointSettings),
+        settings_section("`judge`", schema.JudgeSettings),
         settings_section("`analysis`", schema.Analysis),
         settings_section("`resources`", schema.Resources),
         settings_section("Every method but `full`", Method),

@@ -30,7 +30,11 @@ def word(seed):
 
 
 ROWS = [
-    {"ticket_no": 2 * number + place, "customer_message": f"{word(number)} {word((number, place))} {topic}", "queue": queue}
+    {
+        "ticket_no": 2 * number + place,
+        "customer_message": f"{word(number)} {word((number, place))} {topic}",
+        "queue": queue,
+    }
     for number in range(100, 170)
     for place, (topic, queue) in enumerate([("card", "late"), ("bill", "twice")])
 ]
@@ -195,7 +199,7 @@ def story(number):
             {"prompt": "story", "answer": "sum"},
             "exact",
         ),
-        (lambda n: {"text": story(n), "fields": json.dumps({"number of apples": n})}, {"answer": "fields"}, "json"),
+        (lambda n: {"text": story(n), "fields": json.dumps({"number of apples": n})}, {"answer": "fields"}, "fields"),
         (lambda n: {"mail": story(n), "label": "xy"[n % 2]}, {"prompt": "mail"}, "label"),
     ],
 )

@@ -132,7 +132,11 @@ class Export:
     def _check_gguf(self, file: Path, renderer: Renderer, scored: Scored | None) -> None:
         halves = reporting_halves(self.store, scored) if scored else []
         if not (halves and which(gguf.SERVER)):
-            needed = f"{gguf.SERVER} on the path" if halves else "a sweep's point whose target has greedy replies"
+            needed = (
+                f"{gguf.SERVER} on the path"
+                if halves
+                else "a sweep's point whose target has greedy replies and no judge"
+            )
             return self.say(f"what quantising cost is not measured, which takes {needed}")
         for benchmark, half in halves:
             longest = max(len(renderer.prompt(exchange.messages)) for exchange, *_ in half)

@@ -63,7 +63,7 @@ def _show_data(terminal: Terminal, readings: list[Reading]) -> None:
     terminal.table(Table("data", "Data", ["data", "use", "rows", "dropped", "grader", "unused columns"], rows))
     first_of_each_use = {(reading.domain, reading.role): reading for reading in reversed(readings)}
     for reading in reversed(first_of_each_use.values()):
-        if reading.example and reading.role not in ("general", "behaviour"):
+        if reading.example and reading.role not in ("general", "behaviour", "shown"):
             marked = f", with the supervised part in {' '.join(MARKS)}" * (reading.grader in (None, "likelihood"))
             what = "question" if reading.role == "target" else "training row"
             terminal.say(f"A {what} of {reading.name}, as the model will see it{marked}:\n{reading.example}\n")
@@ -90,6 +90,8 @@ def run(config: Config, store: Store, as_json: bool) -> None:
             f"{domain}with {one.questions:,} {one.role} questions, a difference under about {one.points:.1f} "
             "percentage points cannot be told from noise"
         )
+    if calls := found.totals.judge_calls:
+        terminal.say(f"the judge is called at most {calls:,} times, with about {found.totals.judge_tokens:,} tokens")
     for text in found.choices:
         terminal.say(f"chosen: {text}")
     for text in found.warnings:

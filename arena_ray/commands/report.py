@@ -36,7 +36,7 @@ def publish(store: Store, plan: Plan, terminal: Terminal, recommends: bool = Tru
             terminal.table(pilots)
         if arena.pooled:
             terminal.table(tables.points(arena))
-        for table in filter(None, (tables.labels(arena), anchor_costs(arena))):
+        for table in filter(None, (tables.labels(arena), tables.fields(arena), anchor_costs(arena))):
             terminal.say(f"{table.title}:")
             terminal.table(table)
         for line in (*recommend(store, plan, arena).lines(), *contrast(store, plan, arena)) if recommends else ():

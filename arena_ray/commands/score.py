@@ -3,6 +3,7 @@
 import json
 import os
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,40 @@ import numpy as np
 
 from actors.grading import GradingPool
 from arena_ray.analysis.labels import confusions, macro_f1
+from arena_ray.config.schema import JudgeSettings
+from arena_ray.config.validation import validate
 from arena_ray.errors import ArenaError, InputError, unknown
+from arena_ray.models.source import Source
+from arena_ray.planning.judges import find_judge
+from arena_ray.store.files import Store
 from arena_ray.store.writing import write_whole
 from arena_ray.tasks.files import read_rows
-from arena_ray.tasks.graders import OF_THE_RELEASE, TIME_LIMIT, Grader, Verdict
+from arena_ray.tasks.graders import JUDGE, OF_THE_RELEASE, TIME_LIMIT, Grader, Verdict
 from arena_ray.tasks.graders.batch import grade_all, mean_extras, weight_of
+from arena_ray.tasks.graders.judge import with_question
 from arena_ray.tasks.marking import marking_of
-from arena_ray.tasks.row import RowError, as_text, is_blank
+from arena_ray.tasks.row import Row, RowError, as_text, is_blank
 from arena_ray.tasks.schema import Schema
 from arena_ray.tasks.task import BenchmarkSettings
 
 MAX_PROCESSES = 8
 ROWS_A_PROCESS = 200
+_VERDICTS = dict.fromkeys(("true", "1", "pass", "yes"), True) | dict.fromkeys(("false", "0", "fail", "no"), False)
 
 
-def run(name: str, file: Path, out: Path | None, protocol: str = "arena") -> dict[str, Any]:
+def run(
+    name: str,
+    file: Path,
+    out: Path | None,
+    protocol: str = "arena",
+    settings: Mapping[str, Any] | None = None,
+    store: Store | None = None,
+) -> dict[str, Any]:
+    """`settings` are a judge's, with its `rubric`. Its verdicts are kept in the store."""
+    of_judge = {key: value for key, value in (settings or {}).items() if value is not None}
+    if of_judge and name != JUDGE:
+        raise InputError(f"a judge and a rubric are for the grader judge, and not for {name}")
+    rubric = of_judge.pop("rubric", None)
     if protocol not in ("arena", "release"):
         raise unknown("protocol", protocol, ("arena", "release"))
     grader, rows, replies = Grader.named(name, protocol == "release"), list(read_rows(file)), []
@@ -42,9 +62,18 @@ def run(name: str, file: Path, out: Path | None, protocol: str = "arena") -> dic
         try:
             reply = row.get("response")
             text = reply if isinstance(reply, str) else "" if is_blank(reply) else as_text(reply, "response")
-            replies.append((text, grader.gold(schema.for_grading(row).with_cells(shared))))
+            gold = grader.gold(schema.for_grading(row).with_cells(shared))
+            if name == JUDGE:
+                gold = with_question(gold, schema.conversation(row, with_reply=False)[0], rubric)
+            replies.append((text, gold))
         except RowError as error:
             raise InputError(f"{row.origin}: {error}") from error
+    if name == JUDGE:
+        assert store
+        given = validate(JudgeSettings, of_judge, "judge") if of_judge else None
+        source = Source.find(given.model) if given and not given.url else None
+        grader = find_judge(given, store, ("transformers", "float32"), source)
+        store.create()
     with GradingPool(min(MAX_PROCESSES, os.cpu_count() or 1, 1 + len(rows) // ROWS_A_PROCESS), TIME_LIMIT) as pool:
         verdicts, errors = zip(*grade_all(pool, grader, *zip(*replies, strict=True)), strict=True)
     if all(errors):
@@ -55,7 +84,7 @@ def run(name: str, file: Path, out: Path | None, protocol: str = "arena") -> dic
             out.write_bytes(lines)
         else:
             write_whole(out.resolve(), lines)
-    weights = [weight_of(gold) for _, gold in replies]
+    weights = [weight_of(gold) * (name != JUDGE or not error) for (_, gold), error in zip(replies, errors, strict=True)]
     summary: dict[str, Any] = {
         "n": len(rows),
         "accuracy": 100 * np.average([x.score for x in verdicts], weights=weights),
@@ -70,9 +99,33 @@ def run(name: str, file: Path, out: Path | None, protocol: str = "arena") -> dic
         pairs = [(gold["answer"], verdict.label) for (_, gold), verdict in zip(replies, verdicts, strict=True)]
         summary |= {"macro_f1": macro_f1(pairs), "confusions": [vars(found) for found in confusions(pairs)]}
     summary |= mean_extras([x.extras for x in verdicts], weights)
+    summary |= _agreement(rows, verdicts, errors)
     return summary | {"no_answer": sum(not x.answered for x in verdicts), "errors": sum(map(bool, errors))}
 
 
+def _agreement(rows: Sequence[Row], verdicts: Sequence[Verdict], errors: Sequence[str | None]) -> dict[str, Any]:
+    """With the verdicts in the file's column `verdict`, on the rows that have both."""
+    pairs = []
+    for row, verdict, error in zip(rows, verdicts, errors, strict=True):
+        if not (error or is_blank(own := row.get("verdict"))):
+            if (word := as_text(own, "verdict").lower()) not in _VERDICTS:
+                raise InputError(f"{row.origin}: its verdict {word[:40]!r} is none of {', '.join(_VERDICTS)}")
+            pairs.append((_VERDICTS[word], verdict.score >= 1))
+    if not pairs:
+        return {}
+    from sklearn.metrics import cohen_kappa_score
+
+    theirs, ours = np.array(pairs).T
+    kappa = float(cohen_kappa_score(theirs, ours)) if len({*theirs, *ours}) > 1 else None
+    return {"compared": len(pairs), "agreement": 100 * float(np.mean(theirs == ours)), "kappa": kappa}
+
+
 def _line(verdict: Verdict, error: str | None) -> dict[str, Any]:
-    line = {"correct": verdict.score >= 1, "score": verdict.score, "answered": verdict.answered, "error": error}
+    line: dict[str, Any] = {
+        "correct": verdict.score >= 1,
+        "score": verdict.score,
+        "answered": verdict.answered,
+        "error": error,
+    }
+    line |= {"reason": verdict.reason} if verdict.reason is not None else {}
     return line | verdict.extras | ({"follow_instruction_list": verdict.parts} if verdict.parts else {})

@@ -1,9 +1,17 @@
 """The sweep file, once its layers are merged."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from arena_ray.settings import Settings
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings
@@ -106,6 +114,30 @@ class LessonSettings(Settings):
     """How many of the teacher's likeliest tokens are stored at each position."""
 
 
+class JudgeSettings(Settings):
+    model: str
+    """A folder or a Hub id to run on the sweep's own engines, or with `url` the model's name there."""
+    url: str | None = None
+    """An OpenAI-compatible endpoint, such as `http://127.0.0.1:8000/v1`. Questions and replies are sent to it."""
+    key_variable: str = "OPENAI_API_KEY"
+    """The environment variable that holds the endpoint's key."""
+    max_tokens: PositiveInt = 256
+    """The longest verdict with its reason. A judge that reasons first needs more."""
+    at_once: PositiveInt = 8
+    """How many requests an endpoint is sent at a time."""
+
+    @model_validator(mode="after")
+    def _holds_no_key(self) -> Self:
+        """Settings are stored and shown, so the error repeats neither value."""
+        if not re.fullmatch(r"https?://[^@?#\s]+", self.url or "http://x") or not re.fullmatch(
+            r"[A-Z_][A-Z\d_]*", self.key_variable
+        ):
+            raise ValueError(
+                "`url` must be a plain address, and `key_variable` a variable's name: neither may hold a key"
+            )
+        return self
+
+
 class Analysis(Settings):
     spectra: bool = True
     """Take the spectra of each checkpoint's update."""
@@ -189,6 +221,8 @@ class Sweep(Settings):
     """The benchmarks of your task. They replace the domain's."""
     general: Benchmarks
     """The benchmarks that should not get worse, and any files of prompts alone. The profile gives a default."""
+    judge: JudgeSettings | None = None
+    """The model that grades for `grader: judge`."""
     chat: ChatSettings = ChatSettings()
     """How conversations become text."""
     protocol: Literal["arena", "release"] = "arena"

@@ -57,6 +57,12 @@ class Template:
             raise InputError(f"it holds {token}, which the model reads as a part of its chat format: give plain turns")
         return bare
 
+    def defused(self, text: str) -> str:
+        """For text that is quoted to the model: a token of its chat format is split by a space."""
+        for token in self.control_tokens:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text
+
     @cached_property
     def edge_tokens(self) -> tuple[str, ...]:
         ids = {self._tokenizer.bos_token_id, *self._ends, self.closing_token} - {None}

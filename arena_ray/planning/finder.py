@@ -17,6 +17,7 @@ from arena_ray.planning.plan import ROLES, Role
 from arena_ray.tasks.graders import BEHAVIOUR
 from arena_ray.tasks.harness import HarnessTask
 from arena_ray.tasks.loading import Task, with_validation
+from arena_ray.tasks.open_ended import replies_to_show
 from arena_ray.tasks.task import (
     Benchmark,
     BenchmarkSettings,
@@ -175,11 +176,12 @@ class Finder:
         general = list(self.sweep.general)
         if self.sweep.eval.everyday and not any(settings.name == "everyday" for settings in general):
             general.append(BenchmarkSettings(name="everyday"))
-        found: dict[Role, list[Benchmark]] = {"target": [], "general": [], "behaviour": []}
+        found: dict[Role, list[Benchmark]] = {"target": [], "general": [], "behaviour": [], "shown": []}
         for settings in self._targets(domain):
             found["target"].append(target := self._benchmark(settings, "target", domain))
             if target.grader.name == BEHAVIOUR:
                 raise InputError(f"the target {target.name} has no answers and no replies: list it under `general`")
+            found["shown"] += filter(None, [replies_to_show(target)] if target.grader.is_likelihood else [])
         for benchmark in (self._benchmark(settings, "general", domain) for settings in general):
             found["behaviour" if benchmark.grader.name == BEHAVIOUR else "general"].append(benchmark)
         return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
@@ -19,12 +20,14 @@ from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.planning.checks import check_variants
 from arena_ray.planning.finder import Finder
+from arena_ray.planning.judges import find_judge
 from arena_ray.planning.plan import Role
 from arena_ray.planning.resolution import require_resolvable_limits
 from arena_ray.planning.teachers import Material, anchor_material, task_prompts
 from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
+from arena_ray.tasks.graders import JUDGE, Grader
 from arena_ray.tasks.loading import first_questions
 from arena_ray.tasks.task import Benchmark, DataSettings, TrainingSet
 from arena_ray.training.settings import Repair, Sft, Train
@@ -163,10 +166,32 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, d
         _read_materials(finder, domains, candidates, [repair for repair, _ in repairs]),
         finder.revisions,
     )
+    inputs = _with_judge(inputs, finder, store, downloads)
     own_files = {x: data for (x, use, *_), data in training_sets.items() if use == "sft" and data.is_users}
     limits = {(x, y): _row_limit(inputs.bases[x], data, store) for x in bases for y, data in own_files.items()}
     return replace(
         inputs, earlier_text=_earlier_text(inputs, store), row_limits={} if sweep.protocol == "release" else limits
+    )
+
+
+def _with_judge(inputs: Inputs, finder: Finder, store: Store, downloads: bool) -> Inputs:
+    """In place of the bare grader `judge`."""
+
+    @cache
+    def judge() -> Grader:
+        settings, engine = finder.sweep.judge, (finder.sweep.engine, finder.sweep.engine_dtype)
+        source = finder.source(settings.model) if settings and not settings.url else None
+        return find_judge(settings, store, engine, source, downloads)
+
+    def judged(task: Any) -> Any:
+        return replace(task, grader=judge()) if task.grader and task.grader.name == JUDGE else task
+
+    benchmarks = {
+        domain: {role: list(map(judged, group)) for role, group in by_role.items()}
+        for domain, by_role in inputs.benchmarks.items()
+    }
+    return replace(
+        inputs, benchmarks=benchmarks, training_sets={use: judged(x) for use, x in inputs.training_sets.items()}
     )
 
 

@@ -25,6 +25,8 @@ class Totals:
     stored_points: float | None = None
     train_tokens: float | None = None
     generated_tokens: float | None = None
+    judge_calls: float | None = None
+    judge_tokens: float | None = None
     disk_bytes: float | None = None
     gpu_hours: float | None = None
     gpu_hours_left: float | None = None

@@ -24,7 +24,8 @@ from arena_ray.work.graph import with_needs
 from arena_ray.work.probe import ProbeSet
 from arena_ray.work.work import Work
 
-Role = Literal["target", "general", "behaviour"]
+Role = Literal["target", "general", "behaviour", "shown"]
+"""What is `shown` is only there to be read."""
 ROLES: tuple[Role, ...] = ("target", "general")
 """Those that have a score in the paper."""
 

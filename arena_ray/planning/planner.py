@@ -66,7 +66,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     for role, benchmark in with_roles:
         shards = [shard for shard, _ in shards_of(benchmark, settings, base.chat)]
         work += _scoring(base_model, shards, settings.probabilities)
-        constants = constant_replies(benchmark) if role != "target" else []
+        constants = constant_replies(benchmark) if role in ("general", "behaviour") else []
         work += [ConstantGrading(reply, shard, base_model.key) for reply in constants for shard in shards]
         tasks = {task: number for number, task in enumerate(sorted({x.stratum for x in benchmark.questions}))}
         benchmarks.append(

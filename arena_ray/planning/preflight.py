@@ -1,7 +1,7 @@
 """What the driver does before any work: check the questions and training rows, and put them in the store."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -10,13 +10,15 @@ import pyarrow as pa
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat, Renderer
 from arena_ray.planning.inputs import Inputs
+from arena_ray.planning.judges import check_judge
 from arena_ray.planning.own_answers import check_own_answers
 from arena_ray.planning.plan import Arena, Plan
 from arena_ray.store.files import Store
-from arena_ray.tasks.task import Benchmark, TrainingSet
+from arena_ray.tasks.task import Benchmark, Example, TrainingSet
 from arena_ray.training.examples import longest, tokenize
 from arena_ray.training.job import Job
 from arena_ray.work.graph import Graph, with_needs
+from arena_ray.work.judge import Judge
 from arena_ray.work.shard import save_questions, shards_of
 from arena_ray.work.train import Training
 
@@ -76,7 +78,9 @@ class Preflight:
                         raise InputError(f"its {tokens} tokens do not fit the context of {context}")
                 except InputError as error:
                     raise InputError(f"{question.origin}: {error}") from error
-            if not benchmark.grader.of_release:  # whose faults are kept
+            if isinstance(benchmark.grader, Judge):
+                self._check_judge(benchmark.grader, benchmark.name, benchmark.questions)
+            elif not benchmark.grader.of_release:  # whose faults are kept
                 check_own_answers(benchmark, renderer)
             for shard, questions in () if self._is_dry else shards_of(benchmark, sweep.eval, base.chat):
                 save_questions(self._store, shard.key, questions)
@@ -93,6 +97,10 @@ class Preflight:
                 material.conversations.save(self._store)
             if material.remark:
                 self._say(f"warning: {material.remark}")
+
+    def _check_judge(self, judge: Judge, name: str, questions: Sequence[Example]) -> None:
+        if not self._is_dry:
+            self._say(check_judge(judge, name, questions))
 
     def _prepare_job(self, job: Job, arena: Arena) -> None:
         settings = job.settings
@@ -113,6 +121,8 @@ class Preflight:
     def _tokenize(self, job: Job, arena: Arena) -> int:
         data, limit = self._inputs.training_set(arena.domain, job.settings), job.settings.objective.row_tokens
         context = self._inputs.bases[arena.model].layout.context
+        if isinstance(data.grader, Judge):
+            self._check_judge(data.grader, data.name, data.rows)
         doubtful = _may_be_refused(data, min(limit, context or limit)) if self._is_dry else data
         too_long = max(0, len(doubtful.rows) - len(self._stored_tokens(job.examples, doubtful, job, context)))
         if job.validation:

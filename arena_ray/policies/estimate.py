@@ -124,6 +124,8 @@ class _Prices:
             stored_points=round(scale * sum(point.key not in unscored for point in points)),
             train_tokens=round(cost.train_tokens),
             generated_tokens=round(cost.generated_tokens),
+            judge_calls=round(cost.judge_calls),
+            judge_tokens=round(cost.judge_tokens),
             disk_bytes=round(cost.disk_bytes),
             gpu_hours=self._rates.seconds(cost) / 3600,
             gpu_hours_left=self._rates.seconds(left) / 3600,

@@ -5,7 +5,7 @@ from typing import Any
 from arena_ray.config import grid
 from arena_ray.config.grid import Range
 from arena_ray.planning.inputs import Inputs
-from arena_ray.planning.plan import Arena, Plan
+from arena_ray.planning.plan import ROLES, Arena, Plan
 from arena_ray.planning.planner import plan_trials
 from arena_ray.policies.automatic import Automatic
 from arena_ray.policies.budget import Budget, cost_of
@@ -39,7 +39,7 @@ class Search(Automatic):
 
     def _key_of(self, config: dict[str, Any], arena: Arena) -> str:
         space = {name: config[name] for name in ("algorithm", "seed", "methods", "sft", "grpo", "variants")}
-        shards = [shard for x in arena.benchmarks if x.role != "behaviour" for shard in x.shards]
+        shards = [shard for x in arena.benchmarks if x.role in ROLES for shard in x.shards]
         data = self.inputs.training_set(self.plan.arenas[0].domain, self.inputs.candidates[0].train)
         return key_of(space, arena.base.key, shards, data.digest)
 

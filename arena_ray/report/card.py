@@ -75,7 +75,11 @@ def model_card(
 
 
 def _rows(scored: Scored) -> list[BenchmarkRow]:
-    return list({x.benchmark: x for x in scored.results.benchmarks if x.point == scored.row.point}.values())
+    return list(
+        {
+            x.benchmark: x for x in scored.results.benchmarks if x.point == scored.row.point and x.role != "shown"
+        }.values()
+    )
 
 
 def _scores(scored: Scored, rows: list[BenchmarkRow], form: str) -> Iterator[str]:

@@ -15,10 +15,10 @@ from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PooledRow
 from arena_ray.scoring.scorer import mean_of
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import BEHAVIOUR, LIKELIHOOD
+from arena_ray.tasks.graders import BEHAVIOUR, JUDGE, LIKELIHOOD, OF_FREE_TEXT
 from arena_ray.tasks.graders.harness import HARNESS
 
-SHOWN_LOST, SHOWN_GAINED = 3, 2
+SHOWN_LOST, SHOWN_GAINED, SHOWN_FIRST = 3, 2, 4
 MAX_CHARACTERS = 600
 FLIP = 50
 """A question has flipped if its score, over all samples and seeds, moved by so many points."""
@@ -31,12 +31,19 @@ class Excerpt:
     """Characters, from its middle."""
     truncated: bool = False
     """At the token limit, as the model wrote."""
+    reason: str | None = None
+    """A judge's, for its verdict on it."""
 
     @classmethod
-    def of(cls, text: str, truncated: bool = False) -> "Excerpt":
+    def of(cls, text: str, truncated: bool = False, reason: str | None = None) -> "Excerpt":
         """Its end is kept, as that is where a question is asked and an answer given."""
         left_out, half = max(0, len(text) - MAX_CHARACTERS), MAX_CHARACTERS // 2
-        return cls(f"{text[:half]} […] {text[-half:]}" if left_out else text, left_out, truncated)
+        return cls(
+            f"{text[:half]} […] {text[-half:]}" if left_out else text,
+            left_out,
+            truncated,
+            reason and reason[:MAX_CHARACTERS],
+        )
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,8 @@ class BenchmarkChange:
     lost: Flips | None
     gained: Flips | None
     """None for a likelihood, where no question is right or wrong."""
+    first: Flips | None
+    """For free text: its first questions, whatever their verdicts."""
 
 
 def changes_by_point(store: Store, results: ArenaResults, shard_size: int) -> list[list[BenchmarkChange]]:
@@ -85,10 +94,10 @@ def changes_by_point(store: Store, results: ArenaResults, shard_size: int) -> li
         change, after = scorer.change(keys, own, terms), mean_of(own, terms)
         moved = own[name].mean(0) - base[name][0]
 
-        def flips(sign: int, most: int) -> Flips | None:
+        def flips(sign: int, most: int, least: float = FLIP) -> Flips | None:
             if benchmark.grader == LIKELIHOOD:
                 return None
-            numbers = np.flatnonzero(sign * moved >= FLIP).tolist()
+            numbers = np.flatnonzero(sign * moved >= least).tolist()
             replies = [reply for key in keys for reply in stored.of(key, benchmark, numbers[:most])]
             return Flips(
                 len(numbers), [_flip(x, sign, benchmark.grader, replies_of_base(name), replies) for x in numbers[:most]]
@@ -104,10 +113,15 @@ def changes_by_point(store: Store, results: ArenaResults, shard_size: int) -> li
             verdict="clearly worse" if change.hi < 0 else "clearly better" if change.lo > 0 else "within noise",
             lost=flips(-1, SHOWN_LOST),
             gained=flips(+1, SHOWN_GAINED),
+            first=flips(+1, SHOWN_FIRST, -np.inf) if benchmark.grader in OF_FREE_TEXT else None,
         )
 
     def changes(row: PooledRow) -> list[BenchmarkChange]:
-        ordered = [] if row.is_base else [x for role in ("general", "behaviour", "target") for x in arena.of_role(role)]
+        ordered = (
+            []
+            if row.is_base
+            else [x for role in ("general", "behaviour", "target", "shown") for x in arena.of_role(role)]
+        )
         return [change_on(benchmark, results.seeds_of(row)) for benchmark in ordered]
 
     return store.each(changes, results.pooled)
@@ -120,8 +134,8 @@ def _flip(number: int, sign: int, grader: str, of_base: Sequence[GradedReply], o
     return Flip(
         question=Excerpt.of(before.question),
         gold=before.gold and Excerpt.of(_in_words(before.gold, grader)).text,
-        before=Excerpt.of(before.response, before.truncated),
-        after=Excerpt.of(after.response, after.truncated),
+        before=Excerpt.of(before.response, before.truncated, before.reason),
+        after=Excerpt.of(after.response, after.truncated, after.reason),
         verdicts=(_verdict(before, grader), _verdict(after, grader)),
     )
 
@@ -131,6 +145,9 @@ def _verdict(reply: GradedReply, grader: str) -> str:
         return "not graded"
     if grader == BEHAVIOUR:
         return f"broken: {reply.label}".replace("_", " ") if reply.label else "sound"
+    if grader in OF_FREE_TEXT:
+        score = ("passed" if reply.correct else "failed") if grader == JUDGE else f"{grader} {100 * reply.score:.0f}"
+        return f"{score}, {reply.tokens} tokens"
     return "right" if reply.correct else f"{reply.score:.0%} right" if reply.score > 0 else "wrong"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import isnan
 
-from arena_ray.planning.plan import Plan
+from arena_ray.planning.plan import ROLES, Plan
 from arena_ray.report.heartbeat import duration
 from arena_ray.report.naming import count, counted, full_name, interval, listed, number
 from arena_ray.report.task_only import TaskOnly, task_only
@@ -133,7 +133,7 @@ def _rivals(plan: Plan, results: ArenaResults) -> str:
 
 def _losses(results: ArenaResults, row: PointRow) -> str:
     """On all of a benchmark's questions: a loss is too important to wait for the other half alone to show it."""
-    own = list({x.benchmark: x for x in results.benchmarks if x.point == row.point and x.role != "behaviour"}.values())
+    own = list({x.benchmark: x for x in results.benchmarks if x.point == row.point and x.role in ROLES}.values())
     base = {x.benchmark: x.score for x in results.benchmarks if x.labels.algorithm == "base"}
     fallen = [f"{x.benchmark}: {number(x.delta.value, '+.1f')} {interval(x.delta)}" for x in own if x.delta.hi < 0]
     if fallen:

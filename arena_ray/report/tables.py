@@ -16,6 +16,10 @@ from arena_ray.report.naming import count, interval, number, point_name, tasks, 
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.scoring.scorer import RoleScore
+from arena_ray.tasks.graders import OF_FREE_TEXT
+from arena_ray.tasks.graders.verdict import FIELD
+
+_OF_OBJECTS = {"parses": "(is JSON)", "all_fields": "(all fields)"}
 
 
 def _with_change(score: RoleScore, partial: bool) -> str:
@@ -31,9 +35,13 @@ def points(results: ArenaResults, full: bool = False) -> Table:
     rounded = any(row.rounding_error for row in results.pooled)
     raced = any(row.partial for row in results.pooled)
     behaves, has_nats = bool(results.arena.of_role("behaviour")), bool(results.scorer.gains)
+    lengths = {
+        x.point: x.response_tokens for x in results.benchmarks if x.grader in OF_FREE_TEXT and x.role != "general"
+    }
     header += (
         ["broken %"] * behaves
         + ["nats"] * has_nats
+        + ["reply tokens"] * bool(lengths)
         + ["questions"] * raced
         + ["seeds", "sd"] * seeded
         + ["no answer %", "on front %", "KL", "kept %"] * full
@@ -47,6 +55,7 @@ def points(results: ArenaResults, full: bool = False) -> Table:
             cells += [number(score.value), *change]
         cells += [_pair(target.rates.truncated, general.rates.truncated), "yes" if row.pareto else ""]
         cells += [verdict(row), *[number(row.broken, ".0f")] * behaves, *[number(target.nats, "+.3f")] * has_nats]
+        cells += [number(lengths.get(row.point), ".0f")] * bool(lengths)
         cells += [f"first {row.questions}" if row.partial else "all"] * raced
         if seeded:
             cells += [str(row.seeds), _pair(row.target_sd, row.general_sd, ".1f")]
@@ -197,6 +206,18 @@ def pilots(arena: Arena) -> Table | None:
     header = ["pilot run of", "rate", "steps", "held-out loss", "drift", "chosen"]
     note = "The best rate has the least sum of held-out loss and drift from the base. Both are in nats a token."
     return Table("pilots", "Pilot runs", header, rows, note, name_columns=1) if rows else None
+
+
+def fields(results: ArenaResults) -> Table | None:
+    """A column for the base and for each trial's best point."""
+    shown = {row.point: row for row in results.rows if row.is_base or row.chosen}
+    cells: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for row in (row for row in results.benchmarks if row.point in shown):
+        for name in (name for name in row.extras if name.startswith(FIELD) or name in _OF_OBJECTS):
+            cells[row.benchmark, _OF_OBJECTS.get(name, name.removeprefix(FIELD))][row.point] = number(row.extras[name])
+    header = ["benchmark", "field", *(f"{trial_name(row)} {point_name(row)}".strip() for row in shown.values())]
+    rows = [[*names, *(by_point.get(point, "") for point in shown)] for names, by_point in sorted(cells.items())]
+    return Table("fields", "Fields", header, rows, "The percentage of replies that have each right.") if rows else None
 
 
 def labels(results: ArenaResults) -> Table | None:

@@ -60,7 +60,7 @@ def _section(store: Store, plan: Plan, results: ArenaResults) -> Section:
         return Section(results, verdict, None)
     charts = list(Curves(results, verdict.point).charts())
     fronts = tables.fronts(results) if results.arena.tasks("target") else None
-    scores = anchor_costs(results), tables.labels(results), fronts, *charts[1:]
+    scores = anchor_costs(results), tables.labels(results), tables.fields(results), fronts, *charts[1:]
     details = tables.benchmarks(results), two_gradings(plan, results), tables.pilots(results.arena)
     geometry: list[Table | Chart] = [spectra.summary(results.spectra)] if results.spectra else []
     geometry += spectra.charts(results.spectra)

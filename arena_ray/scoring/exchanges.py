@@ -11,7 +11,7 @@ from arena_ray.models.chat import Renderer
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.scoring.lookup import Scored
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.graders import JUDGE, Grader
 from arena_ray.work.grade import verdicts_name
 from arena_ray.work.shard import required_questions
 
@@ -42,8 +42,12 @@ def some_exchanges(store: Store, scored: Scored) -> list[Exchange]:
 
 
 def reporting_halves(store: Store, scored: Scored) -> list[tuple[PlannedBenchmark, list[Graded]]]:
-    """Of the targets."""
-    halves = ((x, list(_graded(store, scored, x))[x.selection :]) for x in scored.results.arena.of_role("target"))
+    """Of the targets that need no judge."""
+    halves = (
+        (x, list(_graded(store, scored, x))[x.selection :])
+        for x in scored.results.arena.of_role("target")
+        if x.grader != JUDGE
+    )
     return [(benchmark, half) for benchmark, half in halves if half]
 
 

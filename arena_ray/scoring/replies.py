@@ -27,6 +27,7 @@ class GradedReply:
     score: Annotated[float, "The verdict, from 0 to 1. For `likelihood`, the mean log-probability of the given reply."]
     correct: Annotated[bool | None, "Whether the score is 1. It is empty for `likelihood`."]
     label: Annotated[str | None, "The label that the reply names. On everyday prompts, how the reply broke."]
+    reason: Annotated[str | None, "A judge's reason for its verdict"]
     answered: Annotated[bool, "Whether the grader found an answer in the reply"]
     truncated: Annotated[bool, "Whether the reply was cut off at the token limit"]
     tokens: Annotated[int, "The reply's length in tokens"]
@@ -41,7 +42,7 @@ class ReplyRow:
     point: Annotated[str, "The point's key"]
     point_label: Annotated[str, "The point as tables name it"]
     benchmark: Annotated[str, "The benchmark's name"]
-    role: Annotated[str, "`target`, `general` or `behaviour`"]
+    role: Annotated[str, "`target`, `general`, `behaviour` or `shown`"]
     reply: Annotated[GradedReply, "{}"]
 
 
@@ -78,6 +79,7 @@ class StoredReplies:
                 score=row["score"],
                 correct=None if benchmark.grader == LIKELIHOOD else row["score"] >= 1,
                 label=row.get("label"),
+                reason=row.get("reason"),
                 answered=row["answered"],
                 truncated=row["stop_reason"] == "length",
                 tokens=row["tokens"],

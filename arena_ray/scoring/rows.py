@@ -159,7 +159,7 @@ class BenchmarkRow:
     point: Annotated[str, "The point's key"]
     point_label: Annotated[str, "The point as tables name it"]
     benchmark: Annotated[str, "The benchmark's name"]
-    role: Annotated[str, "`target`, `general` or `behaviour`"]
+    role: Annotated[str, "`target`, `general`, `behaviour` or `shown`"]
     grader: Annotated[str, "Its grader"]
     questions: Annotated[int, "How many of its questions the point has answered"]
     score: Annotated[float, "The point's score on it, in percent"]

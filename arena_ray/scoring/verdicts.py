@@ -12,7 +12,7 @@ from arena_ray.analysis.intervals import pass_at
 from arena_ray.analysis.labels import Confusion, confusions, macro_f1
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import LIKELIHOOD
+from arena_ray.tasks.graders import JUDGE, LIKELIHOOD
 from arena_ray.tasks.graders.batch import mean_extras
 from arena_ray.tasks.graders.harness import HARNESS
 from arena_ray.work.constants import constant_scores_name
@@ -30,7 +30,8 @@ class ReplyRates:
     ] = nan
     grader_errors: Annotated[
         float,
-        "Percent of replies that the grader failed on. They count as wrong in a score, and not at all in the choice.",
+        "Percent of replies that the grader failed on. They have no part in the choice, or in a judge's score. "
+        "In any other score they count as wrong.",
     ] = nan
 
 
@@ -87,6 +88,8 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
         return Verdicts(values, cut_off, ungraded)
     table, weights = pa.concat_tables(tables, promote_options="default"), np.array(benchmark.weights)[~np.isnan(values)]
     graded = table["error"].null_count
+    if benchmark.grader == JUDGE and (scored := ~np.isnan(values) & ~ungraded).any():
+        values[ungraded] = values[scored].mean()  # which leaves the score as it is without them
     rates = ReplyRates(
         truncated=100 * float(np.mean(table["stop_reason"].to_numpy() == "length")),
         no_answer=100 * float(np.mean(~table["answered"].to_numpy())),

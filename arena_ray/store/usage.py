@@ -26,6 +26,7 @@ KINDS = {
     "resume": ("states of unfinished training", rf"{KEY}/\d+/{_IN_A_FOLDER}"),
     "generations": ("replies", rf"{KEY}/{KEY}\.parquet"),
     "verdicts": ("graded replies", rf"{KEY}/{KEY}\.parquet"),
+    "judgements": ("a judge's verdicts", rf"{KEY}/[A-Z2-7]+\.json"),
     "constants": ("graded constant replies", rf"{KEY}/{KEY}\.parquet"),
     "probabilities": ("probabilities of the right answers", rf"{KEY}/{KEY}-\d+\.parquet"),
     "validations": ("held-out losses of pilot runs", rf"{KEY}/{KEY}\.parquet"),

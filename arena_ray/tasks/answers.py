@@ -30,7 +30,7 @@ class AnswerColumn:
 
     @classmethod
     def infer(cls, rows: Sequence[Row], columns: tuple[str, ...], options: Options | None, grader: str | None) -> Self:
-        if grader == "json":
+        if grader in ("json", "fields"):
             return cls(columns, options, holds_json=True)
         cells = [cell for row in rows if not is_blank(cell := row.any_of(*columns))]
         if cells and (field := _field_of_texts(cells)):

@@ -11,12 +11,14 @@ from arena_ray.models.thinking import split_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.catalog import BENCHMARKS, SIZES
 from arena_ray.tasks.files import name_of
-from arena_ray.tasks.graders import BEHAVIOUR, OF_BARE_ANSWERS, Grader
+from arena_ray.tasks.graders import BEHAVIOUR, JUDGE, OF_BARE_ANSWERS, OF_FREE_TEXT, Grader
 from arena_ray.tasks.graders.batch import weight_of
+from arena_ray.tasks.graders.judge import with_question
 from arena_ray.tasks.groups import groups_of, hold_out, rows_to_hold_out
 from arena_ray.tasks.guessing import guess_columns
 from arena_ray.tasks.marking import Marking, graded_turn, marking_of
 from arena_ray.tasks.names import REASONING
+from arena_ray.tasks.open_ended import with_earlier_replies
 from arena_ray.tasks.row import BlankError, Row, RowError, is_blank, with_progress
 from arena_ray.tasks.schema import Schema
 from arena_ray.tasks.sources import Locations, RowSource
@@ -87,7 +89,8 @@ class Task:
             examples, dropped = self._with_replies()
             validation = sample([examples[place] for place in self._held_out], None)
             examples = {place: example for place, example in examples.items() if place not in self._held_out}
-        rows = sample(examples.values(), self.settings.limit) if self.settings.limit else examples.values()
+        rows = self._asked(examples.values(), marking) if marking else list(examples.values())
+        rows = sample(rows, self.settings.limit) if self.settings.limit else rows
         grader, unused = marking.grader if marking else None, self._unused(examples, marking)
         described = tuple(dropped), unused, tuple(validation), self.schema.is_users, self.revisions
         return TrainingSet(self.name, tuple(rows), grader, *described)
@@ -112,7 +115,9 @@ class Task:
         else:
             max_tokens = min(entry.max_tokens, caps.max_tokens or entry.max_tokens)
         groups = self._held_out or (_keys_of(self._groups(examples)) if self.schema.is_users else {})
-        ordered = sample([replace(x, group=groups.get(place, "")) for place, x in examples.items()], None)
+        ordered = sample(
+            self._asked((replace(x, group=groups.get(place, "")) for place, x in examples.items()), marking), None
+        )
         questions = ordered[: settings.limit or limit]
         temperature = entry.temperature if settings.temperature is None else settings.temperature
         if (settings.samples or 1) > 1 and not temperature:
@@ -156,7 +161,7 @@ class Task:
         return self._chats
 
     def _marking(self, reward: str | None) -> Marking:
-        name = reward or self.settings.grader or self._entry.grader
+        name = reward or self.settings.grader or (JUDGE if self.settings.rubric else self._entry.grader)
         return marking_of(self.rows, self.schema, name, bool(self._holdout), lambda: self._chats[0])
 
     def _questions(
@@ -190,6 +195,15 @@ class Task:
         if 2 * len(odd) > len(places):
             raise InputError(odd[0])
         return examples, dropped
+
+    def _asked(self, questions: Iterable[Example], marking: Marking) -> list[Example]:
+        """Free text is asked for at every turn of a chat, and a judge is told the question."""
+        if (name := marking.grader.name) in OF_FREE_TEXT and marking.of_replies:
+            questions = (one for question in questions for one in with_earlier_replies(question))
+        if name != JUDGE:
+            return list(questions)
+        rubric = self.settings.rubric
+        return [replace(x, gold=with_question(x.gold, x.messages, rubric)) for x in questions if not x.calls_tools]
 
     def _read(self, places: Sequence[int], read: Callable[[int], Example]) -> tuple[Examples, Dropped]:
         """A row with an empty cell is left out, and any other fault is an error."""

@@ -44,6 +44,8 @@ class TaskSettings(Settings):
     """A template for the user's turn. `{column}` takes a cell, and `{prompt}` the row's own question."""
     grader: str | None = None
     """A grader's name or `module:function`. By default it is chosen from the answers."""
+    rubric: str | None = None
+    """When a reply passes, in plain words. It implies `grader: judge`. By default it must agree with the file's own."""
     limit: PositiveInt | None = None
     """Take a sample of so many rows. The sample depends only on their content."""
 

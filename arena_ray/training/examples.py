@@ -11,7 +11,7 @@ from actors.engine import Completion
 from actors.grading import GradingPool
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Renderer, Transcript
-from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.graders import JUDGE, Grader
 from arena_ray.tasks.task import TrainingSet
 from arena_ray.training.settings import Train
 
@@ -67,4 +67,5 @@ class GradedPrompts:
 
     def reward(self, row: int, completion: Completion) -> Future[float]:
         gold = json.loads(self._table["gold"][row].as_py())
-        return self._pool.submit(self._grader.score, self._renderer.reply(self.tokens(row), completion.tokens), gold)
+        submit = self._pool.submit_here if self._grader.name == JUDGE else self._pool.submit
+        return submit(self._grader.score, self._renderer.reply(self.tokens(row), completion.tokens), gold)

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from math import isnan, nan
 from statistics import fmean
 from typing import Protocol
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from actors.engine import Completion, Request
-from actors.grading import GradingError
+from actors.grading import GradingError, UnscoredError
 from arena_ray.models.chat import Transcript
 from arena_ray.store.keys import seed_of
 from arena_ray.training import policy_loss
@@ -127,6 +128,7 @@ class GrpoObjective:
 
     def step(self, step: int, rows: Sequence[int], rate: float) -> dict[str, float]:
         groups, metrics = self._sample(step, rows)
+        groups = list(map(_with_unscored_at_the_mean, groups))
         samples = [sample for group in groups for sample in group]
         if all(sample.error for sample in samples):
             raise StoppedError(f"the reward failed on every reply of step {step}: {samples[0].error}")
@@ -177,4 +179,12 @@ def _graded(request: Request, completion: Completion, reward: Future[float]) -> 
     try:
         return Sample(transcript, logprobs, completion.truncated, reward.result())
     except GradingError as error:
-        return Sample(transcript, logprobs, completion.truncated, 0.0, str(error))
+        return Sample(
+            transcript, logprobs, completion.truncated, nan if isinstance(error, UnscoredError) else 0.0, str(error)
+        )
+
+
+def _with_unscored_at_the_mean(group: list[Sample]) -> list[Sample]:
+    """So that they have no advantage."""
+    mean = fmean([sample.reward for sample in group if not isnan(sample.reward)] or [0])
+    return [replace(sample, reward=mean) if isnan(sample.reward) else sample for sample in group]

@@ -10,7 +10,7 @@ from actors.grading import GradingPool
 from arena_ray.models.questions import Continuations
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders import TIME_LIMIT
+from arena_ray.tasks.graders import JUDGE, TIME_LIMIT
 from arena_ray.tasks.graders.batch import answer_in, grade_all
 from arena_ray.tasks.task import Benchmark
 from arena_ray.work.grade import has_changed_files
@@ -22,8 +22,10 @@ Constant = str | int
 
 
 def constant_replies(benchmark: Benchmark) -> list[Constant]:
-    """A bare word and the commonest answer; for options, the first and the second. A likelihood has none."""
-    if benchmark.grader.is_likelihood:
+    """A bare word and the commonest answer; for options, the first and the second. A likelihood has none,
+    and a judge has a check of its own.
+    """
+    if benchmark.grader.is_likelihood or benchmark.grader.name == JUDGE:
         return []
     if isinstance(benchmark.posed(benchmark.questions[0]), Continuations):
         return [0, 1]

@@ -23,6 +23,8 @@ class Cost:
     pass_flops: float = 0
     """Of passes over whole texts, as in training or reading prompts."""
     decoding_flops: float = 0
+    judge_calls: float = 0
+    judge_tokens: float = 0
 
     @classmethod
     def of_engine(cls, parameters: int, read: float, generated: float) -> Self:

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -14,7 +15,9 @@ from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT, Verdict
 from arena_ray.tasks.graders.batch import grade_all
 from arena_ray.work import generate
+from arena_ray.work.cost import Cost
 from arena_ray.work.generate import Generation
+from arena_ray.work.judge import Judge, Judging
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.shard import Shard
 from arena_ray.work.work import Work
@@ -26,6 +29,7 @@ _ADDED = {
     "extras": pa.string(),
     "error": pa.string(),
     "label": pa.string(),
+    "reason": pa.string(),
     "grader_files": pa.string(),  # JSON of the data files that a user's grader read, with their digests
     "other_score": pa.float64(),  # by the other protocol's rule, where it has one
 }
@@ -52,8 +56,17 @@ class Grading(Work[GradingPool]):
         return self.model.key
 
     @property
-    def needs(self) -> tuple[Generation]:
-        return (Generation(self.model, self.shard),)
+    def needs(self) -> tuple[Work[Any], ...]:
+        replies, grader = Generation(self.model, self.shard), self.shard.grader
+        return (replies, Judging(grader.local, replies)) if isinstance(grader, Judge) and grader.local else (replies,)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.shard.grader.key,) if isinstance(self.shard.grader, Judge) else ()
+
+    @property
+    def cost(self) -> Cost:
+        return self.shard.grader.cost_of(self.shard) if isinstance(self.shard.grader, Judge) else Cost()
 
     @property
     def tools_key(self) -> None:
@@ -67,7 +80,7 @@ class Grading(Work[GradingPool]):
         return GradingPool(1, TIME_LIMIT)
 
     def run(self, store: Store, tools: GradingPool) -> None:
-        (generation,), digest = self.needs, self.model.digest(store)
+        generation, digest = self.needs[0], self.model.digest(store)
         earlier = store.read_table(self.name, digest=digest)
         replies = earlier if earlier is not None else store.read_table(generation.name, digest=digest)
         if replies is None:
@@ -85,7 +98,7 @@ class Grading(Work[GradingPool]):
         for row, gold, (verdict, error) in zip(ungraded, golds, graded, strict=True):
             row.update(gold=json.dumps(gold, ensure_ascii=False), extras=json.dumps(verdict.extras))
             row.update(score=verdict.score, answered=verdict.answered, error=error, label=verdict.label)
-            row["grader_files"] = json.dumps(verdict.files)
+            row.update(reason=verdict.reason, grader_files=json.dumps(verdict.files))
         if other := grader.counterpart():
             for row, (verdict, error) in zip(ungraded, grade_all(tools, other, responses, golds), strict=True):
                 row["other_score"] = None if error else verdict.score

@@ -22,8 +22,9 @@ function followStore(command) {
   }
 }
 
-function excerpt(title, { text, left_out: leftOut, truncated }, ...more) {
+function excerpt(title, { text, left_out: leftOut, truncated, reason }, ...more) {
   const marks = [
+    reason && `The judge: ${reason}`,
     truncated && "Cut off at the token limit.",
     leftOut && `${leftOut.toLocaleString("en")} characters are left out at […].`,
   ].filter(Boolean);
@@ -49,8 +50,9 @@ function flipsOf(benchmark, kind) {
     );
   });
   const more = count > shown.length ? [element("p", { className: "note more" }, `And ${count - shown.length} more.`)] : [];
-  const summary = element("summary", {}, element("b", {}, `${benchmark.name}: ${count} of ${benchmark.questions} questions ${kind}`));
-  return element("details", { className: `flips ${kind}`, open: kind === "lost" }, summary, ...rows, ...more);
+  const title = kind === "first" ? "the first replies" : `${count} of ${benchmark.questions} questions ${kind}`;
+  const summary = element("summary", {}, element("b", {}, `${benchmark.name}: ${title}`));
+  return element("details", { className: `flips ${kind}`, open: kind !== "gained" }, summary, ...rows, ...more);
 }
 
 function changesOf(point, base) {
@@ -64,7 +66,7 @@ function changesOf(point, base) {
     );
   });
   const head = element("thead", {}, element("tr", {}, ...header.map((title) => element("th", {}, title))));
-  const flips = ["lost", "gained"].flatMap((kind) =>
+  const flips = ["first", "lost", "gained"].flatMap((kind) =>
     point.benchmarks.filter((one) => one[kind]?.count).map((one) => flipsOf(one, kind)));
   const { sweep } = document.body.dataset;
   const words = ["arena-ray", "compare", `${sweep}:${point.words}`, `${sweep}:${base.words}`, "--json", "--storage", storage().now];

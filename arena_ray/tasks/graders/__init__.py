@@ -1,7 +1,7 @@
 """Graders, by name. Each is a module with `gold(row)` and `grade(response, gold)`, imported when it is first used."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from json import dumps, loads  # by name, as the graders `json` and `math` become attributes of this package
@@ -15,7 +15,7 @@ from arena_ray import plugins
 from arena_ray.errors import InputError, unknown
 from arena_ray.models.thinking import after_thinking
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders.verdict import Verdict
+from arena_ray.tasks.graders.verdict import FIELD, Verdict
 from arena_ray.tasks.row import Row
 
 TIME_LIMIT = 20.0
@@ -28,7 +28,12 @@ GRADERS: dict[str, tuple[int, tuple[str, ...]]] = {
     "labels": (1, ()),
     "exact": (1, ()),
     "json": (1, ()),
+    "fields": (1, ()),
     "tool_call": (1, ()),
+    "chrf": (1, ("sacrebleu",)),
+    "rouge": (1, ("rouge-score",)),
+    "f1": (1, ()),
+    "judge": (1, ()),
     "nq": (1, ()),
     "bbh": (2, ()),
     "ifeval": (1, ("lm-eval", "nltk", "langdetect")),
@@ -38,18 +43,19 @@ GRADERS: dict[str, tuple[int, tuple[str, ...]]] = {
 }
 REWARD_VERSIONS: dict[str, int] = {}
 """They name GRPO's checkpoints, and are 1 unless listed. A fix raises one only if it made training wrong."""
-BEHAVIOUR, LIKELIHOOD = "behaviour", "likelihood"
+BEHAVIOUR, JUDGE, LIKELIHOOD = "behaviour", "judge", "likelihood"
+OF_FREE_TEXT = ("chrf", "rouge", "f1", JUDGE)
 RELEASE_RECIPE = 1
 OF_THE_RELEASE = ("math", "choice", "nq", "bbh", "ifeval")
 """The graders for which the paper's release has a rule of its own."""
-OF_BARE_ANSWERS = ("exact", "json", "tool_call", "label", "labels")
+OF_BARE_ANSWERS = ("exact", "json", "fields", "tool_call", "label", "labels")
 """For these a good reply is the answer itself. The others leave room for reasoning."""
 
 
 @dataclass(frozen=True)
 class Grader:
     name: str
-    """A built-in one, or `module:function` for `function(response, row) -> bool | float | None`."""
+    """A built-in one, or `module:function` for `function(response, row) -> bool | float | dict | None`."""
     key: str
     """Changes whenever a verdict could."""
     of_release: bool = False
@@ -124,9 +130,18 @@ class Grader:
         if ":" not in self.name:
             return self._module().grade(response, gold)
         score = plugins.resolve(self.name)(response, Row(gold))
-        if score is not None and not (isinstance(score, Real | np.bool_) and isfinite(score)):
-            raise TypeError(f"{self.name} returned {score!r}, not a number")
-        return Verdict(float(score or 0), answered=score is not None, files=plugins.files_read())
+        fields = dict(score) if isinstance(score, Mapping) and score else {"score": 0 if score is None else score}
+        if not all(isinstance(value, Real | np.bool_) and isfinite(value) for value in fields.values()):
+            raise TypeError(f"{self.name} returned {score!r}, not a number or a mapping of numbers")
+        overall = fields.pop("score") if "score" in fields else np.mean(list(fields.values()))
+        extras = {f"{FIELD}{name}": float(value) for name, value in fields.items()}
+        return Verdict(float(overall), score is not None, extras, files=plugins.files_read())
+
+    def grade_many(
+        self, responses: Sequence[str], golds: Sequence[dict[str, Any]]
+    ) -> list[tuple[Verdict, str | None]] | None:
+        """For a grader that takes a whole batch. Any other is given one reply at a time, in a process of its own."""
+        return None
 
     def score(self, response: str, gold: dict[str, Any]) -> float:
         return self.grade(response, gold).score
@@ -135,4 +150,14 @@ class Grader:
         return importlib.import_module(f"{__name__}.{self.name}")
 
 
-__all__ = ["BEHAVIOUR", "GRADERS", "LIKELIHOOD", "OF_BARE_ANSWERS", "TIME_LIMIT", "Grader", "Verdict"]
+__all__ = [
+    "BEHAVIOUR",
+    "GRADERS",
+    "JUDGE",
+    "LIKELIHOOD",
+    "OF_BARE_ANSWERS",
+    "OF_FREE_TEXT",
+    "TIME_LIMIT",
+    "Grader",
+    "Verdict",
+]

@@ -1,6 +1,7 @@
 """Grading many replies at once."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,17 @@ import numpy as np
 
 from actors.grading import GradingError, GradingPool
 from arena_ray.tasks.graders import Grader, Verdict
+from arena_ray.tasks.graders.verdict import FIELD
+
+MOST_EXTRAS = 50
 
 
 def grade_all(
     pool: GradingPool, grader: Grader, responses: Sequence[str], golds: Sequence[dict[str, Any]]
 ) -> list[tuple[Verdict, str | None]]:
     """Each response's verdict. One that the grader failed on scores 0 and carries the cause."""
+    if (graded := grader.grade_many(responses, golds)) is not None:
+        return graded
     pairs = zip(responses, golds, strict=True)
     futures = [pool.submit(grader.for_question(gold).grade, response, gold) for response, gold in pairs]
     verdicts, errors = [], list[str | None]()
@@ -39,8 +45,11 @@ def weight_of(gold: dict[str, Any]) -> int:
 
 
 def mean_extras(extras: Sequence[dict[str, float]], weights: Sequence[float]) -> dict[str, float]:
-    """In percent. IFEval's prompt-level figures count every prompt once; the rest follow the weights."""
-    return {
-        name: 100 * float(np.average([x.get(name, 0) for x in extras], weights=None if "prompt_" in name else weights))
-        for name in sorted({name for extra in extras for name in extra})
-    }
+    """In percent. A field's is over the rows that have it, and IFEval's by prompt count each prompt once."""
+    means = {}
+    for name, _ in Counter(name for extra in extras for name in extra).most_common(MOST_EXTRAS):
+        if name.startswith(FIELD):
+            means[name] = np.mean([extra[name] for extra in extras if name in extra])
+        else:
+            means[name] = np.average([x.get(name, 0) for x in extras], weights=None if "prompt_" in name else weights)
+    return {name: 100 * float(means[name]) for name in sorted(means)}

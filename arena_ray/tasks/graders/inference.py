@@ -32,7 +32,7 @@ def grader_for(rows: Sequence[Row], are_classes: bool = False, are_sets: bool = 
     if all(re.fullmatch(r"[A-J]", text) for text in texts):
         return "choice"
     if all(_is_json(answer, of_replies) for answer in answers):
-        return "json"
+        return "fields" if all(isinstance(_parsed(answer), dict) for answer in answers) else "json"
     are_codes = _are_labels(answers, repeats=1) and merges_numbers(set(texts))
     if are_codes or (are_classes and _are_labels(answers, repeats=1)):
         return "label"
@@ -43,10 +43,13 @@ def grader_for(rows: Sequence[Row], are_classes: bool = False, are_sets: bool = 
     return "exact" if isinstance(as_structure(answers[0]), list) or _are_short(texts) else LIKELIHOOD
 
 
+def _parsed(answer: Any) -> Any:
+    return as_structure(re.sub(r"\A```\w*\n|```\Z", "", answer.strip()) if isinstance(answer, str) else answer)
+
+
 def _is_json(answer: Any, of_replies: bool) -> bool:
     """In a column of answers, a list of words holds the answers that are all right."""
-    value = as_structure(re.sub(r"\A```\w*\n|```\Z", "", answer.strip()) if isinstance(answer, str) else answer)
-    if isinstance(value, list):
+    if isinstance(value := _parsed(answer), list):
         return of_replies or any(isinstance(part, list | dict) for part in value)
     return isinstance(value, dict)
 

@@ -16,7 +16,7 @@ def gold(row: Row) -> dict[str, Any]:
     answer = as_structure(row.first(*ANSWERS, "answers"))
     if isinstance(answer, dict | list | int):
         return {"answer": json.loads(json.dumps(answer, default=str))}
-    if len(values := _answers_in(text := as_text(answer, "answer"))) != 1:
+    if len(values := answers_in(text := as_text(answer, "answer"))) != 1:
         raise RowError(f"its answer {text[:40]!r} is not JSON")
     return {"answer": values[0]}
 
@@ -43,18 +43,18 @@ def same(a: Any, b: Any) -> bool:
     return isinstance(a, bool) == isinstance(b, bool) and a == b
 
 
-def _answers_in(response: str) -> list[Any]:
+def answers_in(response: str) -> list[Any]:
     """The whole reply if it is JSON; else what its tag or its fences hold; else what its prose does."""
     with suppress(ValueError, RecursionError):
         return [json.loads(response)]
     if (tagged := last_tag(response)) is not None:
-        return _answers_in(tagged)
+        return answers_in(tagged)
     if fenced := re.findall(r"(?s)```(?:\w*\n)?(.*?)```", response):
-        return [value for text in fenced for value in _answers_in(text)]
+        return [value for text in fenced for value in answers_in(text)]
     return [value for _, value in values_in(response)]
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     """Prose or a fence may stand around it. A reply that offers several values has not answered."""
-    values = _answers_in(response)
+    values = answers_in(response)
     return Verdict(float(len(values) == 1 and same(values[0], gold["answer"])), answered=len(values) == 1)
