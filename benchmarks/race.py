@@ -15,7 +15,7 @@ RUNS, SHARD_SIZE = 1000, 32
 ALPHAS = np.arange(1, 11) / 10
 BASE = {"target": 30, "facts": 70, "instructions": 45, "puzzles": 40}
 GENERAL = list(BASE)[1:]
-SIZES = {"target": 300, "facts": 450, "instructions": 480, "puzzles": 260}
+SIZES = {"target": 300, "facts": 450, "instructions": 480, "puzzles": 244}
 """About those of a default holdout and of the whole built-in suite."""
 
 

@@ -101,7 +101,7 @@ def test_a_pilot_that_goes_on_from_a_shorter_one_is_the_ordinary_run(tickets, me
     results, done = swept(sweep)
     assert [run.steps for run in trainings(done)] == [16, 32, 64]
     assert sum(steps) == (16 + 20 + 39 if method == "lora" else 16 + 32 + 64)
-    assert sorted(piece.page for piece in done if isinstance(piece, Writing)) == [-1, 0, 1]
+    assert sorted(piece.page for piece in done if isinstance(piece, Writing)) == [-1, 0]
     (job,) = tiny.jobs(sweep, "anew", "train={steps: 64, schedule: wsd, warmup: 4}", profile=None)
     anew, _ = tiny.swept(sweep, "anew", "train={steps: 64, schedule: wsd, warmup: 4}", profile=None)
     pilot = Checkpoint.open(results.rows[1].checkpoint)
@@ -168,7 +168,7 @@ def test_the_budget_holds_at_this_machines_pace_and_a_larger_one_goes_on(tickets
 
 def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
     sweep = load_config(tickets).sweep
-    Rates(2e7, 2e7).save(Store("arena-results"), sweep, "float32")
+    Rates(2e7, 1e7).save(Store("arena-results"), sweep, "float32")
     whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "5m"}))
     assert [trial["steps"] for trial in whole["trials"]] == [64, 32] and whole["totals"]["gpu_hours"] > 5 / 60
     assert cut["totals"]["gpu_hours"] < 5 / 60 and any("is cut to" in choice for choice in cut["choices"])

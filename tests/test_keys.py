@@ -48,6 +48,7 @@ SECTIONS = {
             "anchor": ("kl", EVERYTHING),
             "quantize": ("nf4", EVERYTHING),
             "loss": ("pairs", EVERYTHING),
+            "validation_rows": (2, EVERYTHING),
         },
     ),
     "grpo": (
@@ -131,6 +132,7 @@ SECTIONS = {
         {
             "name": ("other", NOTHING),
             "domain": ("other", NOTHING),
+            "budget": ("9h", NOTHING),
             "published": (True, NOTHING),
             "revisions": ({"some/model": "main"}, NOTHING),  # what is read then counts by its content
             "protocol": ("release", EVERYTHING),
@@ -144,7 +146,7 @@ SECTIONS = {
         },
     ),
 }
-PICK_THE_ROWS = {"config", "split", "file", "revision", "ignore", "group_by"}  # which then count by their content
+PICK_THE_ROWS = {"config", "split", "file", "revision", "ignore", "group_by", "rubric"}  # which then count by their content
 OF_THE_HARNESS = {"harness", "shots", "metric"}  # tests/tasks/test_harness.py has these
 HOLD_OTHERS = {
     "sft",
@@ -159,6 +161,7 @@ HOLD_OTHERS = {
     "domains",
     "lessons",
     "demo",
+    "judge",
 }
 ADD_TRIALS = {"checkpoints", "search", "trials", "repair"}
 CHANGES = {f"{name}.{key}".lstrip("."): change for name, (_, own) in SECTIONS.items() for key, change in own.items()}
@@ -209,6 +212,8 @@ def test_every_setting_is_accounted_for(section):
 def test_a_setting_renames_what_it_decides_whatever_else_is_set(described, path):
     if path == "model":
         tiny.save_model("other_model", seed=1)
+    if path == "data.holdout":
+        described["data"] = "other.jsonl"  # whose answers vary
     value, decided = CHANGES[path]
     context = {"algorithm": "grpo"} if path.startswith("grpo.") else {}
     before = names(described, context)
@@ -233,7 +238,7 @@ def test_the_sampler_and_the_reward_decide_a_grpo_run(described, setting):
 )
 def test_every_setting_of_an_anchor_decides_an_anchored_run_and_lessons_decide_no_other(described, setting):
     anchored = {"train.anchor": "kl"}
-    assert changed(names(described, anchored), names(described, anchored | {setting: 7})) == EVERYTHING
+    assert changed(names(described, anchored), names(described, anchored | {setting: 5})) == EVERYTHING
     assert setting.startswith("train") or names(described) == names(described, {setting: 7})
 
 

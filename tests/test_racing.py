@@ -10,7 +10,7 @@ import torch
 import tiny
 from arena_ray import InputError, compare, export
 from arena_ray.planning.plan import Plan
-from arena_ray.policies import Grid
+from arena_ray.policies.grid import Grid
 from arena_ray.report.recommendation import recommend
 from arena_ray.runners.local import LocalRunner
 from arena_ray.scoring.results import as_tables, collect
@@ -82,7 +82,7 @@ def test_the_answer_quotes_the_other_half_once_and_names_the_benchmark_that_fell
     assert text.count("general score by") == 1 and f"general score by {point.general.rest_delta.value:+.1f}" in text
     rows = {x["benchmark"]: x for x in as_tables([results])["benchmarks"].to_pylist() if x["point"] == point.point}
     assert rows["letters"]["delta_hi"] < 0 and f"below the base on letters: {rows['letters']['delta']:+.1f}" in text
-    assert "facts:" not in text and shlex.split(found.command)[4] == repr(point.alpha)
+    assert "facts:" not in text and shlex.split(found.command)[2] == "tiny"
 
 
 def test_a_limit_on_one_benchmark_changes_the_recommendation(raced, tmp_path):

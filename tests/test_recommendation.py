@@ -71,7 +71,7 @@ def test_with_several_seeds_the_checkpoint_that_is_quoted_is_the_one_that_is_exp
 
     results, found = with_scores(described, scores, "seed=[0, 2, 1]", "variants=interpolate")
     (row,) = [row for row in results.rows if row.recommended]
-    assert row.seed == 2 and "seed 2" in found.headline and row.checkpoint in found.command
+    assert row.seed == 2 and "seed 2" in found.headline and found.exported == row
     assert "the target score by +75.0" in found.estimate
 
 
@@ -119,11 +119,12 @@ def test_a_file_alone_is_held_out_and_meets_none_of_the_demos_caps(base, tmp_pat
         for n in range(1000)
     ]
     described = {"model": str(base), "data": tiny.write_rows(tmp_path / "tickets.jsonl", rows), "methods": ["lora"]}
-    found = tiny.inputs(described | {"target": None}, f"general=[facts, {described['data']}]")
+    others = tiny.write_rows(tmp_path / "others.jsonl", [row | {"text": f"other {row['text']}"} for row in rows])
+    found = tiny.inputs(described | {"target": None}, f"general=[facts, {others}]")
     (by_role,), (data,), (candidate,) = found.benchmarks.values(), found.training_sets.values(), found.candidates
     (target,) = by_role["target"]
     assert (target.name, len(target.questions), target.max_tokens) == ("tickets_holdout", 200, 64)
-    assert candidate.train.total_steps(len(data.rows)) * candidate.train.batch_size >= len(data.rows) == 800
+    assert (candidate.train.steps, len(data.rows)) == ("auto", 800)
     assert [len(x.questions) for x in by_role["general"]] == [128, 1000]
     demo = tiny.inputs({"model": str(base), "methods": ["lora"]})
     assert demo.candidates[0].train.steps == 16 and len(demo.benchmarks["math"]["target"][0].questions) == 48

@@ -109,7 +109,8 @@ WORK = {
     "target.0.grader=released_plugins:grade": {
         "verdicts": "verdicts/3978eb998321736dd3846e8c/18fe00fc1a7092d6ca25c11b.parquet"
     },
-    "target=[{name: clinical}]": {"verdicts": "verdicts/3978eb998321736dd3846e8c/b8958c1d88d6266ae8894bf5.parquet"},
+    # The grader's second version
+    "target=[{name: clinical}]": {"verdicts": "verdicts/3978eb998321736dd3846e8c/e3f4c42cc64e40d41e63f32b.parquet"},
 }
 
 

@@ -20,7 +20,9 @@ LEARNT_LOSS = 0.1
 """In nats a reply. Below it the model gives nine held-out replies in ten exactly, and little is left to gain."""
 
 
-class Run(NamedTuple):
+class Setting(NamedTuple):
+    """Of one run."""
+
     rate: float
     steps: int
 
@@ -47,12 +49,12 @@ class Fit:
 
 DIVERGED = Fit(np.array([math.inf]), 1, math.inf)
 
-Fits = dict[Run, Fit | None]
+Fits = dict[Setting, Fit | None]
 """None for a run that is still to come."""
 
 
 class Choice(NamedTuple):
-    run: Run
+    run: Setting
     reason: str
     """Why it has no more steps."""
 
@@ -63,7 +65,7 @@ def lengths_up_to(most: int) -> list[int]:
     return [first * 2**doublings for doublings in range((most // first).bit_length())]
 
 
-def choose(first: Run, longer: Sequence[int], searches_rate: bool, pilot: Callable[[list[Run]], Fits]) -> Choice:
+def choose(first: Setting, longer: Sequence[int], searches_rate: bool, pilot: Callable[[list[Setting]], Fits]) -> Choice:
     """`pilot` gives the results of some runs, or nothing if there is no time for them. It never declines the first.
 
     Runs that are still to come are taken to go as expected: the leading rate stays in front, and the loss falls.
@@ -73,7 +75,7 @@ def choose(first: Run, longer: Sequence[int], searches_rate: bool, pilot: Callab
         fits |= _around(first, fits, pilot)
     leaders = _ranked(fits)[:SURVIVORS]
     for steps in longer:
-        best, wanted = leaders[0], [Run(run.rate, steps) for run in leaders if fits[run] is not DIVERGED]
+        best, wanted = leaders[0], [Setting(run.rate, steps) for run in leaders if fits[run] is not DIVERGED]
         if not (found := (len(wanted) > 1 and pilot(wanted)) or (wanted and pilot(wanted[:1]))):
             return Choice(best, "more would not fit the budget")
         fits |= found
@@ -86,9 +88,9 @@ def choose(first: Run, longer: Sequence[int], searches_rate: bool, pilot: Callab
     return Choice(leaders[0], "more would pass the limit on epochs")
 
 
-def _around(first: Run, fits: Fits, pilot: Callable[[list[Run]], Fits]) -> Fits:
+def _around(first: Setting, fits: Fits, pilot: Callable[[list[Setting]], Fits]) -> Fits:
     """A rate on either side, and further ones while the best lies at an edge."""
-    runs = {x: Run(float(f"{first.rate * RATE_FACTOR**x:.1g}"), first.steps) for x in range(-FARTHEST, FARTHEST + 1)}
+    runs = {x: Setting(float(f"{first.rate * RATE_FACTOR**x:.1g}"), first.steps) for x in range(-FARTHEST, FARTHEST + 1)}
     powers, wanted = {run: power for power, run in runs.items()}, [-1, 1]
     while wanted and (found := pilot([runs[power] for power in wanted])):
         fits = fits | found
@@ -97,10 +99,10 @@ def _around(first: Run, fits: Fits, pilot: Callable[[list[Run]], Fits]) -> Fits:
     return fits
 
 
-def _ranked(fits: Fits) -> list[Run]:
+def _ranked(fits: Fits) -> list[Setting]:
     """Best first. Of runs that all diverged, the lowest rate leads."""
 
-    def rank(run: Run) -> tuple[float, float]:
+    def rank(run: Setting) -> tuple[float, float]:
         fit = fits[run]
         return (fit.total, run.rate) if fit else (math.inf, math.inf)
 

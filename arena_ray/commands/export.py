@@ -21,7 +21,7 @@ from arena_ray.report.naming import full_name
 from arena_ray.report.recommendation import recommend
 from arena_ray.report.tracking import View
 from arena_ray.scoring.exchanges import reporting_halves, scores_when_served, some_exchanges
-from arena_ray.scoring.lookup import Scored, find_point
+from arena_ray.scoring.lookup import ScoredPoint, find_point
 from arena_ray.scoring.results import ArenaResults, collect
 from arena_ray.store.files import Store
 from arena_ray.updates.merge import rounding_in
@@ -63,7 +63,7 @@ class Export:
         verdict = recommend(self.store, plan, results)
         if verdict.exported is None:
             raise ArenaError(f"nothing was exported. {verdict.headline} {verdict.meaning}")
-        self._scored(Scored(plan, results, verdict.exported))
+        self._scored(ScoredPoint(plan, results, verdict.exported))
 
     def _require_sound_options(self) -> None:
         require_exportable(self.out, self.dtype)
@@ -80,7 +80,7 @@ class Export:
     def _quantisation(self) -> str:
         return (self.quantize or "Q8_0").upper()
 
-    def _scored(self, scored: Scored) -> None:
+    def _scored(self, scored: ScoredPoint) -> None:
         plan, row = scored.plan, scored.row
         if row.checkpoint is None:
             raise InputError(f"that is the base model, {row.model}, which needs no export")
@@ -94,7 +94,7 @@ class Export:
             version = View(self.store, plan, self.say).register(scored.results, row, self.register, self.out)
             self.say(f"registered it in MLflow as {self.register}, version {version}")
 
-    def _write(self, checkpoint: Checkpoint, variant: Variant, chat: Chat, scored: Scored | None) -> None:
+    def _write(self, checkpoint: Checkpoint, variant: Variant, chat: Chat, scored: ScoredPoint | None) -> None:
         """By default in the dtype in which it was scored. A checkpoint from elsewhere takes its base's."""
         variant, form = (
             checkpoint.accept(variant),
@@ -119,7 +119,7 @@ class Export:
             (draft / "README.md").write_text(card, encoding="utf-8")
         self.say(f"wrote {full_name(scored.row) if scored else variant.label} to {self.out}")
 
-    def _check(self, folder: Path, checkpoint: Checkpoint, dtype: str, renderer: Renderer, scored: Scored) -> None:
+    def _check(self, folder: Path, checkpoint: Checkpoint, dtype: str, renderer: Renderer, scored: ScoredPoint) -> None:
         plan = scored.plan
         if (dtype, rounding_in(dtype)) != (plan.engine_dtype, tuple(plan.rounding)):
             return self.say(f"not checked: it was scored in {plan.engine_dtype}, with other rounding")
@@ -129,7 +129,7 @@ class Export:
         ties = "; the others part from theirs where two tokens tie" * (same < len(exchanges))
         self.say(f"loaded with stock transformers, it gives {same} of {len(exchanges)} stored replies exactly{ties}")
 
-    def _check_gguf(self, file: Path, renderer: Renderer, scored: Scored | None) -> None:
+    def _check_gguf(self, file: Path, renderer: Renderer, scored: ScoredPoint | None) -> None:
         halves = reporting_halves(self.store, scored) if scored else []
         if not (halves and which(gguf.SERVER)):
             needed = (

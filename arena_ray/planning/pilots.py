@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from arena_ray.analysis.pilots import FIRST_STEPS, Fit, Run, lengths_up_to
+from arena_ray.analysis.pilots import FIRST_STEPS, Fit, Setting, lengths_up_to
 from arena_ray.config.grid import PILOT_SCHEDULE, Candidate
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.trainings import RunPlanner
@@ -53,15 +53,15 @@ class PilotPlanner:
             return lengths_up_to(max(4 * FIRST_STEPS, MOST_EPOCHS * (rows // train.batch_size)))
         return lengths_up_to(max(1, train.total_steps(rows)))[:2]
 
-    def candidate_of(self, run: Run) -> Candidate:
+    def candidate_of(self, run: Setting) -> Candidate:
         changes = {"lr": run.rate, "steps": run.steps, "eval_steps": ()} | PILOT_SCHEDULE
         return replace(self.candidate, train=self.candidate.train.model_copy(update=changes))
 
-    def work(self, run: Run) -> tuple[Validation, Validation]:
+    def work(self, run: Setting) -> tuple[Validation, Validation]:
         """The validation of the pilot, and that of the base."""
         candidate, runs = self.candidate_of(run), self._runs
-        training, shorter = runs.training(candidate), self.candidate_of(Run(run.rate, run.steps // 2))
-        trunk = key_of("trunk", runs.key(self.candidate_of(Run(run.rate, 1)), candidate.subject.seed))
+        training, shorter = runs.training(candidate), self.candidate_of(Setting(run.rate, run.steps // 2))
+        trunk = key_of("trunk", runs.key(self.candidate_of(Setting(run.rate, 1)), candidate.subject.seed))
         if candidate.method.needs_length:
             trunk = training.job.key
         elif run.steps > FIRST_STEPS:

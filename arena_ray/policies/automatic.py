@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from arena_ray.analysis.pilots import FIRST_STEPS, Run
+from arena_ray.analysis.pilots import FIRST_STEPS, Setting
 from arena_ray.config.grid import Candidate
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.pilots import PilotPlanner
@@ -127,7 +127,7 @@ class Automatic(Grid):
 
     def _require_time(self) -> None:
         planners = [PilotPlanner(self.inputs, self._store, x.before or x) for x in self._waiting if x.is_automatic]
-        pilots = [piece for x in planners for piece in x.work(Run(x.first_rate, x.lengths[0]))]
+        pilots = [piece for x in planners for piece in x.work(Setting(x.first_rate, x.lengths[0]))]
         least = Graph(self._store, [*pilots, *self.plan.work, *self._after_pilots()])
         self._budget.require(self._budget.time_for_all(least.pending.values()))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from arena_ray.analysis.pilots import DIVERGED, Fit, Fits, Run, choose
+from arena_ray.analysis.pilots import DIVERGED, Fit, Fits, Setting, choose
 from arena_ray.config.grid import Candidate
 from arena_ray.errors import ArenaError
 from arena_ray.planning.inputs import Inputs
@@ -39,7 +39,7 @@ class Piloting:
         subject = run.subject.model_copy(update={"seed": self.inputs.candidates[0].subject.seed})
         self._planner, train = PilotPlanner(self.inputs, self.store, replace(run, subject=subject)), run.train
         first, *longer = self._planner.lengths
-        (rate, steps), reason = choose(Run(self._planner.first_rate, first), longer, train.lr == "auto", self._pilot)
+        (rate, steps), reason = choose(Setting(self._planner.first_rate, first), longer, train.lr == "auto", self._pilot)
         if not self.wanted and all(pilot.loss is None for pilot in self.pilots):
             raise ArenaError(f"every pilot run of {run.label} diverged: set train.lr, or try train.dtype: float32")
         self.pilots = [x.model_copy(update={"chosen": (x.rate, x.steps) == (rate, steps)}) for x in self.pilots]
@@ -52,7 +52,7 @@ class Piloting:
             words.append(f"{steps} steps, as {reason}")
         return candidate.with_settings(chosen), f"{run.label} takes {', and '.join(words)}"
 
-    def _pilot(self, runs: list[Run]) -> Fits:
+    def _pilot(self, runs: list[Setting]) -> Fits:
         """Trying several rates at once must leave as much time again, to train the best."""
         work = {run: self._planner.work(run) for run in runs}
         fits = {run: self._fit(run, *pieces) for run, pieces in work.items()}
@@ -70,7 +70,7 @@ class Piloting:
             self.pilots.append(Pilot(label=label, rate=run.rate, steps=run.steps, loss=loss, drift=drift, work=own))
         return fits
 
-    def _fit(self, run: Run, *validations: Any) -> Fit | None:
+    def _fit(self, run: Setting, *validations: Any) -> Fit | None:
         for cause in filter(None, (self.outcomes.get(piece.name) for piece in validations)):
             if DIVERGENCE not in cause:
                 raise ArenaError(f"the pilot run of {self._planner.candidate_of(run).label} failed: {cause}")

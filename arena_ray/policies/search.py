@@ -49,6 +49,7 @@ class Search(Automatic):
             return None
         used = {run.algorithm for x in self.inputs.candidates for run in (x.train, x.sft_start) if run}
         config = self.plan.config | {name: earlier.config[name] for name in ALGORITHMS if name not in used}
+        config["sft"] = older.row_limit_in(earlier.config["sft"]) | config["sft"]
         if stored := self._store.read_json(f"searches/{self._key_of(config, earlier.arenas[0])}.json"):
             self._store.write_json(f"searches/{self.key}.json", stored)
         return stored

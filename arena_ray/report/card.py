@@ -12,7 +12,7 @@ from arena_ray.checkpoints.gguf import FILE
 from arena_ray.models.chat import Chat
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import interval, number
-from arena_ray.scoring.lookup import Scored
+from arena_ray.scoring.lookup import ScoredPoint
 from arena_ray.scoring.rows import BenchmarkRow
 from arena_ray.updates.variants import Variant
 
@@ -44,7 +44,7 @@ def model_card(
     checkpoint: Checkpoint,
     variant: Variant,
     chat: Chat,
-    scored: Scored | None,
+    scored: ScoredPoint | None,
 ) -> str:
     """`form` is `model`, `adapter` or `gguf`."""
     base, rows = checkpoint.base, _rows(scored) if scored else []
@@ -74,7 +74,7 @@ def model_card(
     return "\n\n".join(parts) + "\n"
 
 
-def _rows(scored: Scored) -> list[BenchmarkRow]:
+def _rows(scored: ScoredPoint) -> list[BenchmarkRow]:
     return list(
         {
             x.benchmark: x for x in scored.results.benchmarks if x.point == scored.row.point and x.role != "shown"
@@ -82,7 +82,7 @@ def _rows(scored: Scored) -> list[BenchmarkRow]:
     )
 
 
-def _scores(scored: Scored, rows: list[BenchmarkRow], form: str) -> Iterator[str]:
+def _scores(scored: ScoredPoint, rows: list[BenchmarkRow], form: str) -> Iterator[str]:
     row, uses = scored.row, {"target": "its task", "general": "to be kept", "behaviour": "replies that are not broken"}
     cells = [
         [

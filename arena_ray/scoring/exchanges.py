@@ -9,7 +9,7 @@ from arena_ray.checkpoints.gguf import LlamaServer
 from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Renderer
 from arena_ray.planning.plan import PlannedBenchmark
-from arena_ray.scoring.lookup import Scored
+from arena_ray.scoring.lookup import ScoredPoint
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import JUDGE, Grader
 from arena_ray.work.grade import verdicts_name
@@ -22,7 +22,7 @@ Graded = tuple[Exchange, dict[str, Any], float]
 """With its gold and its verdict."""
 
 
-def _graded(store: Store, scored: Scored, benchmark: PlannedBenchmark) -> Iterator[Graded]:
+def _graded(store: Store, scored: ScoredPoint, benchmark: PlannedBenchmark) -> Iterator[Graded]:
     """In the benchmark's order, as far as they are stored."""
     point = scored.row.point
     for shard in benchmark.shards if benchmark.greedy_tokens else ():
@@ -33,7 +33,7 @@ def _graded(store: Store, scored: Scored, benchmark: PlannedBenchmark) -> Iterat
             yield Exchange(question.messages, *reply), question.gold, row["score"]
 
 
-def some_exchanges(store: Store, scored: Scored) -> list[Exchange]:
+def some_exchanges(store: Store, scored: ScoredPoint) -> list[Exchange]:
     """The task's come first."""
     firsts = (
         zip(range(FROM_A_BENCHMARK), _graded(store, scored, x), strict=False) for x in scored.results.arena.benchmarks
@@ -41,7 +41,7 @@ def some_exchanges(store: Store, scored: Scored) -> list[Exchange]:
     return [exchange for group in firsts for _, (exchange, *_) in group][:MOST_ASKED]
 
 
-def reporting_halves(store: Store, scored: Scored) -> list[tuple[PlannedBenchmark, list[Graded]]]:
+def reporting_halves(store: Store, scored: ScoredPoint) -> list[tuple[PlannedBenchmark, list[Graded]]]:
     """Of the targets that need no judge."""
     halves = (
         (x, list(_graded(store, scored, x))[x.selection :])

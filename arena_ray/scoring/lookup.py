@@ -28,13 +28,13 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredPoint:
     plan: Plan
     results: ArenaResults
     row: PointRow
     was_picked: bool = False
 
-    def checkpoint(self) -> "Scored":
+    def checkpoint(self) -> "ScoredPoint":
         """Of pooled seeds, the one that stands for them."""
         described = self.row.checkpoint, self.row.variant_options, self.row.variant
         return replace(
@@ -50,7 +50,7 @@ def look_up(store: Store, reference: str) -> Side:
     return Side(name, results.scorer, keys, plan.evaluation.shard_size, not row.partial, found.was_picked)
 
 
-def find_point(store: Store, reference: str) -> Scored:
+def find_point(store: Store, reference: str) -> ScoredPoint:
     """A trial stands for its best point, and a sweep for its recommended one. Seeds are pooled unless one is named."""
     sweep, _, text = reference.partition(":")
     words, sweeps = re.findall(r"[^\s,]+", text), store.names("sweeps")
@@ -79,7 +79,7 @@ def find_point(store: Store, reference: str) -> Scored:
             f"{row.model} {row.domain} " * (len(plan.arenas) > 1) + _name(row) for _, row in (found or rows)[:8]
         )
         raise InputError(f"'{reference}' names {len(found) or 'no'} scored points; name one, such as: {choices}")
-    return Scored(plan, *found[0], was_picked)
+    return ScoredPoint(plan, *found[0], was_picked)
 
 
 def _distinct(found: Sequence[tuple[ArenaResults, PointRow]]) -> int:

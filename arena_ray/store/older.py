@@ -11,6 +11,11 @@ ROW_LIMITS = 1024, 4096, 8192
 """The profiles' defaults for `max_length` on a user's file, up to commit 91fea0e."""
 
 
+def row_limit_in(sft: dict[str, Any]) -> dict[str, Any]:
+    """Of a stored plan's SFT settings, that default."""
+    return {"max_length": sft["max_length"]} if sft.get("max_length") in ROW_LIMITS else {}
+
+
 def upgrade_plan(plan: dict[str, Any]) -> None:
     """The first release stored no `experiment`, and for GRPO a dropout that it did not use.
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from arena_ray.analysis.pilots import DIVERGED, Fit, Run, choose, lengths_up_to
+from arena_ray.analysis.pilots import DIVERGED, Fit, Setting, choose, lengths_up_to
 
 NOISE = np.random.default_rng(0).normal(0, 0.2, (1000, 64))
 
@@ -22,7 +22,7 @@ def chosen(loss, drift=lambda run: 0, first=2e-3, most=256, steps_allowed=math.i
         return {run: DIVERGED if x is None else Fit(x, len(x), drift(run)) for run, x in noisy.items()}
 
     start, *longer = lengths_up_to(most)
-    return choose(Run(first, start), longer, searches_rate, pilot), runs
+    return choose(Setting(first, start), longer, searches_rate, pilot), runs
 
 
 def bowl(best, floor=0):

@@ -108,9 +108,10 @@ def test_the_printed_command_writes_the_weights_that_the_engine_scored(wide, tmp
     tiny.stock_checkpoint(wide, tmp_path / "tuned", "oft", size=0.002)
     described = tiny.sweep(wide, tmp_path, methods=[], checkpoints=[str(tmp_path / "tuned")], engine_dtype=dtype)
     store, plan = tiny.prepared(described, tmp_path / "store", f"variants=[{variant}]")
-    (trial,), model = plan.trials, plan.trials[0].work[0].model
+    model = plan.trials[0].work[0].model
     (generator := Generator(model.engine)).load(model)
-    command = export_command(describe_point(store, plan.arenas[0], trial, trial.points[0], None), None, dtype)
+    results, _ = tiny.swept(described, tmp_path / "store", f"variants=[{variant}]")
+    command = export_command(store, plan, results.rows[1])
     assert cli(*shlex.split(command)[1:])[0] == 0
     scored, written = dict(generator.engine.model.named_parameters()), Weights.of_model(tmp_path / "best-model")
     assert {x.dtype for x in written.values()} == {getattr(torch, dtype)}

@@ -242,7 +242,7 @@ def test_a_file_of_mostly_odd_answers_is_refused(tmp_path):
 
 
 def test_the_wider_suite_names_tasks_that_the_harness_has():
-    config = load_config("quickstart", "cpu", ["general=[ifeval, {name: wider_retention, limit: 9}]"])
+    config = load_config("lora_vs_oft", "cpu", ["general=[ifeval, {name: wider_retention, limit: 9}]"])
     assert [(x.harness, x.limit) for x in config.sweep.general[1:]] == [
         (name, 9) for name in ("hellaswag", "winogrande", "mmlu", "arc_challenge", "xcopa")
     ]

@@ -231,11 +231,11 @@ def test_a_base_model_learns_to_stop_with_its_own_eos(tmp_path):
     assert reply.tokens[3:] == (tiny.EOS,) and not reply.truncated
 
 
-def test_rows_past_the_limit_are_dropped_and_an_empty_set_is_refused(base, tmp_path):
-    (job,) = tiny.jobs(tiny.sweep(base, tmp_path), tmp_path / "store", "train.max_length=18")
-    assert len(job.store.read_table(job.examples)) == sum(15 + n % 5 + n % 4 <= 18 for n in range(100, 116))
-    with pytest.raises(InputError, match="all 16 rows are longer"):
-        tiny.jobs(tiny.sweep(base, tmp_path), tmp_path / "store", "train.max_length=9")
+def test_rows_past_the_limit_are_dropped_unless_over_a_tenth_are(base, tmp_path):
+    (job,) = tiny.jobs(tiny.sweep(base, tmp_path), tmp_path / "store", "train.max_length=21")
+    assert len(job.store.read_table(job.examples)) == sum(15 + n % 5 + n % 4 <= 21 for n in range(100, 116)) == 15
+    with pytest.raises(InputError, match="8 of its 16 rows are longer"):
+        tiny.jobs(tiny.sweep(base, tmp_path), tmp_path / "store", "train.max_length=18")
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_with_no_checkpoint(base, tmp_path):
