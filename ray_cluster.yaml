@@ -19,7 +19,7 @@ available_node_types:
     node_config:
       InstanceType: m7i.4xlarge
       ImageId: &image YOUR-IMAGE
-      SubnetIds: [YOUR-PUBLIC-SUBNET]
+      SubnetIds: &subnets [YOUR-SUBNET]
       SecurityGroupIds: &groups [YOUR-SECURITY-GROUP]
       IamInstanceProfile: &role {Name: ray-autoscaler-v1}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3}}]
@@ -30,43 +30,10 @@ available_node_types:
     node_config:
       InstanceType: p5.48xlarge
       ImageId: *image
+      SubnetIds: *subnets
+      SecurityGroupIds: *groups
       IamInstanceProfile: *role
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 2000, VolumeType: gp3}}]
-      # For jobs of more than eight workers: nodes close together, and EFA on each of the 32 network cards.
-      Placement: {GroupName: YOUR-PLACEMENT-GROUP}
-      NetworkInterfaces:
-        - &first {NetworkCardIndex: 0, DeviceIndex: 0, InterfaceType: efa, SubnetId: YOUR-PRIVATE-SUBNET, Groups: *groups}
-        - &efa {<<: *first, NetworkCardIndex: 1, DeviceIndex: 1, InterfaceType: efa-only}
-        - {<<: *efa, NetworkCardIndex: 2}
-        - {<<: *efa, NetworkCardIndex: 3}
-        - {<<: *efa, NetworkCardIndex: 4}
-        - {<<: *efa, NetworkCardIndex: 5}
-        - {<<: *efa, NetworkCardIndex: 6}
-        - {<<: *efa, NetworkCardIndex: 7}
-        - {<<: *efa, NetworkCardIndex: 8}
-        - {<<: *efa, NetworkCardIndex: 9}
-        - {<<: *efa, NetworkCardIndex: 10}
-        - {<<: *efa, NetworkCardIndex: 11}
-        - {<<: *efa, NetworkCardIndex: 12}
-        - {<<: *efa, NetworkCardIndex: 13}
-        - {<<: *efa, NetworkCardIndex: 14}
-        - {<<: *efa, NetworkCardIndex: 15}
-        - {<<: *efa, NetworkCardIndex: 16}
-        - {<<: *efa, NetworkCardIndex: 17}
-        - {<<: *efa, NetworkCardIndex: 18}
-        - {<<: *efa, NetworkCardIndex: 19}
-        - {<<: *efa, NetworkCardIndex: 20}
-        - {<<: *efa, NetworkCardIndex: 21}
-        - {<<: *efa, NetworkCardIndex: 22}
-        - {<<: *efa, NetworkCardIndex: 23}
-        - {<<: *efa, NetworkCardIndex: 24}
-        - {<<: *efa, NetworkCardIndex: 25}
-        - {<<: *efa, NetworkCardIndex: 26}
-        - {<<: *efa, NetworkCardIndex: 27}
-        - {<<: *efa, NetworkCardIndex: 28}
-        - {<<: *efa, NetworkCardIndex: 29}
-        - {<<: *efa, NetworkCardIndex: 30}
-        - {<<: *efa, NetworkCardIndex: 31}
 
 file_mounts:
   ~/arena-ray: .
@@ -85,7 +52,8 @@ setup_commands:
     export PATH=$HOME/venv/bin:$PATH
     END
   - grep -q arena.env ~/.bashrc || echo '. ~/arena.env' >> ~/.bashrc
-  - test -d ~/venv || (sudo apt-get update && sudo apt-get install -y python3.11-venv python3.11-dev && python3.11 -m venv ~/venv)
+  # Triton compiles its launchers, so it needs a C compiler and Python's headers.
+  - test -d ~/venv || (sudo apt-get update && sudo apt-get install -y gcc g++ python3-venv python3-dev && python3 -m venv ~/venv)
   - cd ~/arena-ray && ~/venv/bin/pip install -c constraints.txt '.[gpu]' boto3
 head_setup_commands: []
 worker_setup_commands: []

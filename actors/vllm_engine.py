@@ -150,12 +150,13 @@ class VllmEngine(Engine):
         from vllm import SamplingParams
 
         top_k = min(top_k, self._llm.llm_engine.model_config.get_vocab_size())
-        sampling = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=top_k, detokenize=False)
+        sampling = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=top_k or 1, detokenize=False)
         outputs = self._llm.generate([{"prompt_token_ids": list(x)} for x in sequences], sampling, use_tqdm=False)
         scores = []
         for output, start in zip(outputs, starts, strict=True):
             rows, tokens = output.prompt_logprobs[start:], output.prompt_token_ids[start:]
-            greedy = all(row[x].rank == 1 for row, x in zip(rows, tokens, strict=True))
+            # Not by its rank, which is 2 for both tokens of a tie.
+            greedy = all(row[x].logprob >= max(y.logprob for y in row.values()) for row, x in zip(rows, tokens, strict=True))
             scores.append(Scored(_chosen(rows, tokens), greedy, _top(rows, top_k) if top_k else None))
         return scores
 

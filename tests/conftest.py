@@ -96,11 +96,12 @@ def browser():
 
 
 @pytest.fixture(scope="session")
-def s3_server():
+def s3_server(tmp_path_factory):
     """In a process of its own, since vLLM cannot start in one that has imported Flask."""
     port = nodes.free_port()
     command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
+    folder = tmp_path_factory.mktemp("s3")  # for what it records
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
         next(line for line in server.stderr if "Running on" in line)
         threading.Thread(target=server.stderr.read, daemon=True).start()
         yield f"127.0.0.1:{port}"

@@ -1,8 +1,8 @@
 from pathlib import Path
 
-import botocore.session
+import boto3
 from botocore.validate import validate_parameters
-from ray.autoscaler._private.aws.config import _configure_from_network_interfaces
+from ray.autoscaler._private.aws.config import bootstrap_aws
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ruamel.yaml import YAML
 
@@ -23,13 +23,16 @@ def test_it_fits_rays_schema_and_the_paper_profile_and_opens_no_port(monkeypatch
     assert "ARENA_PROFILE=paper" in TEXT and "0.0.0.0" not in TEXT and "security_group" not in config["provider"]
 
 
-def test_the_workers_have_efa_on_every_card_in_a_request_that_ec2_and_ray_accept():
-    config = YAML(typ="safe").load(TEXT)
-    _configure_from_network_interfaces(config)
-    request = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances").input_shape
-    worker, head = (config["available_node_types"][name]["node_config"] for name in ("h100", "head"))
-    validate_parameters(worker | {"MinCount": 1, "MaxCount": 1}, request)
-    cards = worker["NetworkInterfaces"]
-    assert [card["NetworkCardIndex"] for card in cards] == list(range(32))
-    assert [(card["DeviceIndex"], card["InterfaceType"]) for card in cards] == [(0, "efa")] + [(1, "efa-only")] * 31
-    assert all(card["Groups"] == head["SecurityGroupIds"] for card in cards)
+def test_rays_own_bootstrap_accepts_it_in_a_default_vpc(s3_server, monkeypatch, tmp_path):
+    """The server that stands in for S3 stands in for EC2 too."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{s3_server}")
+    ec2 = boto3.client("ec2", "us-east-1")
+    subnet = next(x for x in ec2.describe_subnets()["Subnets"] if x["DefaultForAz"])
+    group = ec2.create_security_group(GroupName="arena", Description="SSH", VpcId=subnet["VpcId"])["GroupId"]
+    text = TEXT.replace("YOUR-SUBNET", subnet["SubnetId"]).replace("YOUR-SECURITY-GROUP", group)
+    config = bootstrap_aws(prepare_config(YAML(typ="safe").load(text)))
+    request = ec2.meta.service_model.operation_model("RunInstances").input_shape
+    for node in (kind["node_config"] for kind in config["available_node_types"].values()):
+        assert (node.pop("SubnetIds"), node["SecurityGroupIds"]) == ([subnet["SubnetId"]], [group])
+        validate_parameters(node | {"MinCount": 1, "MaxCount": 1}, request)

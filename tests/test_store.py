@@ -2,6 +2,7 @@ import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pyarrow as pa
 import pytest
@@ -87,3 +88,18 @@ def test_results_never_land_in_rays_copy_of_a_jobs_folder(tmp_path, monkeypatch)
     monkeypatch.chdir(copy)
     assert open_store(None).uri == str((Path.home() / "arena-results").resolve())
     assert open_store(str(tmp_path)).uri == str(tmp_path)
+
+
+def test_checking_a_large_folder_on_s3_takes_a_few_requests(s3, s3_server, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with (store := Store(s3)).new_folder("f") as folder:
+        (folder / "weights").write_bytes(os.urandom(80 * 2**20))
+
+    def recorder(action):
+        request = Request(f"http://{s3_server}/moto-api/recorder/{action}", method="GET" if "download" in action else "POST")
+        return build_opener(ProxyHandler({})).open(request).read()
+
+    recorder("reset-recording"), recorder("start-recording")
+    assert store.has_folder("f")
+    recorder("stop-recording")
+    assert 3 <= len(recorder("download-recording").splitlines()) <= 10

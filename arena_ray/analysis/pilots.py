@@ -85,7 +85,7 @@ def choose(first: Setting, longer: Sequence[int], searches_rate: bool, pilot: Ca
             return Choice(leaders[0] if after.loss < before.loss else best, "the held-out loss had stopped falling")
         if after and after.losses.mean() < LEARNT_LOSS:
             return Choice(leaders[0], "the held-out replies were learnt")
-    return Choice(leaders[0], "more would pass the limit on epochs")
+    return Choice(leaders[0], "that is the most for so many rows")
 
 
 def _around(first: Setting, fits: Fits, pilot: Callable[[list[Setting]], Fits]) -> Fits:

@@ -29,7 +29,7 @@ Layer = dict[str, Any]
 
 ON_OWN_DATA: Layer = {"sft": {"lr": "auto", "steps": "auto"}}
 ON_DATA_ALONE: Layer = {
-    "methods": ["lora"],
+    "methods": [{"name": "lora", "dropout": 0}],  # on a CPU, dropout takes a fifth of a step
     "sft": {"lr": "auto", "steps": "auto", "anchor": "kl"},
     "variants": [{"name": "interpolate", "alpha": "auto"}],
     "eval": {"race": True, "probabilities": False},

@@ -4,6 +4,7 @@ Otherwise glibc returns each large tensor to the system, and the next one faults
 """
 
 import ctypes
+import gc
 import platform
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4  # from malloc.h
@@ -15,3 +16,10 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_TOP_PAD, _THREAD_HEAP)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def release_freed_memory() -> None:
+    """For when a model is done with. What comes next needs blocks of other sizes."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -19,7 +19,9 @@ from arena_ray.work.train import KeyedCheckpoint
 from arena_ray.work.validate import Validation
 
 USUAL_WIDTH = 512
-MOST_EPOCHS = 4
+MOST_STEPS, MOST_EPOCHS = 128, 2
+"""Whichever is more."""
+LONGER_ON_A_BUDGET = 4
 DRIFT_CONVERSATIONS = 40
 
 
@@ -50,7 +52,8 @@ class PilotPlanner:
         train = self.candidate.train
         rows = len(self.inputs.training_set(self.candidate.subject.domain, train).rows)
         if train.steps == "auto":
-            return lengths_up_to(max(4 * FIRST_STEPS, MOST_EPOCHS * (rows // train.batch_size)))
+            most = max(MOST_STEPS, MOST_EPOCHS * (rows // train.batch_size))
+            return lengths_up_to(most * (LONGER_ON_A_BUDGET if self.inputs.config.sweep.budget else 1))
         return lengths_up_to(max(1, train.total_steps(rows)))[:2]
 
     def candidate_of(self, run: Setting) -> Candidate:

@@ -95,7 +95,7 @@ class RunPlanner:
         )
         if settings.lr in (None, "auto"):
             settings = settings.model_copy(update={"lr": (start.rate or start.method.usual_rate) / 4})
-        key = repair_key(keyed.key, teaching.key, self._anchor(settings).key, settings, seed)
+        key = repair_key(_start_key(keyed.key, start.method, settings), teaching.key, self._anchor(settings).key, settings, seed)
         job = self._job(key, keyed.checkpoint.method_name, start.method.for_rl(), settings, seed)
         job = replace(job, examples=teaching.name, chat=start.chat, algorithm=start.algorithm)
         characters = teaching.tokens / teaching.count * CHARACTERS_A_TOKEN
@@ -110,6 +110,7 @@ class RunPlanner:
             start = inputs.starts[self.model, candidate.start_path].digest
         data = inputs.training_set(self.domain, settings)
         code, method = inputs.method_code[candidate.method_name], candidate.method_for(settings)
+        start = start and _start_key(start, method, settings)
         engine, anchor_key = inputs.engine(self.model), self._anchor(settings).key
         return training_key(base.digest, base.chat, data, code, method, settings, engine, seed, start, anchor_key)
 
@@ -152,3 +153,8 @@ class RunPlanner:
         inputs = self.inputs
         like, avoided = inputs.task_prompts(self.domain, prompts), inputs.anchor_material(self.domain, None)
         return Writing(inputs.base_model(self.model), inputs.config.sweep.lessons, like.key, count, page, avoided.key)
+
+
+def _start_key(key: str, method: Method, settings: Train) -> str:
+    """Up to 91fea0e, ZeRO in bf16 rounded the weights that a run started from."""
+    return key_of(key, "exact") if method.zero_stage(3) and settings.dtype == "bfloat16" else key

@@ -12,6 +12,7 @@ import torch
 
 from arena_ray.errors import cause
 from arena_ray.events import Done, Failed, Note, Stepped
+from arena_ray.models.allocator import release_freed_memory
 from arena_ray.store.files import Store
 from arena_ray.work.graph import Graph
 from arena_ray.work.train import Training
@@ -32,6 +33,7 @@ class LocalRunner:
     def __exit__(self, *_: object) -> None:
         for kind in list(self._tools):
             self._put_away(kind)
+        release_freed_memory()
 
     def run(self, graph: Graph) -> None:
         queues: dict[str, dict[Hashable, list[Work[Any]]]] = {kind: defaultdict(list) for kind in ORDER}
@@ -63,7 +65,9 @@ class LocalRunner:
 
     def _do(self, batch: Sequence[Any], graph: Graph) -> None:
         if (first := batch[0]).runs_on == "workers":
+            release_freed_memory()
             self._train(first, graph)
+            release_freed_memory()
         elif len(batch) == 1:
             first.run(self._store, self._tools_for(first))
         else:

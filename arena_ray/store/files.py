@@ -21,7 +21,7 @@ from pyarrow import fs
 
 from arena_ray.errors import ArenaError, InputError, cause, unknown
 from arena_ray.store.cache import local_cache
-from arena_ray.store.digests import file_digest, stream_digest
+from arena_ray.store.digests import file_digest, object_digest
 from arena_ray.store.keys import KEY, key_of
 from arena_ray.store.writing import naming, sync, write_whole
 
@@ -246,7 +246,7 @@ class Store:
     def _digest(self, file: fs.FileInfo) -> str:
         if self.is_local:
             return file_digest(Path(file.path))
-        return stream_digest(
+        return object_digest(
             lambda: self.fs.open_input_file(file.path), file.size, (self.uri, file.path, file.mtime_ns)
         )
 

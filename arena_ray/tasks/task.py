@@ -17,7 +17,7 @@ from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.overlap import asking
 
-VALIDATION_ROWS = 128
+VALIDATION_ROWS = 64
 
 
 class TaskSettings(Settings):

@@ -160,7 +160,7 @@ class Sft(Train):
 
     validation_rows: NonNegativeInt = 0
     """Where `data` has no `holdout`: keep so many rows out of training for a validation loss, and at most a fifth. With
-    an `auto` setting, 128 by default."""
+    an `auto` setting, 64 by default."""
 
     ADDED = ("anchor", "quantize", "loss")
 

@@ -37,11 +37,16 @@ class ZeroOptimizer(Optimizer):
             "zero_optimization": {"stage": stage, "reduce_bucket_size": min(2 * 10**8, model.num_parameters())},
         }
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        # The master weights are made from the cast ones, which would round away what an earlier run changed.
+        cast = self.parameters.items() if settings.dtype == "bfloat16" else ()
+        finer = {name: x.detach().to("cpu", copy=True) for name, x in cast if not x.equal(x.bfloat16().to(x.dtype))}
         self.engine, *_ = deepspeed.initialize(model=_OnePass(model), optimizer=self.adamw, config=config)
         for name, buffer in buffers.items():  # a cast to bf16 would round the rotary frequencies
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, buffer)
         self._utils = deepspeed.utils
+        for name, weight in finer.items():
+            self._utils.safe_set_full_fp32_param(self.parameters[name], weight.to(self.engine.device))
 
     def forward(self, function: Callable[[], Tensor]) -> Tensor:
         return self.engine(function)

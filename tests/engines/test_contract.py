@@ -66,6 +66,14 @@ def test_scores_are_those_of_stock_transformers(engine, reference):
         torch.testing.assert_close(torch.tensor(scores), tiny.stock_logprobs(reference, prompt), atol=1e-4, rtol=0)
 
 
+def test_a_token_that_ties_for_the_likeliest_is_greedy(sampler, engine):
+    (reply,) = engine.generate([Request(PROMPTS[0], 1)])
+    weights, twin = load_file(sampler.folder / "model.safetensors"), tiny.VOCABULARY - 1
+    weights["model.embed_tokens.weight"][twin] = weights["model.embed_tokens.weight"][reply.tokens[0]]
+    engine.load(weights.items(), "tied")
+    assert [x.greedy for x in engine.score([(*PROMPTS[0], x) for x in (*reply.tokens, 0)], [4, 4])] == [True, False]
+
+
 @pytest.mark.parametrize("k", [3, 999])
 def test_the_likeliest_tokens_are_those_of_stock_transformers(engine, reference, k):
     (scored,) = engine.score([PROMPTS[2]], [4], top_k=k)
