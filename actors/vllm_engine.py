@@ -156,7 +156,9 @@ class VllmEngine(Engine):
         for output, start in zip(outputs, starts, strict=True):
             rows, tokens = output.prompt_logprobs[start:], output.prompt_token_ids[start:]
             # Not by its rank, which is 2 for both tokens of a tie.
-            greedy = all(row[x].logprob >= max(y.logprob for y in row.values()) for row, x in zip(rows, tokens, strict=True))
+            greedy = all(
+                row[x].logprob >= max(y.logprob for y in row.values()) for row, x in zip(rows, tokens, strict=True)
+            )
             scores.append(Scored(_chosen(rows, tokens), greedy, _top(rows, top_k) if top_k else None))
         return scores
 

@@ -16,6 +16,7 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.config import grid
 from arena_ray.config.loading import SHIPPED, load_config
 from arena_ray.config.parsing import parse
+from arena_ray.planning import pilots
 from arena_ray.planning.finder import Finder
 from arena_ray.policies import budget
 from arena_ray.runners.local import LocalRunner
@@ -51,6 +52,7 @@ def tickets(base, tmp_path, monkeypatch):
     profile["eval"] |= {"limit": 8, "probe_prompts": 0}
     (tmp_path / "small.yaml").write_text(json.dumps(profile))
     monkeypatch.setenv("ARENA_PROFILE", str(tmp_path / "small.yaml"))
+    monkeypatch.setattr(pilots, "MOST_STEPS", 64)
     monkeypatch.chdir(tmp_path)
     pd.DataFrame(ROWS).to_csv("tickets.csv", index=False)
     return "tickets.csv"
@@ -68,7 +70,10 @@ def test_a_file_becomes_a_model_and_a_sweep_file_that_repeats_it(tickets, cli, m
     status, said = cli("sweep", tickets, "--out", "router")
     assert status == 0, said
     assert "`customer_message` asks and `queue` answers; 28 rows are held out and graded by `label`" in said
-    assert re.search(r"chosen: lora dropout=0 anchor=kl takes the rate .*, and \d+ steps, as", said) and "pilot run of" in said
+    assert (
+        re.search(r"chosen: lora dropout=0 anchor=kl takes the rate .*, and \d+ steps, as", said)
+        and "pilot run of" in said
+    )
     assert re.search(r"it gives (\d+) of \1 stored replies", said)
     rows = load_results("tickets").to_pylist()
     assert {row["anchor"] for row in rows[1:]} == {"kl", "none"} and max(row["target"] for row in rows) > 90
@@ -99,11 +104,11 @@ def test_a_pilot_that_goes_on_from_a_shorter_one_is_the_ordinary_run(tickets, me
     monkeypatch.setattr(tiny.Graph, "tell", lambda graph, x: steps.append(hasattr(x, "step")) or tell(graph, x))
     sweep = {"data": tickets, "methods": [method], "train": {"lr": 1e-3, "anchor": "kl"}}
     results, done = swept(sweep)
-    assert [run.steps for run in trainings(done)] == [16, 32, 64, 128]
-    assert sum(steps) == (16 + 20 + 39 + 77 if method == "lora" else 16 + 32 + 64 + 128)
-    assert sorted(piece.page for piece in done if isinstance(piece, Writing)) == [-1, 0]
-    (job,) = tiny.jobs(sweep, "anew", "train={steps: 128, schedule: wsd, warmup: 4}", profile=None)
-    anew, _ = tiny.swept(sweep, "anew", "train={steps: 128, schedule: wsd, warmup: 4}", profile=None)
+    assert [run.steps for run in trainings(done)] == [16, 32, 64]
+    assert sum(steps) == (16 + 20 + 39 if method == "lora" else 16 + 32 + 64)
+    assert sorted(piece.page for piece in done if isinstance(piece, Writing)) == [-1, 0, 1]
+    (job,) = tiny.jobs(sweep, "anew", "train={steps: 64, schedule: wsd, warmup: 4}", profile=None)
+    anew, _ = tiny.swept(sweep, "anew", "train={steps: 64, schedule: wsd, warmup: 4}", profile=None)
     pilot = Checkpoint.open(results.rows[1].checkpoint)
     assert anew.rows[1].point == results.rows[1].point
     assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(pilot)) == 0
@@ -169,9 +174,9 @@ def test_the_budget_holds_at_this_machines_pace_and_a_larger_one_goes_on(tickets
 def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
     sweep = load_config(tickets).sweep
     Rates(2e7, 1e7).save(Store("arena-results"), sweep, "float32")
-    whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "5m"}))
-    assert [trial["steps"] for trial in whole["trials"]] == [128, 32] and whole["totals"]["gpu_hours"] > 5 / 60
-    assert cut["totals"]["gpu_hours"] < 5 / 60 and any("is cut to" in choice for choice in cut["choices"])
+    whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "8m"}))
+    assert [trial["steps"] for trial in whole["trials"]] == [64, 16] and whole["totals"]["gpu_hours"] > 8 / 60
+    assert cut["totals"]["gpu_hours"] < 8 / 60 and any("is cut to" in choice for choice in cut["choices"])
 
 
 def columns_of(rows, *overrides):

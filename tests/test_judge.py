@@ -87,7 +87,7 @@ def test_a_sweep_is_judged_on_our_own_engine_and_equal_replies_once(base, tiny_j
     )
     asked = {(row["response"].strip(), row["gold"]) for row in replies}
     assert len(list((tmp_path / "store/judgements").rglob("*.json"))) <= len(asked) + 6
-    assert '"reason": "Same"' in (tmp_path / "store/sweeps/tiny/report.html").read_text()
+    assert '"reason":"Same"' in (tmp_path / "store/sweeps/tiny/report.html").read_text()
     with pytest.raises(InputError, match=r"passes 0 of 2 .* take a stronger judge"):
         tiny.swept(described | {"judge": {"model": str(base), "max_tokens": 4}}, tmp_path / "refused")
     assert not (tmp_path / "refused/checkpoints").exists()
@@ -216,7 +216,8 @@ def test_it_rewards_grpo_and_unscored_replies_leave_a_score_as_it_is(base, endpo
     }
     results, done = tiny.swept(described, tmp_path / "store")
     assert sum(isinstance(piece, Training) for piece in done) == 2
-    assert all(0 < step["reward"] <= 1 for history in results.histories.values() for step in history)
+    (history,) = results.histories.values()
+    assert len(history) == 2 and 0 < sum(step["reward"] for step in history) < 2
     endpoint.answer = lambda own, reply: "Hm." if next(calls) % 4 == 3 else endpoint.sound(own, reply)
     calls = iter([0] * 6 + list(range(1000)))
     results, _ = tiny.swept(sweep(base, tmp_path, judge=endpoint.settings | {"model": "other"}), tmp_path / "store")

@@ -146,7 +146,15 @@ SECTIONS = {
         },
     ),
 }
-PICK_THE_ROWS = {"config", "split", "file", "revision", "ignore", "group_by", "rubric"}  # which then count by their content
+PICK_THE_ROWS = {
+    "config",
+    "split",
+    "file",
+    "revision",
+    "ignore",
+    "group_by",
+    "rubric",
+}  # which then count by their content
 OF_THE_HARNESS = {"harness", "shots", "metric"}  # tests/tasks/test_harness.py has these
 HOLD_OTHERS = {
     "sft",

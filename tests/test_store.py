@@ -96,7 +96,9 @@ def test_checking_a_large_folder_on_s3_takes_a_few_requests(s3, s3_server, monke
         (folder / "weights").write_bytes(os.urandom(80 * 2**20))
 
     def recorder(action):
-        request = Request(f"http://{s3_server}/moto-api/recorder/{action}", method="GET" if "download" in action else "POST")
+        request = Request(
+            f"http://{s3_server}/moto-api/recorder/{action}", method="GET" if "download" in action else "POST"
+        )
         return build_opener(ProxyHandler({})).open(request).read()
 
     recorder("reset-recording"), recorder("start-recording")

@@ -65,7 +65,9 @@ def lengths_up_to(most: int) -> list[int]:
     return [first * 2**doublings for doublings in range((most // first).bit_length())]
 
 
-def choose(first: Setting, longer: Sequence[int], searches_rate: bool, pilot: Callable[[list[Setting]], Fits]) -> Choice:
+def choose(
+    first: Setting, longer: Sequence[int], searches_rate: bool, pilot: Callable[[list[Setting]], Fits]
+) -> Choice:
     """`pilot` gives the results of some runs, or nothing if there is no time for them. It never declines the first.
 
     Runs that are still to come are taken to go as expected: the leading rate stays in front, and the loss falls.
@@ -90,7 +92,9 @@ def choose(first: Setting, longer: Sequence[int], searches_rate: bool, pilot: Ca
 
 def _around(first: Setting, fits: Fits, pilot: Callable[[list[Setting]], Fits]) -> Fits:
     """A rate on either side, and further ones while the best lies at an edge."""
-    runs = {x: Setting(float(f"{first.rate * RATE_FACTOR**x:.1g}"), first.steps) for x in range(-FARTHEST, FARTHEST + 1)}
+    runs = {
+        x: Setting(float(f"{first.rate * RATE_FACTOR**x:.1g}"), first.steps) for x in range(-FARTHEST, FARTHEST + 1)
+    }
     powers, wanted = {run: power for power, run in runs.items()}, [-1, 1]
     while wanted and (found := pilot([runs[power] for power in wanted])):
         fits = fits | found

@@ -102,7 +102,8 @@ class LessonSettings(Settings):
     """The text on which anchors and repairs are taught."""
 
     count: PositiveInt = 2048
-    """The most conversations that a teacher writes or reads. The base writes only as many as training takes."""
+    """The most conversations that a teacher writes or reads. The base writes only as many as training takes, and
+    with `near` rows, which are short, up to twice as many."""
     near: NonNegativeInt = 7
     """For each conversation that the base starts from nothing, so many short ones start like a prompt of the task."""
     prompt_tokens: PositiveInt = 128

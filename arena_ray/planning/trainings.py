@@ -95,7 +95,9 @@ class RunPlanner:
         )
         if settings.lr in (None, "auto"):
             settings = settings.model_copy(update={"lr": (start.rate or start.method.usual_rate) / 4})
-        key = repair_key(_start_key(keyed.key, start.method, settings), teaching.key, self._anchor(settings).key, settings, seed)
+        key = repair_key(
+            _start_key(keyed.key, start.method, settings), teaching.key, self._anchor(settings).key, settings, seed
+        )
         job = self._job(key, keyed.checkpoint.method_name, start.method.for_rl(), settings, seed)
         job = replace(job, examples=teaching.name, chat=start.chat, algorithm=start.algorithm)
         characters = teaching.tokens / teaching.count * CHARACTERS_A_TOKEN
@@ -144,8 +146,9 @@ class RunPlanner:
             return AnchorText(earlier[0], (f"lessons/{earlier[0]}.parquet",), rows)
         else:
             rows *= 1 + lessons.near
-            size, prompts = min(PAGE_STEPS * rows, lessons.count), getattr(settings, "prompts", None)
-            count = min(math.ceil(steps / PAGE_STEPS), lessons.count // size)
+            most = lessons.count * (2 if lessons.near else 1)
+            size, prompts = min(PAGE_STEPS * rows, most), getattr(settings, "prompts", None)
+            count = min(math.ceil(steps / PAGE_STEPS), most // size)
             pages = [self.own_text(page, size, prompts) for page in range(count or 1)]
         return AnchorText(pages[0].text_key, tuple(page.name for page in pages), rows, tuple(pages))
 

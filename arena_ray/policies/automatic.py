@@ -21,8 +21,6 @@ from arena_ray.work.cost import Cost
 from arena_ray.work.graph import Graph, with_needs
 from arena_ray.work.work import Work
 
-PLAIN_STEPS = 2 * FIRST_STEPS
-
 
 class Automatic(Grid):
     """With nothing `auto`, it is that grid."""
@@ -103,7 +101,7 @@ class Automatic(Grid):
         config = self.inputs.config
         if not config.is_automatic or config.sweep.searches or any(x.before or not x.anchor for x in settled):
             return []
-        steps = min(PLAIN_STEPS, int(settled[0].train.steps or PLAIN_STEPS))
+        steps = min(FIRST_STEPS, int(settled[0].train.steps or FIRST_STEPS))
         plain = replace(settled[0], variants=(Interpolate(),)).with_settings(
             {"anchor": None, "steps": steps, "eval_steps": ()}
         )

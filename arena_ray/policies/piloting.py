@@ -39,7 +39,9 @@ class Piloting:
         subject = run.subject.model_copy(update={"seed": self.inputs.candidates[0].subject.seed})
         self._planner, train = PilotPlanner(self.inputs, self.store, replace(run, subject=subject)), run.train
         first, *longer = self._planner.lengths
-        (rate, steps), reason = choose(Setting(self._planner.first_rate, first), longer, train.lr == "auto", self._pilot)
+        (rate, steps), reason = choose(
+            Setting(self._planner.first_rate, first), longer, train.lr == "auto", self._pilot
+        )
         if not self.wanted and all(pilot.loss is None for pilot in self.pilots):
             raise ArenaError(f"every pilot run of {run.label} diverged: set train.lr, or try train.dtype: float32")
         self.pilots = [x.model_copy(update={"chosen": (x.rate, x.steps) == (rate, steps)}) for x in self.pilots]

@@ -11,7 +11,6 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.report.recommendation import export_command
-from arena_ray.scoring.rows import describe_point
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.updates import merge

@@ -84,7 +84,7 @@ def test_free_text_is_generated_and_shown_while_likelihood_chooses(base, tmp_pat
     shown = [row for row in replies if row["role"] == "shown"]
     assert len(shown) == 3 * 12 and max(row["target"] for row in rows) == pytest.approx(100)
     page = (tmp_path / "store/sweeps/tiny/report.html").read_text()
-    assert json.dumps(shown[-12]["response"]) in page and '"first": {"count": 12' in page
+    assert json.dumps(shown[-12]["response"]) in page and '"first":{"count":12' in page
 
 
 def test_objects_are_graded_by_field_and_the_report_has_each(base, tmp_path, capsys):

@@ -32,7 +32,9 @@ CASES = {name: (name, 0, ()) for name in METHODS} | {
     "grpo under zero 3": ("full", 3, (*GRPO, "grpo.kl=0.1")),
     "zero 3 in bf16": ("full", 3, ("train.dtype=bfloat16", "train.lr=1e-4")),
 }
-CASES |= {f"fp32 weights in bf16 under zero {x}": ("full", x, ("train.dtype=bfloat16", "train.lr=1e-5")) for x in (2, 3)}
+CASES |= {
+    f"fp32 weights in bf16 under zero {x}": ("full", x, ("train.dtype=bfloat16", "train.lr=1e-5")) for x in (2, 3)
+}
 
 
 def make_jobs(base, folder):
