@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -112,6 +113,8 @@ def test_a_pilot_that_goes_on_from_a_shorter_one_is_the_ordinary_run(tickets, me
     pilot = Checkpoint.open(results.rows[1].checkpoint)
     assert anew.rows[1].point == results.rows[1].point
     assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(pilot)) == 0
+    shutil.rmtree(pilot.source.location)
+    assert [run.steps for run in trainings(swept(sweep)[1])] == [64]
 
 
 def test_auto_in_a_search_with_seeds_and_a_target_of_its_own(base, tmp_path):

@@ -15,7 +15,7 @@ from arena_ray.store.keys import key_of
 from arena_ray.updates.variants import Interpolate
 from arena_ray.work.cost import CHARACTERS_A_TOKEN
 from arena_ray.work.point_model import PointModel
-from arena_ray.work.train import KeyedCheckpoint
+from arena_ray.work.train import KeyedCheckpoint, Training
 from arena_ray.work.validate import Validation
 
 USUAL_WIDTH = 512
@@ -60,8 +60,8 @@ class PilotPlanner:
         changes = {"lr": run.rate, "steps": run.steps, "eval_steps": ()} | PILOT_SCHEDULE
         return replace(self.candidate, train=self.candidate.train.model_copy(update=changes))
 
-    def work(self, run: Setting) -> tuple[Validation, Validation]:
-        """The validation of the pilot, and that of the base."""
+    def work(self, run: Setting) -> tuple[Training, Validation, Validation]:
+        """The run, its validation, and that of the base."""
         candidate, runs = self.candidate_of(run), self._runs
         training, shorter = runs.training(candidate), self.candidate_of(Setting(run.rate, run.steps // 2))
         trunk = key_of("trunk", runs.key(self.candidate_of(Setting(run.rate, 1)), candidate.subject.seed))
@@ -81,12 +81,12 @@ class PilotPlanner:
             runs.own_text(-1, DRIFT_CONVERSATIONS),
         )
         tokens = len(held_out.rows) * held_out.mean_characters / CHARACTERS_A_TOKEN
-        return Validation(model, text, training.job.validation, tokens), Validation(text.model, text)
+        return training, Validation(model, text, training.job.validation, tokens), Validation(text.model, text)
 
 
-def read_fit(store: Store, of_pilot: Validation, of_base: Validation) -> Fit | None:
+def read_fit(store: Store, training: Training, of_pilot: Validation, of_base: Validation) -> Fit | None:
     tables: list[Any] = [store.read_table(x.name, digest=x.model.digest(store)) for x in (of_pilot, of_base)]
-    if None in tables or not of_pilot.model.made_by[0].is_done(store):
+    if None in tables or not training.is_done(store):
         return None
     task, text, base = tables[0].filter(pc.field("of_task")), tables[0].filter(~pc.field("of_task")), tables[1]
     drift = (text["loss"].to_numpy().sum() - base["loss"].to_numpy().sum()) / base["tokens"].to_numpy().sum()

@@ -67,14 +67,14 @@ class Piloting:
         self.wanted, self.foreseen = self.wanted or pieces, self.foreseen | lacking
         for run, fit in fits.items():
             loss, drift = (fit.loss, fit.drift) if fit and fit.total < DIVERGED.total else (None, None)
-            own: tuple[Work[Any], ...] = *work[run][0].model.made_by, *work[run]
+            own: tuple[Work[Any], ...] = work[run]
             label = self._planner.candidate.label
             self.pilots.append(Pilot(label=label, rate=run.rate, steps=run.steps, loss=loss, drift=drift, work=own))
         return fits
 
-    def _fit(self, run: Setting, *validations: Any) -> Fit | None:
-        for cause in filter(None, (self.outcomes.get(piece.name) for piece in validations)):
+    def _fit(self, run: Setting, *work: Any) -> Fit | None:
+        for cause in filter(None, (self.outcomes.get(piece.name) for piece in work)):
             if DIVERGENCE not in cause:
                 raise ArenaError(f"the pilot run of {self._planner.candidate_of(run).label} failed: {cause}")
             return DIVERGED
-        return read_fit(self.store, *validations)
+        return read_fit(self.store, *work)
