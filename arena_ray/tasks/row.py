@@ -35,6 +35,10 @@ class RejectedError(BlankError):
     cause = "marked as not to be learnt"
 
 
+class TotalError(BlankError):
+    cause = "that give a total"
+
+
 def with_progress(rows: Sequence[T], words: str) -> Iterator[T]:
     return iter(tqdm(rows, words, leave=False, mininterval=1, unit=" rows", disable=len(rows) < MANY_ROWS))
 

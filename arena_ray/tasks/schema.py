@@ -13,7 +13,17 @@ from arena_ray.models.message import Message
 from arena_ray.tasks import names
 from arena_ray.tasks.answers import AnswerColumn
 from arena_ray.tasks.options import Options, lettered
-from arena_ray.tasks.row import BlankError, RejectedError, Row, RowError, as_structure, as_text, fold, is_blank
+from arena_ray.tasks.row import (
+    BlankError,
+    RejectedError,
+    Row,
+    RowError,
+    TotalError,
+    as_structure,
+    as_text,
+    fold,
+    is_blank,
+)
 from arena_ray.tasks.task import TaskSettings
 from arena_ray.tasks.turns import are_records, are_turns, read_history, read_tools, read_turns, reasoning_in
 
@@ -178,6 +188,8 @@ class Schema:
     def _question(self, row: Row, prompt: Any) -> str:
         """With its context and its options, unless the template places those itself."""
         question = self._text(prompt, "prompt")
+        if self.answer.is_numeric and re.fullmatch(r"(?i)(grand |sub)?(totals?|sum):?", question):
+            raise TotalError("it is a spreadsheet's total, and no question")
         for column in self.contexts:
             passages = context if isinstance(context := row.get(column), list) else [context]
             texts = [self._text(passage, column) for passage in passages if not is_blank(passage)]

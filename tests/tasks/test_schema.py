@@ -11,6 +11,7 @@ import arena_ray
 import tiny
 from arena_ray import InputError
 from arena_ray.config.loading import load_config
+from arena_ray.planning.finder import Finder
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.sources import Locations
 from arena_ray.tasks.task import BenchmarkSettings, Caps, DataSettings
@@ -282,3 +283,9 @@ def test_a_users_grader_grades_again_when_a_file_that_it_reads_is_edited(base):
             results.rows[1].target.value == pytest.approx(100 * float(rule))
             and (Grading in map(type, done)) == regraded
         )
+
+
+def test_a_spreadsheets_total_is_no_question_and_wide_digits_are_a_number(tmp_path):
+    (path := tmp_path / "sums.csv").write_text("question,answer\n3 - 7?,\uff0d\uff14\n2 + 3?,5\nTotal,1\n", "utf-8")
+    (found,) = Finder(load_config({"target": [str(path)], "checkpoints": ["x"]})).benchmarks("custom")["target"]
+    assert found.dropped == 1 and sorted(found.grader.score("-4", x.gold) for x in found.questions) == [0, 1]
