@@ -31,17 +31,21 @@ from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
 from arena_ray.work.cost import Rates
 
+ONE_ARENA = "--out exports one model, and this sweep has several bases or domains: export a point by its name"
+
 
 def run(config: Config, store: Store, runner: str | None = None, out: Path | None = None) -> bool:
     """Returns whether all of it succeeded."""
     if out:
         require_exportable(out, None)
         if len({(subject.model, subject.domain) for subject in grid.subjects(config.sweep)}) > 1:
-            raise InputError("--out exports one model, and this sweep recommends one for each model and domain")
+            raise InputError(ONE_ARENA)
     with Terminal() as terminal:
         plan = compute(config, store, terminal, runner)
         results = publish(store, plan, terminal)
         Heartbeat.clear(store, plan.name)
+        if out and len(results) > 1:
+            raise InputError(ONE_ARENA)
         if out:
             Export(out, store, terminal.say, data_dir=config.locations.data_dir).recommended(plan, *results)
     return not plan.errors and all(row.status == "ok" for arena in results for row in arena.rows)

@@ -131,6 +131,7 @@ class Pilot(_Frozen):
     loss: float | None = None
     """On held-out rows. It is None for a run that diverged, or is still to come."""
     drift: float | None = None
+    has_ended: bool = True
     chosen: bool = False
     work: tuple[InstanceOf[Work[Any]], ...] = Field((), exclude=True)
     """Its training is first."""

@@ -67,9 +67,13 @@ class Piloting:
         self.wanted, self.foreseen = self.wanted or pieces, self.foreseen | lacking
         for run, fit in fits.items():
             loss, drift = (fit.loss, fit.drift) if fit and fit.total < DIVERGED.total else (None, None)
-            own: tuple[Work[Any], ...] = work[run]
-            label = self._planner.candidate.label
-            self.pilots.append(Pilot(label=label, rate=run.rate, steps=run.steps, loss=loss, drift=drift, work=own))
+            described = {
+                "label": self._planner.candidate.label,
+                "rate": run.rate,
+                "steps": run.steps,
+                "work": work[run],
+            }
+            self.pilots.append(Pilot.model_validate(described | {"loss": loss, "drift": drift, "has_ended": bool(fit)}))
         return fits
 
     def _fit(self, run: Setting, *work: Any) -> Fit | None:

@@ -202,6 +202,7 @@ def pilots(arena: Arena) -> Table | None:
             "yes" * x.chosen,
         ]
         for x in arena.pilots
+        if x.has_ended
     ]
     header = ["pilot run of", "rate", "steps", "held-out loss", "drift", "chosen"]
     note = "The best rate has the least sum of held-out loss and drift from the base. Both are in nats a token."
