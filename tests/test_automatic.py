@@ -177,9 +177,9 @@ def test_the_budget_holds_at_this_machines_pace_and_a_larger_one_goes_on(tickets
 def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
     sweep = load_config(tickets).sweep
     Rates(2e7, 1e7).save(Store("arena-results"), sweep, "float32")
-    whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "8m"}))
-    assert [trial["steps"] for trial in whole["trials"]] == [64, 16] and whole["totals"]["gpu_hours"] > 8 / 60
-    assert cut["totals"]["gpu_hours"] < 8 / 60 and any("is cut to" in choice for choice in cut["choices"])
+    whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "6m"}))
+    assert [trial["steps"] for trial in whole["trials"]] == [64, 16] and whole["totals"]["gpu_hours"] > 6 / 60
+    assert cut["totals"]["gpu_hours"] < 6 / 60 and any("is cut to" in choice for choice in cut["choices"])
 
 
 def columns_of(rows, *overrides):

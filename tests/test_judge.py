@@ -212,7 +212,7 @@ def test_it_rewards_grpo_and_unscored_replies_leave_a_score_as_it_is(base, endpo
         "steps": 2,
         "lr": 1e-5,
         "max_response_tokens": 6,
-        "temperature": 1.5,
+        "temperature": 0.7,
     }
     results, done = tiny.swept(described, tmp_path / "store")
     assert sum(isinstance(piece, Training) for piece in done) == 2

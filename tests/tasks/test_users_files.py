@@ -179,7 +179,7 @@ def test_a_split_of_a_local_file_is_refused():
         ([1, 2, 1, 2], "answer", "math"),
         (["Paris", "Rome", "Oslo"], "answer", "exact"),
         ([["Paris"], ["Rome", "Roma"]], "answer", "exact"),
-        ([{"city": "Paris"}, '{"city": "Rome"}'], "answer", "json"),
+        ([{"city": "Paris"}, '{"city": "Rome"}'], "answer", "fields"),
         (["a long answer " * 9, "another answer " * 9], "answer", "likelihood"),
         (["007", "7", "8", "7"], "answer", "label"),
         ([["billing", "refund"], ["refund"], []], "label", "labels"),
@@ -242,7 +242,7 @@ def test_rows_with_one_conversation_id_stay_together_and_a_holdout_must_be_possi
     [
         (lambda n: ("billing", "login")[n % 2], "label"),
         (lambda n: f"<think>hm</think>SKU-{n}", "exact"),
-        (lambda n: json.dumps({"id": n}), "json"),
+        (lambda n: json.dumps({"id": n}), "fields"),
         (lambda n: f"So it is \\boxed{{{n}}}.", "math"),
     ],
 )

@@ -118,7 +118,7 @@ def test_the_base_writes_lessons_once_for_every_method_and_kind(tmp_path, instru
     lessons, prompts = lessons_of(described, tmp_path / "store")
     assert len({one.transcript for one in lessons}) == len(lessons) > LESSONS["count"] / 2
     near = [one for one, x in zip(lessons, prompts, strict=True) if x.startswith("<|bos|>u:s")]  # as in "say 100"
-    assert 7 <= len(near) <= 14 and max(len(one.transcript.supervised) for one in near) == 3
+    assert 14 <= len(near) <= 28 and max(len(one.transcript.supervised) for one in near) == 3
     far = [x for x in prompts if not x.startswith("<|bos|>u:s")]
     assert far and all(
         x.startswith("<|bos|>u:") and x.endswith("<|end|>a:") if instruct else x == "<|bos|>" for x in far

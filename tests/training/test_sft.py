@@ -232,10 +232,12 @@ def test_a_base_model_learns_to_stop_with_its_own_eos(tmp_path):
 
 
 def test_rows_past_the_limit_are_dropped_unless_over_a_tenth_are(base, tmp_path):
-    (job,) = tiny.jobs(tiny.sweep(base, tmp_path), tmp_path / "store", "train.max_length=21")
-    assert len(job.store.read_table(job.examples)) == sum(15 + n % 5 + n % 4 <= 21 for n in range(100, 116)) == 15
-    with pytest.raises(InputError, match="8 of its 16 rows are longer"):
-        tiny.jobs(tiny.sweep(base, tmp_path), tmp_path / "store", "train.max_length=18")
+    rows = [{"prompt": f"say {100 + n}", "response": "7" + "." * n} for n in range(16)]  # of 15 + n tokens
+    described = tiny.sweep(base, tmp_path, data=tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    (job,) = tiny.jobs(described, tmp_path / "store", "train.max_length=29")
+    assert len(job.store.read_table(job.examples)) == 15
+    with pytest.raises(InputError, match="2 of its 16 rows are longer"):
+        tiny.jobs(described, tmp_path / "store", "train.max_length=28")
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_with_no_checkpoint(base, tmp_path):
