@@ -22,6 +22,10 @@ class EngineSetup:
     """Overrides of the folder's `config.json`."""
     shares_gpu: bool = False
     """A trainer uses the same GPU while the engine sleeps."""
+    trainer_bytes: int = 0
+    """What that trainer keeps there while the engine is awake."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The user's own arguments for vLLM."""
 
     def context(self) -> int:
         from transformers import AutoConfig

@@ -1,17 +1,44 @@
 """vLLM in the actor's own process, taking new weights in place."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from actors.engine import Engine, EngineSetup, Request, Scored
+from actors.engine_memory import vllm_sizes
 from arena_ray.models.decoder import default_device
+from arena_ray.models.layout import ModelLayout
+from arena_ray.models.source import read_json
 
 CPU_CACHE_BYTES = 2**31
+MOST_ASKED_TOKENS = 128  # vLLM's limit on `logprob_token_ids`
+
+FIXED_OPTIONS = {
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "language_model_only": True,
+    "generation_config": "vllm",  # no sampling defaults from the model's folder
+    "logprobs_mode": "processed_logprobs",
+    "max_logprobs": -1,
+    "distributed_executor_backend": "uni",
+    "tensor_parallel_size": 1,
+}
+OWN_OPTIONS = {*FIXED_OPTIONS, "model", "dtype", "max_model_len", "hf_overrides", "hf_token", "enable_sleep_mode"}
+"""A user may not set these."""
+SIZING_OPTIONS = {
+    *("gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens"),
+    *("enforce_eager", "compilation_config", "enable_prefix_caching", "enable_chunked_prefill"),
+}
+"""They change an engine's memory and speed. Any other may change its replies."""
+
+Candidates = dict[int, Any]
+"""vLLM's log-probabilities of some tokens at one position."""
 
 
 class VllmEngine(Engine):
@@ -26,37 +53,28 @@ class VllmEngine(Engine):
         self.max_length = setup.context()
         self._sleeps = setup.shares_gpu and self.device.type == "cuda"
         self._asleep = False
-        options: dict[str, Any] = {"gpu_memory_utilization": 0.85}
-        if self.device.type == "cpu":
-            options = {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
-            # The CPU's rotary kernel misreads queries that are split into heads, as LFM2's are.
-            options["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
-        elif self._sleeps:
-            options = {
-                "gpu_memory_utilization": 0.5,
-                "enable_sleep_mode": True,
-                "weight_transfer_config": {"backend": "ipc"},
-            }
         self._llm = LLM(
             setup.folder,
             dtype=setup.dtype,
             max_model_len=self.max_length,
             hf_overrides=setup.config,
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            language_model_only=True,
-            generation_config="vllm",  # no sampling defaults from the model's folder
-            logprobs_mode="processed_logprobs",
-            max_logprobs=-1,
-            distributed_executor_backend="uni",
-            disable_log_stats=True,
-            **options,
+            **FIXED_OPTIONS | {"disable_log_stats": True} | self._for_the_device(setup) | setup.options,
         )
         (self._model,) = self._llm.apply_model(lambda model: model)
         self._names = {name for name, _ in self._model.named_parameters()}
         self._request_ids = count()
         if self._sleeps:
             self._llm.init_weight_transfer_engine({"init_info": {}})
+
+    def _for_the_device(self, setup: EngineSetup) -> dict[str, Any]:
+        if self.device.type == "cpu":
+            # The CPU's rotary kernel misreads queries that are split into heads, as LFM2's are.
+            kernels = {"custom_ops": ["all", "-rotary_embedding"]}
+            return {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES, "compilation_config": kernels}
+        layout = ModelLayout.of_config(read_json(Path(setup.folder, "config.json")))
+        card = torch.cuda.get_device_properties(self.device).total_memory
+        sleeping = {"enable_sleep_mode": True, "weight_transfer_config": {"backend": "ipc"}} if self._sleeps else {}
+        return vllm_sizes(layout, self.dtype.itemsize, card, setup.trainer_bytes) | sleeping
 
     def sleep(self) -> None:
         super().sleep()
@@ -147,27 +165,54 @@ class VllmEngine(Engine):
                     yield indices[output.request_id], reply.token_ids, _chosen(reply.logprobs, reply.token_ids)
 
     def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int], top_k: int) -> list[Scored]:
-        from vllm import SamplingParams
-
-        top_k = min(top_k, self._llm.llm_engine.model_config.get_vocab_size())
-        sampling = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=top_k or 1, detokenize=False)
-        outputs = self._llm.generate([{"prompt_token_ids": list(x)} for x in sequences], sampling, use_tqdm=False)
+        if top_k := min(top_k, self._llm.llm_engine.model_config.get_vocab_size()):
+            outputs = self._read([(sequence, {"prompt_logprobs": top_k}) for sequence in sequences])
+            tables = [output.prompt_logprobs[start:] for output, start in zip(outputs, starts, strict=True)]
+        else:
+            tables = self._read_stems(sequences, starts)
         scores = []
-        for output, start in zip(outputs, starts, strict=True):
-            rows, tokens = output.prompt_logprobs[start:], output.prompt_token_ids[start:]
+        for sequence, start, rows in zip(sequences, starts, tables, strict=True):
+            chosen = _chosen(rows, sequence[start:])
             # Not by its rank, which is 2 for both tokens of a tie.
-            greedy = all(
-                row[x].logprob >= max(y.logprob for y in row.values()) for row, x in zip(rows, tokens, strict=True)
-            )
-            scores.append(Scored(_chosen(rows, tokens), greedy, _top(rows, top_k) if top_k else None))
+            greedy = all(own >= max(x.logprob for x in row.values()) for row, own in zip(rows, chosen, strict=True))
+            scores.append(Scored(chosen, greedy, _top(rows, top_k) if top_k else None))
         return scores
 
+    def _read_stems(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[list[Candidates]]:
+        """Sequences that differ only in their last token, as lettered options do, are read as one.
 
-def _chosen(candidates: Sequence[Any], tokens: Sequence[int]) -> list[float]:
+        If that token is all that is scored, the prefix cache serves too. `prompt_logprobs` would turn it off.
+        """
+        endings, requests, places = defaultdict(set), list[Any](), dict[Any, int]()
+        for sequence, start in zip(sequences, starts, strict=True):
+            endings[tuple(sequence[:-1]), start].add(sequence[-1])
+        for (stem, start), tokens in endings.items():
+            for first in range(0, len(tokens), MOST_ASKED_TOKENS):
+                asked = sorted(tokens)[first : first + MOST_ASKED_TOKENS]
+                places |= {((*stem, token), start): len(requests) for token in asked}
+                requests.append(
+                    (stem, {"logprob_token_ids": asked, "prompt_logprobs": 1 if start < len(stem) else None})
+                )
+        outputs, tables = self._read(requests), []
+        for sequence, start in zip(sequences, starts, strict=True):
+            output = outputs[places[tuple(sequence), start]]
+            rows = [*(output.prompt_logprobs or ())[start:], *output.outputs[0].logprobs]
+            tables.append(rows[: len(sequence) - start])
+        return tables
+
+    def _read(self, requests: Sequence[tuple[Sequence[int], dict[str, Any]]]) -> list[Any]:
+        from vllm import SamplingParams
+
+        prompts = [{"prompt_token_ids": list(tokens)} for tokens, _ in requests]
+        sampling = [SamplingParams(temperature=0, max_tokens=1, detokenize=False, **asked) for _, asked in requests]
+        return self._llm.generate(prompts, sampling, use_tqdm=False)
+
+
+def _chosen(candidates: Sequence[Candidates], tokens: Sequence[int]) -> list[float]:
     return [row[token].logprob for row, token in zip(candidates, tokens, strict=True)]
 
 
-def _top(candidates: Sequence[Any], k: int) -> tuple[Tensor, Tensor]:
+def _top(candidates: Sequence[Candidates], k: int) -> tuple[Tensor, Tensor]:
     """Each row also holds the token that was given, however unlikely."""
     tokens = [sorted(row, key=lambda token, row=row: -row[token].logprob)[:k] for row in candidates]  # type: ignore[misc]
     logprobs = [[row[token].logprob for token in kept] for row, kept in zip(candidates, tokens, strict=True)]

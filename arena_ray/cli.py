@@ -29,7 +29,9 @@ Checkpoint = Annotated[
 ]
 Profile = Annotated[
     str | None,
-    Option(help="Defaults for the hardware: cpu, gpu, paper or a YAML file. [default: ARENA_PROFILE, else cpu]"),
+    Option(
+        help="Defaults for the hardware: cpu, gpu, paper or a YAML file. [default: ARENA_PROFILE, else cpu, on any GPU]"
+    ),
 ]
 Sets = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting, as in eval.limit=48. Repeatable.")

@@ -11,7 +11,7 @@ import cpuinfo
 import torch
 
 NAMES = ("sft", "grpo", "sync", "spectra", "curve", "growth", "orchestration", "rewind", "rounding", "race", "suite")
-NAMES += ("automatic", "judge", "anchor_step", "anchors", "repair", "scheduler", "harness", "answer")
+NAMES += ("automatic", "judge", "precision", "anchor_step", "anchors", "repair", "scheduler", "harness", "answer")
 RESULTS = Path(__file__).with_name("results.json")
 
 

@@ -179,7 +179,9 @@ def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
     Rates(2e7, 1e7).save(Store("arena-results"), sweep, "float32")
     whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "6m"}))
     assert [trial["steps"] for trial in whole["trials"]] == [64, 16] and whole["totals"]["gpu_hours"] > 6 / 60
-    assert cut["totals"]["gpu_hours"] < 6 / 60 and any("is cut to" in choice for choice in cut["choices"])
+    assert cut["totals"]["gpu_hours"] < 6 / 60 and cut["trials"][0]["steps"] < 64
+    more = {"eval.limit": None, "budget": "6m", "general": ["facts", "puzzles", "instructions"]}
+    assert any("is cut to 16 questions" in choice for choice in plan(tickets, overrides=more)["choices"])
 
 
 def columns_of(rows, *overrides):

@@ -258,7 +258,7 @@ from arena_ray.work.train import Training
 
 _, plan = tiny.prepared(json.loads(sys.argv[1]), sys.argv[2])
 trainings = tiny.pieces(plan, Training)
-sampler = RolloutEngine(trainings[0].rollout_engine)
+sampler = RolloutEngine(trainings[0].rollout_engine())
 spec, engine = trainings[0].engine, sampler.engine
 for training in trainings:
     sampler._tensors = {}

@@ -97,7 +97,7 @@ SECTIONS = {
     ),
     "resources": (
         Resources,
-        {"gpu": (True, NOTHING)}
+        {"gpu": (True, NOTHING), "gpu_memory": (24, NOTHING)}
         | dict.fromkeys(("cpus", "workers", "zero", "trials", "engines", "graders"), (3, NOTHING)),
     ),
     "data": (
@@ -170,6 +170,7 @@ HOLD_OTHERS = {
     "lessons",
     "demo",
     "judge",
+    "engine_options",
 }
 ADD_TRIALS = {"checkpoints", "search", "trials", "repair"}
 CHANGES = {f"{name}.{key}".lstrip("."): change for name, (_, own) in SECTIONS.items() for key, change in own.items()}
@@ -229,6 +230,15 @@ def test_a_setting_renames_what_it_decides_whatever_else_is_set(described, path)
     for _ in range(2):
         others = {key: CHANGES[key][0] for key in random.Random(path + str(_)).sample(idle, 4)}
         assert changed(before, names(described, context | others | {path: value})) == decided, others
+
+
+def test_an_engine_option_decides_results_unless_it_only_sizes_the_engine(described):
+    for algorithm, decided in (("sft", POINT), ("grpo", EVERYTHING)):
+        before, sized, quantised = (
+            names(described, {"algorithm": algorithm, "engine": "vllm", "engine_options": options})
+            for options in ({}, {"max_num_seqs": 8}, {"kv_cache_dtype": "fp8"})
+        )
+        assert (changed(before, sized), changed(before, quantised)) == (NOTHING, decided)
 
 
 @pytest.mark.parametrize("setting", ["engine=vllm", "engine_dtype=float16", "data.grader=bbh"])

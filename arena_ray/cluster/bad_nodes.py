@@ -46,18 +46,18 @@ class BadNodes:
 
     def __init__(self, slot: Slot, count: int = 1) -> None:
         self._slot, self._count = slot, count
-        self._nodes: set[str] = set()
+        self.nodes: set[str] = set()
 
     def add(self, node: str) -> bool:
         """Returns whether there are nodes left that could do the work."""
-        self._nodes.add(node)
+        self.nodes.add(node)
         return self.slots_elsewhere() >= self._count
 
     def slots_elsewhere(self) -> int:
-        return int(self._slot.count_in([(amounts, 1) for x, amounts in live_nodes().items() if x not in self._nodes]))
+        return int(self._slot.count_in([(amounts, 1) for x, amounts in live_nodes().items() if x not in self.nodes]))
 
     def selector(self) -> dict[str, str]:
         """Ray's label selector for the other nodes. It is empty if they are too few for the work."""
-        if self._nodes and self.slots_elsewhere() >= self._count:
-            return {NODE_LABEL: f"!in({','.join(sorted(self._nodes))})"}
+        if self.nodes and self.slots_elsewhere() >= self._count:
+            return {NODE_LABEL: f"!in({','.join(sorted(self.nodes))})"}
         return {}

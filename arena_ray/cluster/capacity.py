@@ -1,12 +1,14 @@
 """What each worker asks of the cluster, and whether the cluster can ever give it."""
 
 import math
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from arena_ray.cluster.ray_internals import Amounts, first_autoscaler_runs, possible_nodes
+from arena_ray.cluster.ray_internals import Amounts, first_autoscaler_runs, free_by_node, possible_nodes
 from arena_ray.config.schema import Resources
 from arena_ray.errors import InputError
 
@@ -66,6 +68,14 @@ def fits_one_node(slot: Slot, count: int) -> bool:
     """Whether a node that is up, or one that the autoscaler may start, has room for so many."""
     nodes = [*live_nodes().values(), *(amounts for amounts, most in possible_nodes() if most)]
     return any(slot.count_in([(amounts, 1)]) >= count for amounts in nodes)
+
+
+def fullest_node(slot: Slot, homes: Counter[str], avoided: Collection[str]) -> str | None:
+    """Where one more engine spoils the fewest whole nodes, which training jobs need. `homes` counts the engines."""
+    sizes = {node: slot.count_in([(amounts, 1)]) for node, amounts in live_nodes().items() if node not in avoided}
+    free = Counter({node: int(slot.count_in([(amounts, 1)])) for node, amounts in free_by_node().items()})
+    with_room = [node for node, size in sizes.items() if homes[node] < size and (homes[node] or free[node])]
+    return max(with_room, key=lambda node: (homes[node], -free[node]), default=None)
 
 
 def find_slot(resources: Resources, workers: int) -> tuple[Slot, str | None]:

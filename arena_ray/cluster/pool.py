@@ -1,6 +1,7 @@
-"""The pool of engine actors. An engine starts when work waits, and gives its resources back when none does."""
+"""The pool of engine actors. An engine starts when work waits, beside the others, and ends when none does."""
 
 import asyncio
+import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,10 @@ from ray.util.queue import Queue
 from actors.grading import GradingPool
 from arena_ray.cluster.backlog import Backlog, Order, Part
 from arena_ray.cluster.bad_nodes import BadNodes
-from arena_ray.cluster.capacity import Slot, live_nodes
+from arena_ray.cluster.capacity import Slot, fullest_node, live_nodes
 from arena_ray.cluster.engine_actor import EngineActor
 from arena_ray.cluster.failures import root_cause
-from arena_ray.cluster.ray_internals import declare_in_use, node_of
+from arena_ray.cluster.ray_internals import declare_in_use, node_of, preferring
 from arena_ray.cluster.waiting import announcing
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
@@ -43,7 +44,8 @@ class EnginePool:
         self._placed: set[Any] = set()
         self._bad_nodes, self._failed_starts = BadNodes(slot), Counter[Hashable]()
         self._say = lambda text: events.put(Note(f"scoring {text}"))
-        self._keeps_engines = False
+        self._homes: dict[Any, str | None] = {}
+        self._may_linger = False
 
     async def keep_announcing(self) -> None:
         """Say when work waits and no engine has a slot, for as long as the pool lives."""
@@ -59,14 +61,10 @@ class EnginePool:
             )
             await asyncio.sleep(DECLARE_SECONDS)
 
-    async def limit(self, engines: int) -> None:
-        """Start no engine while there are so many."""
-        self._most = engines
+    async def limit(self, engines: int, may_linger: bool) -> None:
+        """Start no engine while there are so many. They may linger if no other work needs their slots."""
+        self._most, self._may_linger = engines, may_linger
         self._scale()
-
-    async def keep_engines(self, keeps: bool) -> None:
-        """While nothing else needs the slots, an idle engine waits for the next round of a race."""
-        self._keeps_engines = keeps
 
     async def run(self, work: Sequence[Work[Any]]) -> None:
         """Each piece has what it needs. Its end is told as an event."""
@@ -103,11 +101,15 @@ class EnginePool:
 
     async def _run_engine(self, kind: Hashable) -> None:
         options = self._slot.options() | {"label_selector": self._bad_nodes.selector()}
+        if home := fullest_node(self._slot, Counter(filter(None, self._homes.values())), self._bad_nodes.nodes):
+            options["scheduling_strategy"] = preferring(home)
         actor, failure = ray.remote(EngineActor).options(**options).remote(self._store), None
+        self._homes[actor] = home
         try:
             failure = await self._start_and_serve(actor, kind)
         finally:
             self._placed.discard(actor)
+            del self._homes[actor]
             ray.kill(actor)
             del self._engines[cast(asyncio.Task[None], asyncio.current_task())]
         if kind not in self._engines.values() and self._failed_starts[kind] >= ATTEMPTS:
@@ -124,6 +126,7 @@ class EnginePool:
                 return None
             await placed
             self._placed.add(actor)
+            self._homes[actor], began = node_of(actor), time.monotonic()
             if not backlog or not await _ends_while_needed(started := actor.start.remote(backlog.any_work), backlog):
                 return None
             await started
@@ -134,13 +137,13 @@ class EnginePool:
                 self._failed_starts[kind] += 1
             return root_cause(error)
         self._failed_starts[kind] = 0
-        await self._serve(actor, backlog)
+        await self._serve(actor, backlog, time.monotonic() - began)
         return None
 
-    async def _serve(self, actor: Any, backlog: Backlog) -> None:
+    async def _serve(self, actor: Any, backlog: Backlog, start_seconds: float) -> None:
         """Until no work is left or the engine fails. A lost engine's batch is served again."""
         held = None
-        while await self._has_work(backlog):
+        while await self._has_work(backlog, start_seconds):
             batch = backlog.take(held, len(self._placed))
             if not (batch := [part for part in batch if not part.order.done.done()]):  # another part of it failed
                 continue
@@ -160,12 +163,15 @@ class EnginePool:
                 if order.is_answered and not order.done.done():
                     order.done.set_result(None)
 
-    async def _has_work(self, backlog: Backlog) -> bool:
-        if not backlog:
-            await asyncio.sleep(LINGER_SECONDS)
-        while self._keeps_engines and not any(self._backlogs.values()):
+    async def _has_work(self, backlog: Backlog, start_seconds: float) -> bool:
+        """An idle engine waits for work as long as two starts would take, unless its slot is wanted."""
+        idle_since = time.monotonic()
+        while not backlog:
+            is_wanted = not self._may_linger or len(self._engines) > self._most or any(self._backlogs.values())
+            if time.monotonic() - idle_since > LINGER_SECONDS + (0 if is_wanted else 2 * start_seconds):
+                return False
             await asyncio.sleep(0.05)
-        return bool(backlog)
+        return True
 
 
 def _fail(parts: Sequence[Part], cause: str) -> None:

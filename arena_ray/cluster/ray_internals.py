@@ -9,6 +9,7 @@ import ray
 from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData
 from ray.experimental import internal_kv
 from ray.job_config import JobConfig
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 Amounts = dict[str, float]
 """By resource, such as `CPU`."""
@@ -131,6 +132,15 @@ def allow_other_machines(allowed: bool) -> bool:
 def node_of(actor: ray.actor.ActorHandle) -> str:
     """Also of an actor that died as it was made, and so cannot be asked."""
     return ray._private.state.actors(actor._actor_id.hex())["Address"]["NodeID"]
+
+
+def free_by_node() -> dict[str, Amounts]:
+    return ray._private.state.available_resources_per_node()
+
+
+def preferring(node: str) -> NodeAffinitySchedulingStrategy:
+    """That node if it has room now, and else any."""
+    return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
 
 def job_importing_from(folders: list[str]) -> JobConfig:

@@ -65,8 +65,7 @@ class RayRunner:
             if piece.runs_on in ("engine", "graders"):
                 self._scoring[next(trainings_behind(piece), None)].add(name)
         self._trials = Trials(Context(self._store, self._slot, self._resources, self._events, self._fit), self._tell)
-        has_only_scoring = all(piece.runs_on in ("engine", "graders") for piece in graph.pending.values())
-        ray.get(self._pool.keep_engines.remote(has_only_scoring))
+        self._has_analysis = any(piece.runs_on == "task" for piece in graph.pending.values())
         self._leave_room()
         self._tell(None)
         if trainings:
@@ -146,9 +145,10 @@ class RayRunner:
         """An engine that took one slot of a job's would idle the others, so engines get whole jobs' worth."""
         resources, workers = self._resources, fewest(self._resources.workers)
         spare = most_slots(self._slot) - workers * min(len(self._untrained), resources.trials)
-        self._pool.limit.remote(
-            int(min(resources.engines, max(workers, spare) if self._untrained else resources.engines))
-        )
+        if self._untrained:
+            self._pool.limit.remote(int(min(resources.engines, max(workers, spare))), spare >= workers)
+        else:
+            self._pool.limit.remote(resources.engines, spare > resources.engines or not self._has_analysis)
 
     def _on_pool_return(self, pieces: Sequence[Work[Any]], call: Future[None]) -> None:
         """The pool tells of each piece itself, unless it is lost."""

@@ -29,8 +29,8 @@ def _on_worker(training: Training, zero: int, on_step: OnStep) -> None:
     with ExitStack() as stack:
         with starting(store):
             training.job.base.folder()
-            if training.rollout_engine:
-                sampler = stack.enter_context(closing(RolloutActor(training.rollout_engine)))
+            if spec := training.rollout_engine(zero, torch.distributed.get_world_size()):
+                sampler = stack.enter_context(closing(RolloutActor(spec)))
             if sampler and torch.cuda.is_available():
                 sampler.sleep()  # vLLM sizes its cache by the GPU's free memory, which the trainer must not be changing
         training.run(store, TrainingTools(on_step, zero, sampler))

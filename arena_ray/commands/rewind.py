@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +68,6 @@ def describe(
     if repair is not None:
         sweep["repair"] = repair
         del sweep["eval"]["probe_prompts"]  # of points that tie, the one that drifts least wins
-    if gpu and find_spec("vllm") is None:
-        sweep["engine"] = "transformers"
     config = load_config(sweep, profile or ("gpu" if gpu else "cpu"), overrides, data_dir)
     flags = [("--base", base), *(("--target", x) for x in target), *(("--general", x) for x in general)]
     flags += [

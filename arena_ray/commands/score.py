@@ -72,7 +72,7 @@ def run(
         assert store
         given = validate(JudgeSettings, of_judge, "judge") if of_judge else None
         source = Source.find(given.model) if given and not given.url else None
-        grader = find_judge(given, store, ("transformers", "float32"), source)
+        grader = find_judge(given, store, None, source)
         store.create()
     with GradingPool(min(MAX_PROCESSES, os.cpu_count() or 1, 1 + len(rows) // ROWS_A_PROCESS), TIME_LIMIT) as pool:
         verdicts, errors = zip(*grade_all(pool, grader, *zip(*replies, strict=True)), strict=True)

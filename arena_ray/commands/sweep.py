@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from shutil import which
 
+import torch
+
 from arena_ray.checkpoints.export import require_exportable
 from arena_ray.commands.export import Export
 from arena_ray.commands.report import publish
@@ -89,8 +91,10 @@ def compute(config: Config, store: Store, terminal: Terminal, runner_name: str |
 def _opening(config: Config, store: Store, runner: str) -> str:
     where = "on Ray" if runner == "ray" else "in this process"
     text = f"profile {config.profile}: sweep {config.sweep.name}, {where}, stored in {store.uri}"
-    is_idle = which("nvidia-smi") and not config.sweep.resources.gpu
-    return f"{text}; this machine has a GPU, which --profile gpu or paper would use" if is_idle else text
+    is_unseen = which("nvidia-smi") and not torch.cuda.is_available()
+    return (
+        f"{text}; torch cannot use this machine's GPU: `arena-ray doctor --profile gpu` says why" if is_unseen else text
+    )
 
 
 def _saved(policy: Automatic, store: Store) -> Plan:

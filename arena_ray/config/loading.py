@@ -13,6 +13,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from arena_ray import plugins
 from arena_ray.config.parsing import MAX_CHARACTERS, parse
 from arena_ray.config.schema import Sweep
@@ -54,13 +56,16 @@ def load_config(
     """`sweep` is a shipped name, a data file, a YAML file, or what such a file would hold."""
     if data_dir and not data_dir.is_dir():
         raise InputError(f"--data-dir {data_dir} is not a folder")
-    profile = profile or os.environ.get("ARENA_PROFILE") or "cpu"
+    named = profile or os.environ.get("ARENA_PROFILE")
+    profile, has_gpu = named or "cpu", torch.cuda.is_available()
     profile_path = _locate(profile, SHIPPED / "profiles", "profile", Path.cwd())
     path, document = _document_of(sweep)
     document.setdefault("name", re.sub(r"[^\w.-]+", "_", path.stem).lstrip(".-")[:100] or "sweep")
     profiles = list(_lineage(profile_path, _read(profile_path), SHIPPED / "profiles"))
     sweeps = list(_lineage(path, document, SHIPPED))
     of_profile = reduce(merge, (layer for _, layer in profiles), Layer())
+    if has_gpu and not named:
+        of_profile = merge(of_profile, {"resources": {"gpu": True}})
     layers = list(_layers(sweeps, [file.stem for file, _ in profiles]))
     merged = _laid(of_profile, layers, overrides)
     demo = _mapping(merged.get("demo"), "demo")
@@ -85,7 +90,7 @@ def load_config(
     checked = validate(Sweep, spelt_out(merged), also=("train", "extends", "profiles"))
     for override in overrides:
         _require_effect(override.partition("=")[0].strip(), checked)
-    flags = [("--profile", profile)] if profile != "cpu" else []
+    flags = [("--profile", profile)] if profile != "cpu" or (has_gpu and named) else []
     flags += [("--set", override) for override in overrides] + ([("--data-dir", str(data_dir))] if data_dir else [])
     command = ("sweep", sweep, *chain(*flags)) if isinstance(sweep, str) else ()
     return Config(checked, profile_path.stem, Locations(folders, data_dir, checked.revisions), command, is_automatic)

@@ -1,11 +1,14 @@
 """The sweep file, once its layers are merged."""
 
 import re
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -13,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from actors.vllm_engine import OWN_OPTIONS
 from arena_ray.settings import Settings
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings
 
@@ -23,6 +27,16 @@ def _a_duration(given: Any) -> Any:
     if not re.fullmatch(r"\d+(\.\d+)? ?(s|m|min|h)", str(given)):
         raise ValueError("give a time with its unit, such as 90s, 30m or 2h")
     return given
+
+
+def _an_engine(given: Any) -> Any:
+    return ("vllm" if find_spec("vllm") else "transformers") if given == "auto" else given
+
+
+def _not_our_own(options: dict[str, Any]) -> dict[str, Any]:
+    if own := sorted(OWN_OPTIONS.intersection(options)):
+        raise ValueError(f"{own[0]} follows from the sweep's other settings, and cannot be set here")
+    return options
 
 
 class Subject(Settings):
@@ -150,7 +164,10 @@ class Analysis(Settings):
 
 class Resources(Settings):
     gpu: bool = False
-    """Whether each training worker, engine and analysis task takes a GPU."""
+    """Whether each training worker, engine and analysis task takes a GPU. With no profile named, they do if this
+    machine has one."""
+    gpu_memory: PositiveFloat | None = None
+    """The GiB of each GPU, against which trials are checked. By default that of this machine's."""
     cpus: PositiveFloat | None = None
     """The CPUs that each of them takes. By default half a node's, and at most 8."""
     workers: PositiveInt | tuple[PositiveInt, PositiveInt] = 1
@@ -230,8 +247,10 @@ class Sweep(Settings):
     """`release` takes the prompts, the grading and the loss weighting of the paper's own code."""
     revisions: dict[str, str] = Field(default_factory=dict)
     """For each Hub id, the commit or tag at which that model or dataset is read."""
-    engine: Literal["transformers", "vllm"] = "transformers"
-    """The library that generates and scores replies."""
+    engine: Annotated[Literal["transformers", "vllm"], BeforeValidator(_an_engine)] = "transformers"
+    """The library that generates and scores replies. `auto` is vLLM where that is installed."""
+    engine_options: Annotated[dict[str, JsonValue], AfterValidator(_not_our_own)] = Field(default_factory=dict)
+    """Arguments of `vllm.LLM`, such as `max_num_seqs`. One that may change a reply has the points scored again."""
     engine_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The dtype in which points are scored."""
     eval: Evaluation = Evaluation()

@@ -58,7 +58,7 @@ class Checkup:
             yield examine("merge", partial(numerics.check_merge, Path(folder), dtype), REINSTALL)
             yield examine("spectrum", partial(numerics.check_spectrum, Path(folder)), REINSTALL)
             try:
-                sampler = start_engine(EngineSpec(self.sweep.engine, dtype, Source(folder), False, sampling.CONTEXT))
+                sampler = start_engine(EngineSpec.of(self.sweep, Source(folder), False, sampling.CONTEXT))
                 sampler.sleep()
             except Exception as error:
                 yield failed(ENGINE, error, OTHER_ENGINE)

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from arena_ray.errors import InputError, cause, unknown
 
+USUAL_STATE = 128
+
 
 def layer_of(name: str) -> int | None:
     """The number of the layer that holds a module or tensor, counted from 0."""
@@ -91,6 +93,12 @@ class ModelLayout:
     def embeds_tokens_per_layer(self) -> bool:
         """As the small Gemma models do, in a second table with a row for each token."""
         return bool(self.skeleton and getattr(self.skeleton.config.get_text_config(), "hidden_size_per_layer_input", 0))
+
+    @property
+    def recurrent_state(self) -> int:
+        """How many numbers its state-space and linear-attention layers keep for each sequence."""
+        mixers = [x for x in self.skeleton.modules() if hasattr(x, "A_log")] if self.skeleton else []
+        return sum(map(_state_size, mixers))
 
     def is_language(self, name: str) -> bool:
         """Whether a module or tensor is the language model's, and not of a part for vision or audio."""
@@ -176,6 +184,12 @@ def _experts(modules: dict[str, Any]) -> list[Experts]:
                 count, *shape = parameter.shape
                 found.append(Experts(name, count, *(shape if transposed else shape[::-1]), transposed))  # type: ignore[call-arg]
     return found
+
+
+def _state_size(mixer: Any) -> int:
+    """A vector for each input of its output projection."""
+    last = next(module for name, module in mixer.named_children() if name in ("out_proj", "o_proj"))
+    return last.in_features * getattr(mixer, "ssm_state_size", getattr(mixer, "head_k_dim", USUAL_STATE))
 
 
 def _why_unpackable(decoder: Any, modules: dict[str, Any]) -> str | None:

@@ -9,6 +9,7 @@ from arena_ray.errors import InputError
 from arena_ray.methods import METHODS, Method
 from arena_ray.models.layout import ModelLayout
 from arena_ray.planning.finder import Finder
+from arena_ray.planning.fitting import require_fit
 from arena_ray.updates.variants import Variant
 from arena_ray.work.train import count_trainable
 
@@ -39,6 +40,8 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
     if grid.repairs(sweep) and sweep.searches:
         raise InputError("`repair` cannot be used in a search: repair its winner with `arena-ray repair`")
     _check_sft_settings({} if finder.config.is_automatic else sweep.sft, candidates)
+    if sweep.engine_options and sweep.engine != "vllm":
+        raise InputError("engine_options would change nothing, as only vLLM takes them: set engine: vllm")
     if isinstance(workers := sweep.resources.workers, tuple) and workers[0] > workers[1]:
         raise InputError(f"resources.workers: the range {list(workers)} must go from fewest to most")
     for domain in {subject.domain for subject in subjects}:
@@ -46,6 +49,7 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
     for model, method, own in dict.fromkeys((x.subject.model, x.method, x.variants) for x in candidates):
         check_variants(own or variants, method, finder.layout(model))
         count_trainable(method, finder.layout(model))  # it refuses a setting that does not suit the model
+    require_fit(finder, candidates)
     return candidates
 
 

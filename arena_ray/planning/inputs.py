@@ -97,8 +97,7 @@ class Inputs:
 
     def engine(self, model: str) -> EngineSpec:
         sweep, base = self.config.sweep, self.bases[model]
-        setup = sweep.engine, sweep.engine_dtype, base.source, base.tied, sweep.eval.max_length
-        return EngineSpec(*setup, parameters=base.layout.parameters)
+        return EngineSpec.of(sweep, base.source, base.tied, sweep.eval.max_length, base.layout.parameters)
 
     def base_model(self, model: str) -> PointModel:
         return PointModel.of(self.bases[model].digest, self.engine(model), self.bases[model].chat)
@@ -179,9 +178,9 @@ def _with_judge(inputs: Inputs, finder: Finder, store: Store, downloads: bool) -
 
     @cache
     def judge() -> Grader:
-        settings, engine = finder.sweep.judge, (finder.sweep.engine, finder.sweep.engine_dtype)
+        settings = finder.sweep.judge
         source = finder.source(settings.model) if settings and not settings.url else None
-        return find_judge(settings, store, engine, source, downloads)
+        return find_judge(settings, store, finder.sweep, source, downloads)
 
     def judged(task: Any) -> Any:
         return replace(task, grader=judge()) if task.grader and task.grader.name == JUDGE else task

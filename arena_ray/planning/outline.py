@@ -6,15 +6,10 @@ from typing import Any
 
 from arena_ray.config import grid
 from arena_ray.config.grid import Candidate
-from arena_ray.methods import Method
 from arena_ray.planning.checks import suited
 from arena_ray.planning.finder import Finder
-from arena_ray.training import memory
-from arena_ray.training.settings import Train
+from arena_ray.planning.fitting import H100_BYTES, Load, card_bytes
 from arena_ray.work.train import count_trainable
-
-GPU_BYTES = 79 * 2**30
-LONG_ROW_TOKENS = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,33 +56,23 @@ def outlined(finder: Finder, candidates: Sequence[Candidate]) -> Iterator[TrialC
             label=candidate.label,
             trainable_params=count_trainable(method, finder.layout(model)),
             points=candidate.points(len(suited(candidate.variants or variants, method))),
-            memory_per_gpu_bytes=memory_needed(finder, model, method, train),
+            memory_per_gpu_bytes=Load(finder.layout(model), method, train, finder.sweep).on_long_rows,
             lr=None if train.lr == "auto" else train.lr,
             steps=None if train.steps == "auto" else train.steps,
             batch_size=train.batch_size,
         )
 
 
-def memory_needed(finder: Finder, model: str, method: Method, train: Train) -> int:
-    """The least that a step needs on each worker, with every layer recomputed."""
-    resources, layout, objective = finder.sweep.resources, finder.layout(model), train.objective
-    workers = resources.workers if isinstance(resources.workers, int) else resources.workers[1]
-    tokens = max(train.micro_batch_tokens, min(objective.row_tokens, LONG_ROW_TOKENS) + objective.sample_tokens)
-    count, zero = count_trainable(method, layout), method.zero_stage(resources.zero)
-    needs = memory.footprint(layout, method, train, count, tokens, zero, workers)
-    if not resources.gpu:
-        return needs.least - memory.LOGITS_BYTES
-    while_sampling = needs.state + GPU_BYTES // 2 if objective.is_rewarded else 0  # the engine takes half of the GPU
-    return max(needs.least + memory.SLACK_BYTES, while_sampling)
-
-
 def remarks(finder: Finder, candidates: Sequence[Candidate], trials: Sequence[TrialCost]) -> Iterator[str]:
     sweep, variants = finder.sweep, grid.variants(finder.sweep)
+    card = card_bytes(sweep.resources) or H100_BYTES
     for candidate, trial in zip(candidates, trials, strict=True):
         for name in {x.name for x in variants} - {x.name for x in suited(variants, candidate.method)}:
             yield f"{name} does not apply to {candidate.method_name}, and is left out"
-        if sweep.resources.gpu and (needed := trial.memory_per_gpu_bytes or 0) > GPU_BYTES:
-            yield f"{trial.label} will not fit: it needs {needed >> 30} GiB on each GPU; use more workers and zero: 3"
+        if sweep.resources.gpu and (needed := trial.memory_per_gpu_bytes or 0) > card:
+            load = Load(finder.layout(trial.model), candidate.method, candidate.train, sweep)
+            advice = load.remedy(card) if load.least() > card else "that is for its longest rows, if it has such"
+            yield f"{trial.label} may not fit: it needs {needed >> 30} GiB on each GPU; {advice}"
         if reason := finder.layout(trial.model).unpackable:
             yield f"{trial.model} runs padded, which is slower than packed and than is assumed here: {reason}"
         if candidate.train.is_quantised:

@@ -10,8 +10,9 @@ from arena_ray.config.grid import Candidate
 from arena_ray.models.chat import Renderer
 from arena_ray.planning.checks import checked_candidates
 from arena_ray.planning.finder import Finder
+from arena_ray.planning.fitting import H100_BYTES, Load, card_bytes
 from arena_ray.planning.inputs import Inputs, read_inputs
-from arena_ray.planning.outline import GPU_BYTES, Totals, TrialCost, memory_needed, outlined, remarks
+from arena_ray.planning.outline import Totals, TrialCost, outlined, remarks
 from arena_ray.planning.plan import Arena, Point, Trial
 from arena_ray.planning.preflight import Preflight
 from arena_ray.planning.reading import Reading, choices_from_data, readings
@@ -146,7 +147,9 @@ class _Prices:
             lr=cast(float, settings.lr),
             steps=cast(int | None, steps),
             batch_size=settings.batch_size,
-            memory_per_gpu_bytes=memory_needed(self._finder, arena.model, job.method, settings),
+            memory_per_gpu_bytes=Load(
+                self._finder.layout(arena.model), job.method, settings, self._finder.sweep
+            ).on_long_rows,
         )
 
 
@@ -154,6 +157,7 @@ def _assumptions(finder: Finder, rates: Rates) -> Iterator[str]:
     yield str(rates)
     yield f"a token is {CHARACTERS_A_TOKEN} characters, and a reply takes {REPLY_SHARE:.0%} of its limit"
     if finder.sweep.resources.gpu:
-        yield f"a GPU has {GPU_BYTES >> 30} GiB, and memory is the least for a step on rows of up to 8,192 tokens"
+        card = card_bytes(finder.sweep.resources) or H100_BYTES
+        yield f"a GPU has {card >> 30} GiB, and memory is the least for a step on rows of up to 8,192 tokens"
     if finder.sweep.eval.race:
         yield f"{SURVIVAL:.0%} of the race's points go on from each round, and {FINALISTS} answer every question"

@@ -75,12 +75,14 @@ def _held_out(job: Job) -> list[Transcript]:
     return [] if table is None else [one for row in range(len(table)) for one in transcripts_of(table, row)]
 
 
-def _load_base(job: Job, dtype: str) -> Any:
-    return load_decoder(str(job.base.folder()), getattr(torch, dtype), default_device(), job.settings.is_quantised)
+def _load_base(job: Job, dtype: str, device: torch.device) -> Any:
+    return load_decoder(str(job.base.folder()), getattr(torch, dtype), device, job.settings.is_quantised)
 
 
 def new_learner(job: Job, updates: int, zero: int = 0) -> Learner:
-    model = _load_base(job, job.method.weights_dtype(job.settings.dtype))
+    """Under ZeRO-3 no GPU ever holds the whole model."""
+    device = torch.device("cpu") if job.method.zero_stage(zero) == 3 else default_device()
+    model = _load_base(job, job.method.weights_dtype(job.settings.dtype), device)
     if not job.settings.objective.has_dropout:
         remove_dropout(model)
     start = (
@@ -125,7 +127,7 @@ def _reference(job: Job, learner: Learner, settings: Grpo) -> Callable[[Sequence
     if not settings.kl:
         return None
     if learner.zero:
-        model = _load_base(job, settings.dtype).requires_grad_(False)
+        model = _load_base(job, settings.dtype, default_device()).requires_grad_(False)
         for name, tensor in learner.optimizer.weights():
             model.get_parameter(name).copy_(tensor)
         use_chunked_head(model)

@@ -21,11 +21,12 @@ class Footprint:
     layer_input: int
     """All that a recomputed layer keeps."""
     layers: int
+    logits: int
 
     def peak(self, recomputed: int) -> int:
         """With so many layers recomputed, one of which is alive again at a time."""
         alive = min(self.layers, self.layers - recomputed + 1)
-        return self.state + alive * self.layer + recomputed * self.layer_input + LOGITS_BYTES
+        return self.state + alive * self.layer + recomputed * self.layer_input + self.logits
 
     @property
     def least(self) -> int:
@@ -62,4 +63,5 @@ def footprint(
     state += method.extra_gradient_bytes(layout)
     if isinstance(settings, Grpo) and settings.kl:  # the reference policy
         state += weights if zero else 4 * trainable
-    return Footprint(state, frozen + adapted, tokens * hidden * 4, layers)
+    logits = min(LOGITS_BYTES, 16 * tokens * layout.head_size // hidden)
+    return Footprint(state, frozen + adapted, tokens * hidden * 4, layers, logits)

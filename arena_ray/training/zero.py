@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from arena_ray.training.optimizer import MOMENTS, Optimizer
@@ -39,11 +40,15 @@ class ZeroOptimizer(Optimizer):
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         # The master weights are made from the cast ones, which would round away what an earlier run changed.
         cast = self.parameters.items() if settings.dtype == "bfloat16" else ()
-        finer = {name: x.detach().to("cpu", copy=True) for name, x in cast if not x.equal(x.bfloat16().to(x.dtype))}
+        finer = {name: x.detach().cpu() for name, x in cast if not x.equal(x.bfloat16().to(x.dtype))}
+        if stage == 3:  # from the host's memory to the GPUs, a tensor at a time
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(getattr(torch, settings.dtype))
+            deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=getattr(torch, settings.dtype))
         self.engine, *_ = deepspeed.initialize(model=_OnePass(model), optimizer=self.adamw, config=config)
         for name, buffer in buffers.items():  # a cast to bf16 would round the rotary frequencies
             module, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(module), attribute, buffer)
+            setattr(model.get_submodule(module), attribute, buffer.to(self.engine.device))
         self._utils = deepspeed.utils
         for name, weight in finer.items():
             self._utils.safe_set_full_fp32_param(self.parameters[name], weight.to(self.engine.device))

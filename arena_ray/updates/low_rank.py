@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from arena_ray.updates.basis import Basis, Projection
-from arena_ray.updates.update import Update
+from arena_ray.updates.update import EXACT, Update, squared_norm
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +50,8 @@ class LowRank(Update):
         return Projection(retention, (triangle @ coordinates).norm(dim=0), triangle @ a)
 
     def strength(self, weight: Tensor) -> float:
-        b, a = self.factors(weight)
-        return float((torch.linalg.qr(b, mode="r").R @ a).square().sum() / (2 * weight.square().sum()))
+        b, a = self.factors(EXACT)
+        return float((torch.linalg.qr(b, mode="r").R @ a).square().sum()) / (2 * squared_norm(weight))
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return shape == (self.b.shape[0], self.a.shape[1]) and (self.rows is None or len(self.rows) == shape[0])

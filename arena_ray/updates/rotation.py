@@ -9,7 +9,7 @@ from torch import Tensor
 
 from arena_ray.models.kernels import linear
 from arena_ray.updates.basis import Basis, Projection
-from arena_ray.updates.update import Update
+from arena_ray.updates.update import EXACT, Update
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Rotation(Update):
 
     def strength(self, weight: Tensor) -> float:
         """Equation 9, pooled over the directions: rho = 1 - tr(R) / d."""
-        return -float(self.offset(weight).diagonal(dim1=1, dim2=2).mean())
+        return -float(self.offset(EXACT).diagonal(dim1=1, dim2=2).mean())
 
     def orthogonality_error(self) -> float:
         """The largest ||R^T R - I||_2 of any block."""

@@ -6,10 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from arena_ray.models.kernels import linear
 from arena_ray.updates.basis import Basis, Projection
+
+EXACT = torch.empty(0, dtype=torch.float64)
+"""Stands in for the weight where only an update's own small tensors are needed."""
+
+
+def squared_norm(weight: Tensor) -> float:
+    return sum(float(rows.float().square().sum()) for rows in weight.split(256))
 
 
 class Update(ABC):
@@ -36,8 +44,8 @@ class Update(ABC):
         return self.scale(factor)
 
     def strength(self, weight: Tensor) -> float:
-        """rho = ||dW||^2 / (2 ||W||^2), which for a small rotation is its 1 - cos(theta)."""
-        return float(self.delta(weight).square().sum() / (2 * weight.square().sum()))
+        """rho = ||dW||^2 / (2 ||W||^2), which for a small rotation is its 1 - cos(theta). W may be in 16 bits."""
+        return squared_norm(self.delta(weight.float())) / (2 * squared_norm(weight))
 
     def project(self, weight: Tensor, basis: Basis) -> Projection:
         delta = self.delta(weight)

@@ -79,11 +79,11 @@ class Interpolate(Variant):
 
 
 def layer_strengths(updates: Updates, base: Weights) -> dict[int, float]:
-    """rho of each decoder layer: the mean over its updated matrices. In float64, so that every machine agrees."""
+    """rho of each decoder layer: the mean over its updated matrices."""
     found = defaultdict(list)
     for name, update in updates.items():
         if (layer := base.layout.layer_of(name)) is not None and (weight := base[name]).ndim == 2:
-            found[layer].append(update.strength(weight.double()))
+            found[layer].append(update.strength(weight))
     return {layer: fmean(found[layer]) for layer in sorted(found)}
 
 

@@ -1,12 +1,15 @@
 """Which engine to start."""
 
+import json
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
 from actors.engine import Engine, EngineSetup, Request
 from actors.transformers_engine import TransformersEngine
-from actors.vllm_engine import VllmEngine
+from actors.vllm_engine import SIZING_OPTIONS, VllmEngine
+from arena_ray.config.schema import Sweep
 from arena_ray.errors import ArenaError
 from arena_ray.models.decoder import hidden_states, lay_out, load_decoder, logits
 from arena_ray.models.layout import overridden
@@ -31,6 +34,20 @@ class EngineSpec:
     """That of a checkpoint which has resized its base's."""
     parameters: int = 0
     """For the cost of its work."""
+    options: str = "{}"
+    """The sweep's `engine_options`, as JSON."""
+    trainer_bytes: int = 0
+    """For a rollout engine: what its trainer keeps on their GPU."""
+
+    @classmethod
+    def of(cls, sweep: Sweep, base: Source, tied: bool, max_length: int, parameters: int = 0) -> Self:
+        options = json.dumps(sweep.engine_options, sort_keys=True)
+        return cls(sweep.engine, sweep.engine_dtype, base, tied, max_length, parameters=parameters, options=options)
+
+    @property
+    def keyed_options(self) -> list[tuple[str, Any]]:
+        """Those that may change a reply."""
+        return [(name, value) for name, value in json.loads(self.options).items() if name not in SIZING_OPTIONS]
 
     @property
     def takes_disk_form(self) -> bool:
@@ -38,7 +55,8 @@ class EngineSpec:
 
     def start(self, shares_gpu: bool = False) -> Engine:
         config = overridden(self.base.config(), self.tied, self.vocabulary)
-        return ENGINES[self.kind](EngineSetup(str(self.base.folder()), self.dtype, self.max_length, config, shares_gpu))
+        model = str(self.base.folder()), self.dtype, self.max_length, config
+        return ENGINES[self.kind](EngineSetup(*model, shares_gpu, self.trainer_bytes, json.loads(self.options)))
 
     def require_faithful(self, engine: Engine, base: Weights) -> None:
         """vLLM has its own code for each family, and its own way to take new weights. Either can be silently wrong.

@@ -32,7 +32,8 @@ class PointModel:
         if tuned and not engine.vocabulary and tuned[1].identity == Interpolate(alpha=0).identity:
             tuned = None
         update = (tuned[0].key, tuned[1].identity, *rounding_in(engine.dtype)) if tuned else None
-        key = key_of(RECIPE, base_digest, update, chat.key, engine.kind, engine.dtype, engine.max_length)
+        served = engine.kind, engine.dtype, engine.max_length, *engine.keyed_options
+        key = key_of(RECIPE, base_digest, update, chat.key, *served)
         return cls(key, engine, chat, tuned)
 
     @property

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import Message
+from arena_ray.models.packing import shared_prefix
 from arena_ray.store.files import Store
 from arena_ray.work.cost import Cost
 from arena_ray.work.generate import Generator, ShardWork
@@ -51,6 +52,9 @@ def _replies(question: StoredQuestion, renderer: Renderer, context: int) -> list
         *_, whole = renderer.transcripts([*question.messages, Message("assistant", text)])
         start, end = whole.spans[-1][0], len(whole.tokens) - ("options" in gold)  # a letter need not end the reply
         found.append(Transcript.of_reply(whole.tokens[:start], whole.tokens[start:end]))
+    if "options" in gold:  # the words before the letter are equally likely for all
+        shared = min(min(len(one.tokens) - 1, shared_prefix(found[0].tokens, one.tokens)) for one in found)
+        found = [Transcript.of_reply(one.tokens[:shared], one.tokens[shared:]) for one in found]
     return found if all(len(transcript.tokens) < context for transcript in found) else []
 
 

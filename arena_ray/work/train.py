@@ -15,6 +15,7 @@ from arena_ray.store.keys import key_of
 from arena_ray.tasks.task import TrainingSet
 from arena_ray.training.job import Job
 from arena_ray.training.loop import OnStep, train
+from arena_ray.training.memory import footprint
 from arena_ray.training.rollout import Sampler
 from arena_ray.training.settings import Repair, Train
 from arena_ray.updates.merge import rounding_in
@@ -49,7 +50,8 @@ def training_key(
 ) -> str:
     """`start`, `reward` and an anchor's data count by their content, and the engine only where it samples."""
     content = {name: value for name, value in settings.content().items() if name not in ("start", "reward")}
-    sampling = (engine.kind, engine.dtype, data.grader.reward_key, *rounding_in(engine.dtype)) if data.grader else None
+    served = *rounding_in(engine.dtype), *engine.keyed_options
+    sampling = (engine.kind, engine.dtype, data.grader.reward_key, *served) if data.grader else None
     examples = examples_key(data, chat, settings)
     parts = base_digest, examples, method_code, method.content(), content, seed, sampling, start_key
     return key_of(RECIPE, *parts, *filter(None, [anchor_key]))
@@ -105,11 +107,13 @@ class Training(Work[TrainingTools]):
     def inputs(self) -> tuple[str, ...]:
         return self.job.examples, self.job.validation or "", self.job.trunk or "", *self.job.anchor
 
-    @property
-    def rollout_engine(self) -> EngineSpec | None:
-        objective = self.job.settings.objective
-        length = objective.row_tokens + objective.sample_tokens
-        return replace(self.engine, max_length=length) if objective.is_rewarded else None
+    def rollout_engine(self, zero: int = 0, workers: int = 1) -> EngineSpec | None:
+        method, settings, objective = self.job.method, self.job.settings, self.job.settings.objective
+        if not objective.is_rewarded:
+            return None
+        layout = ModelLayout.of_config(self.job.base.config())
+        held = footprint(layout, method, settings, count_trainable(method, layout), 0, method.zero_stage(zero), workers)
+        return replace(self.engine, max_length=objective.row_tokens + objective.sample_tokens, trainer_bytes=held.state)
 
     @property
     def cost(self) -> Cost:
@@ -127,7 +131,7 @@ class Training(Work[TrainingTools]):
     @contextmanager
     def tools(self, store: Store) -> Iterator[TrainingTools]:
         """For one process that does it all."""
-        spec = self.rollout_engine
+        spec = self.rollout_engine()
         yield TrainingTools(lambda *_: None, sampler=RolloutEngine(spec) if spec else None)
 
     def run(self, store: Store, tools: TrainingTools) -> None:

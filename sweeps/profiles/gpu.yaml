@@ -6,7 +6,7 @@ domains:
 general: [ifeval, nq_open, bbh]
 train: {dtype: bfloat16, micro_batch_tokens: 8192, batch_size: 32}
 grpo: {mini_batch_size: 16, max_response_tokens: 2048}
-engine: vllm
+engine: auto
 engine_dtype: bfloat16
 eval: {samples: 4}
 resources: {gpu: true, trials: 1, engines: 1, graders: 2}

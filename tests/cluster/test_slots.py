@@ -1,6 +1,7 @@
 """Who holds a cluster's slots: dead drivers, live jobs and bad nodes."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -91,3 +92,32 @@ def test_workers_wait_for_one_node_that_holds_them_all(base, tmp_path):
         other.process.kill()
         driver.finish()
     assert {entry["node"] for entry in wires.log()} == {large}
+
+
+ENGINES = """
+import time
+from arena_ray.cluster import ray_internals
+from arena_ray.cluster.runner import RayRunner
+from arena_ray.config.schema import Resources
+from arena_ray.store.files import Store
+from arena_ray.work.graph import Graph
+from benchmarks.stand_ins import SPEED, Model, SleepingGeneration
+
+(store := Store(%r)).create()
+model = Model("slow to start", 0.1, 0, 0, 5 * SPEED)
+with RayRunner(store, Resources(cpus=1, engines=3), lambda _: {}) as runner:
+    for turn in range(2):
+        runner.run(Graph(store, [SleepingGeneration(model, f"{turn}-{x}", "a", 24, 1, 100, ()) for x in range(3)]))
+        time.sleep(3)
+    free = sorted(amounts.get("CPU", 0) for amounts in ray_internals.free_by_node().values())
+result = "/".join(f"{x:g}" for x in (*free, sum(b"starting" in store.read(name) for name in store.sizes("log"))))
+"""
+
+
+def test_engines_share_one_node_and_outlast_a_pause_that_is_shorter_than_their_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")  # for the benchmarks' stand-ins
+    with nodes.cluster(tmp_path) as (cluster, _):
+        for _ in range(3):
+            cluster.add(3)
+        (program := nodes.Program()).run(CONNECT)
+        assert program.run(ENGINES % str(tmp_path / "store")) == "0/0/3/3/3"  # free CPUs by node, and starts

@@ -247,7 +247,7 @@ def test_the_plan_warns_of_what_will_not_fit_or_is_left_out(cli):
     warnings = plan(cli, "lora_vs_oft", *settings, "train.dtype=bfloat16")["warnings"]
     assert [text.split(":")[0] for text in warnings] == [
         "block_drop does not apply to full, and is left out",
-        "full will not fit",
+        "full may not fit",
     ]
 
 

@@ -26,7 +26,8 @@ def sampler(request, tmp_path_factory):
         pytest.importorskip("vllm")
     folder = tiny.save_model(tmp_path_factory.mktemp("model"))
     (folder / "generation_config.json").write_text('{"repetition_penalty": 3.0, "top_k": 2, "top_p": 0.1}')
-    sampler = RolloutEngine(EngineSpec(request.param, "float32", Source(str(folder)), True, 512))
+    spec = EngineSpec(request.param, "float32", Source(str(folder)), True, 512, options='{"max_num_seqs": 77}')
+    sampler = RolloutEngine(spec)
     sampler.folder = folder
     return sampler
 
@@ -64,6 +65,22 @@ def test_a_reply_ends_with_its_stop_token_or_at_the_context(engine):
 def test_scores_are_those_of_stock_transformers(engine, reference):
     for prompt, scores in zip(PROMPTS, [x.logprobs for x in engine.score(PROMPTS)], strict=True):
         torch.testing.assert_close(torch.tensor(scores), tiny.stock_logprobs(reference, prompt), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("start", [1, len(PROMPTS[4])])
+def test_options_that_differ_in_their_last_token_read_their_prompt_once(engine, reference, start, monkeypatch):
+    options, read = [(*PROMPTS[4], token) for token in range(150)], []
+    if llm := getattr(engine, "_llm", None):
+        generate = llm.generate
+        monkeypatch.setattr(
+            llm, "generate", lambda prompts, *x, **y: read.extend(prompts) or generate(prompts, *x, **y)
+        )
+    scores = engine.score(options, [start] * len(options))
+    last = reference(torch.tensor([PROMPTS[4]])).logits[0, -1].log_softmax(-1).detach()
+    torch.testing.assert_close(torch.tensor([x.logprobs[-1] for x in scores]), last[:150], atol=1e-4, rtol=0)
+    expected = tiny.stock_logprobs(reference, options[-1])[start - 1 :]
+    torch.testing.assert_close(torch.tensor(scores[-1].logprobs), expected, atol=1e-4, rtol=0)
+    assert not llm or (len(read), llm.llm_engine.vllm_config.scheduler_config.max_num_seqs) == (2, 77)
 
 
 def test_a_token_that_ties_for_the_likeliest_is_greedy(sampler, engine):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from arena_ray import InputError, read_updates
@@ -67,3 +68,19 @@ def test_layer_drop_includes_both_ends(deep, tmp_path):
     assert set(map(layer_of, kept)) == {0, 1, 5, 6}
     with pytest.raises(InputError, match="0-6"):
         LayerDrop(layers="5-7").check(7)
+
+
+@pytest.mark.parametrize("name", ["oft", "lora"])
+def test_strengths_convert_no_weight_of_the_base_to_float64(base, tmp_path, name):
+    tiny.stock_checkpoint(base, tmp_path, name, size=0.004)
+    updates, weights, sizes = read_updates(tmp_path, base=base), Weights.of_model(base), [0]
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments, options=None):
+            result = function(*arguments, **options or {})
+            sizes.append(result.numel() if getattr(result, "dtype", None) == torch.float64 else 0)
+            return result
+
+    with Watching():
+        SafeRho().apply(updates, weights)
+    assert 0 < max(sizes) < weights["model.layers.0.self_attn.k_proj.weight"].numel()

@@ -56,8 +56,16 @@ def trained(cluster, base, tmp_path_factory):
         loop.train(job, lambda *_: None, zero, RolloutEngine(spec) if job.settings.algorithm == "grpo" else None)
 
     def work():
+        import deepspeed
         import torch.distributed
 
+        def initialize(model, config, initialize=deepspeed.initialize, **others):
+            """It would move a model that is not yet sharded to each GPU, whole."""
+            is_sharded = not any(parameter.numel() for parameter in model.parameters())
+            assert is_sharded == (config["zero_optimization"]["stage"] == 3)
+            return initialize(model=model, config=config, **others)
+
+        deepspeed.initialize = initialize
         for case, job in together.items():
             run(job, stages[case])
             torch.distributed.barrier()
