@@ -26,6 +26,8 @@ class Run:
     tags: Mapping[str, str] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
     curves: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
+    exact_curves: Sequence[str] = ()
+    """Those that may hold no other values than these."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     tables: Mapping[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
 
@@ -73,7 +75,8 @@ class MlflowWriter:
         stored = self._stored(run, texts)
         run_id, now = stored.info.run_id, int(time.time() * 1000)
         params = [Param(k, v) for k, v in texts.items() if k not in stored.data.params]
-        new_tags = [RunTag(k, v) for k, v in run.tags.items() if stored.data.tags.get(k) != v]
+        tags = {**run.tags, **({"mlflow.parentRunId": self._ids[run.parent]} if run.parent else {})}
+        new_tags = [RunTag(k, v) for k, v in tags.items() if stored.data.tags.get(k) != v]
         metrics = [Metric(k, v, now, 0) for k, v in run.metrics.items() if stored.data.metrics.get(k) != v]
         if run.curves and stored.data.tags.get(WRITER_TAG) != self._name:  # another may have logged steps meanwhile
             self._steps = {key: steps for key, steps in self._steps.items() if key[0] != run_id}
@@ -94,16 +97,24 @@ class MlflowWriter:
                 self._client.set_terminated(run_id, run.status)
 
     def _stored(self, run: Run, params: Mapping[str, str]) -> Any:
-        """MLflow cannot change a parameter, so a run that holds a wrong one goes to the bin and is made anew."""
+        """MLflow cannot change a parameter or a logged score, so a run with a wrong one is binned and made anew."""
         if run.key in self._ids:
             stored = self._client.get_run(self._ids[run.key])
-            if all(stored.data.params.get(name, value) == value for name, value in params.items()):
+            if all(stored.data.params.get(x, value) == value for x, value in params.items()) and self._holds(
+                stored, run
+            ):
                 return stored
             self._client.delete_run(stored.info.run_id)
-        tags = {KEY_TAG: run.key} | ({"mlflow.parentRunId": self._ids[run.parent]} if run.parent else {})
-        stored = self._client.create_run(self._experiment, tags=tags, run_name=run.name)
+        stored = self._client.create_run(self._experiment, tags={KEY_TAG: run.key}, run_name=run.name)
         self._ids[run.key] = stored.info.run_id
         return stored
+
+    def _holds(self, stored: Any, run: Run) -> bool:
+        for name in (name for name in run.exact_curves if name in stored.data.metrics):
+            logged = {x.step: x.value for x in self._client.get_metric_history(stored.info.run_id, name)}
+            if not logged.items() <= run.curves[name].items():
+                return False
+        return True
 
     def replace_all(self, runs: Sequence[Run]) -> None:
         """Write these, parents first, and move this writer's other runs to MLflow's bin."""

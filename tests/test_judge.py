@@ -87,7 +87,7 @@ def test_a_sweep_is_judged_on_our_own_engine_and_equal_replies_once(base, tiny_j
     )
     asked = {(row["response"].strip(), row["gold"]) for row in replies}
     assert len(list((tmp_path / "store/judgements").rglob("*.json"))) <= len(asked) + 6
-    assert '"reason":"Same"' in (tmp_path / "store/sweeps/tiny/report.html").read_text()
+    assert "The judge: Same" in (tmp_path / "store/sweeps/tiny/report.html").read_text()
     with pytest.raises(InputError, match=r"passes 0 of 2 .* take a stronger judge"):
         tiny.swept(described | {"judge": {"model": str(base), "max_tokens": 4}}, tmp_path / "refused")
     assert not (tmp_path / "refused/checkpoints").exists()

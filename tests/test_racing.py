@@ -81,8 +81,8 @@ def test_the_answer_quotes_the_other_half_once_and_names_the_benchmark_that_fell
     text, point = found.lines()[0], found.point
     assert text.count("general score by") == 1 and f"general score by {point.general.rest_delta.value:+.1f}" in text
     rows = {x["benchmark"]: x for x in as_tables([results])["benchmarks"].to_pylist() if x["point"] == point.point}
-    assert rows["letters"]["delta_hi"] < 0 and f"below the base on letters: {rows['letters']['delta']:+.1f}" in text
-    assert "facts:" not in text and shlex.split(found.command)[2] == "tiny"
+    assert rows["letters"]["delta_hi"] < 0 and "clearly worse on letters\n" in text
+    assert shlex.split(found.command)[2] == "tiny"
 
 
 def test_a_limit_on_one_benchmark_changes_the_recommendation(raced, tmp_path):

@@ -72,7 +72,7 @@ def test_with_several_seeds_the_checkpoint_that_is_quoted_is_the_one_that_is_exp
     results, found = with_scores(described, scores, "seed=[0, 2, 1]", "variants=interpolate")
     (row,) = [row for row in results.rows if row.recommended]
     assert row.seed == 2 and "seed 2" in found.headline and found.exported == row
-    assert "the target score by +75.0" in found.estimate
+    assert "the target score by +75.0" in found.text and "sevens: 0% to 75%" in found.figures
 
 
 @pytest.mark.parametrize(("nats", "expected"), [((0.3, -0.05), [100, -100 / 6]), ((0.005, 0.01), [0.5, 1])])
@@ -87,7 +87,7 @@ def test_a_likelihood_is_scaled_by_its_best_point_if_that_clearly_gains(describe
     assert [row.target.value for row in results.rows[1:]] == pytest.approx(expected)
     assert [row.target.nats for row in results.rows[1:]] == pytest.approx(nats)
     if nats[0] == 0.3:
-        assert found.exported.alpha == 0.5 and "+0.300 nats a token" in found.estimate
+        assert found.exported.alpha == 0.5 and "(+0.300 nats)" in found.figures[0]
     else:
         assert found.headline == "Keep the base."
 

@@ -127,7 +127,7 @@ def test_report_mends_a_damaged_mlflow_database_and_keeps_the_old_one(described,
     assert "`arena-ray report` rebuilds it" in cli("ui", "--storage", "store")[1]
     status, said = cli("report", "tiny", "--storage", "store")
     assert status == 0 and "was damaged" in said and "was not written" not in said
-    assert sqlite3.connect("store/mlflow.db").execute("SELECT count(*) FROM runs").fetchone() == (4 + 2,)
+    assert sqlite3.connect("store/mlflow.db").execute("SELECT count(*) FROM runs").fetchone() == (4,)
     assert [path.stat().st_size for path in Path("store").glob("mlflow.damaged-*.db")] == [14000]
 
 
@@ -139,6 +139,18 @@ def test_two_drivers_log_each_step_once(tmp_path):
             writer.write(Run("trial", "lora", curves={"train/loss": {step: 1 / step}}))
     (run,) = (client := MlflowClient(uri)).search_runs(["1"])
     assert sorted(x.step for x in client.get_metric_history(run.info.run_id, "train/loss")) == [1, 2, 3, 4]
+
+
+def test_a_score_that_changes_replaces_the_curve_that_held_it(tmp_path):
+    writer = MlflowWriter(uri := f"sqlite:///{tmp_path}/mlflow.db", "sweep", tmp_path)
+    for curve in ({0: 50, 50: 44}, {0: 50, 50: 48, 100: 40}):
+        trial = Run("trial", "lora", curves={"by_alpha": curve}, exact_curves=["by_alpha"])
+        writer.replace_all([trial, Run("point", "alpha=1", "trial")])
+    client = MlflowClient(uri)
+    runs = {run.info.run_name: run for run in client.search_runs(["1"])}
+    parent = runs["lora"].info.run_id
+    assert runs["alpha=1"].data.tags["mlflow.parentRunId"] == parent
+    assert {x.step: x.value for x in client.get_metric_history(parent, "by_alpha")} == curve and len(runs) == 2
 
 
 def test_a_write_that_fails_names_its_path_and_leaves_what_was_there(base, tmp_path):

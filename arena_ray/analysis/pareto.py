@@ -10,10 +10,3 @@ def on_front(target: np.ndarray, general: np.ndarray) -> np.ndarray:
     pairs, places = np.unique(-np.stack([target, general], 1).round(DIGITS), axis=0, return_inverse=True)
     best_so_far = np.minimum.accumulate(np.concatenate([[np.inf], pairs[:-1, 1]]))
     return (pairs[:, 1] < best_so_far)[places.ravel()]
-
-
-def hypervolume(target: np.ndarray, general: np.ndarray) -> float:
-    """The share, in percent, of the square from (0, 0) to (100, 100) that the points dominate."""
-    order = np.argsort(-target)
-    widths = -np.diff(np.maximum(target[order], 0), append=0)
-    return float(widths @ np.maximum.accumulate(np.maximum(general[order], 0))) / 100

@@ -9,9 +9,9 @@ from arena_ray.errors import InputError
 from arena_ray.report.database import bin_experiments
 from arena_ray.report.formats import Table
 from arena_ray.report.heartbeat import Heartbeat
-from arena_ray.report.summaries import experiment_of
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
+from arena_ray.store.older import second_experiment
 from arena_ray.store.usage import KINDS, Usage, is_starting, stored_plan
 
 
@@ -62,7 +62,7 @@ def clean(store: Store, sweep: str | None, confirmed: bool) -> None:
     usage, still = _to_delete(store, sweep)  # a sweep may have begun to use some while the question was open
     usage.remove(files & still)
     if sweep:
-        bin_experiments(store, [sweep, experiment_of(sweep)])
+        bin_experiments(store, [sweep, second_experiment(sweep)])
     terminal.say(f"freed {decimal(usage.bytes_of(files & still))}")
     if sweep and (left := store.names(f"sweeps/{sweep}")):
         terminal.say(f"kept, as the sweep did not write them: {', '.join(left)} in {store.address(f'sweeps/{sweep}')}")

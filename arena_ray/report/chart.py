@@ -1,9 +1,12 @@
-"""A figure as plain data. `drawing.py` makes its PNG and PDF, and the page makes one that can be explored."""
+"""A figure as plain data. `drawing.py` makes its PNG and PDF, and `assets/figures.html` the page's."""
 
-from collections import Counter
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Literal
+
+from matplotlib import colormaps, colors, ticker
 
 COLOURS = {
     "base": "#000000",
@@ -19,8 +22,8 @@ COLOURS = {
     "ia3": "#999933",
     "keeplora": "#117733",
 }
-"""A method has one colour everywhere, from palettes made for colour-blind readers."""
-OTHER = "#44AA99"
+"""Of a method's first trial, from palettes made for colour-blind readers."""
+SPARE = [*map(colors.to_hex, colormaps["tab20b"](range(0, 20, 2)))]
 MARKERS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x")
 LINES = ("solid", "dash", "dashdot", "dot")
 
@@ -49,6 +52,11 @@ class Series:
     """Written beside the marks."""
     on_right: bool = False
 
+    def places(self, across: "Scale", up: "Scale") -> list[tuple[float, float]]:
+        """In percent of a panel, from its top left."""
+        pairs = (pair for pair in zip(self.x, self.y, strict=True) if self.points or all(map(math.isfinite, pair)))
+        return [(across.percent(x), round(100 - up.percent(y), 2)) for x, y in pairs]
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -62,12 +70,50 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Scale:
+    """An axis with the ends and the ticks that its values call for."""
+
+    axis: Axis
+    low: float
+    high: float
+    ticks: dict[float, str]
+
+    @classmethod
+    def of(cls, axis: Axis, values: Iterable[float]) -> "Scale":
+        spots = [math.log10(x) if axis.log else x for x in values if math.isfinite(x) and (x > 0 or not axis.log)] or [
+            0
+        ]
+        margin = 0.06 * (max(spots) - min(spots)) or 0.5 * abs(spots[0]) or 1
+        low, high = axis.limits or (10**x if axis.log else x for x in (min(spots) - margin, max(spots) + margin))
+        locator: ticker.Locator = ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=axis.whole)
+        if axis.log:
+            locator = ticker.LogLocator(subs=(1, 3) if high / low < 1000 else (1,), numticks=8)
+        ticks = {x: f"{round(x, 15):z.6g}" for x in locator.tick_values(low, high) if low <= x <= high}
+        return cls(axis, low, high, dict(enumerate(axis.names)) or ticks)
+
+    def percent(self, value: float) -> float:
+        """Of the way from its low end to its high one."""
+        spot, low, high = (math.log(max(x, self.low)) if self.axis.log else x for x in (value, self.low, self.high))
+        return round(100 * (spot - low) / (high - low), 2)
+
+
+@dataclass(frozen=True)
 class Panel:
     x: Axis
     y: Axis
     series: list[Series] = field(default_factory=list)
     title: str = ""
     right: Axis | None = None
+
+    def scales(self) -> tuple[Scale, Scale, Scale]:
+        """Across, on the left and on the right."""
+        across = Scale.of(self.x, (x for one in self.series for x in one.x))
+        left = Scale.of(self.y, (y for one in self.series if not one.on_right for y in one.y))
+        return (
+            across,
+            left,
+            Scale.of(self.right, (y for x in self.series if x.on_right for y in x.y)) if self.right else left,
+        )
 
 
 @dataclass(frozen=True)
@@ -82,15 +128,20 @@ class Chart:
     """Of a panel, in the files."""
     columns: int = 3
 
+    def legend(self) -> list[Pen]:
+        return list({x.pen.label: x.pen for panel in self.panels for x in panel.series if x.pen.label}.values())
+
 
 def pens(trials: Iterable[tuple[str, str, str]]) -> dict[str, Pen]:
-    """For each (key, method, label): the method's colour, with a marker and a line that tell its trials apart."""
-    seen, found = Counter[str](), dict[str, Pen]()
-    for key, method, label in trials:
-        if key not in found:
-            marker, line = MARKERS[seen[method] % len(MARKERS)], LINES[seen[method] % len(LINES)]
-            found[key] = Pen(label, COLOURS.get(method, OTHER), marker, line)
-            seen[method] += 1
+    """For each (key, method, label). No two share a colour until the colours run out, and then their lines differ."""
+    named = {key: (method, label) for key, method, label in trials}
+    own = {method: COLOURS[method] for method, _ in named.values() if method in COLOURS}
+    spare = [colour for colour in (*COLOURS.values(), *SPARE) if colour not in (*own.values(), COLOURS["base"])]
+    others = cycle([(colour, line) for line in LINES for colour in (*spare[1:], spare[0])])  # grey is the last resort
+    found, markers = {}, cycle(MARKERS)
+    for key, (method, label) in named.items():
+        colour, line = (own.pop(method), "solid") if method in own else next(others)
+        found[key] = Pen(label, colour, next(markers), line)
     return found
 
 

@@ -17,11 +17,7 @@ def of_the_trade_off(results: ArenaResults) -> str:
         return f"With {counted(len(tuned), 'tuned point')} there are too few to show a trade-off."
     if not (front := [row for row in tuned if row.pareto]):
         return "No tuned point is ahead of the base model on either score."
-    fallen = sum(row.general.delta.hi < 0 for row in tuned)
-    found = (
-        f"The Pareto front has {len(front)} of the {len(tuned)} tuned points, from {listed(map(trial_name, front))}."
-    )
-    return f"{found} The general score is clearly below the base's at {fallen or 'none'} of the {len(tuned)}."
+    return f"No other point beats those on the grey line on both scores. They are of {listed(map(trial_name, front))}."
 
 
 def of_alphas(results: ArenaResults, lines: Sequence[Sequence[PooledRow]]) -> str:
@@ -29,7 +25,7 @@ def of_alphas(results: ArenaResults, lines: Sequence[Sequence[PooledRow]]) -> st
     scorer, helped, compared = results.scorer, [], set()
     terms = scorer.terms(results.arena.of_role("general"))
     for line in lines:
-        best, whole = (next((row for row in line if is_it(row)), None) for is_it in (_is_best, _is_whole))
+        best, whole = next((x for x in line if x.chosen), None), next((x for x in line if x.alpha == 1), None)
         if best and whole:
             compared.add(whole.trial)
             of_best, of_whole = (scorer.by_question(*results.seeds_of(row)) for row in (best, whole))
@@ -43,14 +39,6 @@ def of_alphas(results: ArenaResults, lines: Sequence[Sequence[PooledRow]]) -> st
     return f"In {share}, the best alpha clearly keeps more general score than alpha 1: {listed(helped)}."
 
 
-def _is_best(row: PooledRow) -> bool:
-    return row.chosen
-
-
-def _is_whole(row: PooledRow) -> bool:
-    return row.alpha == 1
-
-
 def of_falls(lines: Sequence[Sequence[PooledRow]]) -> str:
     firsts = [next((row for row in line if row.general.delta.hi < 0), None) for line in lines]
     if falls := [f"{trial_name(row)} (first at alpha {row.alpha:g})" for row in firsts if row]:
@@ -60,7 +48,7 @@ def of_falls(lines: Sequence[Sequence[PooledRow]]) -> str:
 
 def of_trajectories(results: ArenaResults) -> str:
     def beats(a: PooledRow, b: PooledRow) -> bool:
-        gains = [results.level(a, role) - results.level(b, role) for role in ("target", "general")]
+        gains = [a.score(role).value - b.score(role).value for role in ("target", "general")]
         return min(gains) >= 0 and max(gains) > 0
 
     early = [row for row in results.pooled if not row.final]

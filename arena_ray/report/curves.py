@@ -39,7 +39,7 @@ class Curves:
         return pen if len(paths) < 2 else replace(pen, label=f"{pen.label}, {path}", line=LINES[paths.index(path)])
 
     def _levels(self, rows: Sequence[PooledRow], role: Role) -> list[float]:
-        return [self._results.level(row, role) for row in rows]
+        return [row.score(role).value for row in rows]
 
     def _points(self, rows: Sequence[PooledRow]) -> list[int]:
         return [self._places[id(row)] for row in rows]
@@ -75,26 +75,12 @@ class Curves:
                 series.append(self._in_plane([row], replace(pen, label="", colour=self._pens[row.trial].colour)))
         series.append(self._in_plane([self._base], Pen("base model", line=None, size=8)))
         if best := self._best:
-            series.insert(0, self._interval_of(best))
             series.append(self._in_plane([best], Pen("recommended", line=None, size=12, fill="none")))
         shows = "Each line runs from the base model to a tuned one as alpha grows. Up and to the right is better."
-        if any(row.partial for row in self._tuned):
-            shows += " A point that the race stopped early is placed by its change on the questions that it answered."
+        shows += " Where a race stopped a point early, its place is an estimate." * any(x.partial for x in self._tuned)
         panel = Panel(_GENERAL, _TARGET, series)
         conclusion = conclusions.of_the_trade_off(self._results)
         return Chart("tradeoff", "The trade-off", shows, conclusion, [panel], (9, 4.4))
-
-    def _interval_of(self, row: PooledRow) -> Series:
-        """A shaded box behind the points, as error bars would run through its neighbours."""
-        unbounded = {x.role for x in self._results.benchmarks if x.grader == "likelihood"}
-
-        def ends(role: Role) -> list[float]:
-            change = row.score(role).delta
-            scores = [self._base.score(role).value + end for end in (change.lo, change.hi)]
-            return scores if role in unbounded else [min(max(score, 0), 100) for score in scores]
-
-        (left, right), (bottom, top) = ends("general"), ends("target")
-        return band([left, right], [bottom] * 2, [top] * 2, "#0072B2", "95% intervals of the recommended point")
 
     def _alpha_curves(self) -> Chart:
         panels = []

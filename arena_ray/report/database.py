@@ -1,5 +1,7 @@
 """A store's own MLflow database."""
 
+import re
+import shlex
 import sqlite3
 from collections.abc import Iterable
 from contextlib import closing
@@ -30,9 +32,11 @@ def follow_store(store: Store) -> None:
         for (before,) in connection.execute(f"{ours} AND artifact_location != ?", [here]).fetchall():
             for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
                 connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [before, here])
-        for (before,) in connection.execute("SELECT DISTINCT value FROM tags WHERE key = 'checkpoint'").fetchall():
-            if (now := store.rehomed(before)) != before:
-                connection.execute("UPDATE tags SET value = ? WHERE key = 'checkpoint' AND value = ?", [now, before])
+        commands = "SELECT rowid, value FROM tags WHERE key IN ('export', 'mlflow.note.content')"
+        for row, before in connection.execute(commands).fetchall():
+            now = re.sub("(?<= --storage ).*(?= --out best-model)", lambda _: shlex.quote(store.uri), before)
+            if now != before:
+                connection.execute("UPDATE tags SET value = ? WHERE rowid = ?", [now, row])
 
 
 def bin_experiments(store: Store, names: Iterable[str]) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from arena_ray.report.chart import LINES, MARKERS, Axis, Chart, Panel, Series
+from arena_ray.errors import printable
+from arena_ray.report.chart import LINES, MARKERS, Chart, Panel, Series
 
 MAX_LEGEND = 24
 MOST_VECTOR_MARKS = 300
@@ -34,7 +35,7 @@ def chart_files(chart: Chart, source: str = "") -> dict[str, bytes]:
 
 def _text(words: str) -> str:
     """Matplotlib reads what lies between dollar signs as mathematics."""
-    return words.replace("$", r"\$")
+    return printable(words).replace("$", r"\$")
 
 
 def _draw_panel(axes: Any, panel: Panel) -> None:
@@ -44,24 +45,12 @@ def _draw_panel(axes: Any, panel: Panel) -> None:
     right = axes.twinx() if panel.right else axes
     for series in panel.series:
         _draw_series(right if series.on_right else axes, series)
-    _set_axis(axes, "x", panel.x)
-    _set_axis(axes, "y", panel.y)
-    if panel.right:
-        _set_axis(right, "y", panel.right)
-
-
-def _set_axis(axes: Any, name: str, axis: Axis) -> None:
-    axes.set(**{f"{name}label": _text(axis.label), f"{name}scale": "log" if axis.log else "linear"})
-    axes.tick_params(axis=name, which="both", labelsize=8)
-    ticks = getattr(axes, f"{name}axis")
-    if not axis.log:
-        axes.ticklabel_format(axis=name, useOffset=False)
-    if axis.limits:
-        axes.set(**{f"{name}lim": axis.limits})
-    if axis.whole:
-        ticks.get_major_locator().set_params(integer=True)
-    if axis.names:
-        ticks.set_ticks(range(len(axis.names)), [fill(_text(label), 28) for label in axis.names])
+    for holder, name, scale in zip((axes, axes, right), "xyy", panel.scales(), strict=True):
+        holder.set(**{f"{name}label": _text(scale.axis.label), f"{name}scale": "log" if scale.axis.log else "linear"})
+        labels = [fill(_text(label), 28) for label in scale.ticks.values()]
+        getattr(holder, f"set_{name}ticks")(list(scale.ticks), labels, fontsize=8)
+        holder.set(**{f"{name}lim": (scale.low, scale.high)})
+        holder.minorticks_off()
 
 
 def _draw_series(axes: Any, series: Series) -> None:

@@ -5,6 +5,8 @@ import io
 import re
 from dataclasses import dataclass, field
 
+from arena_ray.errors import printable
+
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "]": "{]}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "*": "{*}"} | {
     x: f"\\{x}" for x in "&%$#_{}"
@@ -30,14 +32,15 @@ class Table:
 
     def _csv(self) -> str:
         def inert(cell: str) -> str:  # a spreadsheet would run it as a formula
-            return f"'{cell}" if re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[+-][\d.]+", cell) else cell
+            is_formula = re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[+-][\d.]+", cell)
+            return "'" * bool(is_formula) + printable(cell)
 
         csv.writer(text := io.StringIO()).writerows(map(inert, row) for row in [self.header, *self.rows])
         return text.getvalue()
 
     def _markdown(self) -> str:
         def plain(cell: str) -> str:
-            return re.sub(r"([\\`*_\[\]<>|&$~#!])", r"\\\1", " ".join(cell.split()))
+            return re.sub(r"([\\`*_\[\]<>|&$~#!])", r"\\\1", " ".join(printable(cell).split()))
 
         rows = [map(plain, self.header), ["---"] * len(self.header), *(map(plain, row) for row in self.rows)]
         return (
@@ -48,7 +51,7 @@ class Table:
 
     def _latex(self) -> str:
         def plain(cell: str) -> str:
-            return "".join(_LATEX.get(character, character) for character in " ".join(cell.split()))
+            return "".join(_LATEX.get(character, character) for character in " ".join(printable(cell).split()))
 
         header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in [self.header, *self.rows])
         begin = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"

@@ -27,6 +27,15 @@ def verdict(row: PointRow) -> str:
     return next((mark for mark, holds in marks.items() if holds), "")
 
 
+def score(row: PointRow, value: float, form: str = ".1f") -> str:
+    """With a tilde if a race stopped the point, which makes its scores estimates."""
+    return number(value) and "~" * row.partial + number(value, form)
+
+
+def task_name(benchmark: str) -> str:
+    return benchmark.removesuffix("_holdout").replace("_", " ")
+
+
 def listed(names: Iterable[str], most: int = 3) -> str:
     """Such as `a, b, c and 2 more`."""
     *others, last = distinct = list(dict.fromkeys(names))

@@ -22,6 +22,7 @@ def two_gradings(plan: Plan, results: ArenaResults) -> Table | None:
         return pair[::-1] if plan.config.get("protocol") == "release" else pair
 
     shown = {row.point for row in results.rows if row.is_base or row.chosen or (row.alpha == 1 and row.final)}
+    shown -= {row.point for row in results.rows if row.partial}
     graded_twice = [row for row in results.benchmarks if row.other.replies and row.point in shown]
     base = {row.benchmark: row for row in graded_twice if row.labels.algorithm == "base"}
     rows = []
@@ -29,7 +30,7 @@ def two_gradings(plan: Plan, results: ArenaResults) -> Table | None:
         is_base, start = row.labels.algorithm == "base", base.get(row.benchmark)
         name = trial_name(row.labels) + (f" seed={row.labels.seed}" if row.labels.seed else "")
         cells = [name, "" if is_base else row.point_label, row.benchmark]
-        comparable = start is not None and not is_base and start.questions == row.questions
+        comparable = start is not None and not is_base
         for score, of_base in zip(scores(row), scores(start or row), strict=True):
             cells += [number(score), number(score - of_base, "+.1f") * comparable]
         rows.append([*cells, f"{row.other.disagreements} of {row.other.replies}"])

@@ -3,16 +3,15 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import isnan
+from math import exp, isnan
 
 from arena_ray.planning.plan import ROLES, Plan
-from arena_ray.report.heartbeat import duration
-from arena_ray.report.naming import count, counted, full_name, interval, listed, number
+from arena_ray.report.naming import counted, full_name, interval, listed, number, task_name
+from arena_ray.report.rivals import against
 from arena_ray.report.task_only import TaskOnly, task_only
 from arena_ray.scoring.fitness import CUT_OFF, is_mostly_cut_off
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
-from arena_ray.scoring.scorer import Change
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import OF_BARE_ANSWERS
 from arena_ray.updates.merge import rounding_in
@@ -25,12 +24,13 @@ class Recommendation:
     headline: str
     meaning: str = ""
     """What the recommended point is, or why there is none."""
-    estimate: str = ""
-    ties: str = ""
-    losses: str = ""
+    figures: Sequence[str] = ()
+    """Before and after, on all questions."""
+    rule: str = ""
+    details: Sequence[str] = ()
+    """How sure the figures are, and what ties with it."""
     caveats: Sequence[str] = ()
     task_only: TaskOnly | None = None
-    cost: str = ""
     point: PooledRow | None = None
     exported: PointRow | None = None
     """The one of its seeds that is quoted and exported."""
@@ -38,8 +38,8 @@ class Recommendation:
 
     @property
     def text(self) -> str:
-        parts = self.headline, self.meaning, self.estimate, self.ties, self.losses, *self.caveats
-        return " ".join(filter(None, parts))
+        lines = f"{self.headline} {self.meaning}".strip(), *(f"  {figure}" for figure in self.figures)
+        return "\n".join(filter(None, (*lines, self.rule, " ".join(self.details), *self.caveats)))
 
     def lines(self) -> list[str]:
         warning = self.task_only.lines() if self.task_only else []
@@ -64,15 +64,16 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     name = full_name(row) + (f", seed {row.seed}" if pooled.seeds > 1 else "")
     if decision.recommended is None:
         result = "is clearly worse on the task" if row.target.rest_delta.hi < 0 else "shows no clear gain"
-        return replace(common, meaning=f"The best eligible point, {name}, {result}.", estimate=_estimate(results, row))
+        meaning = f"The best eligible point, {name}, {result}."
+        return replace(common, meaning=meaning, details=list(_uncertainty(results, row)))
+    rule = "Of the models that stay usable and have 95% of the best gain, it forgets least."
     recommended = replace(
         common,
         headline=f"Recommended: {name}.",
-        meaning=_meaning(row),
-        estimate=_estimate(results, row),
-        ties=_rivals(plan, results),
-        losses=_losses(results, row),
-        cost=_cost(results, row),
+        meaning=_meaning(row) + " Its anchor held it to the base on other text." * (row.anchor in ("kl", "replay")),
+        figures=list(_figures(results, row)),
+        rule="It gains most, and only the task was to count." if plan.evaluation.task_only else rule,
+        details=[*_uncertainty(results, row), *_ties(results, pooled)],
         point=pooled,
         exported=row,
     )
@@ -100,60 +101,38 @@ def _meaning(row: PointRow) -> str:
     return f"Alpha {row.alpha:g} applies {100 * row.alpha:g}% of what training changed."
 
 
-def _cost(results: ArenaResults, row: PointRow) -> str:
-    history = results.histories[row.trial]
-    if not (history and row.trainable_params):
-        return ""
-    seconds = sum(step["seconds"] for step in history)
-    steps = counted(len(history), "step")
-    return f"It trained {count(row.trainable_params)} parameters for {steps}, in {duration(seconds)}."
-
-
-def _estimate(results: ArenaResults, row: PointRow) -> str:
-    if not (changes := _changes(row.target.rest_delta, row.general.rest_delta)):
-        return ""
-    how = "Those are percentage points with 95% intervals, on the half of the questions that did not pick it."
-    nats = results.scorer.nats([row.point], results.arena.of_role("target"), "rest")
-    if not isnan(nats.value):
-        how += f" On the target that is {nats.value:+.3f} nats a token [{nats.lo:+.3f}, {nats.hi:+.3f}]."
-    return f"It changes {changes}. {how}"
-
-
-def _rivals(plan: Plan, results: ArenaResults) -> str:
-    decision, outcome = results.decision, results.decision.outcome
-    if plan.evaluation.task_only:
-        rule = "It gains most, and only the task was to count."
-    else:
-        rule = "Of the eligible points with 95% of the best gain, it forgets least."
-    others = [results.pooled_row(decision.entrants[place]) for place in outcome.contenders if place != outcome.best]
-    if names := [full_name(row) for row in others if row.contender]:
-        return f"{rule} With more questions, {listed(names, NAMED)} could take its place."
-    return rule
-
-
-def _losses(results: ArenaResults, row: PointRow) -> str:
-    """On all of a benchmark's questions: a loss is too important to wait for the other half alone to show it."""
-    own = list({x.benchmark: x for x in results.benchmarks if x.point == row.point and x.role in ROLES}.values())
-    base = {x.benchmark: x.score for x in results.benchmarks if x.labels.algorithm == "base"}
-    fallen = [f"{x.benchmark}: {number(x.delta.value, '+.1f')} {interval(x.delta)}" for x in own if x.delta.hi < 0]
-    if fallen:
-        text = f"Over both halves, it clearly scores below the base on {', and on '.join(fallen)}."
-    else:
-        possible = {x.benchmark: min(-x.delta.lo, base[x.benchmark]) for x in own}
-        name, worst = max(possible.items(), key=lambda item: item[1], default=("", 0))
-        unsure = f", though a loss of up to {worst:.1f} points on {name} cannot be ruled out" if worst > 0.05 else ""
-        text = f"No benchmark shows a clear loss{unsure}."
+def _figures(results: ArenaResults, row: PointRow) -> Iterator[str]:
+    """A loss is judged on all of a benchmark's questions: it matters too much to wait for the test half to show it."""
+    base, own = results.rows[0], {x.benchmark: x for x in results.benchmarks if x.point == row.point}
+    targets = [x for x in own.values() if x.role == "target"]
+    if len(targets) > NAMED + 1:
+        yield f"the {len(targets)} tasks, on average: {base.target.value:.0f}% to {row.target.value:.0f}%"
+    for x in targets if len(targets) <= NAMED + 1 else ():
+        change = f"{x.score - x.delta.value:z.0f}% to {x.score:.0f}%"
+        likelier = f"your replies are {exp(x.nats):.2f} times as likely, token for token ({x.nats:+.3f} nats)"
+        yield f"{task_name(x.benchmark)}: {change if isnan(x.nats) else likelier}"
+    fallen = [task_name(name) for name, x in own.items() if x.role in ROLES and x.delta.hi < 0]
+    worse = f", and clearly worse on {listed(fallen)}" if fallen else ""
+    yield f"general questions: {base.general.value:.0f}% to {row.general.value:.0f}%{worse}"
     if not isnan(row.broken):
-        text += (
-            f" Of its everyday replies {row.broken:.0f}% broke, against {results.rows[0].broken:.0f}% of the base's."
+        yield f"broken replies to everyday prompts: {base.broken:.0f}% to {row.broken:.0f}%"
+    yield from ["It is task-only."] * row.task_only
+
+
+def _uncertainty(results: ArenaResults, row: PointRow) -> Iterator[str]:
+    changes = {role: row.score(role).rest_delta for role in ROLES if not isnan(row.score(role).rest_delta.value)}
+    if moves := [f"the {role} score by {number(x.value, '+.1f')} {interval(x)}" for role, x in changes.items()]:
+        yield (
+            "Half of the questions picked it, which flatters it a little. On the other half it changes "
+            f"{' and '.join(moves)}, in points with 95% intervals."
         )
-    return f"{text} It is task-only." if row.task_only else text
 
 
-def _changes(target: Change, general: Change) -> str:
-    changes = {"the target score": target, "the general score": general}
-    known = {name: change for name, change in changes.items() if not isnan(change.value)}
-    return " and ".join(f"{name} by {number(x.value, '+.1f')} {interval(x)}" for name, x in known.items())
+def _ties(results: ArenaResults, best: PooledRow) -> Iterator[str]:
+    rivals = [row for row in results.pooled if row.contender and row.point != best.point]
+    if rivals:
+        yield f"With more questions, {counted(len(rivals), 'other point')} could take its place."
+    yield from (f"{full_name(row)} {against(results, row, best)}." for row in rivals[:NAMED])
 
 
 def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:
@@ -179,5 +158,6 @@ def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:
 
 
 def export_command(store: Store, plan: Plan, row: PointRow) -> str:
-    name = plan.name if row.recommended and len(plan.arenas) == 1 else f"{plan.name}:{row.trial} {row.point}"
+    is_named = row.recommended and len(plan.arenas) == 1
+    name = plan.name if is_named else f"{plan.name}:{row.point_label} {row.trial} {row.point}"
     return shlex.join(["arena-ray", "export", name, "--storage", store.uri, "--out", "best-model"])

@@ -16,6 +16,7 @@ from arena_ray.report.naming import counted, listed, number, trial_name
 from arena_ray.scoring.rows import SpectrumRow
 
 MAX_PANELS = 24
+CLEARLY_MORE = 1.25
 _MEASURES: dict[str, Callable[[Spectrum], float]] = {
     "strength rho": lambda x: x.rho,
     "stable rank": lambda x: x.stable_rank,
@@ -80,13 +81,12 @@ def _middle_module(trials: ByTrial) -> str:
     return modules[len(modules) // 2]
 
 
-def _extremes(what: str, values: Iterable[tuple[str, float]], pens: Pens) -> str:
-    """Of each trial's key and value."""
+def _extremes(values: Iterable[tuple[str, float]], pens: Pens, finding: str) -> str:
+    """Of each trial's key and value. `finding` speaks of the `{highest}` and the `{lowest}`."""
     (lowest, low), *others = sorted(values, key=lambda pair: pair[1])
-    if not others:
-        return f"{what} is {low:.3g}. With one trial there is too little to compare."
-    highest, high = others[-1]
-    return f"{what} runs from {low:.3g} for {pens[lowest].label} to {high:.3g} for {pens[highest].label}."
+    if not others or others[-1][1] < CLEARLY_MORE * low:
+        return "No two trials differ much here, so this gives no reason to prefer one."
+    return finding.format(highest=pens[others[-1][0]].label, lowest=pens[lowest].label)
 
 
 def _axis(label: str, values: Sequence[float]) -> Axis:
@@ -115,7 +115,8 @@ def _overview(trials: ByTrial, pens: Pens) -> Chart:
     shows = "Over all analysed weights: the median, the quartiles, and 5% to 95%. "
     shows += "A low stable rank means that an update acts in few directions."
     ranks = ((key, median(row.spectrum.stable_rank for row in rows)) for key, rows in trials.items())
-    conclusion, inches = _extremes("The median stable rank", ranks, pens), (4.4, 1.2 + 0.3 * len(trials))
+    finding = "{lowest} puts its change into the fewest directions, so it disturbs those most. {highest} spreads it."
+    conclusion, inches = _extremes(ranks, pens, finding), (4.4, 1.2 + 0.3 * len(trials))
     return Chart("spectra_overview", "Rank, size and smoothness of the updates", shows, conclusion, panels, inches)
 
 
@@ -127,7 +128,7 @@ def _every_direction(trials: ByTrial, pens: Pens, profile: str) -> Chart:
     shows = f"One dot for each singular direction of {module}, strongest first. Each panel has its own scale."
     shows += f" The first {MAX_PANELS} trials are shown." * (len(shown) > MAX_PANELS)
     scatter = ((key, getattr(spectrum, f"{profile}_relative_fluctuation")) for key, spectrum in shown)
-    conclusion = _extremes("The scatter between neighbours, as a share of the mean,", scatter, pens)
+    conclusion = _extremes(scatter, pens, "{highest} is the most uneven, which the paper links to forgetting.")
     return Chart(f"spectra_{profile}", f"The {profile} along every direction", shows, conclusion, panels, (2.6, 1.9), 4)
 
 
@@ -167,7 +168,8 @@ def _by_layer(trials: ByTrial, pens: Pens) -> Chart:
     panels = _measures(trials, pens, "layer", lambda row: row.spectrum.layer or 0)
     if strongest := Counter(one.x[one.y.index(max(one.y))] for one in panels[0].series if len(one.x) > 1):
         ((layer, count),) = strongest.most_common(1)
-        conclusion = f"In {count} of {counted(len(trials), 'trial')}, the strongest update is that of layer {layer}."
+        conclusion = f"Layer {layer} moved most in {count} of {counted(len(trials), 'trial')}. "
+        conclusion += "If a few layers stand out, the variant safe_rho evens them."
     else:
         conclusion = "One layer is too little to conclude from."
     shows = "Means over each layer's weights. Strength is how far a weight moved, relative to its size."
@@ -179,7 +181,7 @@ def _by_step(trials: ByTrial, pens: Pens) -> Chart:
     growth = (
         (key, one.y[-1] / one.y[0] if one.y[0] else inf) for key, one in zip(trials, panels[0].series, strict=True)
     )
-    conclusion = _extremes("The last strength shown, as a multiple of the first,", growth, pens)
+    conclusion = _extremes(growth, pens, "The update of {highest} grew most, so stopping early changes it most.")
     shows = "Means over the weights, at each checkpoint."
     return Chart("spectra_over_steps", "Spectra during training", shows, conclusion, panels, (4.8, 2.5), 2)
 
@@ -194,5 +196,6 @@ def _alignment(trials: ByTrial, pens: Pens) -> Chart:
         panels.append(Panel(_INDEX, Axis("alignment"), series, module))
     shows = "The cosine between each of the base's right singular vectors and its image under OFT. 1 is no turn."
     least = min((value for panel in panels for one in panel.series for value in one.y), default=1)
-    conclusion = f"No direction shown is turned by more than {degrees(acos(min(1, least))):.2g} degrees."
+    conclusion = f"The deepest dip is a turn of {degrees(acos(min(1, least))):.2g} degrees. "
+    conclusion += "Dips mark the few directions of the base that OFT moved most, and so may have disturbed."
     return Chart("sva", "Singular vector alignment", shows, conclusion, panels)

@@ -7,73 +7,55 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
-import numpy as np
-
-from arena_ray.analysis.pareto import hypervolume
-from arena_ray.planning.plan import ROLES, Arena
+from arena_ray.planning.plan import ROLES, Arena, Role
 from arena_ray.report.formats import Table
-from arena_ray.report.naming import count, interval, number, point_name, tasks, trial_name, verdict
+from arena_ray.report.naming import count, interval, number, point_name, score, tasks, trial_name, verdict
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
-from arena_ray.scoring.scorer import RoleScore
+from arena_ray.scoring.scorer import Change
 from arena_ray.tasks.graders import OF_FREE_TEXT
 from arena_ray.tasks.graders.verdict import FIELD
 
+ESTIMATE = "~ marks an estimate: a race stopped that point, so its change on fewer questions is added to the base."
 _OF_OBJECTS = {"parses": "(is JSON)", "all_fields": "(all fields)"}
 
 
-def _with_change(score: RoleScore, partial: bool) -> str:
-    return (
-        number(score.value, ".2f")
-        and f"{number(score.value, '.2f')} ({number(score.delta.value, '+.2f')}){'*' * partial}"
-    )
+def _with_change(row: PointRow, role: Role) -> str:
+    own = row.score(role)
+    return number(own.value) and f"{score(row, own.value, '.2f')} ({number(own.delta.value, '+.2f')})"
+
+
+def _cells(results: ArenaResults, row: PooledRow, full: bool) -> Iterator[tuple[str, str]]:
+    """Each with its heading."""
+    target, general = row.target, row.general
+    for role in ROLES:
+        change = Change() if row.is_base else row.score(role).delta
+        yield from ((role, score(row, row.score(role).value)), ("change", number(change.value, "+.1f")))
+        yield "95%", interval(change) * full
+    yield "broken %", score(row, row.broken, ".0f")
+    yield "nats", number(target.nats, "+.3f")
+    free = (x for x in results.benchmarks if x.point == row.point and x.grader in OF_FREE_TEXT and x.role != "general")
+    yield "reply tokens", number(next((x.response_tokens for x in free), None), ".0f")
+    yield "seeds", str(row.seeds) * (row.seeds > 1)
+    yield "verdict", verdict(row)
+    if full:
+        yield from (("front", "yes" * row.pareto), ("on front %", number(100 * row.front_share, ".0f")))
+        yield from (("questions", str(row.questions)), ("sd", _pair(row.target_sd, row.general_sd, ".1f")))
+        yield "cut off %", _pair(target.rates.truncated, general.rates.truncated)
+        yield "no answer %", _pair(target.rates.no_answer, general.rates.no_answer)
+        yield "KL", _pair(row.target_probe.kl, row.general_probe.kl, ".3f")
+        yield "rounding noise %", number(100 * row.rounding_error or None)
 
 
 def points(results: ArenaResults, full: bool = False) -> Table:
-    header = ["trial", "point", "target", "change", "95%", "general", "change", "95%", "cut off %", "front", "verdict"]
-    seeded = any(row.seeds > 1 for row in results.pooled)
-    rounded = any(row.rounding_error for row in results.pooled)
-    raced = any(row.partial for row in results.pooled)
-    behaves, has_nats = bool(results.arena.of_role("behaviour")), bool(results.scorer.gains)
-    lengths = {
-        x.point: x.response_tokens for x in results.benchmarks if x.grader in OF_FREE_TEXT and x.role != "general"
-    }
-    header += (
-        ["broken %"] * behaves
-        + ["nats"] * has_nats
-        + ["reply tokens"] * bool(lengths)
-        + ["questions"] * raced
-        + ["seeds", "sd"] * seeded
-        + ["no answer %", "on front %", "KL", "kept %"] * full
-        + ["rounding noise %"] * rounded
-    )
-    rows = []
-    for row in results.pooled:
-        cells, target, general = [trial_name(row), point_name(row)], row.target, row.general
-        for score in (target, general):
-            change = ["", ""] if row.is_base else [number(score.delta.value, "+.1f"), interval(score.delta)]
-            cells += [number(score.value), *change]
-        cells += [_pair(target.rates.truncated, general.rates.truncated), "yes" if row.pareto else ""]
-        cells += [verdict(row), *[number(row.broken, ".0f")] * behaves, *[number(target.nats, "+.3f")] * has_nats]
-        cells += [number(lengths.get(row.point), ".0f")] * bool(lengths)
-        cells += [f"first {row.questions}" if row.partial else "all"] * raced
-        if seeded:
-            cells += [str(row.seeds), _pair(row.target_sd, row.general_sd, ".1f")]
-        if full:
-            cells += [_pair(target.rates.no_answer, general.rates.no_answer), number(100 * row.front_share, ".0f")]
-            cells.append(_pair(row.target_probe.kl, row.general_probe.kl, ".3f"))
-            cells.append(number(row.general_drift.kept_general, ".0f"))
-        rows.append(cells + [number(100 * row.rounding_error)] * rounded)
-    note = "These scores use all questions. The recommendation is picked on one half and measured on the other, so its"
-    note += " numbers and order can differ. A pair of numbers is target / general. Each trial's best point is bold."
-    note += " Broken % counts everyday replies such as a bare label or a loop." * behaves
-    note += " Nats is the change in the target's log-probability per token." * has_nats
-    note += " A contender cannot be ruled out as the best."
-    note += " A point that a race stopped has scores on its first questions only." * raced
-    note += " On front % is how often a point is on the front when questions are resampled." * full
-    note += " Kept % is how often its likeliest next token is the base's, on general prompts." * full
-    marked = {place for place, row in enumerate(results.pooled) if row.chosen}
-    return Table("points", "Every point", header, rows, f"{tasks(results.arena)} {note}", marked)
+    """A column that would be empty is left out."""
+    columns = zip(*(_cells(results, row, full) for row in results.pooled), strict=True)
+    filled = [column for column in columns if any(cell for _, cell in column)]
+    header = ["trial", "point", *(column[0][0] for column in filled)]
+    rows = [[trial_name(x), point_name(x), *(own[n][1] for own in filled)] for n, x in enumerate(results.pooled)]
+    note = tasks(results.arena) + " A pair of numbers is target / general." * full
+    note += f" {ESTIMATE}" * any(row.partial for row in results.pooled)
+    return Table("points", "Every point", header, rows, note, {n for n, x in enumerate(results.pooled) if x.chosen})
 
 
 def _pair(target: float, general: float, form: str = ".0f") -> str:
@@ -110,12 +92,9 @@ def _wide(
                 cells.append(count(by_label[key].trainable_params) if key in by_label else "")
         header += [f"{model}{results.arena.domain} {role}" for role in ROLES]
         for cells, key in zip(rows, labels, strict=True):
-            cells += [
-                _with_change(by_label[key].score(role), by_label[key].partial) if key in by_label else ""
-                for role in ROLES
-            ]
+            cells += [_with_change(by_label[key], role) if key in by_label else "" for role in ROLES]
     note = f"Scores on all questions, with the change from the base, as in the paper's Table {name[-1]}. "
-    note += "* On the first questions only, as a race stopped it. " * any(x.partial for rows in chosen for x in rows)
+    note += f"{ESTIMATE} " * any(x.partial for rows in chosen for x in rows)
     note += " ".join(tasks(results.arena) for results in arenas)
     return Table(name, title, header, rows, note, words=_spelt_out(header))
 
@@ -147,39 +126,17 @@ def published(table: str, algorithms: set[str]) -> Iterator[Table]:
         yield Table(f"published_{name}", title, header, rows, note, words=_spelt_out(header))
 
 
-def fronts(results: ArenaResults) -> Table:
-    base, *tuned = results.pooled
-    rows = []
-    for kind in dict.fromkeys((row.method, row.algorithm, row.anchor) for row in tuned):
-        own, (method, algorithm, anchor) = (
-            [row for row in tuned if (row.method, row.algorithm, row.anchor) == kind],
-            kind,
-        )
-        method += {"none": "", "repair": " repaired"}.get(anchor, f" anchor={anchor}")
-        volume = hypervolume(*(np.array([results.level(row, role) for row in (base, *own)]) for role in ROLES))
-        rows.append(
-            [method, algorithm.upper(), str(len(own)), str(sum(row.pareto for row in own)), number(volume, ".2f")]
-        )
-    note = "Hypervolume is the percentage of the 100 x 100 square that lies below and to the left of a method's "
-    note += "points or the base. More is better. It has no interval, so do not rank methods by a small difference."
-    return Table(
-        "fronts",
-        "Each method's front",
-        ["method", "training", "points", "on the front", "hypervolume"],
-        rows,
-        f"{note} {tasks(results.arena)}",
-    )
-
-
 def benchmarks(results: ArenaResults) -> Table:
     described = results.arena.benchmarks
+    sizes = {x.name: len(x.weights) for x in described}
     cells: dict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
     for row in results.benchmarks:
+        mark = "~" * (row.questions < sizes[row.benchmark])
         rates = f"{number(row.rates.truncated, '.0f')}/{number(row.rates.no_answer, '.0f')}"
         errors = f", {number(row.rates.grader_errors)}% grader errors" if row.rates.grader_errors else ""
         change = "" if row.labels.algorithm == "base" else f"{number(row.delta.value, '+.1f')} {interval(row.delta)} "
         name = trial_name(row.labels) + (f" seed={row.labels.seed}" if row.labels.seed else "")
-        cells[name, row.point_label, row.point][row.benchmark] = f"{number(row.score)} {change}({rates}{errors})"
+        cells[name, row.point_label, row.point][row.benchmark] = f"{mark}{number(row.score)} {change}({rates}{errors})"
     rows = [
         [name, "" if name == "base" else point, *(scores[x.name] for x in described)]
         for (name, point, _), scores in cells.items()
@@ -192,18 +149,10 @@ def benchmarks(results: ArenaResults) -> Table:
 
 
 def pilots(arena: Arena) -> Table | None:
-    rows = [
-        [
-            x.label,
-            f"{x.rate:g}",
-            str(x.steps),
-            number(x.loss, ".3f") or "diverged",
-            number(x.drift, ".3f"),
-            "yes" * x.chosen,
-        ]
-        for x in arena.pilots
-        if x.has_ended
-    ]
+    rows = []
+    for x in (pilot for pilot in arena.pilots if pilot.has_ended):
+        losses = number(x.loss, ".3f") or "diverged", number(x.drift, ".3f")
+        rows.append([x.label, f"{x.rate:g}", str(x.steps), *losses, "yes" * x.chosen])
     header = ["pilot run of", "rate", "steps", "held-out loss", "drift", "chosen"]
     note = "The best rate has the least sum of held-out loss and drift from the base. Both are in nats a token."
     return Table("pilots", "Pilot runs", header, rows, note, name_columns=1) if rows else None
@@ -228,24 +177,8 @@ def labels(results: ArenaResults) -> Table | None:
         if row.confusions is not None and (point := shown.get(row.point)):
             mistakes = [f"{x['gold']} as {x['given']} ({x['count']})" for x in json.loads(row.confusions)[:3]]
             name = f"{trial_name(point)}{f' seed={point.seed}' if point.seed else ''} {point_name(point)}".strip()
-            rows.append(
-                [
-                    name,
-                    row.benchmark,
-                    number(row.score),
-                    number(row.extras["macro_f1"]),
-                    number(row.rates.no_answer),
-                    number(row.probability.value),
-                    ", ".join(mistakes),
-                ]
-            )
-    header = [
-        "point",
-        "benchmark",
-        "accuracy",
-        "macro-F1",
-        "no label %",
-        "right label's probability",
-        "most often mistaken",
-    ]
+            figures = row.score, row.extras["macro_f1"], row.rates.no_answer, row.probability.value
+            rows.append([name, row.benchmark, *(score(point, x) for x in figures), ", ".join(mistakes)])
+    header = ["point", "benchmark", "accuracy", "macro-F1", "no label %", "right label's probability"]
+    header.append("most often mistaken")
     return Table("labels", "Labels", header, rows) if rows else None

@@ -13,7 +13,6 @@ from arena_ray.scoring.decision import breached_by
 from arena_ray.scoring.replies import GradedReply, StoredReplies
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow
-from arena_ray.scoring.scorer import mean_of
 from arena_ray.store.files import Store
 
 SHOWN_REPLIES = 3
@@ -35,13 +34,7 @@ class TaskOnly:
 def task_only(store: Store, plan: Plan, results: ArenaResults) -> TaskOnly | None:
     tuned = [row for row in results.rows if row.status == "ok" and row.final and not row.is_base]
     top = max(
-        tuned,
-        key=lambda row: (
-            round(np.nan_to_num(row.target.delta.value), 6),
-            row.recommended,
-            row.alpha or 0,
-            row.task_only,
-        ),
+        tuned, key=lambda x: (np.nan_to_num(round(x.target.delta.value, 6)), x.recommended, x.alpha or 0, x.task_only)
     )
     if not top.task_only or plan.evaluation.task_only or top.target.delta.value <= 0:
         return None
@@ -60,9 +53,8 @@ def breakage(store: Store, plan: Plan, results: ArenaResults, row: PointRow) -> 
     stored, losses, replies = StoredReplies(store, scorer, plan.evaluation.shard_size), [], list[GradedReply]()
     own, base = scorer.by_question(row.point), scorer.by_question(arena.base.key)
     for benchmark in benchmarks:
-        terms = scorer.terms([benchmark])
-        after = mean_of(own, terms)
-        before = after - scorer.change([row.point], own, terms).value
+        after, change = scorer.level([row.point], own, scorer.terms([benchmark]))
+        before = after - change.value
         if benchmark.role == "behaviour":
             losses.append(f"broken replies on {benchmark.name} rise from {100 - before:.0f}% to {100 - after:.0f}%")
         else:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any, Self
 from uuid import uuid4
@@ -14,53 +15,45 @@ from uuid import uuid4
 from filelock import FileLock
 
 from actors.tracking import MlflowWriter, Run
-from arena_ray.errors import ArenaError, cause
+from arena_ray.errors import ArenaError, cause, printable
 from arena_ray.events import Stepped
 from arena_ray.planning.plan import ROLES, Arena, Plan, Trial
-from arena_ray.report import summaries
-from arena_ray.report.database import database, follow_store, is_damaged
+from arena_ray.report.database import bin_experiments, database, follow_store, is_damaged
 from arena_ray.report.heartbeat import Heartbeat
-from arena_ray.report.naming import point_name, trial_name
+from arena_ray.report.naming import point_name, trial_name, verdict
+from arena_ray.report.recommendation import export_command
 from arena_ray.scoring.results import ArenaResults
-from arena_ray.scoring.rows import PointRow, PooledRow
+from arena_ray.scoring.rows import PointRow
 from arena_ray.store.columns import columns_of, to_table
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
+from arena_ray.store.older import second_experiment
 from arena_ray.training.snapshots import History
 
 SWEEP = "sweep"
 _METRICS = [x for x in columns_of(PointRow) if x.type == "float64" or x.name == "trainable_params"]
 _FRONT = ["model", "domain", "algorithm", "trial_label", "point_label", *ROLES, "target_delta", "general_delta"]
+_FRONT += ["seed", "partial"]
 
 
 def guide(uri: str, server: str, sweeps: Iterable[str]) -> Iterator[str]:
-    """Lines that lead to each sweep's pages, on the server that shows the tracking store `uri`."""
+    """A link to each sweep's points, on the server that shows the tracking store `uri`."""
     from mlflow import MlflowClient
 
-    client, has_points = MlflowClient(uri), False
     for sweep in sweeps:
-        pages = [
-            (f"compare the points of {sweep}", summaries.experiment_of(sweep), f"viewStateShareKey={summaries.VIEW}&"),
-            ("  its report, trials and every metric", sweep, ""),
-        ]
-        found = [(title, client.get_experiment_by_name(name), query) for title, name, query in pages]
-        if not all(experiment and experiment.lifecycle_stage == "active" for _, experiment, _ in found):
-            yield f"{sweep} has no points to compare yet: `arena-ray report {sweep}` adds those that are scored"
-        for title, experiment, query in found:
-            if experiment and experiment.lifecycle_stage == "active":
-                has_points |= bool(query)
-                link = f"{server.rstrip('/')}/#/experiments/{experiment.experiment_id}/runs"
-                yield f"{title}: {link}?{query}workflowType=machine_learning"
-    if has_points:
-        yield "to plot them: select all, Compare, Scatter Plot, with general as X and target as Y"
-        yield "for the front alone, first search for: tags.pareto = 'true'"
+        if (found := MlflowClient(uri).get_experiment_by_name(sweep)) and found.lifecycle_stage == "active":
+            link = f"{server.rstrip('/')}/#/experiments/{found.experiment_id}/runs?workflowType=machine_learning"
+            yield f"the points of {sweep}: {link}&viewStateShareKey=scores"
+            yield f"  its trade-off: {link}&viewStateShareKey=scores&compareRunsMode=CHART"
+        else:
+            yield f"{sweep} is not in MLflow yet: `arena-ray report {sweep}` adds it"
 
 
 class View:
     """Writes from one thread, in order. If MLflow fails, that is said once and the sweep goes on."""
 
     def __init__(self, store: Store, plan: Plan, say: Callable[[str], None]) -> None:
-        self._store, self._name, self._say = store, plan.name, say
+        self._store, self._plan, self._name, self._say = store, plan, plan.name, say
         self.server = os.environ.get("MLFLOW_TRACKING_URI")
         self._thread = ThreadPoolExecutor(1)
         self._writer: MlflowWriter | None = None
@@ -83,7 +76,7 @@ class View:
             try:
                 if not self._broken:
                     with FileLock(self._store.local_folder() / ".mlflow.lock"):  # another driver may share the store
-                        self._writer = self._writer or self._connect(self._name)
+                        self._writer = self._writer or self._connect()
                         action(self._writer)
             except Exception as error:
                 self._broken = True
@@ -93,13 +86,13 @@ class View:
 
         self._thread.submit(act)
 
-    def _connect(self, experiment: str) -> MlflowWriter:
+    def _connect(self) -> MlflowWriter:
         if self.server:
-            return MlflowWriter(self.server, experiment)
+            return MlflowWriter(self.server, self._name)
         if (path := database(self._store)).exists() and is_damaged(path):
             aside = path.replace(path.with_name(f"mlflow.damaged-{uuid4().hex[:8]}.db"))
             self._say(f"{path} was damaged, and is now {aside.name}; `arena-ray report` brings back any other sweep")
-        writer = MlflowWriter(f"sqlite:///{path}", experiment, self._store.local_folder("mlflow"))
+        writer = MlflowWriter(f"sqlite:///{path}", self._name, self._store.local_folder("mlflow"))
         follow_store(self._store)
         return writer
 
@@ -111,34 +104,68 @@ class View:
         self._write(replace(_trial_run(arena, trial), status="RUNNING", curves=curves))
 
     def rebuild(self, arenas: Sequence[ArenaResults], files: Mapping[str, bytes]) -> None:
-        front = to_table(PooledRow, (row for results in arenas for row in results.pooled if row.pareto))
+        front = to_table(PointRow, (row for results in arenas for row in results.rows if row.pareto))
         shown = {Path(name).name: files[name] for name in files if name.endswith(("tradeoff.png", ".html", ".json"))}
         status = _status([row for results in arenas for row in results.rows])
         tables = {"front.json": front.select(_FRONT).to_pydict()}
         runs = [replace(self._parent, status=status, files=shown, tables=tables)]
-        runs += [run for results in arenas for run in _runs(results)]
+        runs += [run for results in arenas for run in self._runs(results)]
         if (beat := Heartbeat.load(self._store, self._name)) and beat.is_running:
             runs = [replace(run, status="RUNNING") if run.status == "KILLED" else run for run in runs]
-        self._submit(lambda writer: writer.replace_all(runs))
-        self._submit(lambda _: self._summarise(arenas))
+        self._submit(lambda writer: self._replace(writer, runs))
+
+    def _replace(self, writer: MlflowWriter, runs: Sequence[Run]) -> None:
+        """MLflow's list shows no metric, and its charts no trade-off, unless a saved view asks for them."""
+        writer.replace_all(runs)
+        view = json.loads((package_files("arena_ray.report") / "assets/mlflow_view.json").read_text())
+        writer.tag_experiment({"mlflow.sharedViewState.scores": json.dumps(view)})
+        bin_experiments(self._store, [second_experiment(self._name)])
+        if self.server:
+            self.guide = list(guide(self.server, self.server, [self._name]))
 
     def register(self, results: ArenaResults, row: PointRow, name: str, folder: Path) -> str:
         """An exported point, in the model registry. Returns its version."""
         trial = _trial_run(results.arena, next(trial for trial in results.arena.trials if trial.key == row.trial))
         try:
             with FileLock(self._store.local_folder() / ".mlflow.lock"):
-                (writer := self._connect(self._name)).write(self._parent)
+                (writer := self._connect()).write(self._parent)
                 writer.write(trial)
-                return writer.register(_point_run(row, trial.key, trial.params), name, folder)
+                return writer.register(self._point_run(row, trial.key, trial.params), name, folder)
         except Exception as error:
             raise ArenaError(f"{folder} is written, but MLflow did not register it: {cause(error)}") from error
 
-    def _summarise(self, arenas: Sequence[ArenaResults]) -> None:
-        writer = self._connect(summaries.experiment_of(self._name))
-        writer.tag_experiment(summaries.experiment_tags(self._name))
-        writer.replace_all(list(summaries.summary_runs(arenas)))
-        if self.server:
-            self.guide = list(guide(self.server, self.server, [self._name]))
+    def _point_run(self, row: PointRow, parent: str, params: Mapping[str, Any]) -> Run:
+        """A list cuts a long name at its end, so what tells points apart comes first."""
+        own = {"variant": row.variant, "step": row.step} | json.loads(row.variant_options)
+        marks = "pareto", "chosen", "recommended", "task_only", "contender", "partial"
+        tags = {mark: str(getattr(row, mark)).lower() for mark in marks} | {"arena.kind": "point"}
+        tags["verdict"] = ", ".join(filter(None, [verdict(row), "estimate" * row.partial]))
+        if row.alpha != 0:
+            command = export_command(self._store, self._plan, row)
+            tags |= {"export": command, "mlflow.note.content": f"To export this model:\n\n    {command}"}
+        where = f"{row.model.rpartition('/')[2]} {row.domain}" * (len(self._plan.arenas) > 1)
+        seed = f"seed={row.seed}" if row.seed else ""
+        name = printable(" ".join(filter(None, [point_name(row), seed, trial_name(row), where])))
+        key = key_of(parent, row.trial, row.point, name, own, row.target.value, row.general.value)
+        return Run(key, name, parent, params={**own, **params}, tags=tags, metrics=_numbers(row))
+
+    def _runs(self, results: ArenaResults) -> Iterator[Run]:
+        base, by_trial = results.rows[0], defaultdict(list)
+        for row in results.rows:
+            by_trial[row.trial].append(row)
+        if base.status == "ok":
+            params = {"model": base.model, "domain": base.domain, "algorithm": base.algorithm, "method": base.method}
+            yield self._point_run(base, SWEEP, params)
+        for trial in results.arena.trials:
+            rows, run = by_trial[trial.key], _trial_run(results.arena, trial)
+            scored = [row for row in rows if row.status == "ok"]
+            best = next((_numbers(row) for row in scored if row.chosen), {})
+            metrics = {f"best/{name}": best[name] for name in ("alpha", *ROLES) if name in best}
+            tags = {**run.tags, "error": next((row.error for row in rows if row.error), "")}
+            curves = _curves(base, scored, results.histories[trial.key])
+            by_alpha = [name for name in curves if name.startswith("by_alpha")]
+            yield replace(run, status=_status(rows), curves=curves, exact_curves=by_alpha, metrics=metrics, tags=tags)
+            yield from (self._point_run(row, run.key, run.params) for row in scored)
 
 
 def _status(rows: Sequence[PointRow]) -> str:
@@ -151,20 +178,13 @@ def _trial_run(arena: Arena, trial: Trial) -> Run:
     name = trial.label + " (grpo)" * (trial.algorithm == "grpo")
     # MLflow cannot change a logged value, so a trial that is scored in another way is another run.
     key = key_of(trial.key, arena.base.key, [benchmark.shards for benchmark in arena.benchmarks])
-    return Run(key, name, SWEEP, params=params | {"seed": trial.seed} | trial.params, tags={"arena.kind": "trial"})
+    return Run(
+        key, printable(name), SWEEP, params=params | {"seed": trial.seed} | trial.params, tags={"arena.kind": "trial"}
+    )
 
 
 def _numbers(row: PointRow) -> dict[str, float]:
     return {column.name: float(value) for column in _METRICS if (value := column.of(row)) is not None}
-
-
-def _point_run(row: PointRow, parent: str, params: Mapping[str, Any]) -> Run:
-    own = {"variant": row.variant, "step": row.step} | json.loads(row.variant_options)
-    tags = {"pareto": str(row.pareto).lower(), "chosen": str(row.chosen).lower(), "checkpoint": row.checkpoint or ""}
-    tags |= {name: str(getattr(row, name)).lower() for name in ("recommended", "task_only", "contender", "partial")}
-    key = key_of(parent, row.trial, row.point, own, row.target.value, row.general.value)
-    name = f"{trial_name(row)} {point_name(row)}".strip()
-    return Run(key, name, parent, params={**own, **params}, tags={"arena.kind": "point"} | tags, metrics=_numbers(row))
 
 
 def _curves(base: PointRow, scored: Sequence[PointRow], history: History) -> dict[str, dict[int, float]]:
@@ -178,21 +198,3 @@ def _curves(base: PointRow, scored: Sequence[PointRow], history: History) -> dic
         for role in (role for role in ROLES if not math.isnan(row.score(role).value)):
             curves[f"by_alpha_percent/{role}"][round(100 * (row.alpha or 0))] = row.score(role).value
     return curves
-
-
-def _runs(results: ArenaResults) -> Iterator[Run]:
-    base, by_trial = results.rows[0], defaultdict(list)
-    for row in results.rows:
-        by_trial[row.trial].append(row)
-    if base.status == "ok":
-        params = {"model": base.model, "domain": base.domain, "algorithm": base.algorithm, "method": base.method}
-        yield _point_run(base, SWEEP, params)
-    for trial in results.arena.trials:
-        rows, run = by_trial[trial.key], _trial_run(results.arena, trial)
-        scored = [row for row in rows if row.status == "ok"]
-        best = next((_numbers(row) for row in scored if row.chosen), {})
-        metrics = {f"best/{name}": best[name] for name in ("alpha", *ROLES) if name in best}
-        tags = {**run.tags, "error": next((row.error for row in rows if row.error), "")}
-        curves = _curves(base, scored, results.histories[trial.key])
-        yield replace(run, status=_status(rows), curves=curves, metrics=metrics, tags=tags)
-        yield from (_point_run(row, run.key, run.params) for row in scored)

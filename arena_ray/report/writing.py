@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 
 from arena_ray.planning.plan import Plan
 from arena_ray.report import spectra, tables
-from arena_ray.report.anchors import anchor_costs
 from arena_ray.report.chart import Chart
 from arena_ray.report.curves import Curves
 from arena_ray.report.drawing import chart_files
-from arena_ray.report.forgetting import changes_by_point
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import tasks
-from arena_ray.report.page import Evidence, Section, page
+from arena_ray.report.page import Section, page
 from arena_ray.report.predictors import predictors
 from arena_ray.report.protocols import two_gradings
 from arena_ray.report.recommendation import recommend
+from arena_ray.report.rivals import anchor_costs
 from arena_ray.scoring.results import ArenaResults, as_tables
 from arena_ray.store.files import Store
 
@@ -30,9 +29,10 @@ def write_report(store: Store, plan: Plan, arenas: Sequence[ArenaResults]) -> di
         store.remove_file(f"{folder}/spectra.parquet")
     sections, overview = [_section(store, plan, results) for results in arenas], list(_overview(plan, arenas))
     for number, section in enumerate(sections, 1):
-        arena = section.results.arena
+        results, arena = section.results, section.results.arena
         prefix = re.sub(r"[^\w.-]", "_", f"{number}-{arena.model.rpartition('/')[2]}-{arena.domain}-")
-        for block in section.evidence.blocks() if section.evidence else ():
+        whole = (tables.points(results, full=True), tables.benchmarks(results)) if len(results.pooled) > 1 else ()
+        for block in filter(None, (*whole, section.lead, section.anchors, *section.scores, *section.updates)):
             files |= _files_of(block, prefix if len(arenas) > 1 else "", tasks(arena))
     for table in overview:
         files |= _files_of(table)
@@ -57,21 +57,13 @@ def _overview(plan: Plan, arenas: Sequence[ArenaResults]) -> Iterator[Table]:
 def _section(store: Store, plan: Plan, results: ArenaResults) -> Section:
     verdict = recommend(store, plan, results)
     if len(results.pooled) < 2:
-        return Section(results, verdict, None)
-    charts = list(Curves(results, verdict.point).charts())
-    fronts = tables.fronts(results) if results.arena.tasks("target") else None
-    scores = anchor_costs(results), tables.labels(results), tables.fields(results), fronts, *charts[1:]
-    details = tables.benchmarks(results), two_gradings(plan, results), tables.pilots(results.arena)
-    geometry: list[Table | Chart] = [spectra.summary(results.spectra)] if results.spectra else []
-    geometry += spectra.charts(results.spectra)
-    evidence = Evidence(
-        first_chart=charts[0] if charts else None,
-        changes=changes_by_point(store, results, plan.evaluation.shard_size),
-        points=tables.points(results, full=True),
-        scores=[block for block in (*scores, *details) if block],
-        updates=[block for block in (predictors(results), *geometry) if block],
-    )
-    return Section(results, verdict, evidence)
+        return Section(results, verdict)
+    charts, of_spectra = list(Curves(results, verdict.point).charts()), results.spectra
+    details = tables.labels(results), tables.fields(results), two_gradings(plan, results), tables.pilots(results.arena)
+    updates: list[Table | Chart | None] = [predictors(results), spectra.summary(of_spectra) if of_spectra else None]
+    scores: list[Table | Chart] = [*charts[1:], *filter(None, details)]
+    updates += spectra.charts(of_spectra)
+    return Section(results, verdict, next(iter(charts), None), anchor_costs(results), scores, [*filter(None, updates)])
 
 
 def _files_of(block: Table | Chart, prefix: str = "", source: str = "") -> dict[str, bytes]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from arena_ray.analysis.probe import ProbeMeasures
 from arena_ray.checkpoints.checkpoint import MANIFEST
-from arena_ray.planning.plan import Arena, Plan, Point, Role, Trial
+from arena_ray.planning.plan import Arena, Plan, Point, Trial
 from arena_ray.scoring.decision import Decision, Seeds, decide
 from arena_ray.scoring.finer import drift_of, probability_of
 from arena_ray.scoring.ranking import ranked
@@ -46,10 +46,6 @@ class ArenaResults:
     histories: Mapping[str, History]
     decision: Decision
     scorer: Scorer
-
-    def level(self, row: PointRow, role: Role) -> float:
-        """Its score. A partial one is placed among the others as the base's full score plus its change."""
-        return self.rows[0].score(role).value + row.score(role).delta.value if row.partial else row.score(role).value
 
     def pooled_row(self, seeds: Seeds) -> PooledRow:
         """Of one of the decision's entrants."""
@@ -195,7 +191,7 @@ def _benchmark_rows(scorer: Scorer, row: PointRow, unfit: Mapping[str, str]) -> 
     answers = scorer.by_question(row.point)
     for benchmark in scorer.arena.benchmarks:
         verdicts, terms = scorer.verdicts(row.point)[benchmark.name], scorer.terms([benchmark])
-        constant = scorer.constant(benchmark)
+        constant, (score, delta) = scorer.constant(benchmark), scorer.level([row.point], answers, terms)
         yield BenchmarkRow(
             labels=Labels.of(row),
             point=row.point,
@@ -204,8 +200,8 @@ def _benchmark_rows(scorer: Scorer, row: PointRow, unfit: Mapping[str, str]) -> 
             role=benchmark.role,
             grader=benchmark.grader,
             questions=int(verdicts.answered.sum()),
-            score=mean_of(answers, terms),
-            delta=scorer.change([row.point], answers, terms),
+            score=score,
+            delta=delta,
             nats=scorer.nats([row.point], [benchmark]).value,
             constant=np.nan if constant is None else mean_of({benchmark.name: constant[None]}, terms),
             excluded=unfit.get(benchmark.name),

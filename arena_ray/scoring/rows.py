@@ -51,9 +51,9 @@ class PointRow:
         bool, "Whether it clearly breaks more replies than the base, or clearly loses over a fifth of a general score"
     ] = False
     contender: Annotated[bool, "Whether it cannot be ruled out as the best point, at 95%"] = False
-    partial: Annotated[bool, "Whether a race stopped it early, so that its scores are on the first questions only"] = (
-        False
-    )
+    partial: Annotated[
+        bool, "Whether a race stopped it early, so that its scores are estimates from fewer questions"
+    ] = False
     questions: Annotated[int, "How many questions it has answered"] = 0
     final: Annotated[bool, "Whether its checkpoint is the last of its run"]
     status: Annotated[str, "`ok`, `failed` or `pending`"] = "pending"

@@ -37,7 +37,7 @@ class RoleScore:
     """The unweighted mean over the target benchmarks, or over the general ones. NaN where there is none."""
 
     value: Annotated[
-        float, "The score in percent, as the paper reports it. It covers every question, unless `partial`."
+        float, "The score in percent, as the paper reports it. It is an estimate if the point is `partial`."
     ] = nan
     delta: Change = Change()
     select: Annotated[float, "The score on the selection half of the questions"] = nan
@@ -55,7 +55,7 @@ class PointResult:
     broken: float
     """The percentage of its replies to prompts with no right answer that broke."""
     questions: int
-    """Those that both the point and the base have answered. Every figure is over these."""
+    """Those that both the point and the base have answered. Every change is over these."""
     complete: bool
     """Whether those are all. A report shows another result only where a race wanted no more."""
     failure: str | None
@@ -200,7 +200,7 @@ class Scorer:
         answered = np.concatenate([~np.isnan(seeds).any(0) for seeds in values.values()])
         complete = bool(answered.all())
         target, general = (self._score_role(role, point_keys, values, complete) for role in ROLES)
-        broken = 100 - mean_of(values, self.terms(self.arena.of_role("behaviour")))
+        broken = 100 - self.level(point_keys, values, self.terms(self.arena.of_role("behaviour")))[0]
         return PointResult(target, general, broken, int(answered.sum()), complete, self.failure(*point_keys), values)
 
     def change(self, point_keys: Sequence[str], values: QuestionScores, terms: Sequence[Term]) -> Change:
@@ -208,17 +208,27 @@ class Scorer:
         found = difference(values, self.by_question(self.arena.base.key), terms)
         return Change(*[found.value] * 3) if set(point_keys) == {self.arena.base.key} else Change.of(found)
 
+    def level(self, point_keys: Sequence[str], values: QuestionScores, terms: Sequence[Term]) -> tuple[float, Change]:
+        """The score and its change. With questions unanswered, it is the base's whole score plus the change."""
+        score, change = mean_of(values, terms), self.change(point_keys, values, terms)
+        if np.isnan(score) or not any(np.isnan(values[term.name]).any() for term in terms):
+            return score, change
+        base = mean_of(self.by_question(self.arena.base.key), terms)
+        estimate = float(np.clip(base + change.value, min(0, score), max(100, score)))
+        return estimate, Change(moved := estimate - base, min(change.lo, moved), max(change.hi, moved))
+
     def _score_role(self, role: Role, point_keys: Sequence[str], values: QuestionScores, complete: bool) -> RoleScore:
         benchmarks = self.arena.of_role(role)
         every, selection = self.terms(benchmarks), self.terms(benchmarks, "selection")
         rest = self.terms(benchmarks, "rest") if complete else []
-        if np.isnan(value := mean_of(values, every)):  # a mean of the other benchmarks would be another score
+        value, delta = self.level(point_keys, values, every)
+        if np.isnan(value):  # a mean of the other benchmarks would be another score
             return RoleScore()
         seeds = map(self.verdicts, point_keys)
         rates = np.mean([list(vars(seed[x.name].rates).values()) for seed in seeds for x in benchmarks], axis=0)
         return RoleScore(
             value=value,
-            delta=self.change(point_keys, values, every),
+            delta=delta,
             select=mean_of(values, selection),
             select_delta=self.change(point_keys, values, selection).value,
             rest=mean_of(values, rest),

@@ -65,3 +65,8 @@ def upgrade_choices(choices: dict[str, Any]) -> dict[str, Any]:
     """A search's training settings had one name for both algorithms."""
     unnamed = {name: value for name, value in choices.items() if "train." in name and " " not in name}
     return choices | {f"{algorithm} {name}": unnamed[name] for name in unnamed for algorithm in ("sft", "grpo")}
+
+
+def second_experiment(sweep: str) -> str:
+    """Where MLflow had a copy of each point's scores. It goes to the bin, as nothing keeps it current."""
+    return f"{sweep} (compare)"

@@ -14,7 +14,7 @@ from arena_ray.analysis.intervals import (
     rank_correlation,
     resampled_changes,
 )
-from arena_ray.analysis.pareto import hypervolume, on_front
+from arena_ray.analysis.pareto import on_front
 
 RUNS = 1000
 
@@ -124,13 +124,11 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_right_sample():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_front_hypervolume_and_correlation_match_brute_force(seed):
+def test_front_and_correlation_match_brute_force(seed):
     target, general = np.random.default_rng(seed).integers(0, 8, (2, 12)).astype(float)
     points = list(zip(target, general, strict=True))
     assert list(on_front(target, general)) == [
         not any(q != p and q[0] >= p[0] and q[1] >= p[1] for q in points) for p in points
     ]
-    cells = sum(any(t > i and g > j for t, g in points) for i in range(8) for j in range(8))
-    assert hypervolume(target, general) == pytest.approx(cells / 100)
     rho, low, high = rank_correlation(target, general)
     assert rho == pytest.approx(spearmanr(target, general).statistic) and low <= rho <= high

@@ -142,13 +142,11 @@ def test_a_second_run_and_a_report_compute_nothing_and_add_no_mlflow_run(swept, 
 def test_the_page_renders_offline_and_text_stays_text(swept, browser):
     out = swept[0] / "store/sweeps/tiny"
     with pages.opened(browser, out / "report.html") as page:
-        pages.draw_everything(page)
+        pages.unfold(page)
         assert page.locator("figure").count() == len(list(out.glob("figures/*.pdf"))) == 12
-        page.get_by_role("button", name="The one that forgot most").click()
-        for part in ("[data-name=points]", ".lead .key", ".flips.lost"):
-            assert HOSTILE in page.locator(part).first.inner_text()
-        assert "were cut off" in page.inner_text(".remarks")
-        assert HOSTILE in " ".join(pages.tooltips(page, ".lead"))
+        for part in ("[data-name=points]", ".lead .key", ".flips.lost", ".lead title"):
+            assert HOSTILE in " ".join(page.locator(part).all_text_contents())
+        assert "were cut off" in page.inner_text(".answer")
         assert page.evaluate("window.hit") is None
     assert list(
         {row[0] for row in csv.reader((out / "tables/points.csv").read_text().splitlines()) if "script" in row[0]}

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -52,41 +53,33 @@ def visit(browser, link, viewport=pages.LAPTOP):
     return page
 
 
-def test_the_printed_link_lists_scores_and_its_steps_lead_to_named_tooltips(browser, moved, ui):
-    _, results = moved
-    page = visit(browser, re.search(r"compare the points of tiny: (\S+)", ui)[1])
-    top = page.locator(".ag-row[row-index='0']")
-    scores = [top.locator(f"[col-id*={role}]:not([col-id*=delta])").first for role in ("target", "general")]
-    name = top.locator("a").first
-    row = next(x for x in results.pooled if f"{x.point_label} {x.trial_label}" == name.inner_text())
-    assert [float(x.inner_text()) for x in scores] == [round(x.value, 2) for x in (row.target, row.general)]
-    assert row.target.value == max(x.target.value for x in results.pooled)
-    assert all(pages.is_on_screen(page, x) for x in (name, *scores))
-
-    assert "select all, Compare, Scatter Plot, with general as X and target as Y" in ui
-    page.locator(".ag-header-select-all input:visible").click()
-    page.get_by_role("button", name="Compare", exact=True).click()
-    page.get_by_role("tab", name="Scatter Plot").click()
-    for axis, metric in (("x", "general"), ("y", "target")):
-        page.locator(f"#{axis}-axis-selector").click()
-        page.get_by_role("option", name=metric, exact=True).click()
-    page.wait_for_function("document.querySelector('.ytitle')?.textContent === 'target'")
-    names = ("base", *(f"{x.point_label} {x.trial_label}" for x in results.pooled[1:]))
-    tooltips = [pages.tooltip_at(page, mark) for mark in pages.marks_on_a_canvas(page)]
-    assert len(tooltips) > 2 and all(text.startswith(names) for text in tooltips), tooltips
+def test_the_first_link_lists_each_points_name_verdict_and_scores(browser, moved, ui):
+    page = visit(browser, re.search(r"the points of tiny: (\S+)", ui)[1])
+    page.get_by_text("recommended", exact=True).wait_for()
+    rows = {f"{x.point_label} {x.trial_label}": x for x in moved[1].rows}
+    for place in range(3):
+        line = page.locator(f".ag-row[row-index='{place}']")
+        name, *cells = (
+            line.locator("a").first,
+            *(line.locator(f"[col-id*={x}]").first for x in ("verdict", "target", "general")),
+        )
+        row = rows[name.inner_text()]
+        assert [float(x.inner_text()) for x in cells[1:]] == pytest.approx(
+            [row.target.value, row.general.value], abs=0.01
+        )
+        assert all(pages.is_on_screen(page, x) for x in (name, *cells))
+        assert name.evaluate("x => x.scrollWidth <= x.closest('.ag-cell').clientWidth")
 
 
-def test_on_a_phone_the_list_shows_each_points_alpha_once_mlflows_side_panels_are_closed(browser, ui):
-    page = visit(browser, re.search(r"compare the points of tiny: (\S+)", ui)[1])
-    page.locator(".ag-row a").first.wait_for()
-    page.locator("[data-component-id$='chat_panel.close']").click()
-    page.get_by_label("Toggle sidebar").click()
-    page.set_viewport_size(pages.PHONE)
-    (name := page.locator(".ag-row[row-index='0'] a").first).scroll_into_view_if_needed()
-    assert name.inner_text().startswith("alpha=") and 0 < name.bounding_box()["x"] < pages.PHONE["width"] - 100
+def test_the_second_link_draws_the_trade_off(browser, moved, ui):
+    page = visit(browser, re.search(r"its trade-off: (\S+)", ui)[1])
+    plot = page.locator(".js-plotly-plot:has(.ytitle:text-is('target'))").first
+    plot.wait_for()
+    drawn = plot.evaluate("x => x.data.flatMap((one) => one.x.map((general, at) => [general, one.y[at]]))")
+    assert sorted(drawn) == sorted([row.general.value, row.target.value] for row in moved[1].rows)
 
 
-def test_a_moved_store_has_its_artifacts_and_checkpoints(browser, moved, ui):
+def test_a_moved_store_has_its_artifacts_and_a_command_for_each_point(browser, moved, ui):
     address = re.search(r"http://127.0.0.1:\d+", ui)[0]
     experiment = (client := MlflowClient(address)).get_experiment_by_name("tiny").experiment_id
     (parent,) = client.search_runs([experiment], "tags.`arena.kind` = 'sweep'")
@@ -94,7 +87,8 @@ def test_a_moved_store_has_its_artifacts_and_checkpoints(browser, moved, ui):
     page.get_by_text("tradeoff.png").click()
     page.wait_for_function("[...document.images].some((image) => image.naturalWidth > 1000)")
     points = client.search_runs([experiment], "tags.`arena.kind` = 'point' and params.method = 'lora'")
-    assert len(points) == 4 and all(Path(run.data.tags["checkpoint"]).parents[1] == moved[0] for run in points)
+    commands = [shlex.split(run.data.tags["export"]) for run in points]
+    assert len({words[2] for words in commands}) == 4 and {words[4] for words in commands} == {str(moved[0])}
     assert all(len(run.data.metrics) > 40 for run in points)
 
 
@@ -115,12 +109,11 @@ def test_a_remote_server_gets_live_curves_artifacts_and_the_saved_view(moved, tm
         (live,) = client.search_runs([experiment], "tags.`arena.kind` = 'trial'")
         assert live.info.status == "RUNNING" and "train/loss" in live.data.metrics
         status, said = cli("report", "tiny", "--storage", store.uri)
-        slim = client.get_experiment_by_name("tiny (compare)")
-        assert status == 0 and f"{address}/#/experiments/{slim.experiment_id}/runs?viewStateShareKey=scores" in said
-        assert "mlflow.sharedViewState.scores" in slim.tags
+        assert status == 0 and f"{address}/#/experiments/{experiment}/runs?" in said
+        assert "mlflow.sharedViewState.scores" in client.get_experiment(experiment).tags
         assert [x.step for x in client.get_metric_history(live.info.run_id, "train/loss")] == list(range(1, 13))
-        front = client.search_runs([slim.experiment_id], "tags.pareto = 'true'")
-        assert len(front) == sum(row.pareto for row in moved[1].pooled)
+        front = client.search_runs([experiment], "tags.pareto = 'true'")
+        assert len(front) == sum(row.pareto for row in moved[1].rows)
         (parent,) = client.search_runs([experiment], "tags.`arena.kind` = 'sweep'")
         (tmp_path / "fetched").mkdir()
         fetched = client.download_artifacts(parent.info.run_id, "report.html", str(tmp_path / "fetched"))

@@ -1,98 +1,223 @@
 """The report in a real browser, on a laptop's screen and on a phone's."""
 
+import json
 import re
 import shlex
 
 import pytest
+from mlflow import MlflowClient
 
 import pages
 import tiny
-from arena_ray import export, load_results
-from arena_ray.report.naming import full_name
+from arena_ray import compare, export, load_results
+from arena_ray.commands import sweep
+from arena_ray.commands.report import run
+from arena_ray.config.loading import load_config
+from arena_ray.report.chart import Axis, Scale, pens
+from arena_ray.report.naming import full_name, point_name
+from arena_ray.report.rivals import against
+from arena_ray.store.files import Store
 
 SMALLEST_TEXT = """() => Math.min(...[...document.querySelectorAll("body *")]
     .filter((x) => x.checkVisibility() && [...x.childNodes].some((y) => y.nodeType === 3 && y.data.trim()))
-    .filter((x) => !x.closest("#js-plotly-tester"))
-    .map((x) => parseFloat(getComputedStyle(x).fontSize) * (x.getScreenCTM ? Math.hypot(x.getScreenCTM().a, x.getScreenCTM().b) : 1)))"""
+    .map((x) => parseFloat(getComputedStyle(x).fontSize) * (x.getScreenCTM ? x.getScreenCTM().a : 1)))"""
+ESCAPE = "red\x1b[31m"
 
 
 @pytest.fixture(params=[pages.LAPTOP, pages.PHONE], ids=["1366", "390"])
-def page(request, browser, moved):
-    with pages.opened(browser, moved[0] / "sweeps/tiny/report.html", request.param) as opened:
+def viewport(request):
+    return request.param
+
+
+@pytest.fixture
+def page(viewport, browser, moved):
+    with pages.opened(browser, moved[0] / "sweeps/tiny/report.html", viewport) as opened:
         yield opened
 
 
-def test_the_first_screen_has_the_answer_and_the_figure_and_what_was_forgotten_is_next(page, moved):
-    best = next(row for row in moved[1].pooled if row.recommended)
-    for part in (".headline", ".estimate", ".ties", ".losses", ".export", ".lead .plot", "nav"):
-        assert pages.is_on_screen(page, page.locator(part)), part
-    assert f"Recommended: {full_name(best)}. Alpha {best.alpha:g} " in page.inner_text(".headline")
-    assert f"target score by {best.target.rest_delta.value:+.1f}" in page.inner_text(".estimate")
-    assert page.inner_text(".export").startswith("Export it:")
-    assert page.locator("h2").first.inner_text() == "What was forgotten"
-    page.get_by_role("link", name="What was forgotten").click()
-    assert pages.is_on_screen(page, page.locator(".changes h3")) and page.inner_text(".changes h3") == full_name(best)
+def shown(page, part=""):
+    return page.locator(f".point:visible {part}")
 
 
-def test_all_text_can_be_read_and_every_table_shows_names_beside_scores(page):
-    pages.draw_everything(page)
+def choose(page, row):
+    page.locator("[data-name=points]").get_by_role("link", name=full_name(row), exact=True).click()
+
+
+def assert_readable(page):
+    """All of it, and gain and loss together."""
+    pages.unfold(page)
     assert page.evaluate(SMALLEST_TEXT) >= 11.99
     assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
-    for scroller in page.locator(".scroll").all():
-        row = scroller.locator("tbody tr").last
-        name, cells = row.locator("th"), row.locator("td")
-        name.scroll_into_view_if_needed()
-        assert pages.is_on_screen(page, name) and pages.is_on_screen(page, cells.first)
-        scroller.evaluate("x => x.scrollTo(x.scrollWidth, x.scrollHeight)")
-        assert pages.is_on_screen(page, name) and pages.is_on_screen(page, cells.last)
-    captions = page.locator("figcaption")
-    assert all(len(x.split()) > 5 for x in captions.locator("b").all_inner_texts()) and captions.count() == 10
-    assert "iOFT" not in page.inner_text("body") and "custom general" not in page.inner_text("body")
+    for table in page.locator(".chooser table:visible, [data-name=anchors]").all():
+        table.locator("tr").last.scroll_into_view_if_needed()
+        assert pages.is_on_screen(page, table.locator("tr").last)
 
 
-def test_hover_names_a_point_and_a_click_shows_its_questions(page, moved):
-    store, results = moved
-    by_name = {full_name(row): row for row in results.pooled}
-    named = {mark: pages.tooltip_at(page, mark) for mark in pages.marks(page, ".lead .plot")}
-    rows = {mark: by_name[text.partition(" target ")[0]] for mark, text in named.items()}
-    assert len(rows) > 2 and all(f"target {rows[x].target.value:.1f}" in text for x, text in named.items())
-    mark, row = min(rows.items(), key=lambda item: item[1].general.value)
-    pages.tooltip_at(page, mark)
-    page.mouse.click(*mark)
-    assert page.inner_text(".changes h3") == full_name(row) and pages.is_on_screen(page, page.locator(".changes h3"))
-    replies = [
-        x for x in load_results("tiny", storage=store, table="replies").to_pylist() if x["benchmark"] == "letters"
-    ]
-    before, after = ([x for x in replies if x["point"] == key] for key in (results.rows[0].point, row.point))
-    lost = [(a, b) for a, b in zip(before, after, strict=True) if a["correct"] and not b["correct"]]
-    flips = page.locator(".flips.lost").first
-    assert f"letters: {len(lost)} of 40 questions lost" in flips.inner_text()
-    assert flips.locator(".more").inner_text() == f"And {len(lost) - 3} more."
-    (was, now), first = lost[0], flips.locator(".flip").first
-    assert first.locator("pre").all_text_contents() == [was["question"], was["response"], now["response"]]
+def test_the_first_screen_has_before_and_after_and_one_reply_and_intervals_are_a_click_away(page, moved):
+    base, best = moved[1].rows[0], next(row for row in moved[1].pooled if row.recommended)
+    for part in (".headline", ".figures", ".rule", ".answer .flip", ".answer .export", ".sure summary"):
+        assert pages.is_on_screen(page, page.locator(part)), part
+    assert f"Recommended: {full_name(best)}. Alpha {best.alpha:g} " in page.inner_text(".headline")
     assert (
-        re.fullmatch(r"name \d+", was["question"]) and first.locator(".gold").inner_text() == "Right answer: not seven"
+        page.locator(".figures li").first.inner_text()
+        == f"sevens: {base.target.value:.0f}% to {best.target.value:.0f}%"
     )
-    assert first.get_by_text("Cut off at the token limit").count() == was["truncated"] + now["truncated"] > 0
+    assert re.search(r"(?s)Before: wrong.*After: right", page.inner_text(".answer .flip"))
+    assert (
+        "95% interval" not in page.inner_text(".answer") and not page.locator("[data-name=spectra]").first.is_visible()
+    )
+    page.get_by_text("How sure is this?").click()
+    assert f"target score by {best.target.rest_delta.value:+.1f} [" in page.inner_text(".sure")
+    assert (moved[0] / "sweeps/tiny/report.html").stat().st_size < 1.5e6
+    assert_readable(page)
+    assert all(len(x.split()) > 5 for x in page.locator("figcaption b").all_inner_texts())
 
 
-def test_a_filter_narrows_the_figure_and_the_table(page):
-    def drawn():
-        return set(page.evaluate("document.querySelector('.lead .plot').data.flatMap((x) => x.customdata ?? [])"))
-
-    assert len(drawn()) == 9
-    page.locator(".lead input").fill("oft alpha=1")
-    shown = page.locator("[data-name=points] tbody tr:visible th").all_inner_texts()
-    assert len(shown) == len(drawn()) == 2 and shown[0] == "base" and re.fullmatch("oft .* alpha=1", shown[1])
-    assert page.inner_text(".lead output") == "1 of 8 points"
-
-
-def test_the_commands_of_a_moved_store_work_where_it_is_now(browser, moved, cli):
+def test_each_point_has_its_link_its_reason_and_all_that_it_lost(page, moved):
     store, results = moved
+    best, row = next(x for x in results.pooled if x.recommended), min(results.pooled, key=lambda x: x.general.value)
+    other = next(x for x in results.pooled[1:] if x not in (best, row))
+    assert shown(page, "h3").inner_text() == full_name(best)
+    choose(page, row)
+    choose(page, other)
+    assert "Against the recommended point it is " in shown(page, ".standing").inner_text()
+    for move in (page.go_back, page.reload):
+        move()
+        assert shown(page, "h3").all_inner_texts() == [full_name(row)]
+    replies = load_results("tiny", storage=store, table="replies").to_pylist()
+    before, after = (
+        [x for x in replies if (x["point"], x["benchmark"]) == (y.point, "letters")] for y in (results.rows[0], row)
+    )
+    lost = [(a, b) for a, b in zip(before, after, strict=False) if a["correct"] and not b["correct"]]
+    (flips := shown(page, ".flips.lost")).locator("summary").click()
+    assert flips.locator("summary").inner_text() == f"letters: {len(lost)} of {len(after)} questions lost"
+    assert flips.locator(".flip:visible").count() == len(lost) > 3
+    assert flips.locator(".gold").first.inner_text() == "Right answer: not seven"
+    assert flips.locator("pre").all_text_contents()[::3] == [was["question"] for was, _ in lost]
+
+
+def test_a_mark_in_the_figure_lies_at_its_scores_and_opens_its_point(page, moved):
+    places = {}
+    for place, row in enumerate(moved[1].pooled):
+        box = page.locator(f".lead a[data-place='{place}'] .mark").first.bounding_box()
+        places[row.general.value, row.target.value] = box["x"] + box["width"] / 2, -box["y"] - box["height"] / 2
+    for axis in (0, 1):
+        drawn = [spot[axis] for _, spot in sorted(places.items(), key=lambda item: item[0][axis])]
+        assert drawn == pytest.approx(sorted(drawn), abs=3) and drawn[-1] - drawn[0] > 150
+    page.locator(".lead a .mark").nth(-3).dispatch_event("click")
+    assert pages.is_on_screen(page, shown(page, "h3")) and "#point-" in page.url
+
+
+@pytest.mark.parametrize(("words", "count"), [("LoRA alpha 1", 1), ("recommended", 1), ("alpha = 0.20", 2), ("x", 0)])
+def test_a_filter_narrows_the_figure_and_the_table(browser, moved, words, count):
+    with pages.opened(browser, moved[0] / "sweeps/tiny/report.html") as page:
+        page.get_by_role("searchbox").fill(words)
+        marks = {x.get_attribute("data-place") for x in page.locator(".lead a:visible").all()}
+        assert page.locator("tr[data-place]:visible").count() == len(marks) == 1 + count
+        assert page.inner_text("output") == f"{count} of 8"
+
+
+def test_a_points_copied_command_exports_that_point_from_where_the_store_is_now(browser, moved, cli):
+    store, results = moved
+    row = next(x for x in results.pooled[1:] if not x.recommended and x.alpha < 1)
     with pages.opened(browser, store / "sweeps/tiny/report.html") as page:
-        exporting, listing = (shlex.split(page.inner_text(part)) for part in (".export code", ".changes code"))
-    assert exporting[4] == str(store) and cli(*exporting[1:])[0] == cli(*listing[1:])[0] == 0
-    (best,) = [row for row in load_results("tiny", storage=store).to_pylist() if row["recommended"]]
-    assert best["checkpoint"] != results.rows[1].checkpoint
-    expected = export(best["checkpoint"], "expected", alpha=best["alpha"])
+        choose(page, row)
+        shown(page, "button").click()
+        page.get_by_text("Copied").wait_for()
+        command = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+    assert command[4] == str(store) and cli(*command[1:])[0] == 0
+    expected = export(Store(str(store)).rehomed(row.checkpoint), "expected", alpha=row.alpha)
     assert tiny.logits(tiny.stock("best-model")).equal(tiny.logits(tiny.stock(expected)))
+
+
+def test_a_point_has_the_same_values_in_the_terminal_the_page_parquet_and_mlflow(browser, moved, cli):
+    store, results = moved
+    said = cli("report", "tiny", "--storage", store)[1]
+    client = MlflowClient(f"sqlite:///{store}/mlflow.db")
+    runs = {run.info.run_name: run for run in client.search_runs([client.get_experiment_by_name("tiny").experiment_id])}
+    front = json.loads(next(store.glob("mlflow/**/front.json")).read_text())
+    front = {(x[3], x[4]): x[5:7] for x in front["data"]}
+    base, *stored = load_results("tiny", storage=store).to_pylist()
+    assert any(x["partial"] for x in stored) and set(front) == {
+        (x["trial_label"], x["point_label"]) for x in stored if x["pareto"]
+    }
+    with pages.opened(browser, store / "sweeps/tiny/report.html") as page:
+        for place, (row, x) in enumerate(zip(results.rows[1:], stored, strict=True), 1):
+            values = [x["target"], x["general"]]
+            assert [base[role] + x[f"{role}_delta"] for role in ("target", "general")] == pytest.approx(values)
+            target, general = (f"{'~' * x['partial']}{value:.1f}" for value in values)
+            cells = [target, f"{x['target_delta']:+z.1f}", general, f"{x['general_delta']:+z.1f}"]
+            assert [*row.trial_label.split(), *point_name(row).split(), *cells] in [
+                line.split()[: len(row.trial_label.split()) + 5] for line in said.splitlines()
+            ]
+            assert page.inner_text(f"tr[data-place='{place}']").split()[-4:] == cells
+            tooltip = page.locator(f".lead a[data-place='{place}'] title").first.text_content()
+            assert tooltip.endswith(f"target {target}, general {general}")
+            metrics = runs[f"{point_name(row)} {row.trial_label}"].data.metrics
+            assert (
+                [metrics["target"], metrics["general"]]
+                == values
+                == front.get((row.trial_label, row.point_label), values)
+            )
+            curve = client.get_metric_history(runs[row.trial_label].info.run_id, "by_alpha_percent/general")
+            assert {y.step: y.value for y in curve}[round(100 * row.alpha)] == x["general"]
+
+
+def test_a_tie_is_what_compare_cannot_tell_apart(moved):
+    store, results = moved
+    best = next(row for row in results.pooled if row.recommended)
+    for row in (row for row in results.pooled[1:] if row is not best):
+        found = compare(f"tiny:{row.point}", f"tiny:{best.point}", storage=store).differences.to_pylist()
+        ties = [x["lo"] <= 0 <= x["hi"] for x in found if x["benchmark"] is None and x["measure"] == "score"]
+        assert [words.startswith("ties") for words in against(results, row, best).split(", and ")] == ties
+
+
+def test_every_trial_has_its_own_look_and_a_log_axis_has_ticks():
+    found = pens((str(n), "lora" if n % 2 else "mine", "") for n in range(60)).values()
+    assert len({pen.colour for pen in list(found)[:20]}) == 20 and len({(x.colour, x.line) for x in found}) == 60
+    for low in (1.1e-6, 3.2e-3, 4):
+        assert all(len(Scale.of(Axis("", log=True), [low, low * span]).ticks) >= 2 for span in (21, 900, 1e9))
+
+
+@pytest.fixture(scope="module")
+def awkward(base, tmp_path_factory):
+    """Two models and two seeds, with a trial that diverges and a winner that is task-only; and a sweep in mid-run."""
+    folder = tmp_path_factory.mktemp("awkward")
+    tiny.stock_checkpoint(base, folder / "outside", "lora", size=1e-4)
+    described = tiny.sweep(base, folder, variants="interpolate")
+    tiny.write_rows(folder / "sevens.jsonl", [{"prompt": f"say {n}", "answer": 7} for n in range(40)])
+    names = tiny.write_rows(folder / "names.jsonl", [{"prompt": f"name {n}"} for n in range(40)])
+    described["general"] = [{"path": names, "grader": "own_method:rambles"}]
+    described["checkpoints"] = [{"path": str(folder / "outside"), "name": ESCAPE}]
+    store, plan = tiny.prepared(described | {"name": "running"}, folder / "store")
+    tiny.run(store, [*plan.arenas[0].work, *plan.trials[-1].work])
+    plan.save(store)
+    run("running", store)
+    described["methods"] += [{"name": "oft", "block_size": 8, "train": {"lr": 1e12}}]
+    described |= {"model": [str(base), str(tiny.save_model(folder / "other", seed=1))], "seed": [0, 1]}
+    (folder / "tiny.yaml").write_text(json.dumps(described))
+    assert not sweep.run(load_config(str(folder / "tiny.yaml")), store, "local")
+    return folder / "store/sweeps"
+
+
+def test_several_models_and_seeds_a_failed_trial_and_a_task_only_winner(browser, awkward, viewport):
+    with pages.opened(browser, awkward / "tiny/report.html", viewport) as page:
+        assert all(x.endswith("Keep the base.") for x in page.locator(".arenas").all_inner_texts())
+        assert page.locator(".arena").count() == page.locator(".lead").count() == shown(page).count() == 2
+        assert (
+            not page.locator(".answer .export").count() and "diverged" in page.locator(".failures").first.inner_text()
+        )
+        assert "gains most, but is task-only: names falls" in page.locator(".task-only").first.inner_text()
+        page.locator("tr[data-words*=task-only] a").first.click()
+        assert re.search("It is task-only.* mean of 2 seeds", shown(page, ".standing").first.inner_text())
+        assert_readable(page)
+    files = [path for path in (awkward / "tiny").rglob("*") if path.suffix in (".html", ".csv", ".md", ".tex")]
+    assert not any("\x1b" in x.read_text() for x in files) and any(r"red\x1b[31m" in x.read_text() for x in files)
+
+
+def test_a_sweep_that_is_still_running_says_so(browser, awkward, viewport):
+    with pages.opened(browser, awkward / "running/report.html", viewport) as page:
+        assert "1 point still to score" in page.inner_text(".answer") and "not trained yet" in page.inner_text(
+            ".failures"
+        )
+        assert_readable(page)

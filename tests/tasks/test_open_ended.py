@@ -4,11 +4,13 @@ import json
 
 import pytest
 import sacrebleu
+from markupsafe import escape
 from rouge_score.rouge_scorer import RougeScorer
 from transformers.data.metrics.squad_metrics import compute_f1
 
 import tiny
 from arena_ray import load_results, run_sweep, score
+from arena_ray.errors import printable
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.row import Row
 
@@ -84,7 +86,7 @@ def test_free_text_is_generated_and_shown_while_likelihood_chooses(base, tmp_pat
     shown = [row for row in replies if row["role"] == "shown"]
     assert len(shown) == 3 * 12 and max(row["target"] for row in rows) == pytest.approx(100)
     page = (tmp_path / "store/sweeps/tiny/report.html").read_text()
-    assert json.dumps(shown[-12]["response"]) in page and '"first":{"count":12' in page
+    assert str(escape(printable(shown[-12]["response"]))) in page and "its first replies" in page
 
 
 def test_objects_are_graded_by_field_and_the_report_has_each(base, tmp_path, capsys):

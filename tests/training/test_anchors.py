@@ -1,6 +1,7 @@
 """Anchors and repairs, held against formulas in float64 and against stock transformers."""
 
 import json
+import re
 import shutil
 
 import peft
@@ -12,7 +13,8 @@ from arena_ray import InputError, load_results
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Renderer
-from arena_ray.report.anchors import anchor_costs
+from arena_ray.report.naming import full_name
+from arena_ray.report.rivals import anchor_costs
 from arena_ray.store.files import Store
 from arena_ray.training import head, loop
 from arena_ray.training.distillation import DistillationRow, Teacher
@@ -184,11 +186,10 @@ def test_the_grid_the_column_and_the_table(base, tmp_path):
         ("kl", "lora rank=4 anchor=kl anchor_weight=2"),
         ("replay", "lora rank=4 anchor=replay anchor_weight=2"),
     ]
-    table = anchor_costs(results)
-    cells = dict(zip(table.header, table.rows[0], strict=True))
-    assert len(table.rows) == 2 and cells["against"] == "lora rank=4" and cells["extra training"].endswith("%")
-    assert float(cells["target"]) == pytest.approx(whole[1].target.value - whole[0].target.value, abs=0.051)
-    assert float(cells["KL with"]) < float(cells["KL without"])
+    table, (plain, anchored, _) = anchor_costs(results), [row for row in results.pooled if row.chosen]
+    assert len(table.rows) == 2 and table.rows[0][:2] == [full_name(anchored), full_name(plain)]
+    assert re.match("With it, the model .* the task, and .* general questions", table.rows[0][2])
+    assert whole[1].general_probe.kl < whole[0].general_probe.kl and "An anchor is" in table.note
 
 
 @pytest.mark.parametrize(
