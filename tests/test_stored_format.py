@@ -75,7 +75,8 @@ def test_the_second_store_opens_with_its_scores_and_resumes_with_no_training(sec
     rows = load_results(name, storage=second / "store").to_pylist()
     for was, now in zip(stored, rows, strict=True):
         assert (now["point"], now["status"]) == (was["point"], "ok")
-        assert (now["target"], now["general"]) == pytest.approx((was["target"], was["general"]))
+        columns = ["target_delta", "general_delta", *([] if was["partial"] else ["target", "general"])]
+        assert [now[x] for x in columns] == pytest.approx([was[x] for x in columns])
     results, done = tiny.swept(str(second / f"{name}.yaml"), second / "store")
     assert not {Training, Teaching} & {type(piece) for piece in done}
     assert [(row.point, row.status) for row in results.rows] == [(row["point"], "ok") for row in stored]
