@@ -13,12 +13,28 @@ class InputError(ArenaError):
     """What the user gave cannot be used. The command exits with 2."""
 
 
+IN_OTHER_TOOLS = {
+    "learning_rate": "lr",
+    "r": "rank",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "batch_size",
+    "lora_dropout": "dropout",
+    "max_new_tokens": "max_tokens",
+}
+MOST_LISTED = 60
+
+
 def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
-    """The error for a name that is not among the choices, pointing at the nearest one."""
-    choices = sorted(choices)
-    nearest = get_close_matches(str(given).lower(), choices, n=1, cutoff=0.5)
-    hint = f"did you mean '{nearest[0]}'?" if nearest else f"the choices are {', '.join(choices)}"
-    return InputError(f"{what} '{given}' is unknown; {hint}")
+    """The error for a name that is not among the choices, pointing at the one that was likely meant."""
+    choices, name = sorted(choices), str(given).lower()
+    meant = [IN_OTHER_TOOLS[name]] if IN_OTHER_TOOLS.get(name) in choices else get_close_matches(name, choices, 1, 0.7)
+    hint = f"did you mean '{meant[0]}'?" if meant else f"the choices are {', '.join(choices[:MOST_LISTED])}"
+    if name == "qlora" and "lora" in choices:
+        hint = "QLoRA is the method lora with train.quantize: nf4"
+    return InputError(
+        f"{what} '{given}' is unknown; {hint}" + ", and more" * (not meant and len(choices) > MOST_LISTED)
+    )
 
 
 def printable(text: object) -> str:

@@ -285,7 +285,7 @@ def test_grpo_steps_keep_vllm_in_step_with_the_trainer(folder_of, family, dtype,
     described = tiny.sweep(
         folder_of(family), tmp_path, algorithm="grpo", methods=methods, engine="vllm", engine_dtype=dtype
     )
-    described["grpo"] |= {"reward": "own_method:checksum", "steps": 2, "kl": 0.01, "max_prompt_tokens": 64}
+    described["grpo"] |= {"reward": "own_graders:checksum", "steps": 2, "kl": 0.01, "max_prompt_tokens": 64}
     done = subprocess.run(
         [sys.executable, "-c", ON_VLLM, json.dumps(described), tmp_path / "store"], capture_output=True, text=True
     )

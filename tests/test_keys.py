@@ -56,7 +56,7 @@ SECTIONS = {
         TRAIN
         | dict.fromkeys(("group_size", "mini_batch_size", "max_prompt_tokens", "max_response_tokens"), (9, EVERYTHING))
         | dict.fromkeys(("temperature", "clip", "dual_clip", "kl", "importance_cap"), (1.5, EVERYTHING))
-        | {"schedule": ("cosine", EVERYTHING), "reward": ("own_method:digits", EVERYTHING)}
+        | {"schedule": ("cosine", EVERYTHING), "reward": ("own_graders:digits", EVERYTHING)}
         | {"start": ("sft", EVERYTHING), "max_logprob_gap": (0.5, NOTHING)},
     ),
     "eval": (

@@ -18,7 +18,7 @@ SMALL = [
     "data={name: word_problems, limit: 8}",
 ]
 SMALL += ["analysis={layers: [0], modules: [o_proj]}", "train={batch_size: 2, steps: 2, max_length: 512}"]
-SMALL += ["grpo={max_response_tokens: 2, group_size: 2, reward: 'own_method:checksum'}"]
+SMALL += ["grpo={max_response_tokens: 2, group_size: 2, reward: 'own_graders:checksum'}"]
 FEWER = {
     "table3": ["variants.4.layers=0"],
     "alpha_curves": ["variants.0.alpha=[0.5, 1]"],

@@ -32,7 +32,7 @@ def raced(base, tmp_path_factory):
         general=[
             {
                 "path": tiny.write_rows(folder / "names.jsonl", general),
-                "grader": "own_method:no_label",
+                "grader": "own_graders:no_label",
                 "name": "letters",
             },
             {"name": "facts", "limit": 9},
@@ -142,7 +142,7 @@ def test_compare_finds_the_shared_questions_of_two_sweeps(raced):
     lines = Path(described["general"][0]["path"]).read_text().splitlines(keepends=True)
     (part := storage.with_name("part.jsonl")).write_text("".join(lines[:40]))
     tiny.swept(
-        described | {"name": "other", "general": [{"path": str(part), "grader": "own_method:no_label"}]},
+        described | {"name": "other", "general": [{"path": str(part), "grader": "own_graders:no_label"}]},
         storage,
         "eval.race=false",
     )

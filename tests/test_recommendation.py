@@ -25,7 +25,7 @@ def described(base, tmp_path, monkeypatch):
     found = tiny.sweep(base, tmp_path)
     tiny.write_rows("sevens.jsonl", asked(40, answer=7))
     return found | {
-        "general": [{"path": tiny.write_rows("names.jsonl", asked(40, "name")), "grader": "own_method:rambles"}]
+        "general": [{"path": tiny.write_rows("names.jsonl", asked(40, "name")), "grader": "own_graders:rambles"}]
     }
 
 
@@ -93,7 +93,7 @@ def test_a_likelihood_is_scaled_by_its_best_point_if_that_clearly_gains(describe
 
 
 def test_a_general_benchmark_that_a_constant_passes_is_marked_and_bars_nothing(described):
-    described["general"][0]["grader"] = "own_method:no_label"
+    described["general"][0]["grader"] = "own_graders:no_label"
     results, found = with_scores(described, lambda seed, alpha, benchmark: 1 if benchmark == "sevens" else -1)
     row = next(row for row in results.benchmarks if row.benchmark == "names")
     assert row.constant == 100 and "constant reply" in row.excluded

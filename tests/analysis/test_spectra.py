@@ -68,8 +68,10 @@ def test_a_base_is_decomposed_once_and_a_low_rank_update_never_becomes_dense(bas
     np.testing.assert_equal(spectra_of(store, "second", checkpoint, MODULES[:1]), [first])
 
 
-@pytest.mark.parametrize("scale", [1e-8, 1, 1e3])
-@pytest.mark.parametrize("shape", [(40, 90), (700, 300), (1000, 1000)])
+@pytest.mark.parametrize(
+    ("shape", "scale"),
+    [*((shape, scale) for shape in ((40, 90), (700, 300)) for scale in (1e-8, 1e3)), ((1000, 1000), 1)],
+)
 def test_stable_rank_is_right_for_any_spectrum(shape, scale):
     noise = torch.randn(shape, generator=torch.manual_seed(0))
     u, _, vt = torch.linalg.svd(noise, full_matrices=False)

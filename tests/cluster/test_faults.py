@@ -69,7 +69,7 @@ def test_trainers_nodes_drivers_and_an_engine_are_killed_within_an_epoch_and_at_
 
 def test_rollout_engines_are_replaced_no_key_shows_and_neither_sigterm_nor_sigkill_leaves_a_process(base, tmp_path):
     """On a Ray that the driver starts itself. Then two drivers at once finish the sweep."""
-    grpo = {"reward": "own_method:digits", "steps": 8, "group_size": 4, "max_response_tokens": 24}
+    grpo = {"reward": "own_graders:digits", "steps": 8, "group_size": 4, "max_response_tokens": 24}
     sweep = described(base, tmp_path, algorithm="grpo", grpo=grpo)
     with nodes.private(tmp_path, AWS_SECRET_ACCESS_KEY=SECRET) as wires:
         wires.set("engine-2", "engine-4", "hold-7", "hold-8")

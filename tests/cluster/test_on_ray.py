@@ -26,7 +26,7 @@ def history_of(row):
 
 def test_grpo_goes_on_from_a_local_sft_with_two_workers_and_gives_the_local_tables(base, tmp_path):
     """Each worker has a rollout actor of its own."""
-    grpo = {"reward": "own_method:digits", "steps": 25, "group_size": 8, "max_response_tokens": 8, "start": "sft"}
+    grpo = {"reward": "own_graders:digits", "steps": 25, "group_size": 8, "max_response_tokens": 8, "start": "sft"}
     described = tiny.sweep(base, tmp_path, algorithm="grpo", grpo=grpo, variants="interpolate")
     described |= {"sft": {"steps": 1, "lr": 1e-4}}
     run_sweep(described, overrides={"algorithm": "sft"}, storage=tmp_path / "ray", runner="local")
@@ -54,7 +54,7 @@ def test_a_search_that_ray_began_goes_on_locally_and_gives_the_local_tables(base
 @pytest.mark.parametrize(("engine", "zero"), [("transformers", 2), ("vllm", 3)])
 def test_full_grpo_under_zero_with_each_engine_for_rollouts_and_evaluation(base, tmp_path, engine, zero):
     pytest.importorskip(engine)
-    grpo = {"reward": "own_method:digits", "steps": 3, "max_response_tokens": 12, "lr": 3e-3}
+    grpo = {"reward": "own_graders:digits", "steps": 3, "max_response_tokens": 12, "lr": 3e-3}
     described = tiny.sweep(
         base, tmp_path, algorithm="grpo", grpo=grpo, methods="full", variants="interpolate", engine=engine
     )

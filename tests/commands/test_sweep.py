@@ -159,7 +159,7 @@ def test_a_changed_grader_regrades_and_a_failed_one_leaves_no_aggregate(swept, c
     folder = shutil.copytree(swept[0] / "store", tmp_path / "store")
     generated = {path: path.stat().st_mtime_ns for path in folder.glob("generations/*/*")}
     arguments = "sweep", swept[0] / "tiny.yaml", "--storage", folder, "--set=checkpoints=[]", "--set=seed=0"
-    status, said = cli(*arguments, "--set=target.0.grader=own_method:broken")
+    status, said = cli(*arguments, "--set=target.0.grader=own_graders:broken")
     assert status == 1 and "RuntimeError: no verdict" in said
     assert {(x["status"], x["target"], x["general"]) for x in load_results("tiny", storage=folder).to_pylist()} == {
         ("failed", None, None)
@@ -253,7 +253,7 @@ def test_rewind_races_confirms_and_exports(swept, base, cli, tmp_path):
         "--max-drop=0",
         "--set=eval.max_drop_of=estimate",
         "--out=none",
-        '--general={path: chats.jsonl, name: other, prompt: "say 1{prompt}", grader: "own_method:no_label", max_tokens: 2}',
+        '--general={path: chats.jsonl, name: other, prompt: "say 1{prompt}", grader: "own_graders:no_label", max_tokens: 2}',
         "--set=variants=[interpolate]",
     )
     assert status == 1 and "nothing was exported" in said and not Path("none").exists()

@@ -20,7 +20,7 @@ def moved(base, tmp_path_factory):
         analysis={"modules": ["down_proj"]},
     )
     tiny.write_rows(folder / "letters.jsonl", [{"prompt": f"name {n}", "answer": "not seven"} for n in range(40)])
-    described["general"][0]["grader"] = "own_method:no_label"
+    described["general"][0]["grader"] = "own_graders:no_label"
     tiny.write_rows(folder / "sevens.jsonl", [{"prompt": f"say {n}", "answer": 7} for n in range(48)])
     results, _ = tiny.swept(described, folder / "store")
     run("tiny", Store(str(folder / "store")))

@@ -187,7 +187,7 @@ def awkward(base, tmp_path_factory):
     described = tiny.sweep(base, folder, variants="interpolate")
     tiny.write_rows(folder / "sevens.jsonl", [{"prompt": f"say {n}", "answer": 7} for n in range(40)])
     names = tiny.write_rows(folder / "names.jsonl", [{"prompt": f"name {n}"} for n in range(40)])
-    described["general"] = [{"path": names, "grader": "own_method:rambles"}]
+    described["general"] = [{"path": names, "grader": "own_graders:rambles"}]
     described["checkpoints"] = [{"path": str(folder / "outside"), "name": ESCAPE}]
     store, plan = tiny.prepared(described | {"name": "running"}, folder / "store")
     tiny.run(store, [*plan.arenas[0].work, *plan.trials[-1].work])

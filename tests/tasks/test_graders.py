@@ -152,7 +152,7 @@ def test_ifeval_is_the_same_in_any_process_and_order_and_counts_hashes(tmp_path)
 
 
 def test_a_runaway_is_ended_on_time_and_counted_apart_from_a_wrong_answer():
-    grader, started = Grader.named("own_method:equal"), time.monotonic()
+    grader, started = Grader.named("own_graders:equal"), time.monotonic()
     with GradingPool(1, seconds=1) as pool:
         pool.submit(len, "").result()
         with pytest.raises(GradingError, match="died"):

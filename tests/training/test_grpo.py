@@ -98,7 +98,7 @@ def test_equal_rewards_give_exactly_zero(reward):
 
 def grpo_job(base, folder, *overrides, **changes):
     described = tiny.sweep(base, folder, algorithm="grpo", **changes)
-    store, plan = tiny.prepared(described, folder / "store", "grpo.reward=own_method:digits", *overrides)
+    store, plan = tiny.prepared(described, folder / "store", "grpo.reward=own_graders:digits", *overrides)
     tiny.run(store, (training := plan.trials[0].trainings[0]).needs)
     return training.job
 
@@ -112,7 +112,7 @@ def history(job, sampler):
 @pytest.mark.parametrize("name", [*METHODS, "own_method:RandomRow"])
 def test_every_method_runs_on_policy_from_its_own_sft_checkpoint(base, tmp_path, name):
     settings = "grpo.start=sft", "grpo.kl=0.1", "grpo.temperature=0.6", "grpo.steps=2", "sft.steps=3", "train.lr=5e-3"
-    settings += ("grpo.reward=own_method:checksum",)  # whatever SFT has taught, a group's rewards differ
+    settings += ("grpo.reward=own_graders:checksum",)  # whatever SFT has taught, a group's rewards differ
     job = grpo_job(base, tmp_path, *settings, methods=[{"name": name, **tiny.SETTINGS.get(name, {})}])
     first, second = history(job, engine(base))
     assert getattr(job.method, "dropout", 0) == 0
@@ -162,7 +162,7 @@ def test_an_engine_with_stale_weights_stops_the_run(base, tmp_path, monkeypatch)
 
 def test_a_reward_that_always_fails_stops_the_run(base, tmp_path):
     with pytest.raises(StoppedError, match="no verdict"):
-        history(grpo_job(base, tmp_path, "grpo.reward=own_method:broken"), engine(base))
+        history(grpo_job(base, tmp_path, "grpo.reward=own_graders:broken"), engine(base))
 
 
 def test_a_thousand_syncs_in_bf16_leave_both_bases_bit_identical(tmp_path):

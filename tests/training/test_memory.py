@@ -56,6 +56,7 @@ CASES = {name: kind() for name, kind in METHODS.items() if name not in ("pissa",
 OTHERS = [METHODS["lora"](dropout=0), METHODS["oft"](block_size=128), METHODS["dora"](), own_method.RandomRow()]
 
 
+@pytest.mark.cluster  # with the slow tests
 @pytest.mark.parametrize("name", CASES)
 def test_the_prediction_bounds_the_peak_closely_and_an_adapter_fits_an_h100(as_on_a_gpu, name):
     method, layout = CASES[name], ModelLayout.of_config(tiny.QWEN_7B)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.cluster
 SFT = "train.steps=6", "train.lr=2e-3", "train.micro_batch_tokens=24", "train.checkpoint_every=2"
 GRPO = (
     "algorithm=grpo",
-    "grpo.reward=own_method:digits",
+    "grpo.reward=own_graders:digits",
     "train.steps=3",
     "grpo.max_response_tokens=12",
     "grpo.mini_batch_size=2",
