@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from arena_ray.errors import InputError
 from arena_ray.models.layout import ModelLayout
 
 MOST_SHARE = 0.85
@@ -22,6 +23,8 @@ def least_card(layout: ModelLayout, width: int, trainer_bytes: int = 0) -> int:
 def vllm_sizes(layout: ModelLayout, width: int, card: int, trainer_bytes: int = 0) -> dict[str, Any]:
     """vLLM refuses to start a hybrid whose cache cannot hold the recurrent state of `max_num_seqs` sequences."""
     share = min(MOST_SHARE, 1 - (trainer_bytes + SPARE_BYTES) / card) if trainer_bytes else MOST_SHARE
+    if trainer_bytes and share * card < layout.parameters * width:
+        raise InputError("the GPU cannot hold both the trainer and its engine: take a smaller model, or an adapter")
     sizes: dict[str, Any] = {"gpu_memory_utilization": share}
     if state := 4 * layout.recurrent_state:
         cache = share * card - layout.parameters * width - WORKSPACE_BYTES

@@ -63,6 +63,10 @@ class MlflowWriter:
         for name, value in tags.items():
             self._client.set_experiment_tag(self._experiment, name, value)
 
+    def bin_experiment(self, name: str) -> None:
+        if (found := self._client.get_experiment_by_name(name)) and found.lifecycle_stage == "active":
+            self._client.delete_experiment(found.experiment_id)
+
     def write(self, run: Run) -> None:
         if run.key not in self._ids:
             self.refresh()

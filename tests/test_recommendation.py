@@ -100,6 +100,12 @@ def test_a_general_benchmark_that_a_constant_passes_is_marked_and_bars_nothing(d
     assert found.exported and "The choice leaves out names" in found.text
 
 
+def test_with_no_general_benchmark_the_answer_has_no_general_figure(described):
+    described["general"] = [tiny.write_rows("prompts.jsonl", asked(40, "name"))]
+    _, found = with_scores(described, lambda seed, alpha, benchmark: benchmark == "sevens")
+    assert found.figures[0] == "sevens: 0% to 100%" and "nan" not in found.text and "general" not in str(found.figures)
+
+
 def test_a_target_whose_replies_are_mostly_cut_off_picks_no_winner(described):
     described["target"][0] |= {"grader": "math", "max_tokens": 1}
     _, found = with_scores(described, lambda seed, alpha, benchmark: (np.arange(40) % 5 < 2) * (benchmark == "sevens"))

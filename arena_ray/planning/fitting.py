@@ -11,7 +11,7 @@ from actors.engine_memory import least_card
 from arena_ray.config.grid import Candidate
 from arena_ray.config.schema import Resources, Sweep
 from arena_ray.errors import InputError
-from arena_ray.methods import Method
+from arena_ray.methods import METHODS, Method
 from arena_ray.models.layout import ModelLayout
 from arena_ray.planning.finder import Finder
 from arena_ray.training import memory
@@ -63,6 +63,8 @@ class Load:
                 settings = {key: value for remedy in chosen for key, value in remedy.items()}
                 if self._with(settings).least() <= card:
                     flags = " ".join(f"--set {key}={value}" for key, value in settings.items())
+                    if workers := settings.get("resources.workers"):
+                        return f"{flags} would fit on {workers} GPUs; with fewer, take an adapter such as lora"
                     return f"{flags} would fit" + ", as QLoRA" * ("train.quantize" in settings)
         return "take a smaller model" + " or an adapter such as lora" * bool(self.method.zero_stage(3))
 
@@ -70,7 +72,8 @@ class Load:
         """The mildest first."""
         yield {"train.micro_batch_tokens": 1024}
         yield {"train.dtype": "bfloat16", "engine_dtype": "bfloat16"}
-        if self.method.quantizes and self.train.algorithm == "sft":
+        methods = (METHODS.get(str(method.get("name"))) for method in self.sweep.methods)
+        if self.train.algorithm == "sft" and all(kind and kind.quantizes for kind in methods):
             yield {"train.quantize": "nf4"}
         if self.method.zero_stage(3):
             yield from ({"resources.zero": 3, "resources.workers": workers} for workers in (2, 4, 8, 16))

@@ -34,7 +34,7 @@ def follow_store(store: Store) -> None:
                 connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [before, here])
         commands = "SELECT rowid, value FROM tags WHERE key IN ('export', 'mlflow.note.content')"
         for row, before in connection.execute(commands).fetchall():
-            now = re.sub("(?<= --storage ).*(?= --out best-model)", lambda _: shlex.quote(store.uri), before)
+            now = re.sub("(?<= --storage ).*(?= --out model-\\w+$)", lambda _: shlex.quote(store.uri), before)
             if now != before:
                 connection.execute("UPDATE tags SET value = ? WHERE rowid = ?", [now, row])
 

@@ -50,10 +50,12 @@ class PointView:
 def _points(store: Store, plan: Plan, section: Section, changes: Changes) -> list[PointView]:
     results, answer = section.results, section.recommendation
     most = min(MOST_LOST, max(3, LOST_ON_A_PAGE // max(1, len(results.pooled) * len(results.arena.benchmarks))))
+    seeds = {(row.point, row.variant_options): row for row in results.rows}
 
     def view(row: PooledRow) -> PointView:
         is_best, link = row is answer.point, f"point-{row.trial[:8]}-{row.point[:8]}-{row.point_label}-{row.path}"
-        command = answer.command if is_best else export_command(store, plan, row) if row.alpha != 0 else None
+        seed = answer.exported if is_best else seeds[row.point, row.variant_options]
+        command = export_command(store, plan, seed) if row.alpha != 0 and (answer.command or not is_best) else None
         own = [] if row.is_base else changes.of(results.seeds_of(row), MOST_LOST if is_best else most)
         return PointView(row, link.replace(" ", ""), rivals.standing(results, row, answer.point), command, own)
 

@@ -80,7 +80,7 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     if (stored := trial.checkpoints[0].stored) and not store.has_folder(stored):
         missing = "Its checkpoint is missing or damaged: run the sweep again to rebuild it."
         return replace(recommended, caveats=[*caveats, missing])
-    return replace(recommended, command=export_command(store, plan, row))
+    return replace(recommended, command=export_command(store, plan, row if len(plan.arenas) > 1 else None))
 
 
 def _why_none_is_eligible(plan: Plan, results: ArenaResults) -> str:
@@ -112,8 +112,10 @@ def _figures(results: ArenaResults, row: PointRow) -> Iterator[str]:
         likelier = f"your replies are {exp(x.nats):.2f} times as likely, token for token ({x.nats:+.3f} nats)"
         yield f"{task_name(x.benchmark)}: {change if isnan(x.nats) else likelier}"
     fallen = [task_name(name) for name, x in own.items() if x.role in ROLES and x.delta.hi < 0]
-    worse = f", and clearly worse on {listed(fallen)}" if fallen else ""
-    yield f"general questions: {base.general.value:.0f}% to {row.general.value:.0f}%{worse}"
+    if not isnan(row.general.value):
+        yield f"general questions: {base.general.value:.0f}% to {row.general.value:.0f}%"
+    if fallen:
+        yield f"clearly worse on {listed(fallen)}"
     if not isnan(row.broken):
         yield f"broken replies to everyday prompts: {base.broken:.0f}% to {row.broken:.0f}%"
     yield from ["It is task-only."] * row.task_only
@@ -157,7 +159,8 @@ def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:
         )
 
 
-def export_command(store: Store, plan: Plan, row: PointRow) -> str:
-    is_named = row.recommended and len(plan.arenas) == 1
-    name = plan.name if is_named else f"{plan.name}:{row.point_label} {row.trial} {row.point}"
-    return shlex.join(["arena-ray", "export", name, "--storage", store.uri, "--out", "best-model"])
+def export_command(store: Store, plan: Plan, row: PointRow | None) -> str:
+    """With no row, of whichever point is recommended when it is run."""
+    name = f"{plan.name}:{row.point_label} {row.trial} {row.point}" if row else plan.name
+    out = f"model-{row.point[:6]}" if row else "best-model"
+    return shlex.join(["arena-ray", "export", name, "--storage", store.uri, "--out", out])

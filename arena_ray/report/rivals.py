@@ -2,6 +2,7 @@
 
 from math import isnan
 
+from arena_ray.analysis.contest import NEAR_BEST
 from arena_ray.analysis.intervals import difference
 from arena_ray.planning.plan import ROLES
 from arena_ray.report.formats import Table
@@ -37,10 +38,20 @@ def standing(results: ArenaResults, row: PooledRow, best: PooledRow | None) -> s
     bars = {decision.entrants[place][0][1].key: bar for place, bar in decision.outcome.barred.items()}
     if row is best:
         return "It is the recommended point."
-    reasons = ["An earlier step's checkpoint does not compete."] * (not row.final)
-    reasons += ["It is task-only: it clearly breaks replies, or loses over a fifth of a general score."] * row.task_only
-    reasons += ["It is not shown to keep your max_drop."] * (bars.get(row.point) == "over_limit")
-    return " ".join(reasons + ([f"Against the recommended point it {against(results, row, best)}."] if best else []))
+    if not row.final:
+        reason = "An earlier step's checkpoint does not compete."
+    elif row.task_only and not decision.rules.only_task:
+        reason = "It is task-only: it clearly breaks replies, or loses over a fifth of a general score."
+    elif bars.get(row.point) == "over_limit":
+        reason = "It is not shown to keep your max_drop."
+    elif best is None:
+        reason = "No point has been shown to beat the base."
+    elif row.target.select_delta < (1 if decision.rules.only_task else NEAR_BEST) * best.target.select_delta:
+        reason = "It gained too little on the questions that picked the winner."
+    else:
+        reason = "On the questions that picked the winner, it did not both gain enough and forget less."
+    other = "the recommended point" if best else "the base"
+    return f"{reason} Against {other} it {against(results, row, best or results.pooled[0])}."
 
 
 def anchor_costs(results: ArenaResults) -> Table | None:

@@ -18,7 +18,7 @@ from actors.tracking import MlflowWriter, Run
 from arena_ray.errors import ArenaError, cause, printable
 from arena_ray.events import Stepped
 from arena_ray.planning.plan import ROLES, Arena, Plan, Trial
-from arena_ray.report.database import bin_experiments, database, follow_store, is_damaged
+from arena_ray.report.database import database, follow_store, is_damaged
 from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.report.naming import point_name, trial_name, verdict
 from arena_ray.report.recommendation import export_command
@@ -119,7 +119,7 @@ class View:
         writer.replace_all(runs)
         view = json.loads((package_files("arena_ray.report") / "assets/mlflow_view.json").read_text())
         writer.tag_experiment({"mlflow.sharedViewState.scores": json.dumps(view)})
-        bin_experiments(self._store, [second_experiment(self._name)])
+        writer.bin_experiment(second_experiment(self._name))
         if self.server:
             self.guide = list(guide(self.server, self.server, [self._name]))
 

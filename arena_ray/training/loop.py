@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, Protocol, cast
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ from torch import Tensor
 from actors.grading import GradingPool
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.decoder import default_device, load_decoder, remove_dropout
+from arena_ray.models.layout import ModelLayout
 from arena_ray.models.weights import Weights
 from arena_ray.store.keys import seed_of
 from arena_ray.tasks.graders import TIME_LIMIT
@@ -31,6 +33,7 @@ from arena_ray.training.sft import AnchorTerm, SftObjective, validation_loss
 from arena_ray.training.snapshots import Snapshots
 
 VALIDATIONS = 4
+GPU_KERNELS = "fla", "causal_conv1d", "mamba_ssm"  # for hybrids, transformers takes them wherever they are installed
 
 OnStep = Callable[[int, int, dict[str, float]], None]
 """Takes the step, the number of steps and the step's metrics."""
@@ -80,8 +83,9 @@ def _load_base(job: Job, dtype: str, device: torch.device) -> Any:
 
 
 def new_learner(job: Job, updates: int, zero: int = 0) -> Learner:
-    """Under ZeRO-3 no GPU ever holds the whole model."""
-    device = torch.device("cpu") if job.method.zero_stage(zero) == 3 else default_device()
+    """Under ZeRO-3 the model stays on the host until it is sharded, unless its layers run only on a GPU."""
+    needs_gpu = any(map(find_spec, GPU_KERNELS)) and ModelLayout.of_config(job.base.config()).unpackable
+    device = torch.device("cpu") if job.method.zero_stage(zero) == 3 and not needs_gpu else default_device()
     model = _load_base(job, job.method.weights_dtype(job.settings.dtype), device)
     if not job.settings.objective.has_dropout:
         remove_dropout(model)

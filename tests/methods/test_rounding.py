@@ -112,7 +112,7 @@ def test_the_printed_command_writes_the_weights_that_the_engine_scored(wide, tmp
     results, _ = tiny.swept(described, tmp_path / "store", f"variants=[{variant}]")
     command = export_command(store, plan, results.rows[1])
     assert cli(*shlex.split(command)[1:])[0] == 0
-    scored, written = dict(generator.engine.model.named_parameters()), Weights.of_model(tmp_path / "best-model")
+    scored, written = dict(generator.engine.model.named_parameters()), Weights.of_model(tmp_path / command.split()[-1])
     assert {x.dtype for x in written.values()} == {getattr(torch, dtype)}
     assert tiny.distance(scored, dict(written)) <= (1e-7 if tiny.GPU and dtype == "float32" else 0)
 

@@ -80,7 +80,10 @@ def test_each_point_has_its_link_its_reason_and_all_that_it_lost(page, moved):
     assert shown(page, "h3").inner_text() == full_name(best)
     choose(page, row)
     choose(page, other)
-    assert "Against the recommended point it is " in shown(page, ".standing").inner_text()
+    assert (
+        "gained too little on the questions that picked the winner. Against the recommended point it is "
+        in shown(page, ".standing").inner_text()
+    )
     for move in (page.go_back, page.reload):
         move()
         assert shown(page, "h3").all_inner_texts() == [full_name(row)]
@@ -108,7 +111,9 @@ def test_a_mark_in_the_figure_lies_at_its_scores_and_opens_its_point(page, moved
     assert pages.is_on_screen(page, shown(page, "h3")) and "#point-" in page.url
 
 
-@pytest.mark.parametrize(("words", "count"), [("LoRA alpha 1", 1), ("recommended", 1), ("alpha = 0.20", 2), ("x", 0)])
+@pytest.mark.parametrize(
+    ("words", "count"), [("LoRA alpha 1", 1), ("recommended", 1), ("alpha = 0.20", 2), ("0.35", 2), ("x", 0)]
+)
 def test_a_filter_narrows_the_figure_and_the_table(browser, moved, words, count):
     with pages.opened(browser, moved[0] / "sweeps/tiny/report.html") as page:
         page.get_by_role("searchbox").fill(words)
@@ -127,7 +132,7 @@ def test_a_points_copied_command_exports_that_point_from_where_the_store_is_now(
         command = shlex.split(page.evaluate("navigator.clipboard.readText()"))
     assert command[4] == str(store) and cli(*command[1:])[0] == 0
     expected = export(Store(str(store)).rehomed(row.checkpoint), "expected", alpha=row.alpha)
-    assert tiny.logits(tiny.stock("best-model")).equal(tiny.logits(tiny.stock(expected)))
+    assert tiny.logits(tiny.stock(command[-1])).equal(tiny.logits(tiny.stock(expected)))
 
 
 def test_a_point_has_the_same_values_in_the_terminal_the_page_parquet_and_mlflow(browser, moved, cli):
@@ -209,7 +214,9 @@ def test_several_models_and_seeds_a_failed_trial_and_a_task_only_winner(browser,
         )
         assert "gains most, but is task-only: names falls" in page.locator(".task-only").first.inner_text()
         page.locator("tr[data-words*=task-only] a").first.click()
-        assert re.search("It is task-only.* mean of 2 seeds", shown(page, ".standing").first.inner_text())
+        assert re.search(
+            "It is task-only.* Against the base it is .* mean of 2 seeds", shown(page, ".standing").first.inner_text()
+        )
         assert_readable(page)
     files = [path for path in (awkward / "tiny").rglob("*") if path.suffix in (".html", ".csv", ".md", ".tex")]
     assert not any("\x1b" in x.read_text() for x in files) and any(r"red\x1b[31m" in x.read_text() for x in files)

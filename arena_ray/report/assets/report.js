@@ -19,7 +19,7 @@ for (const code of document.querySelectorAll(".export code")) {
 // "LoRA alpha 1.0" has the words `lora` and `alpha=1`.
 function wordsOf(text) {
   const joined = text.toLowerCase().replace(/([a-z_])(?:\s*=\s*|\s+)(\d*\.?\d+(?:e-?\d+)?)\b/g, (_, end, value) => `${end}=${+value}`);
-  return joined.split(/[\s,]+/).filter(Boolean);
+  return joined.split(/[\s,()]+/).filter(Boolean);
 }
 
 // A setting must match whole, so that `rank=8` does not find `rank=80`. The base, which is first, always shows.
@@ -27,7 +27,8 @@ function filter(arena) {
   const wanted = wordsOf(arena.querySelector("input").value);
   const shown = [...arena.querySelectorAll("tr[data-words]")].map((row, place) => {
     const own = wordsOf(row.dataset.words);
-    return !place || wanted.every((word) => own.some((other) => (/=./.test(word) ? other === word : other.startsWith(word))));
+    const fits = (word, other) => (/=./.test(word) ? other === word : other.startsWith(word) || other.endsWith(`=${word}`));
+    return !place || wanted.every((word) => own.some((other) => fits(word, other)));
   });
   for (const one of arena.querySelectorAll("[data-place]")) one.classList.toggle("hidden", !shown[one.dataset.place]);
   arena.querySelector("output").value = `${shown.filter(Boolean).length - 1} of ${shown.length - 1}`;
