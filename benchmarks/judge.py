@@ -1,6 +1,6 @@
 """A judge against published verdicts: Qwen2.5-Math's on its own solutions. It needs DATA_DIR.
 
-Half of the replies are right. Each is cut to its end, where its answer is. JUDGE names the model.
+It takes up to 20 right replies and 20 wrong ones. Each is cut to its end, where its answer is. JUDGE names the model.
 """
 
 import os
