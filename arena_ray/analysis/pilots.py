@@ -84,7 +84,7 @@ def choose(
         leaders = _ranked(found)[:1]
         before, after = fits[best], fits[leaders[0]]
         if before and after and not _has_clearly_fallen(before, after):
-            return Choice(leaders[0] if after.loss < before.loss else best, "the held-out loss had stopped falling")
+            return Choice(leaders[0] if after.total < before.total else best, "the held-out loss had stopped falling")
         if after and after.losses.mean() < LEARNT_LOSS:
             return Choice(leaders[0], "the held-out replies were learnt")
     return Choice(leaders[0], "that is the most for so many rows")

@@ -1,6 +1,7 @@
 """The runner that needs no Ray. It does one thing at a time, with every core, and keeps its tools between pieces."""
 
 import errno
+import time
 import traceback
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -20,12 +21,14 @@ from arena_ray.work.work import CPU_BATCH_TOKENS, PointWork, Work
 
 ORDER = ("graders", "engine", "workers", "task")
 """Of what is ready. Each point's scores show as early as they can."""
+SHORT_SECONDS = 8
 
 
 class LocalRunner:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._tools: dict[str, tuple[Hashable, Any, ExitStack]] = {}
+        self._released = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -33,7 +36,7 @@ class LocalRunner:
     def __exit__(self, *_: object) -> None:
         for kind in list(self._tools):
             self._put_away(kind)
-        release_freed_memory()
+        self._release()
 
     def run(self, graph: Graph) -> None:
         queues: dict[str, dict[Hashable, list[Work[Any]]]] = {kind: defaultdict(list) for kind in ORDER}
@@ -65,9 +68,9 @@ class LocalRunner:
 
     def _do(self, batch: Sequence[Any], graph: Graph) -> None:
         if (first := batch[0]).runs_on == "workers":
-            release_freed_memory()
+            self._release()
             self._train(first, graph)
-            release_freed_memory()
+            self._release()
         elif len(batch) == 1:
             first.run(self._store, self._tools_for(first))
         else:
@@ -92,6 +95,12 @@ class LocalRunner:
             tools = (stack := ExitStack()).enter_context(piece.tools(self._store))
             self._tools[kind] = piece.tools_key, tools, stack
         return self._tools[kind][1]
+
+    def _release(self) -> None:
+        """It takes a third of a second, and short work leaves little to release."""
+        if time.monotonic() - self._released > SHORT_SECONDS:
+            release_freed_memory()
+            self._released = time.monotonic()
 
     def _put_away(self, kind: str) -> None:
         if kind in self._tools:

@@ -51,6 +51,14 @@ def test_it_stops_when_the_loss_does_and_takes_the_lower_of_the_last_two():
     assert chosen(lambda run: 4 / run.steps, searches_rate=False)[0] == ((2e-3, 64), "the held-out replies were learnt")
 
 
+def test_where_the_loss_has_stopped_the_run_that_drifts_less_is_taken():
+    def drift(run):
+        return 50 * run.rate + 4 / run.steps
+
+    choice, _ = chosen(lambda run: {(2e-3, 16): 0.5, (6e-3, 16): 0.2, (2e-3, 32): 0.22}.get(run, 9), drift)
+    assert choice == ((2e-3, 32), "the held-out loss had stopped falling")
+
+
 def test_it_goes_below_rates_that_diverge():
     assert chosen(lambda run: None if run.rate > 1e-4 else bowl(1e-4)(run))[0].run == (7e-5, 256)
 
