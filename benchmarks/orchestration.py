@@ -1,4 +1,4 @@
-"""The share of `oft_grid`'s time that is training, generation or analysis, and how quickly commands answer."""
+"""How quickly commands answer."""
 
 import subprocess
 import sys
@@ -7,15 +7,8 @@ import time
 from pathlib import Path
 
 from benchmarks.summary import spread
-from benchmarks.whole_runs import profiled_sweep
 
 PROGRAM = Path(sys.executable).with_name("arena-ray")
-SLOTS = 2
-
-
-def busy_share(storage):
-    lap = profiled_sweep("oft_grid", storage, "--runner=ray")
-    return {"ratio": sum(lap["slot_seconds"].values()) / SLOTS / lap["seconds"], **lap}
 
 
 def answer_seconds(rounds, *arguments):
@@ -33,5 +26,4 @@ def run(rounds):
         return {
             "help_seconds": answer_seconds(rounds, "--help"),
             "plan_of_15000_points_seconds": answer_seconds(rounds, "plan", "lora_vs_oft", "--storage", storage, *large),
-            "busy_share": busy_share(storage),
         }

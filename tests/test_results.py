@@ -158,7 +158,9 @@ def test_a_write_that_fails_names_its_path_and_leaves_what_was_there(base, tmp_p
     tiny.stock_checkpoint(base, tmp_path / "lora", "lora")
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"response": "a", "answer": "a"}] * 100)
     (tmp_path / "graded.jsonl").write_text("earlier")
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2048, 2048))"
+    limit = (
+        "import resource, sys; sys.dont_write_bytecode = True; resource.setrlimit(resource.RLIMIT_FSIZE, (2048, 2048))"
+    )
     for command, out in ((("score", "nq", rows), "graded.jsonl"), (("export", tmp_path / "lora"), "model")):
         ended = tiny.run_cli(*command, "--out", tmp_path / out, before=limit)
         assert ended.returncode == 1 and f"cannot write {tmp_path / out}" in ended.stderr, ended.stderr

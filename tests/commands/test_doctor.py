@@ -46,7 +46,7 @@ def test_a_sound_machine_passes_and_the_plan_then_uses_its_rates(cluster, base, 
 
 def test_without_ray_and_vllm_it_runs_the_rest_and_says_what_is_missing(tmp_path):
     code = "import sys; sys.modules.update(ray=None, vllm=None, mlflow=None); from arena_ray.cli import main; main()"
-    options = ["--profile=gpu", "--set=model=./nowhere", "--set=train.dtype=float32"]
+    options = ["--profile=gpu", "--set=engine=vllm", "--set=model=./nowhere", "--set=train.dtype=float32"]
     done = subprocess.run(
         [sys.executable, "-c", code, "doctor", *options], cwd=tmp_path, capture_output=True, text=True
     )

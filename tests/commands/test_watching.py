@@ -1,6 +1,7 @@
 """A sweep that is under way, as other processes see it, and the tables that are made on request."""
 
 import json
+import re
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -66,7 +67,10 @@ def test_status_gives_the_drivers_progress_and_the_front_so_far(halfway, cli, mo
         assert status == 0 and "tiny is running: 50% done" in said
         assert "2 of 3 trials trained, 2 of 6 points scored" in said and "4 points still to score" in said
         front = said.partition("the front so far")[2].partition("4 points still")[0]
-        assert front.count(" yes ") == sum(load_results("tiny")["pareto"].to_pylist()) and "rank=2" in front
+        assert (
+            len(re.findall(r"(?m)^ (base|lora) ", front)) == sum(load_results("tiny")["pareto"].to_pylist())
+            and "rank=2" in front
+        )
         assert " running " in cli("list")[1] and "is running: stop it first" in cli("clean", "tiny", "--yes")[1]
         raise KeyboardInterrupt
     assert "tiny stopped" in cli("status", "tiny")[1] and " stopped " in cli("list")[1]
