@@ -29,7 +29,6 @@ from benchmarks.inputs import LOCATIONS, MODEL
 RATES = [2e-4, 7e-4, 2e-3, 6e-3, 2e-2]
 TEST_ROWS = 200
 UNSEEN = parse(Path(__file__).with_name("suite.yaml").read_text(), "suite")["general"][3:]
-UNSEEN[0]["limit"] = 1000  # the base gets a seventh of SciQ right, so on fewer a tenth of its score is noise
 
 
 def labels():
