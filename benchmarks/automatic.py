@@ -28,7 +28,8 @@ from benchmarks.inputs import LOCATIONS, MODEL
 
 RATES = [2e-4, 7e-4, 2e-3, 6e-3, 2e-2]
 TEST_ROWS = 200
-UNSEEN = parse(Path(__file__).with_name("suite.yaml").read_text(), "suite")["general"][3:]
+SCIQ, NQ_OPEN = parse(Path(__file__).with_name("suite.yaml").read_text(), "suite")["general"][3:]
+UNSEEN = [SCIQ | {"limit": 1000}, NQ_OPEN]
 
 
 def labels():

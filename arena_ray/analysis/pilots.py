@@ -4,17 +4,17 @@ It is a pure function of the pilots' results so far, so it resumes, and it can b
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 FIRST_STEPS = 16
+LONG_RUN = 4 * FIRST_STEPS
 RATE_FACTOR = 3
 FARTHEST = 4
 """In such factors, from the first rate."""
-SURVIVORS = 2
 CLEAR_ERRORS = 2
 LEARNT_LOSS = 0.1
 """In nats a reply. Below it the model gives nine held-out replies in ten exactly, and little is left to gain."""
@@ -52,65 +52,57 @@ DIVERGED = Fit(np.array([math.inf]), 1, math.inf)
 Fits = dict[Setting, Fit | None]
 """None for a run that is still to come."""
 
+Pilots = Callable[[list[Setting]], Fits]
+"""Gives the results of some runs, or nothing if there is no time for them."""
+
 
 class Choice(NamedTuple):
-    run: Setting
+    steps: int
     reason: str
-    """Why it has no more steps."""
+    """Why there are no more."""
 
 
-def lengths_up_to(most: int) -> list[int]:
-    """Each is twice the last."""
-    first = min(FIRST_STEPS, most)
-    return [first * 2**doublings for doublings in range((most // first).bit_length())]
+def choose_rate(first: Setting, longest: int, pilots: Pilots) -> float:
+    """The first rate stands until another has beaten it.
 
-
-def choose(
-    first: Setting, longer: Sequence[int], searches_rate: bool, pilot: Callable[[list[Setting]], Fits]
-) -> Choice:
-    """`pilot` gives the results of some runs, or nothing if there is no time for them. It never declines the first.
-
-    Runs that are still to come are taken to go as expected: the leading rate stays in front, and the loss falls.
+    Short runs flatter a high rate: it gets ahead at once, and a lower one passes it later. So unless the whole run is
+    short too, a higher rate must also beat the lower one's run of twice the length.
     """
-    fits = pilot([first])
-    if searches_rate:
-        fits |= _around(first, fits, pilot)
-    leaders = _ranked(fits)[:SURVIVORS]
-    for steps in longer:
-        best, wanted = leaders[0], [Setting(run.rate, steps) for run in leaders if fits[run] is not DIVERGED]
-        if not (found := (len(wanted) > 1 and pilot(wanted)) or (wanted and pilot(wanted[:1]))):
-            return Choice(best, "more would not fit the budget")
-        fits |= found
-        leaders = _ranked(found)[:1]
-        before, after = fits[best], fits[leaders[0]]
+    rates = {power: float(f"{first.rate * RATE_FACTOR**power:.1g}") for power in range(-FARTHEST, FARTHEST + 1)}
+    short = {power: Setting(rate, first.steps) for power, rate in rates.items()}
+    long = {power: Setting(rate, 2 * first.steps) for power, rate in rates.items()} if longest >= LONG_RUN else short
+
+    def beats(challenger: Setting | None, holder: Setting) -> bool:
+        """Of two runs that diverged, the lower rate is the better."""
+        if not (challenger and (fits := pilots([holder, challenger]))):
+            return False
+        new, old = fits[challenger], fits[holder]
+        return bool(new and old and (new.total, challenger.rate) < (old.total, holder.rate))
+
+    power = 0
+    while beats(short.get(power - 1), short[power]):
+        power -= 1
+    if beats(long.get(power - 1), short[power]):
+        return rates[power - 1]
+    while beats(short.get(power + 1), short[power]) and beats(short[power + 1], long[power]):
+        power += 1
+    return rates[power]
+
+
+def choose_steps(first: Setting, longest: int, pilots: Pilots) -> Choice:
+    """They double while the held-out loss falls. It is expected to fall in the runs that are still to come."""
+    run, before = first, pilots([first])[first]
+    while (longer := Setting(run.rate, 2 * run.steps)).steps <= longest:
+        if not (fits := pilots([longer])):
+            return Choice(run.steps, "more would not fit the budget")
+        after = fits[longer]
         if before and after and not _has_clearly_fallen(before, after):
-            return Choice(leaders[0] if after.total < before.total else best, "the held-out loss had stopped falling")
+            better = longer if after.total < before.total else run
+            return Choice(better.steps, "the held-out loss had stopped falling")
         if after and after.losses.mean() < LEARNT_LOSS:
-            return Choice(leaders[0], "the held-out replies were learnt")
-    return Choice(leaders[0], "that is the most for so many rows")
-
-
-def _around(first: Setting, fits: Fits, pilot: Callable[[list[Setting]], Fits]) -> Fits:
-    """A rate on either side, and further ones while the best lies at an edge."""
-    runs = {
-        x: Setting(float(f"{first.rate * RATE_FACTOR**x:.1g}"), first.steps) for x in range(-FARTHEST, FARTHEST + 1)
-    }
-    powers, wanted = {run: power for power, run in runs.items()}, [-1, 1]
-    while wanted and (found := pilot([runs[power] for power in wanted])):
-        fits = fits | found
-        best = powers[_ranked(fits)[0]]
-        wanted = [power for power in (best - 1, best + 1) if power in runs and runs[power] not in fits]
-    return fits
-
-
-def _ranked(fits: Fits) -> list[Setting]:
-    """Best first. Of runs that all diverged, the lowest rate leads."""
-
-    def rank(run: Setting) -> tuple[float, float]:
-        fit = fits[run]
-        return (fit.total, run.rate) if fit else (math.inf, math.inf)
-
-    return sorted(fits, key=rank)
+            return Choice(longer.steps, "the held-out replies were learnt")
+        run, before = longer, after
+    return Choice(run.steps, "that is the most for so many rows")
 
 
 def _has_clearly_fallen(before: Fit, after: Fit) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from arena_ray.analysis.pilots import FIRST_STEPS, Fit, Setting, lengths_up_to
+from arena_ray.analysis.pilots import FIRST_STEPS, Fit, Setting
 from arena_ray.config.grid import PILOT_SCHEDULE, Candidate
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.trainings import RunPlanner
@@ -38,7 +38,7 @@ class PilotPlanner:
         return RunPlanner(self.inputs, self.store, self.candidate.subject.model, self.candidate.subject.domain)
 
     @property
-    def first_rate(self) -> float:
+    def _first_rate(self) -> float:
         """Wider models want lower rates."""
         if (rate := self.candidate.train.lr) != "auto":
             assert rate is not None
@@ -47,14 +47,18 @@ class PilotPlanner:
         return float(f"{self.candidate.method.usual_rate * math.sqrt(USUAL_WIDTH / width):.1g}")
 
     @property
-    def lengths(self) -> list[int]:
-        """A rate is chosen in two."""
+    def longest(self) -> int:
+        """The most steps that the trial may take."""
         train = self.candidate.train
         rows = len(self.inputs.training_set(self.candidate.subject.domain, train).rows)
-        if train.steps == "auto":
-            most = max(MOST_STEPS, MOST_EPOCHS * (rows // train.batch_size))
-            return lengths_up_to(most * (LONGER_ON_A_BUDGET if self.inputs.config.sweep.budget else 1))
-        return lengths_up_to(max(1, train.total_steps(rows)))[:2]
+        if train.steps != "auto":
+            return max(1, train.total_steps(rows))
+        most = max(MOST_STEPS, MOST_EPOCHS * (rows // train.batch_size))
+        return most * (LONGER_ON_A_BUDGET if self.inputs.config.sweep.budget else 1)
+
+    @property
+    def first(self) -> Setting:
+        return Setting(self._first_rate, min(FIRST_STEPS, self.longest))
 
     def candidate_of(self, run: Setting) -> Candidate:
         changes = {"lr": run.rate, "steps": run.steps, "eval_steps": ()} | PILOT_SCHEDULE

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from arena_ray.analysis.pilots import FIRST_STEPS, Setting
+from arena_ray.analysis.pilots import FIRST_STEPS
 from arena_ray.config.grid import Candidate
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.pilots import PilotPlanner
@@ -119,13 +119,13 @@ class Automatic(Grid):
         shortest = []
         for candidate in self._waiting:
             run = candidate.before or candidate
-            rate = {"lr": PilotPlanner(self.inputs, self._store, run).first_rate}
+            rate = {"lr": PilotPlanner(self.inputs, self._store, run).first.rate}
             shortest.append(candidate.with_settings(rate | ({"steps": 1} if run.train.steps == "auto" else {})))
         return [piece for trial in self._plan_of(shortest).trials for piece in trial.work]
 
     def _require_time(self) -> None:
         planners = [PilotPlanner(self.inputs, self._store, x.before or x) for x in self._waiting if x.is_automatic]
-        pilots = [piece for x in planners for piece in x.work(Setting(x.first_rate, x.lengths[0]))]
+        pilots = [piece for x in planners for piece in x.work(x.first)]
         least = Graph(self._store, [*pilots, *self.plan.work, *self._after_pilots()])
         self._budget.require(self._budget.time_for_all(least.pending.values()))
 

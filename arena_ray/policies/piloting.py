@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from arena_ray.analysis.pilots import DIVERGED, Fit, Fits, Setting, choose
+from arena_ray.analysis.pilots import DIVERGED, Fit, Fits, Setting, choose_rate, choose_steps
 from arena_ray.config.grid import Candidate
 from arena_ray.errors import ArenaError
 from arena_ray.planning.inputs import Inputs
@@ -38,10 +38,11 @@ class Piloting:
         run = candidate.before or candidate
         subject = run.subject.model_copy(update={"seed": self.inputs.candidates[0].subject.seed})
         self._planner, train = PilotPlanner(self.inputs, self.store, replace(run, subject=subject)), run.train
-        first, *longer = self._planner.lengths
-        (rate, steps), reason = choose(
-            Setting(self._planner.first_rate, first), longer, train.lr == "auto", self._pilot
-        )
+        first, longest = self._planner.first, self._planner.longest
+        self._pilot([first])
+        rate = choose_rate(first, longest, self._pilot) if train.lr == "auto" else first.rate
+        limit = longest if train.steps == "auto" else first.steps
+        steps, reason = choose_steps(first._replace(rate=rate), limit, self._pilot)
         if not self.wanted and all(pilot.loss is None for pilot in self.pilots):
             raise ArenaError(f"every pilot run of {run.label} diverged: set train.lr, or try train.dtype: float32")
         self.pilots = [x.model_copy(update={"chosen": (x.rate, x.steps) == (rate, steps)}) for x in self.pilots]
@@ -55,7 +56,7 @@ class Piloting:
         return candidate.with_settings(chosen), f"{run.label} takes {', and '.join(words)}"
 
     def _pilot(self, runs: list[Setting]) -> Fits:
-        """Trying several rates at once must leave as much time again, to train the best."""
+        """The first is never declined. Comparing two rates must leave as much time again, to train the better."""
         work = {run: self._planner.work(run) for run in runs}
         fits = {run: self._fit(run, *pieces) for run, pieces in work.items()}
         pieces: list[Work[Any]] = [piece for run in runs if fits[run] is None for piece in work[run]]

@@ -5,65 +5,78 @@ import math
 import numpy as np
 import pytest
 
-from arena_ray.analysis.pilots import DIVERGED, Fit, Setting, choose, lengths_up_to
+from arena_ray.analysis.pilots import DIVERGED, Fit, Setting, choose_rate, choose_steps
 
 NOISE = np.random.default_rng(0).normal(0, 0.2, (1000, 64))
 
 
-def chosen(loss, drift=lambda run: 0, first=2e-3, most=256, steps_allowed=math.inf, searches_rate=True):
-    """With the runs that it took. `loss` is that of a reply of one token."""
-    runs = []
+def chosen(loss, drift=lambda run: 0, most=256, steps_allowed=math.inf, searches_rate=True):
+    """The setting, the reason for its steps, and the runs that it took. `loss` is that of a reply of one token."""
+    runs = [Setting(2e-3, 16)]
 
-    def pilot(wanted):
-        if runs and sum(run.steps for run in runs + wanted) > steps_allowed:
+    def pilots(wanted):
+        new = [run for run in wanted if run not in runs]
+        if new and sum(run.steps for run in runs + new) > steps_allowed:
             return {}
-        runs.extend(wanted)
-        noisy = {run: loss(run) and loss(run) * (1 + NOISE[run.steps]) for run in wanted}
+        runs.extend(new)
+        noisy = {run: loss(run) and loss(run) * (1 + NOISE[run.steps % 1000]) for run in wanted}
         return {run: DIVERGED if x is None else Fit(x, len(x), drift(run)) for run, x in noisy.items()}
 
-    start, *longer = lengths_up_to(most)
-    return choose(Setting(first, start), longer, searches_rate, pilot), runs
+    rate = choose_rate(runs[0], most, pilots) if searches_rate else runs[0].rate
+    steps, reason = choose_steps(Setting(rate, 16), most, pilots)
+    return (rate, steps), reason, runs
 
 
 def bowl(best, floor=0):
     return lambda run: (1 + math.log(run.rate / best) ** 2) * max(64 / run.steps, floor)
 
 
+def noisy_descent(curvature):
+    """The expected loss of gradient descent on a quadratic: what is left of the start, and noise that grows with the rate."""
+    curvatures = curvature * np.logspace(-2, 0, 9)
+    return lambda run: 0.1 + np.exp(-2 * run.rate * curvatures * run.steps).mean() + run.rate * curvature / 4
+
+
 @pytest.mark.parametrize("best", [2e-5, 2e-4, 2e-3, 6e-3, 5e-2])
 def test_it_widens_until_the_best_rate_is_inside_and_then_trains_only_that(best):
-    choice, runs = chosen(bowl(best))
+    setting, _, runs = chosen(lambda run: bowl(best)(run) ** 2 * run.steps / 8)
     first = sorted(run.rate for run in runs if run.steps == 16)
-    assert choice.run == (best, 256) and (best == 2e-5 or first[0] < best < first[-1])
-    assert [sum(run.steps == steps for run in runs) for steps in (32, 64, 128, 256)] == [2, 1, 1, 1]
+    assert setting == (best, 256) and (best == 2e-5 or first[0] < best < first[-1])
+    assert [sum(run.steps == steps for run in runs) for steps in (64, 128, 256)] == [1, 1, 1]
 
 
-def test_a_rate_that_learns_a_little_faster_and_drifts_far_more_loses():
+@pytest.mark.parametrize("curvature", [100, 300, 1000, 3000])
+def test_a_rate_that_leads_only_in_a_short_run_is_passed_over(curvature):
+    loss, rates = noisy_descent(curvature), [2e-5, 7e-5, 2e-4, 7e-4, 2e-3, 6e-3, 2e-2]
+    early, late = (min(rates, key=lambda rate: loss(Setting(rate, steps))) for steps in (16, 256))
+    assert late < early and late <= chosen(loss)[0][0] < early
+    assert chosen(loss, most=16)[0] == (early, 16)
+
+
+def test_a_rate_that_learns_faster_and_drifts_far_more_loses():
     def loss(run):
-        return {7e-4: 1.0, 2e-3: 0.5, 6e-3: 0.45}.get(run.rate, 9) * 16 / run.steps
+        return {7e-4: 1.5, 2e-3: 0.5, 6e-3: 0.2}.get(run.rate, 9) * 16 / run.steps
 
-    assert chosen(loss)[0].run.rate == 6e-3 and chosen(loss, lambda run: 50 * run.rate)[0].run.rate == 2e-3
+    assert chosen(loss)[0][0] == 6e-3 and chosen(loss, lambda run: 50 * run.rate)[0][0] == 2e-3
 
 
 def test_it_stops_when_the_loss_does_and_takes_the_lower_of_the_last_two():
-    assert chosen(bowl(2e-3, floor=1), most=4096)[0].run.steps in (64, 128)
-    choice, runs = chosen(lambda run: 1 + abs(math.log2(run.steps / 64)), searches_rate=False, most=4096)
-    assert choice.run == (2e-3, 64) and runs[-1].steps == 128 and "stopped falling" in choice.reason
-    assert chosen(lambda run: 4 / run.steps, searches_rate=False)[0] == ((2e-3, 64), "the held-out replies were learnt")
+    assert chosen(bowl(2e-3, floor=1), most=4096)[0][1] in (64, 128)
+    setting, reason, runs = chosen(lambda run: 1 + abs(math.log2(run.steps / 64)), searches_rate=False, most=4096)
+    assert setting == (2e-3, 64) and runs[-1].steps == 128 and "stopped falling" in reason
+    assert chosen(lambda run: 4 / run.steps, searches_rate=False)[:2] == ((2e-3, 64), "the held-out replies were learnt")
 
 
 def test_where_the_loss_has_stopped_the_run_that_drifts_less_is_taken():
-    def drift(run):
-        return 50 * run.rate + 4 / run.steps
-
-    choice, _ = chosen(lambda run: {(2e-3, 16): 0.5, (6e-3, 16): 0.2, (2e-3, 32): 0.22}.get(run, 9), drift)
-    assert choice == ((2e-3, 32), "the held-out loss had stopped falling")
+    setting, reason, _ = chosen(lambda run: 0.2 + run.steps / 1000, lambda run: 4 / run.steps, searches_rate=False)
+    assert setting == (2e-3, 32) and "stopped falling" in reason
 
 
 def test_it_goes_below_rates_that_diverge():
-    assert chosen(lambda run: None if run.rate > 1e-4 else bowl(1e-4)(run))[0].run == (7e-5, 256)
+    assert chosen(lambda run: None if run.rate > 1e-4 else bowl(1e-4)(run))[0] == (7e-5, 256)
 
 
 def test_less_time_gives_fewer_runs_and_never_none():
-    found = [chosen(bowl(6e-3), steps_allowed=allowed) for allowed in (0, 47, 200, 400)]
-    assert [choice.run for choice, _ in found] == [(2e-3, 16), (2e-3, 16), (6e-3, 64), (6e-3, 128)]
-    assert all("budget" in choice.reason for choice, _ in found)
+    found = [chosen(bowl(6e-3), steps_allowed=allowed) for allowed in (0, 31, 260, 400)]
+    assert [setting for setting, _, _ in found] == [(2e-3, 16), (2e-3, 16), (6e-3, 64), (6e-3, 128)]
+    assert all("budget" in reason for _, reason, _ in found)
