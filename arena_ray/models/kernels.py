@@ -1,6 +1,6 @@
-"""Matrix products in fp32 through oneDNN, on processors with AVX-512.
+"""Faster matrix products in fp32 on a CPU.
 
-On AMD's it is twice as fast as torch's default. With AVX2 alone it is a fifth slower, and is not used.
+With AVX-512 they go through oneDNN, which on AMD's processors is twice as fast as torch's default.
 """
 
 import timeit
@@ -42,26 +42,26 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
+def _is_large_fp32(x: Tensor, weight: Tensor) -> bool:
     plain_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return USES_ONEDNN and plain_fp32 and x.shape[:-1].numel() > 1 and weight.numel() >= _MIN_WEIGHT_SIZE
+    return plain_fp32 and x.shape[:-1].numel() > 1 and weight.numel() >= _MIN_WEIGHT_SIZE
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, by the faster kernel."""
-    if not _suits(x, weight):
+    if not _is_large_fp32(x, weight):
         return nn.functional.linear(x, weight, bias)
-    rows = x.shape[:-1].numel()
-    if torch.is_grad_enabled() or rows > _FEW_ROWS:
-        return _OneDnnLinear.apply(x, weight, bias)
-    # The kernel repacks its second operand, which in decoding had better be the few rows than the weight.
-    output = _product(weight, _as_operand(x)).T.contiguous().view(*x.shape[:-1], -1)
+    if torch.is_grad_enabled() or x.shape[:-1].numel() > _FEW_ROWS:
+        return (_OneDnnLinear.apply if USES_ONEDNN else nn.functional.linear)(x, weight, bias)
+    # Both kernels repack their second operand, which in decoding had better be the few rows than the weight.
+    output = (_product if USES_ONEDNN else nn.functional.linear)(weight, _as_operand(x))
+    output = output.T.contiguous().view(*x.shape[:-1], -1)
     return output if bias is None else output + bias
 
 
 def add_linear_(output: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """output += x W^T, with the sum rounded once. All are matrices."""
-    return output.add_(linear(x, weight)) if _suits(x, weight) else output.addmm_(x, weight.T)
+    return output.add_(linear(x, weight)) if USES_ONEDNN and _is_large_fp32(x, weight) else output.addmm_(x, weight.T)
 
 
 @cache

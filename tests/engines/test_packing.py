@@ -190,8 +190,10 @@ def test_a_slice_of_the_hidden_states_costs_no_more_than_its_copy(onednn):
 
 
 @pytest.mark.parametrize("rows", [1, 5, 100])
+@pytest.mark.parametrize("uses_onednn", {False, torch.backends.mkldnn.is_available()})
 @torch.no_grad()
-def test_the_kernel_for_decoding_gives_torchs_product(rows, onednn):
+def test_the_kernel_for_decoding_gives_torchs_product(rows, uses_onednn, monkeypatch):
+    monkeypatch.setattr(kernels, "USES_ONEDNN", uses_onednn)
     x, weight, bias = torch.randn(rows, 1, 256), torch.randn(300, 256), torch.randn(300)
     expected = torch.nn.functional.linear(x, weight, bias)
     torch.testing.assert_close(kernels.linear(x, weight, bias), expected, atol=1e-4, rtol=1e-4)
