@@ -1,4 +1,5 @@
-# What `arena-ray sweep FILE` does, on 180 invented support tickets and with few general questions.
+# What `arena-ray sweep FILE` does, on 180 invented support tickets, with little anchor text and few general questions.
 data: {path: support_tickets.csv, holdout: 48}
-general: [{name: facts, limit: 32}, {name: instructions, limit: 32}, {name: puzzles, limit: 32}]
-eval: {max_tokens: 12, probe_prompts: 0}
+general: [facts, instructions, puzzles]
+lessons: {count: 64, prompt_tokens: 14, reply_tokens: 8}
+eval: {limit: 24, max_tokens: 12, probe_prompts: 0, probabilities: false}

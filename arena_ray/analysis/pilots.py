@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 FIRST_STEPS = 16
-LONG_RUN = 4 * FIRST_STEPS
 RATE_FACTOR = 3
 FARTHEST = 4
 """In such factors, from the first rate."""
@@ -62,31 +61,36 @@ class Choice(NamedTuple):
     """Why there are no more."""
 
 
-def choose_rate(first: Setting, longest: int, pilots: Pilots) -> float:
-    """The first rate stands until another has beaten it.
+def choose_rate(first: Setting, steps: int, is_fixed: bool, pilots: Pilots) -> float:
+    """For a run of so many steps, or unless that `is_fixed`, of at most so many.
 
-    Short runs flatter a high rate: it gets ahead at once, and a lower one passes it later. So unless the whole run is
-    short too, a higher rate must also beat the lower one's run of twice the length.
+    Short runs flatter a high rate, since the best one falls with the square root of a run's length. So this finds the
+    best rate for a short run, and takes one as far below it as that implies.
     """
-    rates = {power: float(f"{first.rate * RATE_FACTOR**power:.1g}") for power in range(-FARTHEST, FARTHEST + 1)}
-    short = {power: Setting(rate, first.steps) for power, rate in rates.items()}
-    long = {power: Setting(rate, 2 * first.steps) for power, rate in rates.items()} if longest >= LONG_RUN else short
+    lower_by = round(math.log(steps / first.steps, RATE_FACTOR) / 2)
 
-    def beats(challenger: Setting | None, holder: Setting) -> bool:
-        """Of two runs that diverged, the lower rate is the better."""
-        if not (challenger and (fits := pilots([holder, challenger]))):
-            return False
-        new, old = fits[challenger], fits[holder]
-        return bool(new and old and (new.total, challenger.rate) < (old.total, holder.rate))
+    def run(power: int) -> Setting:
+        return Setting(float(f"{first.rate * RATE_FACTOR**power:.1g}"), first.steps)
 
-    power = 0
-    while beats(short.get(power - 1), short[power]):
-        power -= 1
-    if beats(long.get(power - 1), short[power]):
-        return rates[power - 1]
-    while beats(short.get(power + 1), short[power]) and beats(short[power + 1], long[power]):
-        power += 1
-    return rates[power]
+    best, is_settled, has_compared = 0, True, False
+    for direction in (1, -1):
+        while abs(best + direction) <= FARTHEST:
+            pair = pilots([run(best), run(best + direction)])
+            holder, challenger = pair.get(run(best)), pair.get(run(best + direction))
+            is_settled &= bool(holder and challenger)
+            has_compared |= bool(holder and challenger)
+            # Of two runs that diverged, the lower rate is the better.
+            if not (holder and challenger and (challenger.total, direction) < (holder.total, 0)):
+                break
+            best += direction
+            # A higher rate still would add at least as much drift again, which is more than the loss that is left.
+            if direction > 0 and challenger.loss < challenger.drift - holder.drift:
+                break
+    lower = run(best - lower_by)
+    if is_fixed:
+        return lower.rate if has_compared else first.rate
+    # With no time to end the search, the whole run will be short too.
+    return lower.rate if is_settled and pilots([lower]) else run(best).rate
 
 
 def choose_steps(first: Setting, longest: int, pilots: Pilots) -> Choice:

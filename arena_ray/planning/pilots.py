@@ -19,8 +19,10 @@ from arena_ray.work.train import KeyedCheckpoint, Training
 from arena_ray.work.validate import Validation
 
 USUAL_WIDTH = 512
-MOST_STEPS, MOST_EPOCHS = 128, 2
+USUAL_STEPS, EPOCHS = 128, 2
 """Whichever is more."""
+SMALL_FILE_STEPS, SMALL_FILE_EPOCHS = 64, 4
+"""A file is small if the usual steps would pass so many epochs."""
 LONGER_ON_A_BUDGET = 4
 DRIFT_CONVERSATIONS = 40
 
@@ -47,18 +49,23 @@ class PilotPlanner:
         return float(f"{self.candidate.method.usual_rate * math.sqrt(USUAL_WIDTH / width):.1g}")
 
     @property
-    def longest(self) -> int:
-        """The most steps that the trial may take."""
+    def usual_steps(self) -> int:
+        """The most that the trial takes, if it has no budget."""
         train = self.candidate.train
         rows = len(self.inputs.training_set(self.candidate.subject.domain, train).rows)
         if train.steps != "auto":
             return max(1, train.total_steps(rows))
-        most = max(MOST_STEPS, MOST_EPOCHS * (rows // train.batch_size))
-        return most * (LONGER_ON_A_BUDGET if self.inputs.config.sweep.budget else 1)
+        epoch = rows // train.batch_size
+        most = max(SMALL_FILE_STEPS if SMALL_FILE_EPOCHS * epoch < USUAL_STEPS else USUAL_STEPS, EPOCHS * epoch)
+        return 2 ** math.floor(math.log2(most))  # pilots double
+
+    @property
+    def longest(self) -> int:
+        return self.usual_steps * (LONGER_ON_A_BUDGET if self.inputs.config.sweep.budget else 1)
 
     @property
     def first(self) -> Setting:
-        return Setting(self._first_rate, min(FIRST_STEPS, self.longest))
+        return Setting(self._first_rate, min(FIRST_STEPS, self.usual_steps))
 
     def candidate_of(self, run: Setting) -> Candidate:
         changes = {"lr": run.rate, "steps": run.steps, "eval_steps": ()} | PILOT_SCHEDULE

@@ -31,7 +31,9 @@ class Automatic(Grid):
         self.choices: list[str] = []
         """All that it has chosen, in words."""
         if (limit := self.inputs.config.sweep.eval.limit) != inputs.config.sweep.eval.limit:
-            self.choices.append(f"to fit the budget, each benchmark but the held-out rows is cut to {limit} questions")
+            self.choices.append(
+                f"to fit the budget, each benchmark with no size of its own is cut to {limit} questions"
+            )
         self._pilots: list[tuple[Candidate, Pilot]] = []
         self._foreseen: dict[str, Work[Any]] = {}
         super().__init__(store, make_plan(self.inputs, store, []))

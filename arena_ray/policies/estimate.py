@@ -53,9 +53,7 @@ def estimate(finder: Finder, store: Store) -> Estimate:
     warnings, totals = list(remarks(finder, candidates, trials)), Totals(points=sum(x.points for x in trials))
     data, resolution, choices = list[Reading](), list[Resolution](), list[str]()
     if any(candidate.is_automatic for candidate in candidates):
-        assumptions.append(
-            "in the pilot runs to come, the first rate is best and the held-out loss never stops falling"
-        )
+        assumptions.append("the pilot runs to come keep the first rate, and their held-out loss never stops falling")
     try:
         inputs = read_inputs(finder, candidates, store, downloads=False)
     except UnreachableError as error:

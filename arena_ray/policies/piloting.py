@@ -38,11 +38,12 @@ class Piloting:
         run = candidate.before or candidate
         subject = run.subject.model_copy(update={"seed": self.inputs.candidates[0].subject.seed})
         self._planner, train = PilotPlanner(self.inputs, self.store, replace(run, subject=subject)), run.train
-        first, longest = self._planner.first, self._planner.longest
-        self._pilot([first])
-        rate = choose_rate(first, longest, self._pilot) if train.lr == "auto" else first.rate
-        limit = longest if train.steps == "auto" else first.steps
-        steps, reason = choose_steps(first._replace(rate=rate), limit, self._pilot)
+        self._pilot([first := self._planner.first])
+        rate, steps, reason = first.rate, first.steps, ""
+        if train.lr == "auto":
+            rate = choose_rate(first, self._planner.usual_steps, train.steps != "auto", self._pilot)
+        if train.steps == "auto":
+            steps, reason = choose_steps(first._replace(rate=rate), self._planner.longest, self._pilot)
         if not self.wanted and all(pilot.loss is None for pilot in self.pilots):
             raise ArenaError(f"every pilot run of {run.label} diverged: set train.lr, or try train.dtype: float32")
         self.pilots = [x.model_copy(update={"chosen": (x.rate, x.steps) == (rate, steps)}) for x in self.pilots]
@@ -63,7 +64,7 @@ class Piloting:
         lacking = {name: x for name, x in Graph(self.store, pieces).pending.items() if name not in self.foreseen}
         cost = cost_of(self.foreseen.values()) + cost_of(lacking.values()) * min(2, len(runs))
         seconds = self.sharers * self.budget.time_for("training", cost) + self.reserved
-        if pieces and self.pilots and not self.budget.allows(seconds):
+        if lacking and self.pilots and not self.budget.allows(seconds):
             return {}
         self.wanted, self.foreseen = self.wanted or pieces, self.foreseen | lacking
         for run, fit in fits.items():

@@ -154,7 +154,10 @@ def pilots(arena: Arena) -> Table | None:
         losses = number(x.loss, ".3f") or "diverged", number(x.drift, ".3f")
         rows.append([x.label, f"{x.rate:g}", str(x.steps), *losses, "yes" * x.chosen])
     header = ["pilot run of", "rate", "steps", "held-out loss", "drift", "chosen"]
-    note = "The best rate has the least sum of held-out loss and drift from the base. Both are in nats a token."
+    note = (
+        "Rates are ranked by the sum of held-out loss and drift from the base, in nats a token. A longer run takes a "
+        "lower rate than the best of these short ones."
+    )
     return Table("pilots", "Pilot runs", header, rows, note, name_columns=1) if rows else None
 
 

@@ -22,7 +22,7 @@ def chosen(loss, drift=lambda run: 0, most=256, steps_allowed=math.inf, searches
         noisy = {run: loss(run) and loss(run) * (1 + NOISE[run.steps % 1000]) for run in wanted}
         return {run: DIVERGED if x is None else Fit(x, len(x), drift(run)) for run, x in noisy.items()}
 
-    rate = choose_rate(runs[0], most, pilots) if searches_rate else runs[0].rate
+    rate = choose_rate(runs[0], most, False, pilots) if searches_rate else runs[0].rate
     steps, reason = choose_steps(Setting(rate, 16), most, pilots)
     return (rate, steps), reason, runs
 
@@ -31,40 +31,46 @@ def bowl(best, floor=0):
     return lambda run: (1 + math.log(run.rate / best) ** 2) * max(64 / run.steps, floor)
 
 
-def noisy_descent(curvature):
-    """The expected loss of gradient descent on a quadratic: what is left of the start, and noise that grows with the rate."""
-    curvatures = curvature * np.logspace(-2, 0, 9)
-    return lambda run: 0.1 + np.exp(-2 * run.rate * curvatures * run.steps).mean() + run.rate * curvature / 4
-
-
-@pytest.mark.parametrize("best", [2e-5, 2e-4, 2e-3, 6e-3, 5e-2])
-def test_it_widens_until_the_best_rate_is_inside_and_then_trains_only_that(best):
-    setting, _, runs = chosen(lambda run: bowl(best)(run) ** 2 * run.steps / 8)
+@pytest.mark.parametrize(("best", "taken"), [(7e-5, 2e-5), (7e-4, 2e-4), (2e-3, 7e-4), (6e-3, 2e-3), (5e-2, 2e-2)])
+def test_it_widens_until_the_best_rate_is_inside_and_then_trains_only_the_next_lower(best, taken):
+    setting, _, runs = chosen(bowl(best))
     first = sorted(run.rate for run in runs if run.steps == 16)
-    assert setting == (best, 256) and (best == 2e-5 or first[0] < best < first[-1])
-    assert [sum(run.steps == steps for run in runs) for steps in (64, 128, 256)] == [1, 1, 1]
+    assert setting == (taken, 256) and first[0] < best < first[-1]
+    assert [sum(run.steps == steps for run in runs) for steps in (32, 64, 128, 256)] == [1, 1, 1, 1]
 
 
-@pytest.mark.parametrize("curvature", [100, 300, 1000, 3000])
-def test_a_rate_that_leads_only_in_a_short_run_is_passed_over(curvature):
-    loss, rates = noisy_descent(curvature), [2e-5, 7e-5, 2e-4, 7e-4, 2e-3, 6e-3, 2e-2]
-    early, late = (min(rates, key=lambda rate: loss(Setting(rate, steps))) for steps in (16, 256))
-    assert late < early and late <= chosen(loss)[0][0] < early
-    assert chosen(loss, most=16)[0] == (early, 16)
+@pytest.mark.parametrize("steps", [16, 128, 1024])
+@pytest.mark.parametrize("distance", [0.003, 0.01, 0.03, 0.1])
+def test_the_rate_is_near_the_best_for_the_whole_run(distance, steps):
+    """On the bound for stochastic gradient descent: what is left of the way, and noise that grows with the rate."""
 
-
-def test_a_rate_that_learns_faster_and_drifts_far_more_loses():
     def loss(run):
-        return {7e-4: 1.5, 2e-3: 0.5, 6e-3: 0.2}.get(run.rate, 9) * 16 / run.steps
+        return 100 * (distance**2 / (run.rate * run.steps) + run.rate)
 
-    assert chosen(loss)[0][0] == 6e-3 and chosen(loss, lambda run: 50 * run.rate)[0][0] == 2e-3
+    (rate, _), _, _ = chosen(loss, most=steps)
+    assert 1 / 2.2 < rate / (distance / steps**0.5) < 2.2
+
+
+def test_a_rate_that_learns_a_little_faster_and_drifts_far_more_loses():
+    def loss(run):
+        return {7e-4: 1.0, 2e-3: 0.5, 6e-3: 0.45}.get(run.rate, 9) * 16 / run.steps
+
+    assert chosen(loss)[0][0] == 2e-3 and chosen(loss, lambda run: 50 * run.rate)[0][0] == 7e-4
+
+
+def test_no_higher_rate_is_tried_once_its_drift_must_outweigh_the_loss_that_is_left():
+    (rate, _), _, runs = chosen(lambda run: 0.4 if run.rate < 6e-3 else 0.1, lambda run: 50 * run.rate)
+    assert rate == 2e-3 and max(run.rate for run in runs) == 6e-3
 
 
 def test_it_stops_when_the_loss_does_and_takes_the_lower_of_the_last_two():
     assert chosen(bowl(2e-3, floor=1), most=4096)[0][1] in (64, 128)
     setting, reason, runs = chosen(lambda run: 1 + abs(math.log2(run.steps / 64)), searches_rate=False, most=4096)
     assert setting == (2e-3, 64) and runs[-1].steps == 128 and "stopped falling" in reason
-    assert chosen(lambda run: 4 / run.steps, searches_rate=False)[:2] == ((2e-3, 64), "the held-out replies were learnt")
+    assert chosen(lambda run: 4 / run.steps, searches_rate=False)[:2] == (
+        (2e-3, 64),
+        "the held-out replies were learnt",
+    )
 
 
 def test_where_the_loss_has_stopped_the_run_that_drifts_less_is_taken():
@@ -73,10 +79,23 @@ def test_where_the_loss_has_stopped_the_run_that_drifts_less_is_taken():
 
 
 def test_it_goes_below_rates_that_diverge():
-    assert chosen(lambda run: None if run.rate > 1e-4 else bowl(1e-4)(run))[0] == (7e-5, 256)
+    assert chosen(lambda run: None if run.rate > 1e-4 else bowl(1e-4)(run))[0] == (2e-5, 256)
 
 
 def test_less_time_gives_fewer_runs_and_never_none():
-    found = [chosen(bowl(6e-3), steps_allowed=allowed) for allowed in (0, 31, 260, 400)]
-    assert [setting for setting, _, _ in found] == [(2e-3, 16), (2e-3, 16), (6e-3, 64), (6e-3, 128)]
+    found = [chosen(bowl(6e-3), steps_allowed=allowed) for allowed in (0, 31, 150, 300)]
+    assert [setting for setting, _, _ in found] == [(2e-3, 16), (2e-3, 16), (2e-3, 64), (2e-3, 128)]
     assert all("budget" in reason for _, reason, _ in found)
+
+
+def test_a_run_of_fixed_length_gets_a_long_runs_rate_however_short_the_search():
+    def rate(comparisons):
+        allowed = iter(range(comparisons))
+
+        def pilots(runs):
+            has_time = next(allowed, None) is not None
+            return {run: Fit(np.array([bowl(6e-3)(run)]), 1, 0) for run in runs if has_time}
+
+        return choose_rate(Setting(2e-3, 16), 1000, True, pilots)
+
+    assert [rate(comparisons) for comparisons in (0, 1, 9)] == [2e-3, 7e-4, 7e-4]
