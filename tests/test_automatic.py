@@ -17,7 +17,6 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.config import grid
 from arena_ray.config.loading import SHIPPED, load_config
 from arena_ray.config.parsing import parse
-from arena_ray.planning import pilots
 from arena_ray.planning.finder import Finder
 from arena_ray.policies import budget
 from arena_ray.runners.local import LocalRunner
@@ -53,7 +52,6 @@ def tickets(base, tmp_path, monkeypatch):
     profile["eval"] |= {"limit": 8, "probe_prompts": 0}
     (tmp_path / "small.yaml").write_text(json.dumps(profile))
     monkeypatch.setenv("ARENA_PROFILE", str(tmp_path / "small.yaml"))
-    monkeypatch.setattr(pilots, "MOST_STEPS", 64)
     monkeypatch.chdir(tmp_path)
     pd.DataFrame(ROWS).to_csv("tickets.csv", index=False)
     return "tickets.csv"
@@ -167,8 +165,8 @@ def test_the_budget_holds_at_this_machines_pace_and_a_larger_one_goes_on(tickets
     monkeypatch.setattr(tiny, "Rates", lambda: rates)
     with pytest.raises(InputError, match=r"takes about \d+ min on this machine"):
         swept(tickets, "budget=50s")
-    short, done = swept(tickets, "budget=6m")
-    assert 3 * 60 < clock.now + budget.OUTSIDE_SECONDS <= 6 * 60 and not swept(tickets, "budget=6m")[1]
+    short, done = swept(tickets, "budget=9m")
+    assert 6 * 60 < clock.now + budget.OUTSIDE_SECONDS <= 9 * 60 and not swept(tickets, "budget=9m")[1]
     longer, later = swept(tickets, "budget=30m")
     assert clock.now <= 30 * 60 and longer.rows[1].step > short.rows[1].step
     assert not {piece.name for piece in done} & {piece.name for piece in later}
@@ -182,6 +180,12 @@ def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
     assert cut["totals"]["gpu_hours"] < 6 / 60 and cut["trials"][0]["steps"] < 64
     more = {"eval.limit": None, "budget": "6m", "general": ["facts", "puzzles", "instructions"]}
     assert any("is cut to 16 questions" in choice for choice in plan(tickets, overrides=more)["choices"])
+
+
+def test_no_limit_cuts_the_everyday_prompts(tickets):
+    inputs = tiny.inputs({"data": tickets, "general": ["facts", {"name": "puzzles", "limit": 6}]}, profile=None)
+    for found, sizes in ((inputs, [28, 8, 6, 64]), (inputs.with_first_questions(4), [28, 4, 6, 64])):
+        assert [len(x.questions) for group in found.benchmarks["custom"].values() for x in group] == sizes
 
 
 def columns_of(rows, *overrides):

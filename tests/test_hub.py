@@ -49,6 +49,8 @@ def found(base, tmp_path_factory):
         tiny.write_rows(data / "test.jsonl", [{"prompt": f"{n} + 1", "answer": n + 1} for n in range(rows)])
     for size, place in enumerate(("math/lora-r4/step_9", "math/oft-b8/step_9", "med/lora-r4/step_9"), 1):
         tiny.stock_checkpoint(base, root / "lab/tuned" / NEW / place, "oft" if "oft" in place else "lora", size / 50)
+    shutil.copytree(root / "lab/tuned" / NEW / "med/lora-r4/step_9", more := root / "lab/more" / NEW)
+    (more / "non_lora_trainables.bin").touch()
     sweep = tiny.sweep("lab/base", folder, target=["lab/sums"], methods=[], data=None)
 
     def outside(path):
@@ -60,6 +62,7 @@ def found(base, tmp_path_factory):
         "pattern": outside("lab/tuned/math/*"),
         "no match": outside("lab/tuned/law/*"),
         "no subfolder": outside("lab/tuned/law"),
+        "more tensors": outside("lab/more"),
         "pinned": one | {"revisions": {"lab/base": OLD, "lab/sums": OLD}},
         "pinned file": one | {"revisions": {"lab/sums": OLD}, "target": [{"path": "lab/sums", "file": "test.jsonl"}]},
         "no revision": one | {"revisions": {"lab/sums": "c" * 40}},
@@ -92,6 +95,7 @@ def test_revisions_are_recorded_and_can_be_pinned(found):
     [
         ("no match", "it has lab/tuned/math/lora-r4/step_9"),
         ("no subfolder", "no model or adapter in law"),
+        ("more tensors", "also holds non_lora_trainables.bin"),
         ("no revision", "no such revision"),
         *((f"gated {kind}", "accept its terms") for kind in ("data", "model")),
         *((f"misspelt {kind}", "check its spelling") for kind in ("data", "model")),

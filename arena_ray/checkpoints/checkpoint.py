@@ -129,7 +129,7 @@ class Checkpoint:
 
     def _require_nothing_beside(self) -> None:
         folder = self.source.folder()
-        if unread := unread_weights(folder, self.method.checkpoint_files(folder)):
+        if unread := unread_weights(folder, self.source.files(), self.method.checkpoint_files(folder)):
             raise InputError(
                 f"{self.source.location} also holds {', '.join(unread[:4])}, which would be left out of the model: "
                 "merge that into the base and give it as --base, or move it away if it is no part of the model"

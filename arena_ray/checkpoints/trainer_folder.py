@@ -1,7 +1,7 @@
 """A trainer's output folder: the checkpoints in it, and the files beside a checkpoint's weights."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from arena_ray.methods.adapter import ADAPTER_CONFIG
@@ -24,9 +24,9 @@ def saved_steps(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for path, match in found.items() if match and is_checkpoint(path)))
 
 
-def unread_weights(folder: Path, read: Collection[Path]) -> list[str]:
+def unread_weights(folder: Path, files: Iterable[Path], read: Collection[Path]) -> list[str]:
     """Files of tensors that are neither read, nor the trainer's state, nor a copy of those that are read."""
     is_adapter = any(path.name.startswith("adapter_model") for path in read)
-    names = (str(x.relative_to(folder)) for x in folder.rglob("*") if x.suffix in _WEIGHTS and x not in read)
+    names = (str(x.relative_to(folder)) for x in files if x.suffix in _WEIGHTS and x not in read)
     unread = (name for name in names if not re.search(_OF_TRAINING, name))
     return sorted(x for x in unread if not (re.search(_COPIES, x) and x.startswith("adapter_model") == is_adapter))

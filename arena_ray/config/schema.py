@@ -67,7 +67,7 @@ class ChatSettings(Settings):
 
 class Evaluation(Settings):
     limit: PositiveInt | None = None
-    """The most questions to take from each benchmark."""
+    """The most questions to take from each benchmark, other than held-out rows and the everyday prompts."""
     max_tokens: PositiveInt | None = None
     """The longest reply to a target or to a file, in tokens. Shipped general benchmarks keep their own limits."""
     samples: PositiveInt | None = None

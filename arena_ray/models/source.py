@@ -126,6 +126,16 @@ class Source:
             raise InputError(f"this node cannot see {self.location}: put it in a shared folder, or name a Hub id")
         return Path(self.location)
 
+    def files(self) -> list[Path]:
+        """In its folder. Of a Hub repository, these include the files at its top that are never fetched."""
+        folder = self.folder()
+        if not self.commit:
+            return list(folder.rglob("*"))
+        from huggingface_hub import get_cached_repo_tree
+
+        listed = (Path(file.path) for file in get_cached_repo_tree(self.location, revision=self.commit))
+        return [folder / file.name for file in listed if file.parent == Path(self.subfolder)]
+
     def _fetch(self, patterns: tuple[str, ...]) -> Path:
         return _download(self.location, self.commit, _within(self.subfolder, patterns)) / self.subfolder
 

@@ -14,6 +14,7 @@ from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source, matching_folders, require_pinned
 from arena_ray.models.template import PLAIN
 from arena_ray.planning.plan import ROLES, Role
+from arena_ray.tasks.catalog import BENCHMARKS
 from arena_ray.tasks.graders import BEHAVIOUR
 from arena_ray.tasks.harness import HarnessTask
 from arena_ray.tasks.loading import Task, with_validation
@@ -175,7 +176,8 @@ class Finder:
         """Prompts that have no right answer show behaviour, and have no part in the general score."""
         general = list(self.sweep.general)
         if self.sweep.eval.everyday and not any(settings.name == "everyday" for settings in general):
-            general.append(BenchmarkSettings(name="everyday"))
+            # All of them: on fewer, a model that breaks one reply in eight is not clearly worse than the base.
+            general.append(BenchmarkSettings(name="everyday", limit=BENCHMARKS["everyday"].limit))
         found: dict[Role, list[Benchmark]] = {"target": [], "general": [], "behaviour": [], "shown": []}
         for settings in self._targets(domain):
             found["target"].append(target := self._benchmark(settings, "target", domain))

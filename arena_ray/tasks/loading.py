@@ -138,7 +138,7 @@ class Task:
             spare=tuple(ordered[len(questions) :]),
             size=None if self.schema.is_users or self._holdout else SIZES.get(self.name),
             revisions=self.revisions,
-            is_held_out=bool(self._holdout),
+            has_own_size=bool(self._holdout or settings.limit),
         )
 
     @cached_property
@@ -275,7 +275,7 @@ def _room_for_a_reply(questions: Iterable[Example], grader: Grader, longest_taug
 
 def first_questions(benchmark: Benchmark, limit: int) -> Benchmark:
     """As `eval.limit` cuts it."""
-    if benchmark.is_held_out or len(benchmark.questions) <= limit:
+    if benchmark.has_own_size or len(benchmark.questions) <= limit:
         return benchmark
     kept, spare = benchmark.questions[:limit], benchmark.questions[limit:] + benchmark.spare
     return replace(benchmark, questions=kept, weights=weights_of(kept), spare=spare)

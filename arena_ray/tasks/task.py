@@ -206,7 +206,8 @@ class Benchmark:
     """How many questions its name stands for."""
     revisions: Mapping[str, str] = field(default_factory=dict)
     """By Hub id, the commit that it was read at."""
-    is_held_out: bool = False
+    has_own_size: bool = False
+    """Whether `eval.limit` leaves it alone."""
 
     def posed(self, example: Example) -> Question:
         return question_of(example.messages, self.grader.is_likelihood, self.bare_for_base)
