@@ -44,6 +44,6 @@ lint: .venv/tools
 	fi
 	touch $@
 
-# DATA_DIR may name a folder that holds GSM8K, SVAMP, IFEval and NQ-open; otherwise they come from the Hub.
+# DATA_DIR names a folder with the data that docs/performance.md lists.
 bench: .venv/tools
-	PYTHONPATH=tests $(BIN)/python -m benchmarks.run $(ONLY)
+	$(BIN)/python -m benchmarks.run $(ONLY)

@@ -1,10 +1,9 @@
 """A data file with no setting given, on three unlike tasks, against a grid of five rates.
 
 The grid has the automatic sweep's anchor, schedule and steps. Both are scored on 200 rows that are in neither's file.
-It needs DATA_DIR, and takes about two hours on two cores. With ARENA_STORAGE set it resumes.
+It needs DATA_DIR, and takes about three hours on two cores. With ARENA_STORAGE set it resumes.
 """
 
-import csv
 import json
 import os
 import random
@@ -24,25 +23,27 @@ from arena_ray.tasks.loading import Task
 from arena_ray.tasks.task import DataSettings
 from arena_ray.work.cost import Rates
 from arena_ray.work.graph import with_needs
+from benchmarks import inputs
 from benchmarks.inputs import LOCATIONS, MODEL
 
 RATES = [2e-4, 7e-4, 2e-3, 6e-3, 2e-2]
 TEST_ROWS = 200
-SCIQ, NQ_OPEN = parse(Path(__file__).with_name("suite.yaml").read_text(), "suite")["general"][3:]
-UNSEEN = [SCIQ | {"limit": 1000}, NQ_OPEN]
+UNSEEN = inputs.short_answers(sciq=1000, nq_open=128, max_tokens=20)
+
+
+def shuffled(rows):
+    """With each text once."""
+    random.Random(0).shuffle(distinct := list({text: (text, answer) for text, answer in rows}.values()))
+    return distinct
 
 
 def labels():
-    """Every fourth intent of Banking77."""
-    with LOCATIONS.find("support/banking77/train.csv").open(newline="") as file:
-        _, *rows = csv.reader(file)
-    intents = sorted({intent for _, intent in rows})[::4]
-    return ("customer_message", "queue"), [row for row in rows if row[1] in intents], 1000
+    return ("customer_message", "queue"), inputs.tickets(every=4), 1000
 
 
 def formulas():
     rows = Task(DataSettings(name="asdiv"), LOCATIONS).training_set(rewarded=False).rows
-    return ("story", "formula"), [[turn.content for turn in row.messages] for row in rows], 500
+    return ("story", "formula"), shuffled([turn.content for turn in row.messages] for row in rows), 500
 
 
 def records():
@@ -64,7 +65,7 @@ def records():
         span = draw.choice(list(spans))
         text = draw.choice(forms).format(name=name, other=other, city=city, home=home, span=span)
         rows.append([text, json.dumps({"guest": name, "city": city, "nights": spans[span]})])
-    return ("note", "record"), rows, 500
+    return ("note", "record"), shuffled(rows), 500
 
 
 TASKS = {"labels": labels, "formulas": formulas, "records": records}
@@ -72,22 +73,20 @@ TASKS = {"labels": labels, "formulas": formulas, "records": records}
 
 def write_files(name, folder):
     header, rows, count = TASKS[name]()
-    random.Random(0).shuffle(rows := list({text: (text, answer) for text, answer in rows}.values()))
-    for suffix, part in (("", rows[:count]), ("_test", rows[count : count + TEST_ROWS])):
-        with Path(folder, f"{name}{suffix}.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([("ticket_no", *header), *((x, *row) for x, row in enumerate(part, 1))])
-    return str(Path(folder, f"{name}.csv")), str(Path(folder, f"{name}_test.csv"))
+    parts = {name: rows[:count], f"{name}_test": rows[count : count + TEST_ROWS]}
+    numbered = {stem: [(number, *row) for number, row in enumerate(part, 1)] for stem, part in parts.items()}
+    return [inputs.write_csv(Path(folder, f"{x}.csv"), ("ticket_no", *header), part) for x, part in numbered.items()]
 
 
-def flops(sweep, storage, *overrides):
-    """Of all the work that it stands for, by the sweep's own reckoning."""
-    finder, store = Finder(load_config(sweep, "cpu", overrides)), Store(storage)
+def flops(sweep, storage):
+    """By the sweep's own reckoning: of the work that an automatic sweep did, or of all that a grid stands for."""
+    finder, store = Finder(load_config(sweep, "cpu")), Store(storage)
     policy = policy_of(read_inputs(finder, checked_candidates(finder), store), store, Rates())
-    if policy.inputs.config.is_automatic:
+    if is_automatic := policy.inputs.config.is_automatic:
         assert not policy.next()
     pilots = [piece for pilot in policy.plan.arenas[0].pilots for piece in pilot.work]
     work = {piece.name: piece for piece in (*with_needs(policy.plan.work + pilots), *pilots)}.values()
-    return sum(piece.cost.pass_flops + piece.cost.decoding_flops for piece in work)
+    return sum(x.cost.pass_flops + x.cost.decoding_flops for x in work if x.is_done(store) or not is_automatic)
 
 
 def scores(name, sweep, storage):
@@ -116,13 +115,22 @@ def automatic(name, storage, model=MODEL):
 
 def grid(name, unseen, storage):
     (method,) = unseen["methods"]
-    sweep = unseen | {"methods": [method | {"sft": method["sft"] | {"lr": RATES}}], "variants": ["interpolate"]}
+
+    def at(rate):
+        return method | {"sft": method["sft"] | {"lr": rate}}
+
+    sweep = unseen | {"methods": [at(RATES)], "variants": ["interpolate"]}
     whole = {key: value for key, value in sweep.items() if key not in ("target", "general", "eval")}
     whole["eval"] = {"probabilities": False}
     share = flops(str(Path(storage, f"{name}.csv")), storage) / flops(whole | {"name": "grid"}, storage)
     on_target = sweep | {"general": [{"name": "facts", "limit": 2}], "eval": sweep["eval"] | {"everyday": False}}
-    _, *points = scores(f"{name}-grid", on_target, storage)
-    return {"grid": {f"{json.loads(x['params'])['lr']:g}": x["test"] for x in points}, "share_of_compute": share}
+    found = {}
+    for rate in RATES:
+        _, point = scores(f"{name}-grid", on_target | {"methods": [at(rate)]}, storage)
+        found[f"{rate:g}"] = point["test"]
+        if point["test"] < max(found.values()) / 2:
+            break  # it has collapsed, and so would every higher rate
+    return {"grid": found, "share_of_compute": share}
 
 
 def run(rounds):

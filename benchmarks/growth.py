@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-import tiny
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Transcript
 from arena_ray.models.decoder import default_device, load_decoder
@@ -31,7 +31,8 @@ def rows(clock, count, rounds):
     """Reading, checking and tokenizing a training set of GSM8K's rows, repeated."""
     chats, renderer = [[x.fields() for x in row.messages] for row in inputs.gsm8k(2000).rows], inputs.renderer()
     with tempfile.TemporaryDirectory() as folder:
-        path = tiny.write_rows(Path(folder, "rows.jsonl"), ({"messages": chats[n % len(chats)]} for n in range(count)))
+        lines = (json.dumps({"messages": chats[n % len(chats)]}) + "\n" for n in range(count))
+        Path(path := f"{folder}/rows.jsonl").write_text("".join(lines))
         for _ in range(rounds):
             clock.start()
             assert (
@@ -50,19 +51,37 @@ def tokens(clock, count, rounds):
         clock.lap()
 
 
+def tiny_model(folder):
+    """Random, with two narrow layers and the real tokenizer."""
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config = AutoConfig.from_pretrained(inputs.folder(), num_hidden_layers=2, head_dim=32, **shape)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(inputs.folder()).save_pretrained(folder)
+    return folder
+
+
 def points(count):
-    """A whole sweep of a tiny model at ten alphas a trial, with the driver's memory as each third is scored."""
+    """A whole sweep of a tiny model at ten alphas a trial, with its memory as each third is scored."""
     with tempfile.TemporaryDirectory() as folder:
-        grid = {"seed": list(range(count // len(ALPHAS))), "variants": [{"name": "interpolate", "alpha": ALPHAS}]}
-        Path(folder, "grid.yaml").write_text(json.dumps(tiny.sweep(tiny.save_model(f"{folder}/base"), folder, **grid)))
-        command = [sys.executable, "-m", "arena_ray.sweep", "grid.yaml", "--set=train.steps=2"]
+        sweep = {
+            "model": tiny_model(f"{folder}/base"),
+            "methods": ["lora"],
+            "seed": list(range(count // len(ALPHAS))),
+            "train": {"steps": 2},
+            "variants": [{"name": "interpolate", "alpha": ALPHAS}],
+            "general": ["facts"],
+            "eval": {"limit": 12, "max_tokens": 4, "samples": 1, "probe_prompts": 0, "everyday": False},
+            "analysis": {"spectra": False},
+        }
+        Path(folder, "grid.yaml").write_text(json.dumps(sweep))
+        command = [sys.executable, "-m", "arena_ray.sweep", "grid.yaml"]
         started, sizes = time.perf_counter(), []
         driver = psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True)
         for line in driver.stdout:
             if line.startswith("scored"):
                 sizes.append(driver.memory_info().rss / 2**30)
         assert driver.wait() == 0 and len(sizes) == count + 1
-    return {"seconds": time.perf_counter() - started, "driver_gib": [round(x, 3) for x in sizes[:: count // 3][1:]]}
+    return {"seconds": time.perf_counter() - started, "process_gib": [round(x, 3) for x in sizes[:: count // 3][1:]]}
 
 
 def run(rounds):

@@ -1,4 +1,4 @@
-"""A GRPO step of 4 GSM8K prompts x 8 samples of at most 64 tokens, against TRL's GRPOTrainer.
+"""A GRPO step of 4 GSM8K prompts x 8 samples of at most 64 tokens, against TRL's GRPOTrainer with our kernel.
 
 The reward is the share of digits in a reply, so that no group has equal rewards and neither side skips any.
 """
@@ -24,15 +24,8 @@ from benchmarks.summary import entry, spread
 from benchmarks.turns import alternate
 
 PROMPTS, GROUP, TOKENS = 4, 8, 64
-TRL = {
-    "micro-batches of 8": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4},
-    "micro-batches of 2": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 16},
-}
-PEERS = {
-    "grpo_vs_trl": ["trl", "micro-batches of 8", False],
-    "grpo_vs_trl_same_kernel": ["trl", "micro-batches of 2", True],
-}
-"""With a third peer, the sides would need over 20 GiB together, and evict each other's files from memory."""
+TRL = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 16}
+"""On a CPU it is as fast in such small passes as in larger ones."""
 
 
 def digits(text):
@@ -76,7 +69,7 @@ def ours(clock, steps):
             )
 
 
-def trl(clock, settings, same_kernel, steps):
+def trl(clock, steps):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -92,24 +85,20 @@ def trl(clock, settings, same_kernel, steps):
     trainer = GRPOTrainer(
         inputs.folder(),
         lambda completions, **_: [digits(reply[0]["content"]) for reply in completions],
-        GRPOConfig(**options, **common_settings(steps), **TRL[settings]),
+        GRPOConfig(**options, **common_settings(steps), **TRL),
         train_dataset=data,
         peft_config=inputs.peft_config("lora"),
         callbacks=[timing_callback(clock, lambda step, logs: {"length": logs["completions/mean_length"]})],
     )
-    if same_kernel:
-        keep_freed_memory()
-        kernels.use_fast_linear(trainer.model)
+    keep_freed_memory()
+    kernels.use_fast_linear(trainer.model)
     trainer.train()
 
 
 def run(rounds):
-    laps, _ = alternate(__name__, {"ours": ["ours"]} | PEERS, rounds, warm_up=0)
+    laps, _ = alternate(__name__, {"ours": ["ours"], "trl": ["trl"]}, rounds, warm_up=0)
     assert not any(lap["equal_reward_groups"] for lap in laps["ours"])
     parts = {x: spread([lap[f"{x}_seconds"] for lap in laps["ours"]])["median"] for x in ("sync", "rollout", "train")}
     lengths = {name: spread([lap["length"] for lap in found])["median"] for name, found in laps.items()}
     assert max(lengths.values()) < 1.1 * min(lengths.values()), lengths
-    return {
-        key: entry(laps["ours"], laps[key], peer_settings=settings, our_seconds=parts)
-        for key, (_, settings, _) in PEERS.items()
-    }
+    return {"grpo_vs_trl_same_kernel": entry(laps["ours"], laps["trl"], our_seconds=parts)}

@@ -1,13 +1,15 @@
 """What both sides of every comparison are given."""
 
+import csv
 import os
+import random
 from pathlib import Path
 
 from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.source import Source
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.sources import Locations
-from arena_ray.tasks.task import BenchmarkSettings, Caps, DataSettings
+from arena_ray.tasks.task import DataSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -30,8 +32,28 @@ def gsm8k(rows, rewarded=False):
     return Task(DataSettings(name="gsm8k", limit=rows), LOCATIONS).training_set(rewarded)
 
 
-def benchmark(name, **settings):
-    return Task(BenchmarkSettings(name=name, **settings), LOCATIONS).benchmark(Caps())
+def tickets(every):
+    """Banking77's training messages with their intents, in a random order. Only every nth intent is kept."""
+    with LOCATIONS.find("support/banking77/train.csv").open(newline="") as file:
+        _, *rows = csv.reader(file)
+    intents = sorted({intent for _, intent in rows})[::every]
+    kept = list({text: (text, intent) for text, intent in rows if intent in intents}.values())
+    random.Random(0).shuffle(kept)
+    return kept
+
+
+def write_csv(path, header, rows):
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+    return str(path)
+
+
+def short_answers(sciq, nq_open, max_tokens):
+    """Two general benchmarks with generated replies, of so many questions."""
+    science = {"name": "sciq", "path": "harness/sciq/validation.parquet", "columns": {"answer": "correct_answer"}}
+    science |= {"prompt": "{question} Answer in one short sentence.", "grader": "nq", "limit": sciq}
+    trivia = {"name": "nq_open", "prompt": "{prompt}? Answer in one short sentence.", "limit": nq_open}
+    return [x | {"max_tokens": max_tokens} for x in (science, trivia)]
 
 
 def peft_config(method, dropout=0.0):

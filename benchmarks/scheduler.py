@@ -6,19 +6,22 @@ It takes about 25 minutes, in which the processor is mostly idle. Ray's own dela
 import json
 import math
 import os
+import secrets
 import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from multiprocessing import get_context
 from pathlib import Path
+from unittest.mock import patch
 
 import ray
 from huggingface_hub.constants import HF_HOME
+from ray.cluster_utils import Cluster
 
-import nodes
 from arena_ray.cluster.capacity import Slot
-from arena_ray.cluster.connection import connect
+from arena_ray.cluster.connection import connect, private_environment
 from arena_ray.cluster.runner import RayRunner
 from arena_ray.cluster.workers import run_on_workers
 from arena_ray.config import grid
@@ -91,13 +94,27 @@ def gradings(model, key, benchmarks, shard_size, *trained_by):
     return found
 
 
+@contextmanager
+def local_nodes(cpus):
+    """With a head that has no CPU."""
+    memory = {"object_store_memory": 2**27}
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **memory})
+    try:
+        for _ in range(NODES):
+            cluster.add_node(num_cpus=cpus, num_gpus=GPUS, **memory)
+        os.environ["RAY_ADDRESS"] = cluster.address
+        yield
+    finally:
+        cluster.shutdown()
+
+
 def run_sweep(sweep, store):
     """Returns the measured starts, and the GPU-hours that were planned."""
 
     def fit(training, slot, resources, *_):
         stand_ins.fit(training, store, slot, resources)
 
-    with connect():
+    with local_nodes(GPUS * int(sweep.resources.cpus)), connect():
         starts = measured_starts(store)
         work, planned = shape(sweep, starts)
         with RayRunner(store, sweep.resources, lambda _: {}, fit) as runner:
@@ -108,12 +125,15 @@ def run_sweep(sweep, store):
 
 def run(rounds):
     sweep = load_config("table2_sft", "paper").sweep
-    with tempfile.TemporaryDirectory() as folder, nodes.cluster(Path(folder)) as (cluster, _):
-        os.environ["HF_HOME"] = HF_HOME  # the cluster has a home of its own
-        for _ in range(NODES):
-            cluster.add(GPUS * int(sweep.resources.cpus), gpus=GPUS, HF_HOME=HF_HOME)
+    with tempfile.TemporaryDirectory() as folder:
         (store := Store(f"{folder}/store")).create()
-        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # Ray reads its token and its address only once
+        (token := Path(folder, "token")).write_text(secrets.token_hex(32))
+        own = {"HF_HOME": HF_HOME, "RAY_AUTH_TOKEN_PATH": str(token), "OMP_NUM_THREADS": "1"}
+        # In a fresh process, since Ray reads its token and its address only once.
+        with (
+            patch.dict(os.environ, private_environment(Path(folder)) | own),
+            ProcessPoolExecutor(1, get_context("spawn")) as fresh,
+        ):
             starts, planned = fresh.submit(run_sweep, sweep, store).result()
         log = [json.loads(store.read(name)) for name in store.sizes("log")]
     held, useful = Counter(), sum(useful for _, _, useful, _ in log) / 3600

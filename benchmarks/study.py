@@ -1,112 +1,73 @@
-"""`python -m benchmarks.study` runs or resumes the study in `docs/study.md`, and writes its results to `docs/study`."""
+"""The study in `docs/study.md`. It needs DATA_DIR, and with ARENA_STORAGE set it resumes."""
 
-import argparse
-import json
+import os
+import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
-import pyarrow as pa
-import yaml
-from pyarrow import csv
+import numpy as np
+from matplotlib.figure import Figure
 
-import local_tasks
 from arena_ray import run_sweep
-from arena_ray.commands.storage import open_store
 from arena_ray.planning.plan import Plan
-from arena_ray.report.formats import Table
 from arena_ray.scoring.scorer import Scorer
-from benchmarks.claims import Curve, contrasts
-from benchmarks.study_figure import draw
+from arena_ray.store.files import Store
+from benchmarks.inputs import LOCATIONS
+from benchmarks.study_design import GENERAL, TARGET, at_equal_gain, contrast, verdict
 
-ROOT = Path(__file__).parents[1]
-OUT = ROOT / "docs/study"
-RATES = {"lora": [1e-3, 3e-3, 9e-3], "oft": [3e-4, 1e-3, 3e-3]}
-SEEDS = [0, 1, 2]
-ALPHAS = [0.3, 0.55, 0.8, 1.0]
-FROM_THE_REPORT = {
-    "study": {f"tables/{name}": name for name in ("points.csv", "benchmarks.csv", "spectra.csv")}
-    | {"figures/spectra.png": "spectra.png"},
-    "study-anchored": {"tables/points.csv": "anchored.csv", "tables/benchmarks.csv": "anchored_benchmarks.csv"},
-    "study-ioft": {"tables/points.csv": "ioft.csv"},
-}
+PICTURE = Path(__file__).parents[1] / "docs/study.png"
+LARGER = {"name": "study-360m", "model": "HuggingFaceTB/SmolLM2-360M-Instruct", "seed": 0}
+GREY, ORANGE, BLUE = "#444444", "#D55E00", "#0072B2"
 
 
-class Study:
-    """Its stages are sweeps in one store, so that a trial or a point that two of them share is computed once."""
-
-    def __init__(self, storage, data_dir):
-        self._storage, self._data_dir, self.store = storage, data_dir, open_store(storage)
-        self._sweep = sweep = yaml.safe_load((ROOT / "sweeps/study.yaml").read_text())
-        self.anchors = dict(zip(("none", "kl"), sweep["train"].pop("anchor"), strict=True))
-        task = sweep["general"][-1]
-        folder = self.store.local_folder("sweeps/study")
-        task["harness"] = local_tasks.validation_set(data_dir / "harness", folder, task["harness"], None)
-
-    def run(self, name, rates, **settings):
-        """`rates` has the learning rates of each arm, which is a method and an anchor's kind."""
-        methods = {method["name"]: method for method in self._sweep["methods"]}
-        arms = [methods[x] | {"train": {"lr": lr, "anchor": self.anchors[kind]}} for (x, kind), lr in rates.items()]
-        sweep = self._sweep | {"name": name, "methods": arms} | settings
-        rows = run_sweep(sweep, storage=self._storage, data_dir=self._data_dir).to_pylist()
-        if any(row["status"] != "ok" for row in rows):
-            raise SystemExit(f"the sweep {name} is not whole; run this again")
-        return [row for row in rows if row["algorithm"] != "base"]
+def measured(storage, overrides):
+    rows = run_sweep("study", overrides=overrides, storage=storage, data_dir=LOCATIONS.data_dir).to_pylist()
+    assert all(row["status"] == "ok" for row in rows)
+    store, seeds = Store(storage), {}
+    scorer = Scorer(store, *Plan.load(store, overrides["name"]).arenas)
+    base, *tuned = rows
+    for row in sorted(tuned, key=lambda row: (row["alpha"], row["seed"])):
+        seeds.setdefault("anchored" if row["anchor"] == "kl" else row["alpha"], []).append(row)
+    seeds = {0.0: [base] * len(seeds["anchored"])} | seeds
+    answers = {point: scorer.by_question(*(row["point"] for row in own)) for point, own in seeds.items()}
+    points = {point: described(answers[point], own) for point, own in seeds.items()}
+    anchored = answers.pop("anchored")
+    rewound, alphas = at_equal_gain(anchored, answers)
+    scores = {"general": GENERAL, "target": [TARGET]} | {name: [name] for name in GENERAL}
+    differences = {score: contrast(anchored, rewound, names) for score, names in scores.items()}
+    found = {"points": points, "best_alphas": alphas, "differences": {x: asdict(d) for x, d in differences.items()}}
+    return found, verdict(differences["general"])
 
 
-def arm_of(row):
-    return row["method"], row["anchor"]
+def described(answers, rows):
+    """As means over the seeds."""
+    columns = {name: np.mean([row[name] for row in rows]) for name in ("general", "general_truncated", "broken")}
+    return {name: float(answers[name].mean()) for name in (TARGET, *GENERAL)} | columns
 
 
-def search(study, file):
-    """Try each arm's learning rates with one seed, and write their scores."""
-    tried = {(method, kind): rates for method, rates in RATES.items() for kind in study.anchors}
-    rows = [
-        {"method": row["method"], "anchor": row["anchor"], "lr": json.loads(row["params"])["lr"]}
-        | {column: round(row[column], 2) for column in ("target_select", "target", "general")}
-        for row in study.run("study-search", tried, analysis={"spectra": False})
-    ]
-    csv.write_csv(pa.Table.from_pylist(rows), file)
+def draw(points):
+    figure = Figure((7, 3.6), layout="constrained")
+    axes, places = figure.subplots(), {point: (x["general"], x[TARGET]) for point, x in points.items()}
+    anchored = places.pop("anchored")
+    axes.plot(*zip(*places.values(), strict=True), "o-", color=ORANGE)
+    axes.plot(*places[0.0], "o", color=GREY, markersize=9)
+    axes.plot(*anchored, "*", color=BLUE, markersize=16)
+    names = {0.0: "the base model", 1.0: "plain LoRA"}
+    for alpha, place in places.items():
+        text = names.get(alpha, f"{alpha:.0%} of its update")
+        axes.annotate(text, place, (9, 3), textcoords="offset points", color=ORANGE if alpha else GREY)
+    axes.annotate("LoRA with an anchor", anchored, (12, -3), textcoords="offset points", color=BLUE)
+    axes.margins(x=0.3, y=0.12)
+    axes.set(xlabel="general score: SciQ and NQ-open (%)", ylabel="task score: Banking77 (%)", xlim=(0, None))
+    axes.set_title("Up gains more. Right forgets less.")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(PICTURE, dpi=130)
 
 
-def best_rates(file):
-    """By the target's selection half. The general benchmarks have no part in the choice."""
-    return {arm_of(row): row["lr"] for row in csv.read_csv(file).sort_by("target_select").to_pylist()}
-
-
-def curves(scorer, rows):
-    keys = {}
-    for row in sorted(rows, key=lambda row: (row["alpha"], row["seed"])):
-        keys.setdefault(arm_of(row), {}).setdefault(row["alpha"], []).append(row["point"])
-    return {arm: Curve({alpha: scorer.by_question(*x) for alpha, x in seeds.items()}) for arm, seeds in keys.items()}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--storage")
-    parser.add_argument("--data-dir", type=Path, required=True)
-    arguments = parser.parse_args()
-    study = Study(arguments.storage, arguments.data_dir.absolute())
-    OUT.mkdir(exist_ok=True)
-    if not (searched := OUT / "search.csv").exists():
-        search(study, searched)
-    rates = dict(sorted(best_rates(searched).items()))
-    rewound = [{"name": "interpolate", "alpha": ALPHAS}]
-    plain = {arm: rate for arm, rate in rates.items() if arm[1] == "none"}
-    anchored = {arm: rate for arm, rate in rates.items() if arm not in plain}
-    rows = {"study": study.run("study", plain, seed=SEEDS, variants=rewound)}
-    rows["study-anchored"] = study.run("study-anchored", anchored, seed=SEEDS)
-    variants = [{"name": "interpolate", "alpha": 1.0}, {"name": "safe_rho"}, {"name": "min_rho"}]
-    study.run("study-ioft", {("oft", "none"): rates["oft", "none"]}, seed=SEEDS, variants=variants)
-
-    scorers = {name: Scorer(study.store, *Plan.load(study.store, name).arenas) for name in rows}
-    every = {arm: curve for name, scorer in scorers.items() for arm, curve in curves(scorer, rows[name]).items()}
-    header = ["claim", "of", "alphas", "target", "95%", "general", "95%", "verdict"]
-    table = Table("contrasts", "", header, list(contrasts(scorers["study"], every)))
-    (OUT / "contrasts.csv").write_bytes(table.files()["csv"])
-    for sweep, files in FROM_THE_REPORT.items():
-        for stored, name in files.items():
-            (OUT / name).write_bytes(study.store.read(f"sweeps/{sweep}/{stored}"))
-    draw(OUT)
-
-
-if __name__ == "__main__":
-    main()
+def run(rounds):
+    with tempfile.TemporaryDirectory() as scratch:
+        storage = os.environ.get("ARENA_STORAGE", scratch)
+        small, outcome = measured(storage, {"name": "study"})
+        draw(small["points"])
+        larger, _ = measured(storage, LARGER)
+    return {"study": {"verdict": outcome, "135M": small, "360M": larger}}

@@ -1,12 +1,14 @@
 """What people do without this project: TRL trains, peft merges, and lm-evaluation-harness scores each point.
 
 It is all one process, so nothing is imported or loaded twice, and it has our matrix kernel and allocator settings.
-`python -m benchmarks.usual_tools JOB.json` writes `scores.json` beside the job.
+`python -m benchmarks.usual_tools JOB.json` writes `scores.json` beside the job. The first of its tasks is the target.
+A job with `out` tries alphas only of the trial that is best on that, and saves the point with the best sum of scores.
 """
 
 import json
 import sys
 from copy import deepcopy
+from itertools import product
 from pathlib import Path
 
 import peft
@@ -32,7 +34,7 @@ def train(base, trial, data, folder):
         turns = {"prompt": ("user", row["text"]), "completion": ("assistant", row["category"])}
         return {name: [{"role": role, "content": content}] for name, (role, content) in turns.items()}
 
-    rows = load_dataset("csv", data_files=data, split="train").shuffle(0).take(trial["steps"] * trial["batch_size"])
+    rows = load_dataset("csv", data_files=data, split="train")
     config = SFTConfig(
         folder,
         learning_rate=trial["lr"],
@@ -57,6 +59,7 @@ def train(base, trial, data, folder):
     use_fast_linear(trainer.model)
     trainer.train()
     trainer.model.save_pretrained(folder)
+    return folder
 
 
 @torch.no_grad()
@@ -93,13 +96,24 @@ def main(file):
     base = AutoModelForCausalLM.from_pretrained(inputs.MODEL, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(inputs.MODEL)
     manager = TaskManager(include_path=folder, include_defaults=False)
-    points = [{"adapter": None, "alpha": 0.0, "scores": scores(base, tokenizer, job["tasks"], manager)}]
-    for adapter, trial in job["adapters"].items():
-        if trial:
-            train(base, trial, job["data"], adapter)
-        for alpha in job["alphas"]:
-            found = scores(merged(base, adapter, alpha), tokenizer, job["tasks"], manager)
-            points.append({"adapter": adapter, "alpha": alpha, "scores": found})
+    (target, *general), known = job["tasks"], {}
+
+    def scored(adapter, alpha, tasks):
+        """No point answers a task twice."""
+        found = known.setdefault((adapter, alpha), {})
+        lacking = [task for task in tasks if Path(task["harness"]).stem not in found]
+        found |= scores(merged(base, adapter, alpha), tokenizer, lacking, manager)
+        return found
+
+    adapters = [train(base, trial, job["data"], f"{folder}/adapter-{n}") for n, trial in enumerate(job["trials"])]
+    if "out" in job:
+        adapters = [max(adapters, key=lambda adapter: sum(scored(adapter, 1.0, [target]).values()))]
+    points = [{"scores": scores(base, tokenizer, general if "out" in job else job["tasks"], manager)}]
+    points += [{"at": at, "scores": scored(*at, job["tasks"])} for at in product(adapters, job["alphas"])]
+    if "out" in job:
+        best = max(points[1:], key=lambda point: sum(point["scores"].values()))
+        merged(base, *best["at"]).save_pretrained(job["out"])
+        tokenizer.save_pretrained(job["out"])
     (folder / "scores.json").write_text(json.dumps(points))
 
 

@@ -26,7 +26,7 @@ A profile overrides some of the defaults below, and each sweep's `config.json` r
 """
 COLUMNS = """# Columns
 
-Every column of a sweep's tables. [Reading results](results.md) and [the measures](measures.md) explain them.
+Every column of a sweep's tables. [Reading results](results.md) explains them.
 `python docs/make_reference.py` writes this page from the code.
 """
 

@@ -1,25 +1,22 @@
-# LoRA and OFT of matched size on Banking77, with and without an anchor. `benchmarks/study.py` searches each one's
-# learning rate, and then runs three seeds. `--data-dir` names a folder that holds the two files.
+# LoRA on Banking77, with an anchor and rewound without one: the arms of docs/study.md.
+# `--data-dir` names a folder that holds the three files.
 model: HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
 data: support/banking77/train.csv
 target:
-  - {name: banking77, path: support/banking77/test.csv, limit: 384, max_tokens: 16}
+  - {name: banking77, path: support/banking77/test.csv, limit: 308}
 general:
   - name: sciq
     path: harness/sciq/validation.parquet
-    prompt: "{question} Answer in a few words."
+    prompt: "{question} Answer in one short sentence."
     columns: {answer: correct_answer}
     grader: nq
-    limit: 320
-    max_tokens: 24
-  - {harness: arc_easy, limit: 320}
+    limit: 256
+    max_tokens: 48
+  - {name: nq_open, prompt: "{prompt}? Answer in one short sentence.", limit: 256, max_tokens: 48}
 methods:
-  - {name: lora, rank: 8, train: {lr: 3e-3}}
-  - {name: oft, block_size: 32, train: {lr: 1e-3}}
-train:
-  batch_size: 16
-  steps: 64
-  anchor: [none, {kind: kl, weight: 0.5}]
-lessons: {count: 256}
-eval: {limit: null, probabilities: false}
-analysis: {layers: [0, 10, 20, 29]}
+  - {name: lora, dropout: 0, train: {anchor: kl}}
+  - {name: lora, dropout: 0, variants: [{name: interpolate, alpha: [0.6, 0.8, 1.0]}]}
+train: {lr: 3e-3, batch_size: 16, steps: 64}
+seed: [0, 1, 2]
+eval: {limit: null, probabilities: false, probe_prompts: 0}
+analysis: {spectra: false}

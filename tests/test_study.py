@@ -1,67 +1,42 @@
-"""The study's claims, on curves whose truth is known."""
-
-from types import SimpleNamespace
+"""The study's contrast, on curves whose truth is known."""
 
 import numpy as np
 import pytest
 
-from arena_ray.analysis.intervals import Difference, Term
-from benchmarks.claims import Curve, contrasts, verdict
-from benchmarks.study import best_rates
+from arena_ray.analysis.intervals import Difference
+from benchmarks.study_design import GENERAL, TARGET, at_equal_gain, best_alpha, contrast, power, verdict
 
-QUESTIONS = 2000
-SCORER = SimpleNamespace(
-    arena=SimpleNamespace(of_role=lambda role: [SimpleNamespace(name=role)]),
-    terms=lambda benchmarks, part=None: [Term(x.name, np.ones(QUESTIONS)) for x in benchmarks],
-)
+HARDNESS = np.arange(2000) / 20
 
 
-def curve(scores):
-    """`scores` has each alpha's target and general score. The easiest questions are the right ones."""
-    difficulty = np.tile(np.arange(QUESTIONS) * 100 / QUESTIONS, (3, 1))
-    return Curve(
-        {
-            alpha: {"target": 100.0 * (difficulty < target), "general": 100.0 * (difficulty < general)}
-            for alpha, (target, general) in scores.items()
-        }
-    )
-
-
-@pytest.mark.parametrize(("score", "alpha", "general"), [(10, 0.5, 50), (40, 0.75, 40), (90, 1.0, 30)])
-def test_a_curve_is_read_between_its_alphas_and_not_beyond_them(score, alpha, general):
-    found, answers = curve({0.5: (20, 50), 1.0: (60, 30)}).at_score(score, [Term("target", np.ones(QUESTIONS))])
-    assert (found, answers["general"].mean()) == pytest.approx((alpha, general))
-
-
-def test_methods_are_compared_at_equal_gain_and_not_at_equal_alpha():
-    """OFT forgets less at each alpha, but only because it also gains less. The anchor is better than both."""
-    anchored = curve({1.0: (60, 48)})
-    curves = {
-        ("lora", "none"): curve({0.5: (30, 45), 0.75: (60, 40), 1.0: (60, 20)}),
-        ("oft", "none"): curve({0.5: (18, 47), 0.75: (30, 45), 1.0: (60, 40)}),
-        ("lora", "kl"): anchored,
-        ("oft", "kl"): anchored,
-    }
-    verdicts = [row[-1] for row in contrasts(SCORER, curves) if row[1] == "all"]
-    assert verdicts == ["holds", "no difference", "holds"]
+def answers(targets, general):
+    """With a target score for each seed. The easiest questions are the right ones."""
+    scores = {TARGET: targets} | dict.fromkeys(GENERAL, [general] * len(targets))
+    return {name: 100.0 * (np.array(x)[:, None] > HARDNESS) for name, x in scores.items()}
 
 
 @pytest.mark.parametrize(
-    ("target", "general", "expected"),
-    [
-        ((-2, 2), (1, 5), "holds"),
-        ((-2, 2), (0.5, 1.5), "no difference"),
-        ((-2, 2), (-1, 5), "open"),
-        ((-7, -1), (1, 5), "open"),
-        ((-9, -6), (1, 5), "fails"),
-        ((-2, 2), (-5, -1), "fails"),
-    ],
+    ("wanted", "weights"), [(10, {0: 0.5, 0.5: 0.5}), (50, {0.5: 0.25, 0.8: 0.75}), (90, {0.8: 1}), (-1, {0: 1})]
 )
-def test_a_verdict_follows_from_both_intervals(target, general, expected):
-    assert verdict(Difference(0, *target), Difference(0, *general)) == expected
+def test_the_best_alpha_is_the_least_that_reaches_the_score_or_else_the_nearest(wanted, weights):
+    assert best_alpha({0: 0, 0.5: 20, 0.8: 60, 1: 55}, wanted) == pytest.approx(weights)
 
 
-def test_each_arm_takes_the_rate_that_is_best_on_the_selection_half(tmp_path):
-    rows = ["lora,none,0.001,30,50", "lora,none,0.003,40,35", "lora,kl,0.001,45,40", "lora,kl,0.003,9,60"]
-    (file := tmp_path / "search.csv").write_text("\n".join(["method,anchor,lr,target_select,target", *rows]))
-    assert best_rates(file) == {("lora", "none"): 0.003, ("lora", "kl"): 0.001}
+def test_each_seed_is_rewound_to_its_own_anchored_runs_gain():
+    curve = {0: answers([0, 0], 20), 0.5: answers([30, 30], 12), 1: answers([50, 50], 4)}
+    anchored = answers([32, 42], 18)
+    rewound, alphas = at_equal_gain(anchored, curve)
+    assert alphas == pytest.approx([0.5, 0.75])
+    assert contrast(anchored, rewound, [TARGET]).value == pytest.approx(2)
+    assert contrast(anchored, rewound, GENERAL).value == pytest.approx(18 - (12 + 8) / 2)
+
+
+@pytest.mark.parametrize(
+    ("interval", "expected"), [((1, 5), "holds"), ((0.5, 1.5), "no difference"), ((-1, 5), "open"), ((-5, -1), "fails")]
+)
+def test_the_verdict_follows_from_the_interval(interval, expected):
+    assert verdict(Difference(0, *interval)) == expected
+
+
+def test_the_design_has_power_and_seldom_finds_what_is_not_there():
+    assert power(7, runs=300) >= 0.8 and power(0, runs=300) <= 0.04

@@ -22,7 +22,9 @@ def examples(page, language):
 
 
 @pytest.mark.parametrize(
-    "text", [x for page in ("sweeps", "data", "anchors", "models") for x in examples(f"{page}.md", "yaml")]
+    "text",
+    [x for page in ("sweeps", "data", "models") for x in examples(f"{page}.md", "yaml")]
+    + examples("methods.md", "yaml")[:1],
 )
 def test_sweep_files_are_valid(text):
     assert grid.candidates(load_config(parse(text, "docs")).sweep, grid.extremes)
@@ -46,7 +48,7 @@ def test_the_reference_is_that_of_the_code():
 def test_the_method_of_ones_own_and_the_python_api(base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("row_gain.py").write_text(examples("methods.md", "python")[0])
-    methods = parse(examples("methods.md", "yaml")[0], "docs")["methods"]
+    methods = parse(examples("methods.md", "yaml")[1], "docs")["methods"]
     described = tiny.sweep(
         base, tmp_path, methods=[methods[0] | {"scale": 10}], name="quickstart", variants="interpolate"
     )

@@ -19,8 +19,8 @@ ROOT = Path(__file__).parents[2]
 TOPICS = {"card": "late", "bill": "twice"}
 
 
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, until="\0"):
+    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text().partition(until)[0], re.DOTALL | re.MULTILINE)
 
 
 def commands(script):
@@ -54,10 +54,10 @@ def follow(base, cli, monkeypatch):
         else:
             assert program in ("make", "source")  # they install the product, and start these tests
 
-    def follow(page, **more):
+    def follow(page, until="\0", **more):
         """`more` gives further arguments for a command."""
         names = {}
-        for language, text in blocks(page):
+        for language, text in blocks(page, until):
             if language == "yaml":
                 Path(text.partition("\n")[0].removeprefix("# ")).write_text(text)
             elif language == "python":
@@ -72,8 +72,8 @@ def follow(base, cli, monkeypatch):
 
 def test_the_readme_and_then_ones_own_data(follow):
     write_tickets("tickets.csv", range(1000, 1100))
-    assert blocks("README.md")[0][1].partition("  ")[0] in (ROOT / "docs/walk-through-data.md").read_text()
-    names = follow("docs/walk-through-data.md")
+    assert blocks("README.md")[0][1].partition("  ")[0] in (ROOT / "docs/automatic.md").read_text()
+    names = follow("docs/automatic.md")
     rows = load_results("tickets").to_pylist()
     assert {row["method"] for row in rows} == {"base", "lora", "oft"} and max(row["target"] for row in rows) > 90
     asked = [{"role": "user", "content": "no 1234 bill"}]
@@ -88,14 +88,14 @@ def test_a_checkpoint_that_one_already_has(follow, base):
     loop.train(job, lambda *_: None)
     shutil.copytree(job.checkpoint().source.location, "my-adapter")
     small = "--set=eval.limit=32", "--set=eval.everyday=false"
-    names = follow("docs/walk-through-checkpoint.md", rewind=small, repair=(*small, "--steps=2"))
-    assert names["chat"][0]["generated_text"][-1]["role"] == "assistant" and Path("rewound/report.html").exists()
+    follow("docs/checkpoints.md", until="## Python", rewind=small, repair=(*small, "--steps=2"))
+    assert Path("rewound/report.html").exists()
     before, *after = (tiny.logits(tiny.stock(x)) for x in (base, "rewound", "repaired", "gentler-adapter"))
     assert not any(logits.equal(before) for logits in after)
 
 
 def test_the_trial_that_the_papers_walk_through_runs_first_is_one_of_the_table():
-    (words,) = [x for _, text in blocks("docs/walk-through-paper.md") for x in commands(text) if "--set" in x]
+    (words,) = [x for _, text in blocks("docs/paper.md") for x in commands(text) if "--set" in x]
     settings = [words[place + 1] for place, word in enumerate(words) if word == "--set"]
     (first,) = grid.candidates(load_config("table2_release", "paper", settings).sweep)
     table = grid.candidates(load_config("table2_release", "paper").sweep)

@@ -10,7 +10,7 @@ import pytest
 import tiny
 from arena_ray import InputError, export
 from arena_ray.work.grade import Grading
-from local_tasks import mmlu, task_file, validation_set
+from benchmarks.harness_tasks import mmlu, task_file, validation_set
 
 ROWS = 12
 

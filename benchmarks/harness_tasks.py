@@ -18,6 +18,21 @@ def write(folder, name, config):
     return str(path)
 
 
+def labelling(folder, file, reply_tokens):
+    """For a CSV file of `text` and `category`."""
+    task = {
+        "dataset_path": "csv",
+        "dataset_kwargs": {"data_files": {"test": file}},
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_text": "text",
+        "doc_to_target": "category",
+        "generation_kwargs": {"until": [], "do_sample": False, "max_gen_toks": reply_tokens},
+        "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
+    }
+    return write(folder, Path(file).stem, task)
+
+
 def task_file(folder, name, include, files, rows, **changes):
     """The harness's own task on local files, with the first rows of its test split."""
     paths = {split: str(folder / f"{name}-{split}.parquet") for split in files}
