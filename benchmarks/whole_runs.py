@@ -32,6 +32,7 @@ def timed(*arguments):
             peak = max(peak, _memory(process))
         else:
             assert status == 0, f"{arguments} failed"
+            print(arguments[0], f"took {time.perf_counter() - started:.0f} s", flush=True)
             return {"seconds": time.perf_counter() - started, "peak_gib": peak / 2**30}
 
 

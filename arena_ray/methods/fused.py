@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arena_ray.models.kernels import add_linear_, linear
+from arena_ray.models.kernels import add_linear_, linear, thin_linear
 
 
 class _LowRank(torch.autograd.Function):
@@ -18,22 +18,23 @@ class _LowRank(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dropped: Tensor | None, weight: Tensor, b: Tensor, a: Tensor) -> Tensor:
         source = x if dropped is None else dropped
-        inner = source @ a.T
+        inner = thin_linear(source, a)
         ctx.save_for_backward(source if ctx.needs_input_grad[4] else None, inner, weight, b, a)
         # The small term comes first. Added to a product that is already rounded to bf16, it would be rounded away.
-        return add_linear_(inner @ b.T, x, weight)
+        return add_linear_(thin_linear(inner, b), x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         source, inner, weight, b, a = ctx.saved_tensors
         needs_x, needs_dropped, _, _, needs_a = ctx.needs_input_grad
-        inner_grad = grad @ b
+        inner_grad = thin_linear(grad, b.T)
         x_grad = dropped_grad = None
         if needs_dropped:
-            x_grad, dropped_grad = linear(grad, weight.T), inner_grad @ a
+            x_grad, dropped_grad = linear(grad, weight.T), thin_linear(inner_grad, a.T)
         elif needs_x:
-            x_grad = add_linear_(inner_grad @ a, grad, weight.T)
-        return x_grad, dropped_grad, None, grad.T @ inner, inner_grad.T @ source if needs_a else None
+            x_grad = add_linear_(thin_linear(inner_grad, a.T), grad, weight.T)
+        a_grad = thin_linear(inner_grad.T, source.T) if needs_a else None
+        return x_grad, dropped_grad, None, thin_linear(inner.T, grad.T).T, a_grad
 
 
 def low_rank(x: Tensor, weight: Tensor, b: Tensor, a: Tensor, dropped: Tensor | None = None) -> Tensor:

@@ -42,9 +42,12 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
+def _is_plain_fp32(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
 def _is_large_fp32(x: Tensor, weight: Tensor) -> bool:
-    plain_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain_fp32 and x.shape[:-1].numel() > 1 and weight.numel() >= _MIN_WEIGHT_SIZE
+    return _is_plain_fp32(x, weight) and x.shape[:-1].numel() > 1 and weight.numel() >= _MIN_WEIGHT_SIZE
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -57,6 +60,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     output = (_product if USES_ONEDNN else nn.functional.linear)(weight, _as_operand(x))
     output = output.T.contiguous().view(*x.shape[:-1], -1)
     return output if bias is None else output + bias
+
+
+def thin_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x W^T of matrices, with no gradient, where one of the three sizes is an adapter's rank."""
+    if not (USES_ONEDNN and _is_plain_fp32(x, weight) and min(x.shape + weight.shape) > 1):
+        return x @ weight.T
+    return _product(x, weight if weight.T.is_contiguous() else weight.contiguous())
 
 
 def add_linear_(output: Tensor, x: Tensor, weight: Tensor) -> Tensor:

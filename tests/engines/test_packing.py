@@ -1,3 +1,4 @@
+import itertools
 import random
 import timeit
 
@@ -197,3 +198,14 @@ def test_the_kernel_for_decoding_gives_torchs_product(rows, uses_onednn, monkeyp
     x, weight, bias = torch.randn(rows, 1, 256), torch.randn(300, 256), torch.randn(300)
     expected = torch.nn.functional.linear(x, weight, bias)
     torch.testing.assert_close(kernels.linear(x, weight, bias), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapters_products_are_torchs_whatever_their_strides(onednn):
+    torch.manual_seed(0)
+
+    def layouts(rows, columns):
+        return torch.randn(rows, columns), torch.randn(columns, rows).T, torch.randn(rows, columns + 3)[:, :columns]
+
+    for rows, inputs, outputs in itertools.permutations((1, 8, 37, 300), 3):
+        for x, weight in itertools.product(layouts(rows, inputs), layouts(outputs, inputs)):
+            torch.testing.assert_close(kernels.thin_linear(x, weight), x @ weight.T, atol=1e-4, rtol=1e-4)
