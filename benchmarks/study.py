@@ -54,8 +54,8 @@ def draw(points):
     axes.plot(*anchored, "*", color=BLUE, markersize=16)
     names = {0.0: "the base model", 1.0: "plain LoRA"}
     for alpha, place in places.items():
-        text = names.get(alpha, f"{alpha:.0%} of its update")
-        axes.annotate(text, place, (9, 5 if alpha == 1 else -3), textcoords="offset points", color=ORANGE if alpha else GREY)
+        text, offset = names.get(alpha, f"{alpha:.0%} of its update"), (9, 5 if alpha == 1 else -3)
+        axes.annotate(text, place, offset, textcoords="offset points", color=ORANGE if alpha else GREY)
     axes.annotate("LoRA with an anchor", anchored, (12, -3), textcoords="offset points", color=BLUE)
     axes.margins(x=0.3, y=0.12)
     axes.set(xlabel="general score: SciQ and NQ-open (%)", ylabel="task score: Banking77 (%)", xlim=(0, None))
