@@ -9,6 +9,7 @@ from actors.engine import Engine, EngineSetup, Request, Scored
 from actors.padded_decoding import PaddedDecoder
 from actors.sampling import TokenSampler
 from arena_ray.models.decoder import default_device, hidden_states, is_packed, lay_out, load_decoder, logits, run_layers
+from arena_ray.models.kernels import lay_out_for_inference
 from arena_ray.models.packing import AttentionRule, Pack, padded_batches, shared_prefix
 
 CACHE_TOKENS = 32768
@@ -79,6 +80,7 @@ class TransformersEngine(Engine):
             raise RuntimeError(
                 f"{type(self.model).__name__} cannot have a head of its own, which this checkpoint needs"
             )
+        lay_out_for_inference(self.model)
         self.max_length = setup.context()
         self._padded = None if is_packed(self.model) else PaddedDecoder(self.model)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 USES_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _MIN_WEIGHT_SIZE = 2**16  # below this the call costs more than it saves
 _FEW_ROWS = 64
+_FEWEST_QUERIES, _MOST_KEYS = 128, 512  # with fewer the calls cost more, and with more the weights fill the memory
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -47,7 +48,8 @@ def _is_plain_fp32(x: Tensor, weight: Tensor) -> bool:
 
 
 def _is_large_fp32(x: Tensor, weight: Tensor) -> bool:
-    return _is_plain_fp32(x, weight) and x.shape[:-1].numel() > 1 and weight.numel() >= _MIN_WEIGHT_SIZE
+    fewest_rows = 2 if weight.is_contiguous() else 1  # for one row, torch's default reads a plain weight well
+    return _is_plain_fp32(x, weight) and x.shape[:-1].numel() >= fewest_rows and weight.numel() >= _MIN_WEIGHT_SIZE
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -56,8 +58,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     if torch.is_grad_enabled() or x.shape[:-1].numel() > _FEW_ROWS:
         return (_OneDnnLinear.apply if USES_ONEDNN else nn.functional.linear)(x, weight, bias)
+    product = _product if USES_ONEDNN else nn.functional.linear
+    if not weight.is_contiguous():
+        return product(x, weight, bias)
     # Both kernels repack their second operand, which in decoding had better be the few rows than the weight.
-    output = (_product if USES_ONEDNN else nn.functional.linear)(weight, _as_operand(x))
+    output = product(weight, _as_operand(x))
     output = output.T.contiguous().view(*x.shape[:-1], -1)
     return output if bias is None else output + bias
 
@@ -72,6 +77,22 @@ def thin_linear(x: Tensor, weight: Tensor) -> Tensor:
 def add_linear_(output: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """output += x W^T, with the sum rounded once. All are matrices."""
     return output.add_(linear(x, weight)) if USES_ONEDNN and _is_large_fp32(x, weight) else output.addmm_(x, weight.T)
+
+
+def suits_plain_attention(query: Tensor, key: Tensor) -> bool:
+    """torch's fused attention multiplies by its default kernel. That loses most in the backward pass."""
+    fits = len(query) == 1 and query.shape[2] >= _FEWEST_QUERIES and key.shape[2] <= _MOST_KEYS
+    return USES_ONEDNN and fits and query.requires_grad and _is_plain_fp32(query, key)
+
+
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+    """softmax(Q K^T) V over [1, heads, tokens, width]. The heads that share a key are the rows of one product."""
+    groups, bias = query.reshape(key.shape[1], -1, query.shape[3]), torch.where(visible, 0.0, -torch.inf)
+    bias, outputs = bias.repeat(query.shape[1] // key.shape[1], 1), []
+    for queries, keys, values in zip(groups, key[0].contiguous(), value[0].contiguous(), strict=True):
+        weights = _OneDnnLinear.apply(queries, keys, None).add_(bias).softmax(-1)
+        outputs.append(_OneDnnLinear.apply(weights, values.T, None))
+    return torch.cat(outputs).view(*query.shape[:3], -1)
 
 
 @cache
@@ -89,3 +110,10 @@ def use_fast_linear(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.is_cpu:
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
+
+
+def lay_out_for_inference(model: nn.Module) -> None:
+    """oneDNN reads a weight fastest column by column. Training cannot have that, as its backward pass reads rows."""
+    for module in model.modules():
+        if USES_ONEDNN and type(module) is nn.Linear and _is_plain_fp32(module.weight, module.weight):
+            module.weight.data = module.weight.T.contiguous().T

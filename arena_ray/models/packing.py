@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from arena_ray.models.kernels import plain_attention, suits_plain_attention
+
 BLOCK_QUERIES = 96
 """Short branches of a trie attend in one call, up to so many tokens at a time."""
 
@@ -30,16 +32,19 @@ class AttentionRule:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
         """Attention over [batch, heads, tokens, width], causal unless `visible` says otherwise."""
-        length = key.shape[2]
-        if visible is None and (self.softcap or length > (self.window or length)):
+        length, scale = key.shape[2], self.scale or query.shape[-1] ** -0.5
+        is_plain = not self.dropout and suits_plain_attention(query, key)
+        if visible is None and (self.softcap or is_plain or length > (self.window or length)):
             visible = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (self.window or length))
         if visible is not None and self.softcap:
             key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
-            logits = query @ key.mT * (self.scale or query.shape[-1] ** -0.5)
+            logits = query @ key.mT * scale
             logits = (self.softcap * torch.tanh(logits / self.softcap)).masked_fill(~visible, -torch.inf)
             return nn.functional.dropout(logits.softmax(-1), self.dropout) @ value
+        if visible is not None and is_plain:
+            return plain_attention(query * scale, key, value, visible)
         return scaled_dot_product_attention(
-            query, key, value, visible, self.dropout, is_causal=visible is None, scale=self.scale, enable_gqa=True
+            query, key, value, visible, self.dropout, is_causal=visible is None, scale=scale, enable_gqa=True
         )
 
 

@@ -32,12 +32,12 @@ class Rotation(Update):
         rows, columns = torch.triu_indices(size, size, 1, device=like.device)
         q[:, rows, columns] = self.generator.to(like)
         q = q - q.mT
-        identity = torch.eye(size, dtype=like.dtype, device=like.device)
         if self.series is None:
-            return torch.linalg.solve(identity + q, -2 * q)
-        total = torch.zeros_like(q)
-        for coefficient in reversed(self.series):
-            total = q @ (total + coefficient * identity)
+            return torch.linalg.solve(torch.eye(size, dtype=like.dtype, device=like.device) + q, -2 * q)
+        *lower, highest = self.series or (0.0,)
+        total = highest * q
+        for coefficient in reversed(lower):
+            total = torch.baddbmm(q, q, total, beta=coefficient)
         return total
 
     def delta(self, weight: Tensor) -> Tensor:
