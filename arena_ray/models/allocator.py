@@ -5,14 +5,18 @@ Otherwise glibc returns each large tensor to the system, and the next one faults
 
 import ctypes
 import gc
+import os
 import platform
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4  # from malloc.h
 _THREAD_HEAP = 2**26  # a thread's heap is kept only if the padding is as large as it
+_CACHED_SHAPES = 256  # oneDNN compiles a megabyte for each shape of a product, and most shapes last for one pass
 
 
 def keep_freed_memory() -> None:
     """For the rest of this process's life, so it is for workers and the command line, not for a user's own process."""
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, str(_CACHED_SHAPES))
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_TOP_PAD, _THREAD_HEAP)):
             ctypes.CDLL(None).mallopt(option, value)

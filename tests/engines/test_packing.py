@@ -1,5 +1,8 @@
 import itertools
+import platform
 import random
+import subprocess
+import sys
 import timeit
 
 import pytest
@@ -142,11 +145,12 @@ def test_uneven_sequences_take_one_call_of_torchs_kernel_a_layer_each_way(base, 
     assert "aten::scaled_dot_product_attention" not in calls and not torch.backends.cuda.cudnn_sdp_enabled()
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-@pytest.mark.parametrize("block", [1, 8, 96])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mistral"])
+@pytest.mark.parametrize(("block", "fewest_queries"), [(1, 128), (8, 128), (96, 128), (1, 1), (8, 4), (96, 16)])
 def test_any_trie_in_blocks_of_any_size_has_stock_transformers_states_and_gradients(
-    tmp_path, family, block, monkeypatch
+    tmp_path, family, block, fewest_queries, monkeypatch, onednn
 ):
+    monkeypatch.setattr(kernels, "_FEWEST_QUERIES", fewest_queries)
     monkeypatch.setattr(packing, "BLOCK_QUERIES", block)
     folder = tiny.save_model(tmp_path, family, **FAMILIES[family])
     model, reference = load_decoder(str(folder), torch.float32, CPU), tiny.stock(folder)
@@ -197,7 +201,23 @@ def test_the_kernel_for_decoding_gives_torchs_product(rows, uses_onednn, monkeyp
     monkeypatch.setattr(kernels, "USES_ONEDNN", uses_onednn)
     x, weight, bias = torch.randn(rows, 1, 256), torch.randn(300, 256), torch.randn(300)
     expected = torch.nn.functional.linear(x, weight, bias)
-    torch.testing.assert_close(kernels.linear(x, weight, bias), expected, atol=1e-4, rtol=1e-4)
+    for laid_out in (weight, weight.T.contiguous().T):
+        torch.testing.assert_close(kernels.linear(x, laid_out, bias), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it measures glibc's heap")
+def test_products_of_ever_new_shapes_do_not_fill_a_workers_memory():
+    program = """
+import psutil, torch
+from arena_ray.models import allocator, kernels
+allocator.keep_freed_memory()
+weight, sizes = torch.ones(256, 576), []
+for rows in range(1100, 0, -1):
+    kernels._product(torch.ones(rows, 576), weight)
+    sizes.append(psutil.Process().memory_info().rss / 2**20)
+print(sizes[-1] - sizes[400])
+"""
+    assert float(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout) < 50
 
 
 def test_an_adapters_products_are_torchs_whatever_their_strides(onednn):
