@@ -18,12 +18,16 @@ from arena_ray.models.naming import Fusion, naming_of
 from arena_ray.models.source import INDEX, Source, model_files, read_json, write_json
 
 SHARD_BYTES = 2**31
+SMALL_FILE_BYTES = 2**26
 COMPUTED = ("inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 """Buffers that older checkpoints hold, and that a model now computes."""
 
 
 class TensorFiles(Mapping[str, Tensor]):
-    """A tensor is mapped from disk when it is asked for, and unmapped when it is dropped."""
+    """A tensor is mapped from disk when it is asked for, and unmapped when it is dropped.
+
+    A small file stays mapped, since opening it for each tensor would take longer than reading it.
+    """
 
     def __init__(self, files: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -35,15 +39,16 @@ class TensorFiles(Mapping[str, Tensor]):
                 continue
             try:
                 with safe_open(path, "pt") as file:
+                    is_small = path.stat().st_size <= SMALL_FILE_BYTES
                     for name in file.keys():  # noqa: SIM118
                         self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                        self._places[name] = path
+                        self._places[name] = file.get_tensor(name) if is_small else path
             except (OSError, SafetensorError) as error:
                 raise InputError(f"cannot read {path}: {error}") from error
 
     def __getitem__(self, name: str) -> Tensor:
         if isinstance(place := self._places[name], Tensor):
-            return place
+            return place.clone()  # its reader may change it
         with safe_open(place, "pt") as file:
             return file.get_tensor(name)
 

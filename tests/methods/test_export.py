@@ -7,11 +7,12 @@ import weakref
 import peft
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 import tiny
 from arena_ray import InputError, apply_variant, export
-from arena_ray.models.weights import Weights, save_model
+from arena_ray.models.weights import TensorFiles, Weights, save_model
 
 ADAPTERS = ["lora", "dora", "pissa", "adalora", "oft", "miss", "vera", "ia3"]
 
@@ -19,6 +20,14 @@ ADAPTERS = ["lora", "dora", "pissa", "adalora", "oft", "miss", "vera", "ia3"]
 def expected_logits(base, checkpoint, **options):
     apply_variant(model := tiny.stock(base), checkpoint, base=base, **options)
     return tiny.logits(model)
+
+
+@pytest.mark.parametrize("small", [0, 2**26])
+def test_changing_a_tensor_that_was_read_changes_no_later_reading(tmp_path, small, monkeypatch):
+    monkeypatch.setattr("arena_ray.models.weights.SMALL_FILE_BYTES", small)
+    save_file({"x": torch.ones(3)}, file := tmp_path / "model.safetensors")
+    (files := TensorFiles([file]))["x"].zero_()
+    assert files["x"].tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("name", [*ADAPTERS, "full"])
