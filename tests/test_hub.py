@@ -17,10 +17,15 @@ OLD, NEW = "a" * 40, "b" * 40
 PROGRAM = """
 import json, sys
 import tiny
+from pathlib import Path
 from arena_ray import InputError
+from arena_ray.commands import fetch
+from arena_ray.config.loading import load_config
 
 for described in json.loads(sys.argv[1]):
     try:
+        if described.pop("fetched", False):
+            fetch.run(load_config(described, "cpu", data_dir=Path("offline")))
         plan = tiny.plan(described, "store")
         sizes = [len(benchmark.weights) for benchmark in plan.arenas[0].benchmarks]
         trials = [[trial.label, trial.checkpoints[0].location] for trial in plan.trials]
@@ -63,6 +68,8 @@ def found(base, tmp_path_factory):
         "no match": outside("lab/tuned/law/*"),
         "no subfolder": outside("lab/tuned/law"),
         "more tensors": outside("lab/more"),
+        "more tensors to fetch": outside("lab/more") | {"fetched": True},
+        "fetched": one | {"fetched": True},
         "pinned": one | {"revisions": {"lab/base": OLD, "lab/sums": OLD}},
         "pinned file": one | {"revisions": {"lab/sums": OLD}, "target": [{"path": "lab/sums", "file": "test.jsonl"}]},
         "no revision": one | {"revisions": {"lab/sums": "c" * 40}},
@@ -71,8 +78,10 @@ def found(base, tmp_path_factory):
         "gated model": outside("lab/gated"),
         "misspelt model": outside("lab/tnued"),
     }
+    (folder / "offline").mkdir()
     with fake_hub.serving(root) as endpoint:
         served = plans(endpoint, folder, sweeps)
+    served["copies"] = sorted(path.name for path in (folder / "offline/models/lab").iterdir())
     unreachable = {"unreachable model": outside("lab/other")}
     unreachable["unreachable data"] = tiny.sweep(base, folder, target=["lab/other"])
     return served | plans(f"http://127.0.0.1:{nodes.free_port()}", folder, unreachable)
@@ -81,6 +90,10 @@ def found(base, tmp_path_factory):
 def test_a_checkpoint_is_a_subfolder_or_a_pattern_of_them(found):
     assert found["subfolder"]["trials"][0][1] == f"lab/tuned/med/lora-r4/step_9@{NEW}"
     assert found["pattern"]["trials"] == [[x, f"lab/tuned/math/{x}@{NEW}"] for x in ("lora-r4/step_9", "oft-b8/step_9")]
+
+
+def test_a_checkpoint_is_fetched_only_if_it_can_be_read_whole(found):
+    assert found["fetched"] == found["subfolder"] and found["copies"] == ["base", "tuned"]
 
 
 def test_revisions_are_recorded_and_can_be_pinned(found):
@@ -95,7 +108,7 @@ def test_revisions_are_recorded_and_can_be_pinned(found):
     [
         ("no match", "it has lab/tuned/math/lora-r4/step_9"),
         ("no subfolder", "no model or adapter in law"),
-        ("more tensors", "also holds non_lora_trainables.bin"),
+        *((case, "also holds non_lora_trainables.bin") for case in ("more tensors", "more tensors to fetch")),
         ("no revision", "no such revision"),
         *((f"gated {kind}", "accept its terms") for kind in ("data", "model")),
         *((f"misspelt {kind}", "check its spelling") for kind in ("data", "model")),

@@ -5,6 +5,7 @@ import shutil
 from arena_ray.checkpoints.checkpoint import named_base
 from arena_ray.config import grid
 from arena_ray.config.loading import Config
+from arena_ray.config.schema import CheckpointSettings
 from arena_ray.errors import printable
 from arena_ray.models.source import PICKLED_FILES, SMALL_FILES, WEIGHT_FILES, matching
 from arena_ray.planning.finder import Finder
@@ -19,9 +20,13 @@ def run(config: Config) -> None:
     anchors = [x.anchor for x in trials] + [repair.anchor for repair in repairs]
     taught = [anchor.data for anchor in anchors if anchor] + [repair.prompts for repair in repairs]
     tasks += map(finder.task, {repr(data): data for data in taught if data}.values())
-    checkpoints = finder.external()
+    checkpoints, models = finder.external(), tuple(dict.fromkeys(x.model for x in subjects))
+    for entry in checkpoints:  # a copy has only the files that are read, so it could not show that others exist
+        finder.checkpoint(entry, models)[0].verify()
+    for path, model in dict.fromkeys((x.start_path, x.subject.model) for x in trials if x.start_path):
+        finder.checkpoint(CheckpointSettings(path=path), (model,))[0].verify(may_be_unchanged=True)
     external = [*(x.path for x in checkpoints), *(x.start_path for x in trials)]
-    names = [*(x.model for x in subjects), sweep.chat.tokenizer, *external, *(x.base for x in checkpoints)]
+    names = [*models, sweep.chat.tokenizer, *external, *(x.base for x in checkpoints)]
     names += [named_base(finder.source(x.path).folder(weights=False)) for x in checkpoints if not x.base]
     for name in dict.fromkeys(name for name in names if name and "://" not in name):
         if (source := finder.source(name)).commit:
