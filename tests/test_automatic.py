@@ -152,7 +152,8 @@ def test_alphas_are_added_only_where_the_whole_update_forgets(base, tmp_path):
     assert alphas["7."] == [0, 1] and alphas["\u4e2d\u6587"][:3] == [0, 1, 0.5]
 
 
-def test_the_budget_holds_at_this_machines_pace_and_a_larger_one_goes_on(tickets, monkeypatch):
+@pytest.fixture
+def clock(monkeypatch):
     """The machine is half as fast as its rates say, on a clock that only work moves."""
     clock, attempt, rates = SimpleNamespace(now=1.0), LocalRunner._attempt, Rates(2e7, 2e7)
 
@@ -163,6 +164,16 @@ def test_the_budget_holds_at_this_machines_pace_and_a_larger_one_goes_on(tickets
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(LocalRunner, "_attempt", timed)
     monkeypatch.setattr(tiny, "Rates", lambda: rates)
+    return clock
+
+
+def test_the_budget_allows_for_a_trial_whose_schedule_is_not_the_pilots(tickets, clock):
+    _, done = swept(tickets, "budget=18m", "train.schedule=cosine")
+    assert clock.now + budget.OUTSIDE_SECONDS <= 18 * 60
+    assert {x.schedule for x in trainings(done)} == {"wsd", "cosine"}
+
+
+def test_the_budget_holds_at_this_machines_pace_and_a_larger_one_goes_on(tickets, clock):
     with pytest.raises(InputError, match=r"takes about \d+ min on this machine"):
         swept(tickets, "budget=50s")
     short, done = swept(tickets, "budget=9m")

@@ -13,7 +13,7 @@ from arena_ray.planning.trainings import RunPlanner
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.updates.variants import Interpolate
-from arena_ray.work.cost import CHARACTERS_A_TOKEN
+from arena_ray.work.cost import CHARACTERS_A_TOKEN, Cost
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.train import KeyedCheckpoint, Training
 from arena_ray.work.validate import Validation
@@ -70,6 +70,13 @@ class PilotPlanner:
     def candidate_of(self, run: Setting) -> Candidate:
         changes = {"lr": run.rate, "steps": run.steps, "eval_steps": ()} | PILOT_SCHEDULE
         return replace(self.candidate, train=self.candidate.train.model_copy(update=changes))
+
+    def cost_after(self, run: Setting) -> Cost:
+        """Of the trial, if this pilot settles its steps. With a schedule of its own, it is a run of its own."""
+        train = self.candidate.train
+        if train.steps != "auto" or train == train.model_copy(update=PILOT_SCHEDULE):
+            return Cost()
+        return self._runs.training(self.candidate_of(run)).cost
 
     def work(self, run: Setting) -> tuple[Training, Validation, Validation]:
         """The run, its validation, and that of the base."""

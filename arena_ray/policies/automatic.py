@@ -129,7 +129,8 @@ class Automatic(Grid):
         planners = [PilotPlanner(self.inputs, self._store, x.before or x) for x in self._waiting if x.is_automatic]
         pilots = [piece for x in planners for piece in x.work(x.first)]
         least = Graph(self._store, [*pilots, *self.plan.work, *self._after_pilots()])
-        self._budget.require(self._budget.time_for_all(least.pending.values()))
+        trials = self._budget.time_for("training", sum((x.cost_after(x.first) for x in planners), Cost()))
+        self._budget.require(self._budget.time_for_all(least.pending.values()) + trials)
 
     def _extend(self) -> bool:
         """When all so far is scored: add an alpha that is worth its time, and say whether there was one."""

@@ -63,6 +63,7 @@ class Piloting:
         pieces: list[Work[Any]] = [piece for run in runs if fits[run] is None for piece in work[run]]
         lacking = {name: x for name, x in Graph(self.store, pieces).pending.items() if name not in self.foreseen}
         cost = cost_of(self.foreseen.values()) + cost_of(lacking.values()) * min(2, len(runs))
+        cost += self._planner.cost_after(runs[-1])
         seconds = self.sharers * self.budget.time_for("training", cost) + self.reserved
         if lacking and self.pilots and not self.budget.allows(seconds):
             return {}
