@@ -32,9 +32,9 @@ def gsm8k(rows, rewarded=False):
     return Task(DataSettings(name="gsm8k", limit=rows), LOCATIONS).training_set(rewarded)
 
 
-def tickets(every):
-    """Banking77's training messages with their intents, in a random order. Only every nth intent is kept."""
-    with LOCATIONS.find("support/banking77/train.csv").open(newline="") as file:
+def tickets(every, split="train"):
+    """Banking77's messages with their intents, in a random order. Only every nth intent is kept."""
+    with LOCATIONS.find(f"support/banking77/{split}.csv").open(newline="") as file:
         _, *rows = csv.reader(file)
     intents = sorted({intent for _, intent in rows})[::every]
     kept = list({text: (text, intent) for text, intent in rows if intent in intents}.values())
