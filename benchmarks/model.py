@@ -53,10 +53,11 @@ def unseen_scores(test, folder, storage):
         "eval": {"limit": None, "probe_prompts": 0, "probabilities": False},
         "analysis": {"spectra": False},
     }
-    points = run_sweep(sweep, storage=storage, data_dir=inputs.LOCATIONS.data_dir)["point"].to_pylist()
+    points = run_sweep(sweep, storage=storage, data_dir=inputs.LOCATIONS.data_dir).to_pylist()
     scores = load_results("unseen", storage=storage, table="benchmarks").to_pylist()
     return {
-        side: {row["benchmark"]: row["score"] for row in scores if row["point"] == point}
+        side: {row["benchmark"]: row["score"] for row in scores if row["point"] == point["point"]}
+        | {"no_label": point["target_no_answer"]}
         for side, point in zip(SIDES, points, strict=True)
     }
 
