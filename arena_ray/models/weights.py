@@ -1,7 +1,8 @@
 """Files of tensors as a lazy mapping, and writing them a shard at a time."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -26,40 +27,46 @@ COMPUTED = ("inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 class TensorFiles(Mapping[str, Tensor]):
     """A tensor is mapped from disk when it is asked for, and unmapped when it is dropped.
 
-    A small file stays mapped, since opening it for each tensor would take longer than reading it.
+    A small file stays open, since opening it for each tensor would take longer than reading it.
     """
 
     def __init__(self, files: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, Path | Tensor] = {}
+        self._readers: dict[str, Callable[[str], Tensor]] = {}
         for path in files:
             if path.suffix == ".bin":
-                self._places |= (tensors := _unpickled(path))
+                tensors = _unpickled(path)
+                self._readers |= dict.fromkeys(tensors, tensors.__getitem__)
                 self.shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
                 continue
             try:
-                with safe_open(path, "pt") as file:
-                    is_small = path.stat().st_size <= SMALL_FILE_BYTES
-                    for name in file.keys():  # noqa: SIM118
-                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                        self._places[name] = file.get_tensor(name) if is_small else path
+                file, is_small = safe_open(path, "pt"), path.stat().st_size <= SMALL_FILE_BYTES
+                self._readers |= dict.fromkeys(file.keys(), partial(_copy, file) if is_small else partial(_map, path))
+                self.shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
             except (OSError, SafetensorError) as error:
                 raise InputError(f"cannot read {path}: {error}") from error
 
     def __getitem__(self, name: str) -> Tensor:
-        if isinstance(place := self._places[name], Tensor):
-            return place.clone()  # its reader may change it
-        with safe_open(place, "pt") as file:
-            return file.get_tensor(name)
+        return self._readers[name](name)
 
     def __contains__(self, name: object) -> bool:
         return name in self.shapes
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self.shapes)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self.shapes)
+
+
+def _map(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _copy(file: Any, name: str) -> Tensor:
+    """An open file's tensors share its memory, and their reader may change them."""
+    return file.get_tensor(name).clone()
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:
