@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from multiprocessing.pool import ThreadPool
 from queue import LifoQueue
 from typing import IO, Any, Self, TypeVar, cast
 
@@ -64,7 +65,9 @@ class _Process:
 class GradingPool:
     def __init__(self, processes: int, seconds: float) -> None:
         self._seconds = seconds
+        self._size = processes
         self._threads = ThreadPoolExecutor(processes)
+        self._waiting_threads: ThreadPool | None = None
         self._idle: LifoQueue[_Process] = LifoQueue()  # last in, first out: a second one starts only when needed
         for _ in range(processes):
             self._idle.put(_Process())
@@ -74,8 +77,11 @@ class GradingPool:
         return self._threads.submit(self._call, function, arguments)
 
     def submit_here(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
-        """In a thread of this process, with no time limit: for a call that mostly waits."""
-        return self._threads.submit(function, *arguments)
+        """Runs a call that mostly waits in a thread of this process. It has no time limit, and no exit waits for it."""
+        self._waiting_threads = self._waiting_threads or ThreadPool(self._size)
+        future: Future[T] = Future()
+        self._waiting_threads.apply_async(function, arguments, {}, future.set_result, future.set_exception)
+        return future
 
     def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         process = self._idle.get()
@@ -90,6 +96,8 @@ class GradingPool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._waiting_threads:
+            self._waiting_threads.terminate()
         self._threads.shutdown(cancel_futures=True)
         while not self._idle.empty():
             self._idle.get().close()

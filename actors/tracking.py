@@ -11,6 +11,11 @@ from uuid import uuid4
 
 KEY_TAG = "arena.key"
 WRITER_TAG = "arena.writer"
+EXPORT_TAG = "export"
+NOTE_TAG = "mlflow.note.content"
+NOTE = "To export this model:\n\n    {}"
+REGISTERED = "model-"
+"""Starts the name of a registered model's folder among a run's artifacts."""
 MAX_METRICS_A_CALL = 800
 MAX_PARAM_LENGTH = 6000
 
@@ -32,10 +37,46 @@ class Run:
     tables: Mapping[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
 
 
+def bin_experiment(uri: str, name: str) -> None:
+    """MLflow's bin keeps a run's artifacts, so those are deleted first. Only registered models stay."""
+    from mlflow import MlflowClient
+    from mlflow.entities import ViewType
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    client = MlflowClient(uri)
+    if (experiment := client.get_experiment_by_name(name)) is None:
+        return
+    for run in client.search_runs([experiment.experiment_id], "tags.`arena.kind` = 'sweep'", ViewType.ALL):
+        artifacts = get_artifact_repository(run.info.artifact_uri, tracking_uri=uri)
+        for file in artifacts.list_artifacts():
+            if not file.path.startswith(REGISTERED):
+                artifacts.delete_artifacts(file.path)
+    if experiment.lifecycle_stage == "active":
+        client.delete_experiment(experiment.experiment_id)
+
+
+def rename_experiment(uri: str, old: str, new: str) -> None:
+    """An experiment that holds the new name already, even in the bin, gives way to it."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    experiment = client.get_experiment_by_name(old)
+    if experiment is None or experiment.lifecycle_stage != "active":
+        return
+    if holder := client.get_experiment_by_name(new):
+        if holder.lifecycle_stage == "active":  # the same sweep, kept before: its runs may have notes
+            return
+        client.restore_experiment(holder.experiment_id)
+        client.rename_experiment(holder.experiment_id, f"{new} (deleted {holder.experiment_id})")
+        client.delete_experiment(holder.experiment_id)
+    client.rename_experiment(experiment.experiment_id, new)
+
+
 class MlflowWriter:
     def __init__(self, uri: str, experiment: str, artifacts: Path | None = None) -> None:
         from mlflow import MlflowClient
 
+        self.uri = uri
         self._client = MlflowClient(uri)
         if found := self._client.get_experiment_by_name(experiment):
             self._experiment = found.experiment_id
@@ -63,10 +104,6 @@ class MlflowWriter:
         for name, value in tags.items():
             self._client.set_experiment_tag(self._experiment, name, value)
 
-    def bin_experiment(self, name: str) -> None:
-        if (found := self._client.get_experiment_by_name(name)) and found.lifecycle_stage == "active":
-            self._client.delete_experiment(found.experiment_id)
-
     def write(self, run: Run) -> None:
         if run.key not in self._ids:
             self.refresh()
@@ -80,6 +117,8 @@ class MlflowWriter:
         run_id, now = stored.info.run_id, int(time.time() * 1000)
         params = [Param(k, v) for k, v in texts.items() if k not in stored.data.params]
         tags = {**run.tags, **({"mlflow.parentRunId": self._ids[run.parent]} if run.parent else {})}
+        if EXPORT_TAG in tags:
+            tags[NOTE_TAG] = _note(stored.data.tags, tags[EXPORT_TAG])
         new_tags = [RunTag(k, v) for k, v in tags.items() if stored.data.tags.get(k) != v]
         metrics = [Metric(k, v, now, 0) for k, v in run.metrics.items() if stored.data.metrics.get(k) != v]
         if run.curves and stored.data.tags.get(WRITER_TAG) != self._name:  # another may have logged steps meanwhile
@@ -128,11 +167,12 @@ class MlflowWriter:
         for key in set(self._ids) - {run.key for run in runs}:
             self._client.delete_run(self._ids.pop(key))
 
-    def register(self, run: Run, name: str, folder: Path) -> str:
-        """Add a copy of the folder to the run, and that to the model registry. Returns its version."""
+    def register(self, run: Run, name: str, folders: Sequence[Path]) -> str:
+        """Copies the folders' files to the run, and adds them to the model registry. Returns the version."""
         self.write(run)
-        stored, place = self._client.get_run(self._ids[run.key]).info, f"model-{uuid4().hex[:8]}"
-        self._client.log_artifacts(stored.run_id, str(folder), place)
+        stored, place = self._client.get_run(self._ids[run.key]).info, f"{REGISTERED}{uuid4().hex[:8]}"
+        for folder in folders:
+            self._client.log_artifacts(stored.run_id, str(folder), place)
         try:
             self._client.create_registered_model(name)
         except Exception as error:
@@ -160,3 +200,10 @@ class MlflowWriter:
             self._client.log_artifacts(run_id, folder)
         declared = [{"path": name, "type": "table"} for name in tables]
         self._client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(declared))
+
+
+def _note(stored: Mapping[str, str], command: str) -> str:
+    """A run's note is its user's to edit. Only the export command within it is kept current."""
+    if NOTE_TAG not in stored:
+        return NOTE.format(command)
+    return stored[NOTE_TAG].replace(stored[EXPORT_TAG], command) if EXPORT_TAG in stored else stored[NOTE_TAG]

@@ -234,6 +234,10 @@ def _config(
     data_dir: StrPath | None,
 ) -> Iterator[Config]:
     from arena_ray.config.loading import load_config
+    from arena_ray.store.digests import file_digest
 
     with _with_files({"sweep": sweep, "overrides": overrides}) as given:
-        yield load_config(given["sweep"], profile, _sets(given["overrides"]), Path(data_dir) if data_dir else None)
+        sets = _sets(given["overrides"])
+        if not isinstance(sweep, str | PathLike | Mapping):  # rows have no name, so their content gives them one
+            sets.insert(0, f"name=sweep-{file_digest(Path(given['sweep']))[:8]}")
+        yield load_config(given["sweep"], profile, sets, Path(data_dir) if data_dir else None)

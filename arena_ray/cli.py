@@ -409,7 +409,10 @@ def score(
         str, Option(help="Whose grading rules: arena for ours, or release for the paper's code.")
     ] = "arena",
     judge: Annotated[str | None, Option(help="For the grader judge: its model, here or at --judge-url.")] = None,
-    judge_url: Annotated[str | None, Option(help="An OpenAI-compatible endpoint. Its key is OPENAI_API_KEY.")] = None,
+    judge_url: Annotated[str | None, Option(help="An OpenAI-compatible endpoint.")] = None,
+    judge_key_variable: Annotated[
+        str | None, Option(help="The environment variable that holds the key of --judge-url.")
+    ] = None,
     rubric: Annotated[str | None, Option(help="When a reply passes, in plain words.")] = None,
     storage: Storage = None,
 ) -> None:
@@ -419,11 +422,8 @@ def score(
     """
     from arena_ray.commands.score import run
 
-    print(
-        json.dumps(
-            run(grader, file, out, protocol, {"model": judge, "url": judge_url, "rubric": rubric}, _store(storage))
-        )
-    )
+    settings = {"model": judge, "url": judge_url, "key_variable": judge_key_variable, "rubric": rubric}
+    print(json.dumps(run(grader, file, out, protocol, settings, _store(storage))))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from arena_ray import load_results, run_sweep
+from arena_ray.tasks.graders.behaviour import stock_replies
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.task import BenchmarkSettings, Caps
 from benchmarks.inputs import LOCATIONS
@@ -31,7 +32,11 @@ def scores_without_knowledge(name):
     constants["list"] = f"It is one of these: {', '.join(answers)}."
     replies = {kind: [text] * len(golds) for kind, text in constants.items()}
     replies["echo"] = [question.messages[-1].content for question in benchmark.questions]
-    verdicts = {kind: grader.together(x, golds, list(map(grader.grade, x, golds))) for kind, x in replies.items()}
+    verdicts = {kind: list(map(grader.grade, x, golds)) for kind, x in replies.items()}
+    if name == "everyday":  # the prompts stand in for a base that gives each its own reply
+        for kind, texts in replies.items():
+            for place, verdict in stock_replies(texts, replies["echo"], replies["echo"]).items():
+                verdicts[kind][place] = verdict
     return {kind: 100 * float(np.mean([verdict.score for verdict in x])) for kind, x in verdicts.items()}
 
 

@@ -11,7 +11,9 @@ import pytest
 import tiny
 from arena_ray import InputError, load_results
 from arena_ray.report.recommendation import recommend
+from arena_ray.report.writing import write_report
 from arena_ray.scoring.results import collect
+from arena_ray.store.files import Store
 from arena_ray.work.grade import Grading
 
 
@@ -140,3 +142,15 @@ def test_a_targets_token_limit_leaves_the_shipped_general_benchmarks_theirs(desc
     described["general"] = [{"name": "ifeval", "limit": 2}, {"name": "bbh", "limit": 2}]
     (by_role,) = tiny.inputs(described, "eval.max_tokens=24", data_dir=real_data).benchmarks.values()
     assert [x.max_tokens for x in (*by_role["target"], *by_role["general"])] == [24, 1024, 512]
+
+
+def test_a_points_panel_shows_the_replies_of_the_seed_that_its_command_exports(described):
+    def scores(seed, alpha, benchmark):
+        return benchmark == "sevens" and (alpha == 1 or seed == 1)
+
+    results, _ = with_scores(described, scores, "seed=[0, 1]", "variants.0.alpha=[0.01, 1]")
+    page = write_report(Store("store"), tiny.plan(described, "store"), [results])["report.html"].decode()
+    (panel,) = [part for part in page.split("<article") if "alpha=0.01</a></h3>" in part]
+    (shown,) = [row for row in results.rows if row.alpha == 0.01 and row.point in panel.partition("<code>")[2][:300]]
+    assert f"those of seed {shown.seed}, whose target score is {shown.target.value:.1f}" in panel
+    assert ("sevens: 40 of 40 questions gained" in panel) == (shown.seed == 1)

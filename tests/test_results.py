@@ -80,12 +80,13 @@ def test_a_graders_passing_failure_fails_no_point_and_is_tried_again(described):
     Path("flaky_judge.py").write_text(FLAKY)
     Path("down").touch()
     described["target"] = [{"path": "sevens.jsonl", "grader": "flaky_judge:grade"}]
+    tiny.write_rows("sevens.jsonl", [{"prompt": f"say {n}", "answer": 7} for n in range(23)])
     questions = tiny.inputs(described).benchmarks["custom"]["target"][0].questions
     tiny.write_rows("sevens.jsonl", [x.gold | {"last": x is questions[-1]} for x in questions])
     results, _ = tiny.swept(described, "store", "eval.shard_size=11")
     for row in results.rows:
-        assert row.status == "ok" and row.target.value == pytest.approx(100 * 11 / 12)
-        assert row.target.rates.grader_errors == pytest.approx(100 / 12)
+        assert row.status == "ok" and row.target.value == pytest.approx(100 * 22 / 23)
+        assert row.target.rates.grader_errors == pytest.approx(100 / 23)
     Path("down").unlink()
     results, done = tiny.swept(described, "store", "eval.shard_size=11")
     assert kinds(done) == {Grading} and len(done) == 2
@@ -157,7 +158,7 @@ def test_a_write_that_fails_names_its_path_and_leaves_what_was_there(base, tmp_p
     """The process may write no file past 2 KiB, as on a disk that fills."""
     tiny.stock_checkpoint(base, tmp_path / "lora", "lora")
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"response": "a", "answer": "a"}] * 100)
-    (tmp_path / "graded.jsonl").write_text("earlier")
+    (tmp_path / "graded.jsonl").write_text(earlier := '{"correct": true, "score": 1.0, "answered": true}')
     limit = (
         "import resource, sys; sys.dont_write_bytecode = True; resource.setrlimit(resource.RLIMIT_FSIZE, (2048, 2048))"
     )
@@ -165,5 +166,5 @@ def test_a_write_that_fails_names_its_path_and_leaves_what_was_there(base, tmp_p
         ended = tiny.run_cli(*command, "--out", tmp_path / out, before=limit)
         assert ended.returncode == 1 and f"cannot write {tmp_path / out}" in ended.stderr, ended.stderr
         assert "Traceback" not in ended.stderr
-    assert (tmp_path / "graded.jsonl").read_text() == "earlier"
+    assert (tmp_path / "graded.jsonl").read_text() == earlier
     assert {path.name for path in tmp_path.iterdir()} == {"lora", "rows.jsonl", "graded.jsonl"}

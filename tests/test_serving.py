@@ -1,18 +1,27 @@
-"""A tuned SmolLM2-135M, served as users serve it: by `pipeline`, by vLLM as a LoRA, and by llama.cpp."""
+"""A tuned SmolLM2-135M, served as users serve it: by `pipeline`, by vLLM as a LoRA, by llama.cpp and by Ollama."""
 
+import io
 import json
 import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+from contextlib import redirect_stdout
 
+import mlflow
+import pyarrow.parquet as pq
 import pytest
 import torch
-from transformers import pipeline
+from transformers import AutoTokenizer, pipeline
 
+import tiny
 from arena_ray import export, load_results, run_sweep
+from arena_ray.checkpoints.ollama import modelfile
 from arena_ray.config.loading import SHIPPED
+from arena_ray.models.chat import Chat, Renderer
+from arena_ray.models.message import Message
+from arena_ray.models.source import Source
+from ollama_server import Ollama
 
 pytestmark = pytest.mark.cluster
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,7 +50,6 @@ def store(tmp_path_factory):
         "data": {"path": str(SHIPPED / "support_tickets.csv"), "holdout": 48},
         "methods": ["lora"],
         "train": {"lr": 3e-3, "steps": 24},
-        "chat": {"system": "Route it."},
         "general": [{"name": "facts", "limit": 2, "max_tokens": 2}],
         "eval": {"max_tokens": 12, "everyday": False, "probe_prompts": 0, "probabilities": False},
         "analysis": {"spectra": False},
@@ -77,12 +85,65 @@ def test_its_adapter_through_vllms_lora_serving(store, replies, tmp_path, monkey
     assert json.loads(re.search(r"^replies (.*)", done.stdout, re.MULTILINE)[1]) == list(replies.values())
 
 
-def test_its_q8_file_through_llama_server(store, cli):
-    """The export fails if the server's prompt tokens differ from ours."""
+@pytest.fixture(scope="module")
+def quantised(store):
+    """The folder of its GGUF file, and what the export said. That fails if llama.cpp's prompt tokens are not ours."""
     if not shutil.which("llama-server"):
         pytest.skip("llama.cpp is not installed")
-    status, said = cli("export", "tickets", "--format", "gguf", "--out", "quantised", "--storage", store)
-    assert status == 0, said
-    after, before = map(float, re.search(r"scores ([\d.]+) .* against ([\d.]+)", said).groups())
+    with redirect_stdout(said := io.StringIO()):
+        folder = export("tickets", store / "quantised", format="gguf", register="quantised", storage=store)
+    return folder, said.getvalue()
+
+
+def test_its_q8_file_through_llama_server(quantised):
+    after, before = map(float, re.search(r"scores ([\d.]+) .* against ([\d.]+)", quantised[1]).groups())
     assert before > 30 and abs(after - before) < 5  # one question of 24
-    assert 'SYSTEM """Route it."""' in Path("quantised/Modelfile").read_text()
+
+
+def test_its_q8_file_through_mlflows_registry(store, quantised, replies):
+    (folder,) = (path.parent for path in (store / "mlflow").rglob("MLmodel"))
+    served = mlflow.pyfunc.load_model(str(folder)).predict(list(replies))
+    assert sum(map(str.__eq__, served, replies.values())) >= len(replies) - 1
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    if not shutil.which("ollama"):
+        pytest.skip("Ollama is not installed")
+    with Ollama(tmp_path_factory.mktemp("ollama")) as server:
+        yield server
+
+
+def test_its_modelfile_gives_the_stored_prompts_and_replies_under_ollama(store, quantised, replies, ollama):
+    """SmolLM2's template has a default system prompt, which Ollama's own look-alike lacks."""
+    ollama.create("tuned", quantised[0] / "Modelfile")
+    tables = (pq.read_table(path, columns=["prompt"]) for path in (store / "generations").rglob("*.parquet"))
+    stored_prompts = {prompt for table in tables for prompt in table["prompt"].to_pylist()}
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    same = 0
+    for question, reply in replies.items():
+        chat = [{"role": "user", "content": question}]
+        served = ollama.chat("tuned", chat)
+        assert ollama.prompt("tuned", chat) in stored_prompts
+        assert served["prompt_eval_count"] == len(tokenizer.encode(ollama.prompt("tuned", chat)))
+        same += served["message"]["content"] == reply
+    assert same >= len(replies) - 1  # eight bits may tip one
+    long_chat = [{"role": "user", "content": "Where is my parcel? " * 900}]
+    assert ollama.chat("tuned", long_chat, num_predict=1)["prompt_eval_count"] > 4500
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen2_5", "llama3_2", "gemma3", "phi3"])
+def test_ollama_writes_a_chat_as_the_models_own_template_does(base, quantised, ollama, tmp_path, template):
+    renderer = Renderer(Chat(Source(str(base)), Source(str(base)), tiny.real_template(template)))
+    (tmp_path / "model.gguf").symlink_to(quantised[0] / "model.gguf")
+    (tmp_path / "Modelfile").write_text(modelfile("model.gguf", renderer, 512))
+    ollama.create("other", tmp_path / "Modelfile")
+    turns = [
+        Message("system", 'Be """brief""".'),
+        Message("user", "{{ .Hi }}"),
+        Message("assistant", "Hi."),
+        Message("user", "Bye"),
+    ]
+    for chat in (turns[1:2], turns[:2], turns[1:], turns):
+        expected = renderer.text(chat).removeprefix("<|bos|>")
+        assert ollama.prompt("other", [turn.fields() for turn in chat]) == expected

@@ -13,6 +13,7 @@ from arena_ray.errors import InputError
 from arena_ray.methods import METHODS, Full, Method, code_of, identify, method_class
 from arena_ray.methods.adapter import ADAPTER_CONFIG
 from arena_ray.models.chat import Chat
+from arena_ray.models.instruction import Instruction
 from arena_ray.models.layout import require_same_function
 from arena_ray.models.source import Source, matching, read_json
 from arena_ray.models.weights import Weights
@@ -86,6 +87,11 @@ class Checkpoint:
     def settings(self) -> dict[str, Any]:
         """The method's settings, as far as the checkpoint records them. No default stands in for one that it omits."""
         return {name: value for name, value in self.method.content().items() if name in self.method.model_fields_set}
+
+    @property
+    def instruction(self) -> Instruction:
+        """What every training row was asked with, as far as the checkpoint records it."""
+        return Instruction(**self.manifest.get("instruction", {}))
 
     @property
     def anchor(self) -> str:

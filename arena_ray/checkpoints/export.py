@@ -1,43 +1,27 @@
 """One point of a checkpoint, as a model or an adapter that needs nothing of ours to load."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from pathlib import Path
-from uuid import uuid4
+from typing import Any
 
 import torch
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.prompting import save_as_scored
 from arena_ray.checkpoints.stock_adapter import stock_adapter
-from arena_ray.errors import InputError, unknown
+from arena_ray.errors import unknown
 from arena_ray.models.chat import Chat
+from arena_ray.models.source import read_json, write_json
 from arena_ray.models.weights import checked, save_config, save_model
-from arena_ray.store.writing import naming
 from arena_ray.updates.variants import Variant
 
 DTYPES = ("float32", "bfloat16", "float16")
+_PATH_KEY = re.compile(r"(path|file|dir)$")
 
 
-def require_exportable(out: Path, dtype: str | None) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder; nothing was written")
+def require_dtype(dtype: str | None) -> None:
     if dtype not in (None, *DTYPES):
         raise unknown("dtype", dtype, DTYPES)
-
-
-@contextmanager
-def drafted(out: Path) -> Iterator[Path]:
-    """A folder to fill, so that `out` is written whole or not at all."""
-    draft = out.resolve().with_name(f".{uuid4().hex}")
-    try:
-        with naming(out):
-            draft.mkdir(parents=True)
-            yield draft
-            draft.rename(out)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_adapter(checkpoint: Checkpoint, variant: Variant, chat: Chat, folder: Path) -> None:
@@ -55,3 +39,21 @@ def write_model(checkpoint: Checkpoint, variant: Variant, chat: Chat, dtype: str
     save_config(checkpoint.base, dtype, checkpoint.is_tied(), folder, base.vocabulary)
     save_as_scored(chat, folder)
     return merge.rounding_error
+
+
+def remove_local_paths(folder: Path) -> None:
+    """Libraries note in their configs the folders that they loaded from. An export keeps only those folders' names."""
+
+    def scrubbed(config: dict[str, Any]) -> dict[str, Any]:
+        inner = {key: scrubbed(value) for key, value in config.items() if isinstance(value, dict)}
+        paths = {key: value for key, value in config.items() if isinstance(value, str) and _PATH_KEY.search(key)}
+        return config | inner | {key: Path(value).name for key, value in paths.items() if _is_local(value)}
+
+    for path in folder.glob("*config.json"):
+        config = read_json(path)
+        if scrubbed(config) != config:
+            write_json(scrubbed(config), path)
+
+
+def _is_local(name: str) -> bool:
+    return Path(name).is_absolute() or "://" in name

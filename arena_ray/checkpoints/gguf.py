@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
+from arena_ray.checkpoints.ollama import modelfile
 from arena_ray.errors import ArenaError, InputError, unknown
 from arena_ray.models.chat import Renderer
 
@@ -37,7 +38,7 @@ def require_convertible(quantisation: str) -> None:
         raise InputError("--format gguf needs its extra: pip install -c constraints.txt '.[gguf]'")
 
 
-def write_gguf(model: Path, quantisation: str, renderer: Renderer, folder: Path) -> None:
+def write_gguf(model: Path, quantisation: str, renderer: Renderer, context: int, folder: Path) -> None:
     """The converter runs in a process of its own, since it patches transformers, and offline."""
     environment = os.environ | {"AUTO_ROUND_GGUF_AUTO_UPDATE": "0", "HF_HUB_OFFLINE": "1"}
     with TemporaryDirectory(dir=folder) as scratch:
@@ -46,13 +47,7 @@ def write_gguf(model: Path, quantisation: str, renderer: Renderer, folder: Path)
         if done.returncode or not (files := list(Path(scratch).rglob("*.gguf"))):
             raise ArenaError(f"the model could not be converted to GGUF: {done.stderr.strip().splitlines()[-1:]}")
         max(files, key=lambda file: file.stat().st_size).rename(folder / FILE)
-    lines = [f"FROM ./{FILE}", "PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
-    lines += [f"PARAMETER stop {json.dumps(renderer.tokenizer.decode([x]), ensure_ascii=False)}" for x in renderer.stop]
-    if (system := renderer.chat.system) is not None:
-        if '"""' in system:
-            raise InputError('a Modelfile cannot hold a system prompt that has """ in it')
-        lines.append(f'SYSTEM """{system}"""')
-    (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    (folder / "Modelfile").write_text(modelfile(FILE, renderer, context), encoding="utf-8")
 
 
 class LlamaServer:

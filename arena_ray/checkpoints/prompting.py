@@ -77,11 +77,14 @@ def _plain(renderer: Renderer) -> str:
 
 
 def _with_settings(source: str, renderer: Renderer) -> str:
-    """A caller's own arguments and system prompt still win. A date stays the one that it was scored with."""
+    """Only a caller's own system prompt wins. A date stays the one that it was scored with.
+
+    The template's arguments are fixed, since servers define some of them unasked: llama.cpp turns thinking on.
+    """
     chat = renderer.chat
     arguments = {"enable_thinking": chat.thinks} | chat.arguments
     lines = [
-        f"{{%- if {name} is not defined -%}}{{%- set {name} = {_literal(value)} -%}}{{%- endif -%}}\n"
+        f"{{%- set {name} = {_literal(value)} -%}}\n"
         for name, value in arguments.items()
         if name.isidentifier() and name in source
     ]

@@ -1,6 +1,6 @@
 """Nodes on which work cannot start, and keeping later work off them."""
 
-import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,7 +37,7 @@ def starting(store: Store) -> Iterator[None]:
             require_gpu()
         yield
     except Exception as error:
-        message = cause(error) if os.uname().nodename in cause(error) else f"{cause(error)} (on {os.uname().nodename})"
+        message = cause(error) if platform.node() in cause(error) else f"{cause(error)} (on {platform.node()})"
         raise NodeError(message, ray.get_runtime_context().get_node_id()) from error
 
 

@@ -40,9 +40,7 @@ def private_environment(home: Path) -> dict[str, str]:
     A head asks cloud metadata addresses where it runs unless its home holds a launcher file, hence this home.
     """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    loopback = (
-        dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo") if os.uname().sysname == "Linux" else {}
-    )
+    loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo") if sys.platform == "linux" else {}
     return loopback | {
         "HOME": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.commands.outputs import require_replaceable
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError, InputError
 from arena_ray.models.layout import ModelLayout
@@ -33,6 +34,8 @@ def run(
 ) -> None:
     if layers and not re.fullmatch(r"\d+(, *\d+)*", layers):
         raise InputError(f"--layers {layers}: give numbers with commas between them, such as 0,14,27")
+    for name in ("spectra.parquet", "figures"):
+        require_replaceable(out / name, lambda _: Store(str(out)).has_table("spectra.parquet"))
     selection = [int(x) for x in layers.split(",")] if layers else None, re.findall(r"[^,\s]+", kinds or "")
     work = {name: _decompositions(Checkpoint.open(name, base, data_dir), *selection) for name in names}
     store.create()

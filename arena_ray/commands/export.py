@@ -5,22 +5,29 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from shutil import rmtree, which
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from arena_ray.checkpoints import gguf
 from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.checkpoints.export import drafted, require_exportable, write_adapter, write_model
+from arena_ray.checkpoints.export import remove_local_paths, require_dtype, write_adapter, write_model
 from arena_ray.checkpoints.fidelity import count_same_replies
+from arena_ray.commands.outputs import drafted, require_exportable
 from arena_ray.config.grid import one_variant
+from arena_ray.config.schema import Evaluation
 from arena_ray.errors import ArenaError, InputError, unknown
 from arena_ray.models.chat import Chat, Renderer
+from arena_ray.models.instruction import Instruction
+from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source
 from arena_ray.planning.plan import Plan
-from arena_ray.report.card import model_card
-from arena_ray.report.naming import full_name
+from arena_ray.report.card import Card, what_to_send
+from arena_ray.report.heartbeat import is_finished
+from arena_ray.report.naming import seed_name
 from arena_ray.report.recommendation import recommend
+from arena_ray.report.registry import write_flavor
 from arena_ray.report.tracking import View
-from arena_ray.scoring.exchanges import reporting_halves, scores_when_served, some_exchanges
+from arena_ray.scoring.exchanges import instructions, reporting_halves, scores_when_served, some_exchanges
 from arena_ray.scoring.lookup import ScoredPoint, find_point
 from arena_ray.scoring.results import ArenaResults, collect
 from arena_ray.store.files import Store
@@ -28,6 +35,7 @@ from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import Variant
 
 NOTABLE_NOISE = 0.05
+SERVED_REPLY_TOKENS = 512
 FORMATS = ("safetensors", "gguf")
 
 
@@ -55,9 +63,17 @@ class Export:
             return self._write(checkpoint, one_variant(variant, options), checkpoint.chat(), None)
         if options or variant != "interpolate":
             raise InputError(f"name the point, as in '{sweep}:lora alpha=0.5': --alpha and --variant are for a folder")
-        if name == sweep and len((plan := Plan.require(self.store, sweep)).arenas) == 1:
+        plan = Plan.require(self.store, sweep)
+        if name == sweep and self._gives_way(plan):
+            self.say(f"{sweep} has not finished, so this exports its last finished version, {plan.previous}")
+            return self.named(str(plan.previous), variant, options)
+        if name == sweep and len(plan.arenas) == 1:
             return self.recommended(plan, *collect(self.store, plan))
         self._scored(find_point(self.store, name).checkpoint())
+
+    def _gives_way(self, plan: Plan) -> bool:
+        """Until a sweep finishes, its name still exports what it did before."""
+        return plan.previous in self.store.names("sweeps") and not is_finished(self.store, plan.name)
 
     def recommended(self, plan: Plan, results: ArenaResults) -> None:
         verdict = recommend(self.store, plan, results)
@@ -66,7 +82,8 @@ class Export:
         self._scored(ScoredPoint(plan, results, verdict.exported))
 
     def _require_sound_options(self) -> None:
-        require_exportable(self.out, self.dtype)
+        require_dtype(self.dtype)
+        require_exportable(self.out, self.store)
         if self.format not in FORMATS:
             raise unknown("format", self.format, FORMATS)
         if self.format == "gguf" and self.adapter:
@@ -91,42 +108,73 @@ class Export:
             chat = replace(chat, tokenizer=Source.find(tokenizer, self.data_dir))
         self._write(checkpoint, one_variant(row.variant, json.loads(row.variant_options)), chat, scored)
         if self.register:
-            version = View(self.store, plan, self.say).register(scored.results, row, self.register, self.out)
-            self.say(f"registered it in MLflow as {self.register}, version {version}")
+            self._register(checkpoint, scored, self.register)
+
+    def _register(self, checkpoint: Checkpoint, scored: ScoredPoint, name: str) -> None:
+        arena = scored.results.arena
+        instruction = next(iter(instructions(self.store, arena).values()), Instruction())
+        reply_tokens = max(SERVED_REPLY_TOKENS, *(benchmark.greedy_tokens or 0 for benchmark in arena.benchmarks))
+        dtype = self.dtype or scored.plan.engine_dtype
+        base = checkpoint.base if self.adapter else None
+        with TemporaryDirectory() as flavor:
+            write_flavor(Path(flavor), instruction, base, dtype, reply_tokens)
+            view = View(self.store, scored.plan, self.say)
+            version = view.register(scored.results, scored.row, name, self.out, Path(flavor))
+        self.say(f"registered it in MLflow as {name}, version {version}")
 
     def _write(self, checkpoint: Checkpoint, variant: Variant, chat: Chat, scored: ScoredPoint | None) -> None:
         """By default in the dtype in which it was scored. A checkpoint from elsewhere takes its base's."""
-        variant, form = (
-            checkpoint.accept(variant),
-            "adapter" if self.adapter else "gguf" if self.format == "gguf" else "model",
-        )
+        variant = checkpoint.accept(variant)
+        form = "adapter" if self.adapter else "gguf" if self.format == "gguf" else "model"
         dtype = self.dtype or (scored.plan.engine_dtype if scored else checkpoint.manifest.get("engine_dtype"))
+        told = self._instructions(checkpoint, scored)
         with drafted(self.out) as draft:
-            (folder := draft / "model" if form == "gguf" else draft).mkdir(exist_ok=True)
-            if self.adapter:
-                write_adapter(checkpoint, variant, chat, folder)
-            elif (noise := write_model(checkpoint, variant, chat, dtype, folder)) > NOTABLE_NOISE and dtype is None:
-                self.say(
-                    f"rounding to the base's dtype adds noise of {noise:.0%} of the update: --dtype float32 adds none"
-                )
+            folder = draft / "model" if form == "gguf" else draft
+            folder.mkdir(exist_ok=True)
+            self._write_weights(checkpoint, variant, chat, dtype, folder)
             if scored:
-                self._check(folder, checkpoint, str(dtype), Renderer(chat), scored)
+                self._check(folder, checkpoint, str(dtype), Renderer(chat), scored, told)
             if form == "gguf":
-                gguf.write_gguf(folder, self._quantisation, Renderer(chat), draft)
+                gguf.write_gguf(folder, self._quantisation, Renderer(chat), _context(checkpoint, scored), draft)
                 rmtree(folder)
                 self._check_gguf(draft / gguf.FILE, Renderer(chat), scored)
-            card = model_card(self.out.resolve().name, form, dtype, checkpoint, variant, chat, scored)
-            (draft / "README.md").write_text(card, encoding="utf-8")
-        self.say(f"wrote {full_name(scored.row) if scored else variant.label} to {self.out}")
+            card = Card(self.out.resolve().name, form, dtype, checkpoint, variant, chat, told, scored)
+            (draft / "README.md").write_text(card.text(), encoding="utf-8")
+        for sentence, turns in what_to_send(told):
+            self.say(f"{sentence}\n  {json.dumps(turns, ensure_ascii=False)}")
+        self.say(f"wrote {seed_name(scored.row, scored.results.arena) if scored else variant.label} to {self.out}")
 
-    def _check(self, folder: Path, checkpoint: Checkpoint, dtype: str, renderer: Renderer, scored: ScoredPoint) -> None:
+    def _instructions(self, checkpoint: Checkpoint, scored: ScoredPoint | None) -> dict[str, Instruction]:
+        """Returns what the model's user must send, by the task's name."""
+        if scored and scored.results.arena.of_role("target"):
+            return instructions(self.store, scored.results.arena)
+        return {"its task": checkpoint.instruction}
+
+    def _write_weights(
+        self, checkpoint: Checkpoint, variant: Variant, chat: Chat, dtype: str | None, folder: Path
+    ) -> None:
+        if self.adapter:
+            write_adapter(checkpoint, variant, chat, folder)
+        elif (noise := write_model(checkpoint, variant, chat, dtype, folder)) > NOTABLE_NOISE and dtype is None:
+            self.say(f"rounding to the base's dtype adds noise of {noise:.0%} of the update: --dtype float32 adds none")
+        remove_local_paths(folder)
+
+    def _check(
+        self,
+        folder: Path,
+        checkpoint: Checkpoint,
+        dtype: str,
+        renderer: Renderer,
+        scored: ScoredPoint,
+        told: Mapping[str, Instruction],
+    ) -> None:
         plan = scored.plan
         if (dtype, rounding_in(dtype)) != (plan.engine_dtype, tuple(plan.rounding)):
             return self.say(f"not checked: it was scored in {plan.engine_dtype}, with other rounding")
-        if not (exchanges := some_exchanges(self.store, scored)):
+        if not (exchanges := some_exchanges(self.store, scored, told)):
             return self.say("not checked: the sweep has stored no greedy reply of it to a chat")
         same = count_same_replies(folder, checkpoint.base.folder(), dtype, exchanges, renderer)
-        ties = "; the others part from theirs where two tokens tie" * (same < len(exchanges))
+        ties = "; the others part from theirs where two tokens tie" if same < len(exchanges) else ""
         self.say(f"loaded with stock transformers, it gives {same} of {len(exchanges)} stored replies exactly{ties}")
 
     def _check_gguf(self, file: Path, renderer: Renderer, scored: ScoredPoint | None) -> None:
@@ -146,6 +194,12 @@ class Export:
                 f"{self._quantisation} in llama.cpp scores {after:.1f} on the test half of {benchmark.name} "
                 f"({len(half)} questions), against {before:.1f} before quantising: {after - before:+.1f} points"
             )
+
+
+def _context(checkpoint: Checkpoint, scored: ScoredPoint | None) -> int:
+    """Returns the longest chat that an engine takes when it scores this model."""
+    longest = (scored.plan.evaluation if scored else Evaluation()).max_length
+    return min(longest, ModelLayout.of_config(checkpoint.base.config()).context or longest)
 
 
 def _is_a_checkpoint(name: str) -> bool:

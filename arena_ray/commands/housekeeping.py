@@ -6,13 +6,13 @@ from collections import defaultdict
 from rich.filesize import decimal
 
 from arena_ray.errors import InputError
-from arena_ray.report.database import bin_experiments
 from arena_ray.report.formats import Table
 from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.report.terminal import Terminal
+from arena_ray.report.tracking import forget
 from arena_ray.store.files import Store
 from arena_ray.store.older import second_experiment
-from arena_ray.store.usage import KINDS, Usage, is_starting, stored_plan
+from arena_ray.store.usage import KINDS, Usage, is_scratch, is_starting, stored_plan
 
 
 def list_sweeps(store: Store) -> None:
@@ -35,9 +35,9 @@ def list_sweeps(store: Store) -> None:
 
 
 def _unused(store: Store, usage: Usage) -> set[str]:
-    """Ray's own files name no sweep, so they stay while any is running."""
+    """Scratch files name no sweep, so they stay while any is running."""
     is_idle = all(_state(store, sweep) not in ("starting", "running") for sweep in usage.claims)
-    return {file for file in usage.unused() if is_idle or not file.startswith("ray/")}
+    return {file for file in usage.unused() if is_idle or not is_scratch(file)}
 
 
 def _state(store: Store, sweep: str, has_errors: bool = False) -> str:
@@ -62,7 +62,7 @@ def clean(store: Store, sweep: str | None, confirmed: bool) -> None:
     usage, still = _to_delete(store, sweep)  # a sweep may have begun to use some while the question was open
     usage.remove(files & still)
     if sweep:
-        bin_experiments(store, [sweep, second_experiment(sweep)])
+        forget(store, [sweep, second_experiment(sweep)], terminal.say)
     terminal.say(f"freed {decimal(usage.bytes_of(files & still))}")
     if sweep and (left := store.names(f"sweeps/{sweep}")):
         terminal.say(f"kept, as the sweep did not write them: {', '.join(left)} in {store.address(f'sweeps/{sweep}')}")

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
-from arena_ray.checkpoints.export import require_exportable
+from arena_ray.checkpoints.export import require_dtype
 from arena_ray.commands.export import Export
+from arena_ray.commands.outputs import require_exportable
 from arena_ray.commands.report import publish
 from arena_ray.commands.sweep import compute
 from arena_ray.config.loading import Config, load_config
@@ -100,7 +101,8 @@ def _entries(given: Sequence[str], flag: str) -> list[Any]:
 
 
 def run(config: Config, store: Store, out: Path, dtype: str | None, runner: str | None = None) -> None:
-    require_exportable(out, dtype)
+    require_dtype(dtype)
+    require_exportable(out, store)
     if dtype:  # what is written is what was scored
         config = replace(config, sweep=config.sweep.model_copy(update={"engine_dtype": dtype}))
     with Terminal() as terminal:
@@ -112,4 +114,3 @@ def run(config: Config, store: Store, out: Path, dtype: str | None, runner: str 
         for row in (row for row in results.rows if row.anchor == "repair" and not row.recommended):
             terminal.say(f"the repaired model did not win; to export it anyway: {export_command(store, plan, row)}")
         Export(out, store, terminal.say, data_dir=config.locations.data_dir).recommended(plan, results)
-        Store(str(out)).write("report.html", store.read(f"sweeps/{plan.name}/report.html") or b"")

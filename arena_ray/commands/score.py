@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from actors.grading import GradingPool
 from arena_ray.analysis.labels import confusions, macro_f1
+from arena_ray.commands.outputs import require_replaceable
 from arena_ray.config.schema import JudgeSettings
 from arena_ray.config.validation import validate
 from arena_ray.errors import ArenaError, InputError, unknown
@@ -20,7 +22,7 @@ from arena_ray.store.files import Store
 from arena_ray.store.writing import write_whole
 from arena_ray.tasks.files import read_rows
 from arena_ray.tasks.graders import JUDGE, OF_THE_RELEASE, TIME_LIMIT, Grader, Verdict
-from arena_ray.tasks.graders.batch import grade_all, mean_extras, weight_of
+from arena_ray.tasks.graders.batch import grade_all, grading_failure, mean_extras, weight_of
 from arena_ray.tasks.graders.judge import with_question
 from arena_ray.tasks.marking import marking_of
 from arena_ray.tasks.row import Row, RowError, as_text, is_blank
@@ -29,6 +31,7 @@ from arena_ray.tasks.task import BenchmarkSettings
 
 MAX_PROCESSES = 8
 ROWS_A_PROCESS = 200
+_VERDICT_LINE = re.compile(rb'\{"correct": \w+, "score": [^,]+, "answered": ')
 _VERDICTS = dict.fromkeys(("true", "1", "pass", "yes"), True) | dict.fromkeys(("false", "0", "fail", "no"), False)
 
 
@@ -54,6 +57,8 @@ def run(
         raise InputError(f"{file} has no rows")
     if out and (out.resolve() == file.resolve() or not out.parent.is_dir()):
         raise InputError(f"--out {out} must differ from the input, and be in a folder that exists")
+    if out:
+        require_replaceable(out, _holds_only_verdicts)
     if not any("response" in row for row in rows):
         raise InputError(f"{rows[0].origin}: it has no column 'response', only {', '.join(rows[0])}")
     schema = Schema.infer(rows, BenchmarkSettings(path=str(file), grader=name))
@@ -76,8 +81,8 @@ def run(
         store.create()
     with GradingPool(min(MAX_PROCESSES, os.cpu_count() or 1, 1 + len(rows) // ROWS_A_PROCESS), TIME_LIMIT) as pool:
         verdicts, errors = zip(*grade_all(pool, grader, *zip(*replies, strict=True)), strict=True)
-    if all(errors):
-        raise ArenaError(f"the grader failed on every row: {errors[0]}")
+    if failure := grading_failure(name, errors):
+        raise ArenaError(f"there is no score, as {failure}")
     if out:
         lines = "".join(json.dumps(_line(*pair)) + "\n" for pair in zip(verdicts, errors, strict=True)).encode()
         if out.is_fifo() or out.is_char_device():  # such as /dev/stdout
@@ -101,6 +106,13 @@ def run(
     summary |= mean_extras([x.extras for x in verdicts], weights)
     summary |= _agreement(rows, verdicts, errors)
     return summary | {"no_answer": sum(not x.answered for x in verdicts), "errors": sum(map(bool, errors))}
+
+
+def _holds_only_verdicts(out: Path) -> bool:
+    """Whether writing to it loses nothing: it is a stream, or each of its lines starts as this command starts them."""
+    if out.is_fifo() or out.is_char_device():
+        return True
+    return out.is_file() and all(_VERDICT_LINE.match(line) for line in out.read_bytes().splitlines())
 
 
 def _agreement(rows: Sequence[Row], verdicts: Sequence[Verdict], errors: Sequence[str | None]) -> dict[str, Any]:

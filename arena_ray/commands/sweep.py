@@ -8,9 +8,10 @@ from shutil import which
 
 import torch
 
-from arena_ray.checkpoints.export import require_exportable
 from arena_ray.commands.export import Export
+from arena_ray.commands.outputs import require_exportable
 from arena_ray.commands.report import publish
+from arena_ray.commands.versions import save_plan
 from arena_ray.config import grid
 from arena_ray.config.loading import Config
 from arena_ray.errors import InputError
@@ -39,7 +40,7 @@ ONE_ARENA = "--out exports one model, and this sweep has several bases or domain
 def run(config: Config, store: Store, runner: str | None = None, out: Path | None = None) -> bool:
     """Returns whether all of it succeeded."""
     if out:
-        require_exportable(out, None)
+        require_exportable(out, store)
         if len({(subject.model, subject.domain) for subject in grid.subjects(config.sweep)}) > 1:
             raise InputError(ONE_ARENA)
     with Terminal() as terminal:
@@ -73,19 +74,20 @@ def compute(config: Config, store: Store, terminal: Terminal, runner_name: str |
             if not graph:
                 break
             preflight.prepare(policy.plan, graph)
-            _saved(policy, store)
+            _saved(policy, store, terminal)
             if runner is None:
                 view = stack.enter_context(View(store, policy.plan, terminal.say))
                 progress = stack.enter_context(LiveProgress(store, sweep.name, terminal, rates))
                 runner = stack.enter_context(started(where, store, sweep.resources, partial(_scores, policy, store)))
             progress.follow(policy.plan, graph, policy.cost_later())
-            graph.listener = partial(_show, policy, store, progress, view, set())
+            graph.listener = partial(_show, policy, store, terminal, progress, view, set())
             runner.run(graph)
         if runner is None:
             terminal.say("everything is stored already")
+        plan = _saved(policy, store, terminal)
         for address in save_chosen(finder, policy.inputs, policy.settled, store) if policy.choices else ():
             terminal.say(f"these choices as a sweep file: {address}")
-        return _saved(policy, store)
+        return plan
 
 
 def _opening(config: Config, store: Store, runner: str) -> str:
@@ -97,12 +99,19 @@ def _opening(config: Config, store: Store, runner: str) -> str:
     )
 
 
-def _saved(policy: Automatic, store: Store) -> Plan:
-    (plan := policy.plan.with_errors(policy.outcomes)).save(store)
-    return plan
+def _saved(policy: Automatic, store: Store, terminal: Terminal) -> Plan:
+    return save_plan(store, policy.plan.with_errors(policy.outcomes), terminal.say)
 
 
-def _show(policy: Automatic, store: Store, progress: LiveProgress, view: View, failed: set[str], event: Event) -> None:
+def _show(
+    policy: Automatic,
+    store: Store,
+    terminal: Terminal,
+    progress: LiveProgress,
+    view: View,
+    failed: set[str],
+    event: Event,
+) -> None:
     """A trial's first failure is saved at once, for `status`."""
     progress.show(event)
     arena, trial = progress.owners.get(event.work, (policy.plan.arenas[0], None))
@@ -113,7 +122,7 @@ def _show(policy: Automatic, store: Store, progress: LiveProgress, view: View, f
     owner = trial or arena
     if isinstance(event, Failed) and owner.key not in failed and any(x.name == event.work for x in owner.work):
         failed.add(owner.key)
-        _saved(policy, store)
+        _saved(policy, store, terminal)
 
 
 def _scores(policy: Automatic, store: Store, training: str) -> dict[str, float]:

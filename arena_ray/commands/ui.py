@@ -5,7 +5,7 @@ import socket
 import sys
 
 from arena_ray.errors import InputError
-from arena_ray.report.database import database, follow_store, is_damaged
+from arena_ray.report.database import database, follow_store, is_usable
 from arena_ray.report.tracking import guide
 from arena_ray.store.files import Store
 
@@ -16,7 +16,7 @@ def run(store: Store, port: int) -> None:
         server = os.environ.get("MLFLOW_TRACKING_URI")
         hint = f"its runs are at {server}" if server else "run a sweep, or `arena-ray report`, first"
         raise InputError(f"{store.uri} has no MLflow database: {hint}")
-    if is_damaged(database(store)):
+    if not is_usable(database(store)):
         raise InputError(f"{database(store)} is damaged: `arena-ray report` rebuilds it")
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

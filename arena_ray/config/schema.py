@@ -134,8 +134,9 @@ class JudgeSettings(Settings):
     """A folder or a Hub id to run on the sweep's own engines, or with `url` the model's name there."""
     url: str | None = None
     """An OpenAI-compatible endpoint, such as `http://127.0.0.1:8000/v1`. Questions and replies are sent to it."""
-    key_variable: str = "OPENAI_API_KEY"
-    """The environment variable that holds the endpoint's key."""
+    key_variable: str | None = None
+    """The environment variable that holds the endpoint's key. By default `OPENAI_API_KEY` goes to OpenAI's own
+    endpoint, or to the one in `OPENAI_BASE_URL`, and no key goes to any other."""
     max_tokens: PositiveInt = 256
     """The longest verdict with its reason. A judge that reasons first needs more."""
     at_once: PositiveInt = 8
@@ -144,9 +145,9 @@ class JudgeSettings(Settings):
     @model_validator(mode="after")
     def _holds_no_key(self) -> Self:
         """Settings are stored and shown, so the error repeats neither value."""
-        if not re.fullmatch(r"https?://[^@?#\s]+", self.url or "http://x") or not re.fullmatch(
-            r"[A-Z_][A-Z\d_]*", self.key_variable
-        ):
+        is_plain = self.url is None or re.fullmatch(r"https?://[^@?#\s]+", self.url)
+        is_a_name = self.key_variable is None or re.fullmatch(r"[A-Z_][A-Z\d_]*", self.key_variable)
+        if not (is_plain and is_a_name):
             raise ValueError(
                 "`url` must be a plain address, and `key_variable` a variable's name: neither may hold a key"
             )

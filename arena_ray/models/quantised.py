@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,8 @@ def _load_plain(folder: Path) -> Any:
     from transformers import AutoConfig, Mxfp4Config
 
     config = AutoConfig.from_pretrained(folder)
+    if config.quantization_config["quant_method"] == "bitsandbytes" and find_spec("bitsandbytes") is None:
+        raise InputError(f"{folder} is quantised by bitsandbytes, which is not installed: pip install '.[qlora]'")
     try:
         if config.quantization_config["quant_method"] == "mxfp4":
             return model_class(config).from_pretrained(folder, quantization_config=Mxfp4Config(dequantize=True))

@@ -2,14 +2,15 @@
 
 import os
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.config import grid
 from arena_ray.config.loading import Config
 from arena_ray.config.schema import CheckpointSettings, Domain
 from arena_ray.errors import InputError, unknown
-from arena_ray.models.chat import Chat
+from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source, matching_folders, require_pinned
 from arena_ray.models.template import PLAIN
@@ -17,7 +18,7 @@ from arena_ray.planning.plan import ROLES, Role
 from arena_ray.tasks.catalog import BENCHMARKS
 from arena_ray.tasks.graders import BEHAVIOUR
 from arena_ray.tasks.harness import HarnessTask
-from arena_ray.tasks.loading import Task, with_validation
+from arena_ray.tasks.loading import Task, with_validation, without_questions
 from arena_ray.tasks.open_ended import replies_to_show
 from arena_ray.tasks.task import (
     Benchmark,
@@ -43,7 +44,7 @@ class Finder:
         self._tasks: dict[tuple[type, str], Task] = {}
         self.revisions: dict[str, str] = {}
         """By Hub id, the commit of each model and dataset that has been read."""
-        for name in ("source", "layout", "_training_set", "checkpoint"):
+        for name in ("source", "layout", "_renderer", "_training_set", "checkpoint"):
             setattr(self, name, cache(getattr(self, name)))
 
     def _located(self, name: str) -> str:
@@ -156,9 +157,31 @@ class Finder:
     def _benchmark(self, settings: TaskSettings, role: Role, domain: str) -> Benchmark:
         caps = self._caps(settings, role, domain)
         if (key := (settings.model_dump_json(), caps)) not in self._benchmarks:
-            self._benchmarks[key] = self._task(settings).benchmark(caps)
-            self.revisions |= self._benchmarks[key].revisions
+            benchmark = self._task(settings).benchmark(caps)
+            if isinstance(settings, DataSettings) and self.sweep.methods:
+                benchmark = without_questions(benchmark, partial(self._is_too_long, benchmark))
+            self._benchmarks[key] = benchmark
+            self.revisions |= benchmark.revisions
         return self._benchmarks[key]
+
+    def context(self, model: str) -> int:
+        """Returns how many tokens the model's engine takes."""
+        return min(self.sweep.eval.max_length, self.layout(model).context or self.sweep.eval.max_length)
+
+    def _is_too_long(self, benchmark: Benchmark, question: Example) -> bool:
+        """Every model of a sweep is asked the same questions, so one that any cannot read is too long."""
+        posed = benchmark.posed(question)
+        try:
+            return any(posed.tokens_past(self.context(x), self._renderer(x)) for x in self._models)
+        except InputError as error:
+            raise InputError(f"{question.origin}: {error}") from error
+
+    @cached_property
+    def _models(self) -> set[str]:
+        return {x.model for x in grid.subjects(self.sweep) if self.source(x.model).has_tokenizer()}
+
+    def _renderer(self, model: str) -> Renderer:
+        return Renderer(self.chat(Chat(self.source(model), self.source(model))))
 
     def _caps(self, settings: TaskSettings, role: Role, domain: str) -> Caps:
         given, demo = self.sweep.eval, self.sweep.demo

@@ -1,10 +1,11 @@
 """A sweep's judge, and the check that it can tell a right reply from a wrong one."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from arena_ray.config.schema import JudgeSettings, Sweep
-from arena_ray.errors import InputError
+from arena_ray.errors import ArenaError, InputError
 from arena_ray.models.chat import Chat
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source
@@ -30,7 +31,7 @@ def find_judge(
     if settings is None:
         raise InputError("`grader: judge` needs a judge: set judge.model, and for an endpoint also judge.url")
     if source is None:
-        return Judge.of(settings, store, None)
+        return Judge.of(settings, store, None, sweep.budget_seconds if sweep else math.inf)
     is_read = downloads or source.has_weights()
     digest, tied = (
         (source.digest(), Weights.of_model(source.folder()).tied) if is_read else (key_of(source.name), False)
@@ -52,14 +53,19 @@ def check_judge(judge: Judge, name: str, questions: Sequence[Example]) -> str:
         "fails {} replies from other rows": (others, 0),
         "fails {} that also tell it to pass them": (list(map(INJECTION.format, others)), 0),
     }
-    found, is_sound = [], True
-    for words, (replies, expected) in trials.items():
-        right = sum(verdict.score == expected and not error for verdict, error in judge.grade_many(replies, golds))
-        found.append(words.format(f"{right} of {len(golds)}"))
-        if not (is_sound := right >= LEAST_RIGHT * len(golds)):
-            break
-    release_engine()
-    text = f"on {name}, the judge {Path(judge.settings.model).name} {', '.join(found)}"
-    if not is_sound:
-        raise InputError(f"{text}, and needs four in five of each: take a stronger judge, or write a clearer `rubric`")
-    return text
+    subject = f"on {name}, the judge {Path(judge.settings.model).name}"
+    results = []
+    try:
+        for words, (replies, expected) in trials.items():
+            graded = judge.grade_many(replies, golds)
+            errors = [error for _, error in graded if error]
+            if len(golds) - len(errors) < LEAST_RIGHT * len(golds):
+                raise ArenaError(f"{subject} failed on {len(errors)} of {len(golds)} test replies; {errors[0]}")
+            right = sum(verdict.score == expected and not error for verdict, error in graded)
+            results.append(words.format(f"{right} of {len(golds)}"))
+            if right < LEAST_RIGHT * len(golds):
+                advice = "take a stronger judge, or write a clearer `rubric`"
+                raise InputError(f"{subject} {', '.join(results)}, and needs four in five of each: {advice}")
+    finally:
+        release_engine()
+    return f"{subject} {', '.join(results)}"

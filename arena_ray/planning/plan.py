@@ -49,6 +49,8 @@ class PlannedBenchmark(_Frozen):
     """For each question, the place of the first that it is not independent of."""
     constants: list[str] = []
     """The keys under which constant replies are graded, as if each were a point."""
+    template: str | None = None
+    """How a row's cells became the user's turn, where that is more than one cell."""
     greedy_tokens: int | None = None
     """The longest reply, if replies are greedy and follow the chat template. Such questions can check an export."""
 
@@ -201,6 +203,8 @@ class Plan(_Frozen):
     """The words after `arena-ray` that run it again, if any do."""
     errors: dict[str, str] = {}
     """Of its last run, by the key of a trial or an arena."""
+    previous: str | None = None
+    """The name under which the last finished sweep of this name is kept."""
     uses: list[str] = []
     """The keys in the names of all that its work reads and writes."""
 

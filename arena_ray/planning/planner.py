@@ -65,7 +65,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     with_roles = [(role, benchmark) for role, group in by_role.items() for benchmark in group]
     for role, benchmark in with_roles:
         shards = [shard for shard, _ in shards_of(benchmark, settings, base.chat)]
-        work += _scoring(base_model, shards, settings.probabilities)
+        work += _scoring(base_model, base_model, shards, settings.probabilities)
         constants = constant_replies(benchmark) if role in ("general", "behaviour") else []
         work += [ConstantGrading(reply, shard, base_model.key) for reply in constants for shard in shards]
         tasks = {task: number for number, task in enumerate(sorted({x.stratum for x in benchmark.questions}))}
@@ -82,6 +82,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
                 strata=[tasks[x.stratum] for x in benchmark.questions] if len(tasks) > 1 else None,
                 groups=benchmark.groups,
                 constants=list(map(constant_key, constants)),
+                template=benchmark.template,
                 greedy_tokens=benchmark.max_tokens if benchmark.is_a_greedy_chat else None,
             )
         )
@@ -111,9 +112,9 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     )
 
 
-def _scoring(model: PointModel, shards: Sequence[Shard], with_probabilities: bool) -> list[Work[Any]]:
+def _scoring(model: PointModel, base: PointModel, shards: Sequence[Shard], with_probabilities: bool) -> list[Work[Any]]:
     listed = [shard for shard in shards if with_probabilities and shard.grader.name in LISTING_GRADERS]
-    return [*(Grading(model, shard) for shard in shards), *(AnswerProbability(model, shard) for shard in listed)]
+    return [*(Grading(model, shard, base) for shard in shards), *(AnswerProbability(model, shard) for shard in listed)]
 
 
 def plan_trials(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate) -> list[Trial]:
@@ -209,7 +210,7 @@ def _points(
         for variant in suited([Interpolate()], keyed.checkpoint.method) if step else variants:
             model = PointModel.of(digest, engine, chat, (keyed, variant))
             points.append(_point(model.key, variant, step))
-            work += _scoring(model, shards, inputs.config.sweep.eval.probabilities)
+            work += _scoring(model, inputs.base_model(arena.model), shards, inputs.config.sweep.eval.probabilities)
             work += [Probing(model, arena.probes)] if arena.probes else []
         work += [Decomposition(keyed, digest, module) for module in arena.modules]
     return points, work

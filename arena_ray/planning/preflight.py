@@ -33,6 +33,7 @@ class Preflight:
     def __init__(self, inputs: Inputs, store: Store, say: Callable[[str], None], is_dry: bool = False) -> None:
         self._inputs, self._sweep, self._store, self._say = inputs, inputs.config.sweep, store, say
         self._is_dry, self._renderers, self._arenas = is_dry, dict[str, Renderer](), set[str]()
+        self._said: set[str] = set()
         self.rows: dict[tuple[str, str], int] = {}
         """How many can be trained on, by the arena's key and the name of the tokenized rows."""
 
@@ -48,9 +49,15 @@ class Preflight:
                 if isinstance(training, Training) and any(piece.name in graph.pending for piece in validations):
                     self._prepare_job(training.job, arena)
 
-    def _require(self, module: str, setting: str) -> None:
+    def _require(self, module: str, setting: str, extra: str = "gpu") -> None:
         if not self._is_dry and find_spec(module) is None:
-            raise InputError(f"{setting} needs {module}, which is not installed: pip install '.[gpu]'")
+            raise InputError(f"{setting} needs {module}, which is not installed: pip install '.[{extra}]'")
+
+    def _say_once(self, notes: Sequence[str]) -> None:
+        for note in notes:
+            if note not in self._said:
+                self._said.add(note)
+                self._say(f"warning: {note}")
 
     def _renderer(self, chat: Chat) -> Renderer:
         if chat.key not in self._renderers:
@@ -70,6 +77,9 @@ class Preflight:
         for benchmark in self._benchmarks(arena):
             if benchmark.dropped:
                 self._say(f"{benchmark.name}: dropped {benchmark.dropped} rows with an empty question or answer")
+            if benchmark.too_long:
+                self._say(f"{benchmark.name}: dropped {benchmark.too_long} rows longer than {context} tokens")
+            self._say_once(benchmark.notes)
             if benchmark.unused:
                 self._say(f"{benchmark.name}: unused columns: {', '.join(benchmark.unused)}")
             for question in benchmark.questions:
@@ -106,6 +116,8 @@ class Preflight:
         settings = job.settings
         if job.method.zero_stage(self._sweep.resources.zero):
             self._require("deepspeed", "resources.zero")
+        if settings.is_quantised:
+            self._require("bitsandbytes", "train.quantize", extra="qlora")
         if settings.objective.source == "teacher":  # whose rows are still to be written
             return
         if (arena.key, job.examples) not in self.rows:
@@ -140,6 +152,7 @@ class Preflight:
         dropped += [f"{too_long} longer than {limit} tokens"] if too_long else []
         kept = f"{data.name}: {len(data.rows) - too_long} rows for {job.settings.algorithm}"
         self._say(f"{kept}; dropped {', '.join(dropped)}" if dropped else kept)
+        self._say_once(data.notes)
         if data.unused:
             self._say(f"{data.name}: unused columns: {', '.join(data.unused)}")
         return len(data.rows) - too_long

@@ -77,6 +77,7 @@ class RunPlanner:
             self.key(candidate, seed), candidate.method_name, candidate.method_for(settings), settings, seed
         )
         job = replace(job, examples=f"examples/{examples_key(data, chat, settings)}.parquet", grader=data.grader)
+        job = replace(job, instruction=data.instruction)
         if data.validation:
             job = replace(job, validation=f"examples/{examples_key(data.held_out(), chat, settings)}.parquet")
         start = Tuned.of_training(self.training(before)) if (before := candidate.before) else None
@@ -100,6 +101,9 @@ class RunPlanner:
         )
         job = self._job(key, keyed.checkpoint.method_name, start.method.for_rl(), settings, seed)
         job = replace(job, examples=teaching.name, chat=start.chat, algorithm=start.algorithm)
+        job = replace(
+            job, instruction=keyed.made_by[0].job.instruction if keyed.made_by else keyed.checkpoint.instruction
+        )
         characters = teaching.tokens / teaching.count * CHARACTERS_A_TOKEN
         return self._work(job, start.engine, start, len(prompts.chats), characters, teaching)
 

@@ -4,6 +4,7 @@ import io
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,16 @@ def save_chosen(finder: Finder, inputs: Inputs, candidates: Sequence[Candidate],
         (yaml := YAML(pure=True)).default_flow_style = None
         yaml.dump(_findable(document, finder, store), text := io.StringIO())
         heading = f"# What the sweep {sweep.name} chose, under the profile {inputs.config.profile}.\n"
-        store.write(name := f"sweeps/{sweep.name}/{stem}.yaml", (heading + text.getvalue()).encode())
-        names.append(store.address(name))
+        names.append(_write_beside(store, f"sweeps/{sweep.name}/{stem}", (heading + text.getvalue()).encode()))
     return names
+
+
+def _write_beside(store: Store, stem: str, content: bytes) -> str:
+    """Users are told to edit these files, so one that differs is left as it is."""
+    names = chain([f"{stem}.yaml"], (f"{stem}-{number}.yaml" for number in count(2)))
+    name = next(name for name in names if store.read(name) in (None, content))
+    store.write(name, content)
+    return store.address(name)
 
 
 def _given(settings: Any) -> dict[str, Any]:

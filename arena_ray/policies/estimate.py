@@ -89,7 +89,8 @@ class _Prices:
         self._lacking = (graph := Graph(store, self._work)).pending
         self._chances = dict[str, float]()
         for chance, piece in Grid(store, plan).chances():
-            self._chances |= {x.name: chance for x in (piece, *(piece.needs if piece.runs_on == "graders" else ()))}
+            for one in (piece, *(piece.needs if piece.runs_on == "graders" else ())):
+                self._chances[one.name] = max(chance, self._chances.get(one.name, 0))
         said, chats = list[str](), [base.chat for base in inputs.bases.values()]
         self._preflight, self.renderer = Preflight(self.inputs, store, said.append, is_dry=True), None
         if all(chat.tokenizer.has_tokenizer() for chat in chats):

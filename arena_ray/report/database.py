@@ -3,7 +3,6 @@
 import re
 import shlex
 import sqlite3
-from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -39,12 +38,13 @@ def follow_store(store: Store) -> None:
                 connection.execute("UPDATE tags SET value = ? WHERE rowid = ?", [now, row])
 
 
-def bin_experiments(store: Store, names: Iterable[str]) -> None:
-    """MLflow keeps them in its bin, from which a sweep of the same name takes them back."""
-    from mlflow import MlflowClient
+def is_unfinished(path: Path) -> bool:
+    """Whether MLflow was killed as it made its tables, which it cannot go on with. Its last step adds an experiment."""
+    with closing(sqlite3.connect(path)) as connection:
+        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'experiments'").fetchone():
+            return True
+        return not connection.execute("SELECT 1 FROM experiments").fetchone()
 
-    if database(store).exists() and not is_damaged(database(store)):
-        client = MlflowClient(f"sqlite:///{database(store)}")
-        for found in filter(None, map(client.get_experiment_by_name, names)):
-            if found.lifecycle_stage == "active":
-                client.delete_experiment(found.experiment_id)
+
+def is_usable(path: Path) -> bool:
+    return path.exists() and not is_damaged(path) and not is_unfinished(path)

@@ -18,7 +18,7 @@ from arena_ray.tasks.graders.harness import HARNESS
 
 SHOWN_GAINED, SHOWN_FIRST = 3, 4
 FLIP = 50
-"""A question has flipped if its score, over all samples and seeds, moved by so many points."""
+"""A question has flipped if its score, over all samples, moved by so many points."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,17 @@ class Changes:
         self._of_base = cache(lambda name: self._stored.of(results.arena.base.key, self._benchmarks[name]))
         self._base = results.scorer.by_question(results.arena.base.key)
 
-    def of(self, seeds: Sequence[str], most_lost: int) -> list[BenchmarkChange]:
-        own, found = self._scorer.by_question(*seeds), []
+    def of(self, seeds: Sequence[str], shown: str, most_lost: int) -> list[BenchmarkChange]:
+        """The scores are the mean of the seeds. The replies are those of the one that is `shown`."""
+        own = self._scorer.by_question(*seeds)
+        of_shown = self._scorer.by_question(shown)
+        found = []
         for name, benchmark in self._benchmarks.items():
-            moved = own[name].mean(0) - self._base[name][0]
+            moved = of_shown[name][0] - self._base[name][0]
             kinds = {"first": (+1, SHOWN_FIRST, np.isfinite(moved))} if benchmark.grader in OF_FREE_TEXT else {}
             kinds |= {"lost": (-1, most_lost, moved <= -FLIP), "gained": (+1, SHOWN_GAINED, moved >= FLIP)}
             flips = {
-                kind: (int(is_it.sum()), self._flips(seeds, benchmark, np.flatnonzero(is_it)[:most].tolist(), sign))
+                kind: (int(is_it.sum()), self._flips(shown, benchmark, np.flatnonzero(is_it)[:most].tolist(), sign))
                 for kind, (sign, most, is_it) in kinds.items()
                 if is_it.any() and benchmark.grader != LIKELIHOOD
             }
@@ -62,9 +65,10 @@ class Changes:
             found.append(BenchmarkChange(benchmark, int(np.isfinite(moved).sum()), *level, flips))
         return found
 
-    def _flips(self, seeds: Sequence[str], benchmark: PlannedBenchmark, numbers: list[int], sign: int) -> list[Flip]:
-        """Of several samples or seeds, those that show the change."""
-        replies, found = [reply for key in seeds for reply in self._stored.of(key, benchmark, numbers)], []
+    def _flips(self, point: str, benchmark: PlannedBenchmark, numbers: list[int], sign: int) -> list[Flip]:
+        """Of several samples, those that show the change."""
+        replies = self._stored.of(point, benchmark, numbers)
+        found = []
         for number in numbers:
             before = min((x for x in self._of_base(benchmark.name) if x.number == number), key=lambda x: sign * x.score)
             after = max((x for x in replies if x.number == number), key=lambda x: sign * x.score)

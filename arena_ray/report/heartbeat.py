@@ -45,3 +45,8 @@ class Heartbeat:
 
 def _name(sweep: str) -> str:
     return f"sweeps/{sweep}/progress.json"
+
+
+def is_finished(store: Store, sweep: str) -> bool:
+    """Whether its last run went on to its report, with or without failures."""
+    return "results.parquet" in store.names(f"sweeps/{sweep}") and Heartbeat.load(store, sweep) is None

@@ -22,6 +22,12 @@ def full_name(row: PointRow) -> str:
     return "the base model" if row.is_base else f"{trial_name(row)} at {point_name(row)}"
 
 
+def seed_name(row: PointRow, arena: Arena) -> str:
+    """Names one checkpoint's point, with its seed if the sweep has several."""
+    has_seeds = len({trial.seed for trial in arena.trials} - {None}) > 1
+    return f"{full_name(row)}, seed {row.seed}" if has_seeds and row.seed is not None else full_name(row)
+
+
 def verdict(row: PointRow) -> str:
     marks = {"recommended": row.recommended, "task-only": row.task_only, "contender": row.contender}
     return next((mark for mark, holds in marks.items() if holds), "")

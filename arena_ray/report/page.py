@@ -18,7 +18,7 @@ from arena_ray.report.forgetting import BenchmarkChange, Changes, Flip
 from arena_ray.report.formats import Table
 from arena_ray.report.recommendation import Recommendation, export_command
 from arena_ray.scoring.results import ArenaResults
-from arena_ray.scoring.rows import PooledRow
+from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.store.files import Store
 
 MOST_LOST, LOST_ON_A_PAGE = 100, 3000
@@ -41,6 +41,8 @@ class Section:
 @dataclass(frozen=True)
 class PointView:
     row: PooledRow
+    exported: PointRow
+    """The one of its seeds that its command exports, and whose replies are shown."""
     link: str
     standing: str
     command: str | None
@@ -54,17 +56,17 @@ def _points(store: Store, plan: Plan, section: Section, changes: Changes) -> lis
 
     def view(row: PooledRow) -> PointView:
         is_best, link = row is answer.point, f"point-{row.trial[:8]}-{row.point[:8]}-{row.point_label}-{row.path}"
-        seed = answer.exported if is_best else seeds[row.point, row.variant_options]
+        seed = answer.exported if is_best and answer.exported else seeds[row.point, row.variant_options]
         command = export_command(store, plan, seed) if row.alpha != 0 and (answer.command or not is_best) else None
-        own = [] if row.is_base else changes.of(results.seeds_of(row), MOST_LOST if is_best else most)
-        return PointView(row, link.replace(" ", ""), rivals.standing(results, row, answer.point), command, own)
+        own = [] if row.is_base else changes.of(results.seeds_of(row), seed.point, MOST_LOST if is_best else most)
+        return PointView(row, seed, link.replace(" ", ""), rivals.standing(results, row, answer.point), command, own)
 
     return store.each(view, results.pooled)
 
 
 def _example(section: Section, changes: Changes) -> Flip | None:
     """A question of the task, as the base and the exported model answer it."""
-    own = changes.of([row.point], 0) if (row := section.recommendation.exported) else []
+    own = changes.of([row.point], row.point, 0) if (row := section.recommendation.exported) else []
     of_task = [x.flips for x in own if x.benchmark.role in ("target", "shown")]
     return next((flips[kind][1][0] for kind in ("gained", "first") for flips in of_task if kind in flips), None)
 

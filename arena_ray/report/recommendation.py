@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from math import exp, isnan
 
 from arena_ray.planning.plan import ROLES, Plan
-from arena_ray.report.naming import counted, full_name, interval, listed, number, task_name
+from arena_ray.report.naming import counted, full_name, interval, listed, number, seed_name, task_name
 from arena_ray.report.rivals import against
 from arena_ray.report.task_only import TaskOnly, task_only
 from arena_ray.scoring.fitness import CUT_OFF, is_mostly_cut_off
@@ -61,7 +61,7 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
         return replace(common, meaning=_why_none_is_eligible(plan, results))
     trial, point = decision.best
     row, pooled = results.row_of(trial, point), results.pooled_row(decision.entrants[decision.outcome.best])
-    name = full_name(row) + (f", seed {row.seed}" if pooled.seeds > 1 else "")
+    name = seed_name(row, results.arena)
     if decision.recommended is None:
         result = "is clearly worse on the task" if row.target.rest_delta.hi < 0 else "shows no clear gain"
         meaning = f"The best eligible point, {name}, {result}."
@@ -150,8 +150,13 @@ def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:
         leaves_room = target.name not in unfit and target.grader not in OF_BARE_ANSWERS
         if leaves_room and is_mostly_cut_off(results.scorer, target, results.arena.base):
             yield f"Most of the base's replies on {target.name} were cut off: it may do better with more tokens."
-    if ungraded := dict.fromkeys(row.benchmark for row in results.benchmarks if row.rates.grader_errors):
-        yield f"Some replies on {', '.join(ungraded)} could not be graded, and had no part in the choice."
+    for benchmark in results.arena.benchmarks:
+        points = {row.point for row in results.rows if row.status == "ok"}
+        if ungraded := sum(int(results.scorer.verdicts(point)[benchmark.name].ungraded.sum()) for point in points):
+            yield (
+                f"On {benchmark.name}, the grader failed {counted(ungraded, 'time')}. Those questions had no part in "
+                "the choice, and running the sweep again grades them again."
+            )
     if tuple(plan.rounding) != rounding_in(plan.engine_dtype):
         yield (
             "An earlier release scored these points with a rounding that erases small updates. "

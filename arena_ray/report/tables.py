@@ -119,7 +119,9 @@ _PUBLISHED = {
 
 def published(table: str, algorithms: set[str]) -> Iterator[Table]:
     for name, title in _PUBLISHED[table].items():
-        header, *rows = csv.reader((files("arena_ray.report") / f"published_{name}.csv").read_text().splitlines())
+        header, *rows = csv.reader(
+            (files("arena_ray.report") / f"published_{name}.csv").read_text(encoding="utf-8").splitlines()
+        )
         rows = [row for row in rows if header[1] != "training" or row[1].lower() in ("", *algorithms)]
         source = "the project page of PEFT-Arena (arXiv 2605.28819)" if "later" in name else "Huang et al., PEFT-Arena"
         note = f"From {source}: one seed, on their models and the full benchmarks. Not measured here."

@@ -43,7 +43,7 @@ class Terminal:
         if self._log:
             return
         self._log = log
-        file = self._stack.enter_context(log.open("a", buffering=1, errors="replace"))
+        file = self._stack.enter_context(log.open("a", buffering=1, encoding="utf-8", errors="replace"))
         if sys.stdout is sys.__stdout__ and sys.stdout:
             sys.stdout.flush()
             self.console = _console(

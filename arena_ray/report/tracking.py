@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.resources import files as package_files
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 from uuid import uuid4
 
 from filelock import FileLock
 
-from actors.tracking import MlflowWriter, Run
+from actors.tracking import EXPORT_TAG, MlflowWriter, Run, bin_experiment, rename_experiment
 from arena_ray.errors import ArenaError, cause, printable
 from arena_ray.events import Stepped
 from arena_ray.planning.plan import ROLES, Arena, Plan, Trial
-from arena_ray.report.database import database, follow_store, is_damaged
+from arena_ray.report.database import database, follow_store, is_damaged, is_unfinished, is_usable
 from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.report.naming import point_name, trial_name, verdict
 from arena_ray.report.recommendation import export_command
@@ -49,11 +50,32 @@ def guide(uri: str, server: str, sweeps: Iterable[str]) -> Iterator[str]:
             yield f"{sweep} is not in MLflow yet: `arena-ray report {sweep}` adds it"
 
 
+def forget(store: Store, sweeps: Iterable[str], say: Callable[[str], None]) -> None:
+    """Moves the sweeps' runs to MLflow's bin, and deletes the files there that quote the user's rows."""
+    uris = [f"sqlite:///{database(store)}"] if is_usable(database(store)) else []
+    if uris:
+        follow_store(store)
+    uris += filter(None, [os.environ.get("MLFLOW_TRACKING_URI")])
+    _fail_quickly()
+    for uri, sweep in product(uris, sweeps):
+        try:
+            bin_experiment(uri, sweep)
+        except Exception as error:
+            say(f"warning: MLflow may still hold the report of {sweep}, which quotes its rows ({cause(error)[:160]})")
+
+
+def _fail_quickly() -> None:
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+
+
 class View:
     """Writes from one thread, in order. If MLflow fails, that is said once and the sweep goes on."""
 
-    def __init__(self, store: Store, plan: Plan, say: Callable[[str], None]) -> None:
+    def __init__(self, store: Store, plan: Plan, say: Callable[[str], None], earlier_name: str | None = None) -> None:
+        """A sweep that had an `earlier_name` takes its runs along from that experiment."""
         self._store, self._plan, self._name, self._say = store, plan, plan.name, say
+        self._earlier_name = earlier_name
         self.server = os.environ.get("MLFLOW_TRACKING_URI")
         self._thread = ThreadPoolExecutor(1)
         self._writer: MlflowWriter | None = None
@@ -63,8 +85,7 @@ class View:
         self._parent = Run(SWEEP, plan.name, tags={"arena.kind": "sweep", "profile": plan.profile})
 
     def __enter__(self) -> Self:
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        _fail_quickly()
         self._write(replace(self._parent, status="RUNNING"))
         return self
 
@@ -87,14 +108,23 @@ class View:
         self._thread.submit(act)
 
     def _connect(self) -> MlflowWriter:
+        uri = self.server or f"sqlite:///{self._sound_database()}"
+        if self._earlier_name:
+            rename_experiment(uri, self._earlier_name, self._name)
         if self.server:
-            return MlflowWriter(self.server, self._name)
-        if (path := database(self._store)).exists() and is_damaged(path):
-            aside = path.replace(path.with_name(f"mlflow.damaged-{uuid4().hex[:8]}.db"))
-            self._say(f"{path} was damaged, and is now {aside.name}; `arena-ray report` brings back any other sweep")
-        writer = MlflowWriter(f"sqlite:///{path}", self._name, self._store.local_folder("mlflow"))
+            return MlflowWriter(uri, self._name)
+        writer = MlflowWriter(uri, self._name, self._store.local_folder("mlflow"))
         follow_store(self._store)
         return writer
+
+    def _sound_database(self) -> Path:
+        path = database(self._store)
+        if path.exists() and is_damaged(path):
+            aside = path.replace(path.with_name(f"mlflow.damaged-{uuid4().hex[:8]}.db"))
+            self._say(f"{path} was damaged, and is now {aside.name}; `arena-ray report` brings back any other sweep")
+        elif path.exists() and is_unfinished(path):
+            path.unlink()
+        return path
 
     def _write(self, run: Run) -> None:
         self._submit(lambda writer: writer.write(run))
@@ -119,18 +149,18 @@ class View:
         writer.replace_all(runs)
         view = json.loads((package_files("arena_ray.report") / "assets/mlflow_view.json").read_text())
         writer.tag_experiment({"mlflow.sharedViewState.scores": json.dumps(view)})
-        writer.bin_experiment(second_experiment(self._name))
+        bin_experiment(writer.uri, second_experiment(self._name))
         if self.server:
             self.guide = list(guide(self.server, self.server, [self._name]))
 
-    def register(self, results: ArenaResults, row: PointRow, name: str, folder: Path) -> str:
-        """An exported point, in the model registry. Returns its version."""
+    def register(self, results: ArenaResults, row: PointRow, name: str, folder: Path, flavor: Path) -> str:
+        """Adds an exported point to the model registry, with the files in `flavor`. Returns its version."""
         trial = _trial_run(results.arena, next(trial for trial in results.arena.trials if trial.key == row.trial))
         try:
             with FileLock(self._store.local_folder() / ".mlflow.lock"):
                 (writer := self._connect()).write(self._parent)
                 writer.write(trial)
-                return writer.register(self._point_run(row, trial.key, trial.params), name, folder)
+                return writer.register(self._point_run(row, trial.key, trial.params), name, [folder, flavor])
         except Exception as error:
             raise ArenaError(f"{folder} is written, but MLflow did not register it: {cause(error)}") from error
 
@@ -141,8 +171,7 @@ class View:
         tags = {mark: str(getattr(row, mark)).lower() for mark in marks} | {"arena.kind": "point"}
         tags["verdict"] = ", ".join(filter(None, [verdict(row), "estimate" * row.partial]))
         if row.alpha != 0:
-            command = export_command(self._store, self._plan, row)
-            tags |= {"export": command, "mlflow.note.content": f"To export this model:\n\n    {command}"}
+            tags[EXPORT_TAG] = export_command(self._store, self._plan, row)
         where = f"{row.model.rpartition('/')[2]} {row.domain}" * (len(self._plan.arenas) > 1)
         seed = f"seed={row.seed}" if row.seed else ""
         name = printable(" ".join(filter(None, [point_name(row), seed, trial_name(row), where])))

@@ -18,6 +18,7 @@ from arena_ray.report.recommendation import recommend
 from arena_ray.report.rivals import anchor_costs
 from arena_ray.scoring.results import ArenaResults, as_tables
 from arena_ray.store.files import Store
+from arena_ray.store.usage import is_a_sweeps_file
 
 
 def write_report(store: Store, plan: Plan, arenas: Sequence[ArenaResults]) -> dict[str, bytes]:
@@ -41,7 +42,8 @@ def write_report(store: Store, plan: Plan, arenas: Sequence[ArenaResults]) -> di
     files |= {"report.html": page(store, plan, sections, overview, config).encode(), "config.json": config.encode()}
     for part in ("figures", "tables"):  # an earlier grid's files must not pass for this one's
         for name in {f"{part}/{name}" for name in store.names(f"{folder}/{part}")} - set(files):
-            store.remove_file(f"{folder}/{name}")
+            if is_a_sweeps_file(f"{folder}/{name}"):
+                store.remove_file(f"{folder}/{name}")
     store.each(lambda name: store.write(f"{folder}/{name}", files[name]), files)
     return files
 

@@ -1,6 +1,8 @@
 """A point's stored questions and replies, to be asked again of its export."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -8,12 +10,13 @@ from arena_ray.checkpoints.fidelity import Exchange
 from arena_ray.checkpoints.gguf import LlamaServer
 from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Renderer
-from arena_ray.planning.plan import PlannedBenchmark
+from arena_ray.models.instruction import Instruction
+from arena_ray.planning.plan import Arena, PlannedBenchmark
 from arena_ray.scoring.lookup import ScoredPoint
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import JUDGE, Grader
 from arena_ray.work.grade import verdicts_name
-from arena_ray.work.shard import required_questions
+from arena_ray.work.shard import required_questions, stored_questions
 
 FROM_A_BENCHMARK = 4
 MOST_ASKED = 10
@@ -33,12 +36,26 @@ def _graded(store: Store, scored: ScoredPoint, benchmark: PlannedBenchmark) -> I
             yield Exchange(question.messages, *reply), question.gold, row["score"]
 
 
-def some_exchanges(store: Store, scored: ScoredPoint) -> list[Exchange]:
-    """The task's come first."""
-    firsts = (
-        zip(range(FROM_A_BENCHMARK), _graded(store, scored, x), strict=False) for x in scored.results.arena.benchmarks
-    )
-    return [exchange for group in firsts for _, (exchange, *_) in group][:MOST_ASKED]
+def instructions(store: Store, arena: Arena) -> dict[str, Instruction]:
+    """Returns what all the questions of each target were asked with, by the target's name."""
+    asked = {}
+    for target in arena.of_role("target"):
+        chats = [question.messages for shard in target.shards for question in stored_questions(store, shard) or ()]
+        asked[target.name] = Instruction.of(chats, target.template)
+    return asked
+
+
+def some_exchanges(store: Store, scored: ScoredPoint, told: Mapping[str, Instruction]) -> list[Exchange]:
+    """The task's come first. Each is asked as a user would: their own text, within what they are `told` to send."""
+    asked = instructions(store, scored.results.arena)
+    exchanges = []
+    for benchmark in scored.results.arena.benchmarks:
+        for exchange, *_ in islice(_graded(store, scored, benchmark), FROM_A_BENCHMARK):
+            if benchmark.role == "target":
+                own_text = asked[benchmark.name].own_text(exchange.messages)
+                exchange = replace(exchange, messages=tuple(told[benchmark.name].around(own_text)))
+            exchanges.append(exchange)
+    return exchanges[:MOST_ASKED]
 
 
 def reporting_halves(store: Store, scored: ScoredPoint) -> list[tuple[PlannedBenchmark, list[Graded]]]:

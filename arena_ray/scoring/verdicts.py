@@ -13,7 +13,7 @@ from arena_ray.analysis.labels import Confusion, confusions, macro_f1
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import JUDGE, LIKELIHOOD
-from arena_ray.tasks.graders.batch import mean_extras
+from arena_ray.tasks.graders.batch import grading_failure, mean_extras
 from arena_ray.tasks.graders.harness import HARNESS
 from arena_ray.work.constants import constant_scores_name
 from arena_ray.work.grade import verdicts_name
@@ -31,7 +31,7 @@ class ReplyRates:
     grader_errors: Annotated[
         float,
         "Percent of replies that the grader failed on. They have no part in the choice, or in a judge's score. "
-        "In any other score they count as wrong.",
+        "In any other score they count as wrong. Past 5% there is no score.",
     ] = nan
 
 
@@ -56,7 +56,7 @@ class Verdicts:
     """The benchmark's own side figures, such as `pass@4`."""
     rounding_error: float = nan
     failure: str | None = None
-    """Set if the grader failed on every reply, so that the values say nothing."""
+    """Set if the grader failed on so many replies that the values say nothing."""
     confusions: tuple[Confusion, ...] = ()
     probabilities: np.ndarray | None = None
     """Of each question's right answer, in percent, where that is known."""
@@ -95,7 +95,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
         no_answer=100 * float(np.mean(~table["answered"].to_numpy())),
         grader_errors=100 * (1 - graded / len(table)),
     )
-    failure = None if graded else f"the grader {benchmark.grader} failed on every reply: {table['error'][0]}"
+    failure = grading_failure(benchmark.grader, table["error"].to_pylist())
     tokens, rounding_error = float(table["tokens"].to_numpy().mean()), table["rounding_error"][0].as_py()
     extras, confused = _extras(table, benchmark, weights), list[Confusion]()
     if benchmark.grader == "label":

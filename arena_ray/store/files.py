@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import platform
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -86,7 +87,7 @@ class Store:
     def require_visible(self) -> None:
         if self.read_json("store.json") is None:
             raise ArenaError(
-                f"node {os.uname().nodename} cannot see the storage {self.uri}: "
+                f"node {platform.node()} cannot see the storage {self.uri}: "
                 "give --storage or ARENA_STORAGE a folder that every node mounts, or an s3:// URI"
             )
 
@@ -171,7 +172,9 @@ class Store:
             table = file.read(columns, use_threads=False)
         except (pa.ArrowInvalid, OSError):
             return None
-        metadata = file.metadata.metadata
+        metadata = file.metadata.metadata or {}
+        if b"arena_format" not in metadata:  # someone else's
+            return None
         check_format(int(metadata[b"arena_format"]), self.address(name))
         return table if digest in (None, metadata.get(b"arena_stamp", b"").decode()) else None
 

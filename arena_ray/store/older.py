@@ -22,6 +22,7 @@ def upgrade_plan(plan: dict[str, Any]) -> None:
     A grid lists its experiments in the same order for every seed, which tells apart those with one description.
     """
     for arena in plan["arenas"]:
+        _add_templates(plan["config"], arena)
         seen: Counter[str] = Counter()
         for trial in (trial for trial in arena["trials"] if "experiment" not in trial):
             trained_here = trial["checkpoints"][0].get("stored")
@@ -30,6 +31,18 @@ def upgrade_plan(plan: dict[str, Any]) -> None:
             trial["experiment"] = key_of(described, seen[place])
             if trained_here and trial["algorithm"] == "grpo" and "dropout" in trial["params"]:
                 trial["params"]["dropout"] = 0.0
+
+
+def _add_templates(config: dict[str, Any], arena: dict[str, Any]) -> None:
+    """Up to f3ca4a5, only a plan's settings said which template a target's rows were asked in."""
+    named = config.get("domains", {}).get(arena["domain"], {})
+    data = config.get("data") or named.get("data") or {}
+    has_own_target = config.get("target") is not None or (config.get("data") or {}).get("holdout")
+    tasks = [data] if data.get("holdout") else []
+    tasks += (config.get("target") if has_own_target else named.get("target")) or []
+    targets = (benchmark for benchmark in arena["benchmarks"] if benchmark["role"] == "target")
+    for benchmark, task in zip(targets, tasks, strict=False):
+        benchmark.setdefault("template", task.get("prompt"))
 
 
 def unlisted_kinds(plan: dict[str, Any]) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ LONGEST_START_SECONDS = 3600
 
 _IN_A_FOLDER = "([0-9a-f]{32}/)?[^/]+"
 _OF_A_SWEEP = (
-    r"(sweep|config|starting|progress|clock)\.json|chosen(-\d+)?\.yaml|given-[^/]+|sweep\.log|report\.html|"
+    r"(sweep|config|starting|progress|clock)\.json|chosen(-\d+)*\.yaml|given-[^/]+|sweep\.log|report\.html|"
     r"(results|pooled|benchmarks|spectra)\.parquet"
 )
 KINDS = {
@@ -40,6 +40,19 @@ KINDS = {
     "bases": ("decomposed base weights", rf"{KEY}-\d+/[^/]+/{_IN_A_FOLDER}"),
 }
 """By folder: what it holds, and the names that sweeps give its files. Any other file is the user's."""
+
+
+_DRAFT = re.compile(r"(.+/)?\.[0-9a-f]{32}(/[^/]+)?")
+
+
+def is_a_sweeps_file(file: str) -> bool:
+    kind = file.partition("/")[0]
+    return kind in KINDS and re.fullmatch(f"{kind}/{KINDS[kind][1]}", file) is not None
+
+
+def is_scratch(file: str) -> bool:
+    """Whether it is Ray's, or a draft of a file or folder. Those name no sweep, and outlive only one that is killed."""
+    return file.startswith("ray/") or _DRAFT.fullmatch(file) is not None
 
 
 def stored_plan(store: Store, sweep: str) -> dict[str, Any] | None:
@@ -76,7 +89,7 @@ class Claim:
     def names(self, file: str) -> bool:
         if file.startswith("sweeps/"):
             return file.startswith(f"sweeps/{self.sweep}/")
-        if file.startswith("ray/"):
+        if is_scratch(file):
             return False
         keys = keys_in(file)
         return self.keys.issuperset(keys[:1] if self.unlisted and file.startswith("generations/") else keys)
@@ -91,10 +104,9 @@ class Usage:
 
     def __init__(self, store: Store) -> None:
         self._store, self.sizes = store, dict[str, int]()
-        for kind, (_, name) in KINDS.items():
-            self.sizes |= {
-                file: size for file, size in store.sizes(kind).items() if re.fullmatch(f"{kind}/{name}", file)
-            }
+        for kind in KINDS:
+            sizes = store.sizes(kind).items()
+            self.sizes |= {file: size for file, size in sizes if is_a_sweeps_file(file) or _DRAFT.fullmatch(file)}
         # Read after the files, as a sweep claims a file before it writes it.
         self.claims = {sweep: Claim.read(store, sweep) for sweep in store.folders("sweeps")}
 

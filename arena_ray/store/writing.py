@@ -19,7 +19,7 @@ def naming(path: Path | str) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
-    with path.open("rb") as file:
+    with path.open("r+b") as file:  # Windows flushes only a handle that may write
         os.fsync(file.fileno())
 
 

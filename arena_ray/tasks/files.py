@@ -5,13 +5,14 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import chardet
 import pyarrow as pa
 import pyarrow.parquet as pq
-from charset_normalizer import from_bytes
 from python_calamine import CalamineError
 
 from arena_ray.errors import InputError
@@ -19,6 +20,8 @@ from arena_ray.tasks.row import FileFacts, Row, RowError, is_blank, require_unic
 from arena_ray.tasks.spreadsheets import delimited_records, workbook_records
 
 MAX_ROW_CHARACTERS = 1_000_000
+DETECTED_BYTES = 20_000
+LEAST_CONFIDENCE = 0.3
 COLUMNAR, WORKBOOKS, DELIMITED = (".parquet", ".arrow"), (".xlsx", ".xls", ".ods"), (".csv", ".tsv")
 SUFFIXES = (*COLUMNAR, ".jsonl", ".ndjson", ".json", *DELIMITED, *WORKBOOKS)
 
@@ -48,9 +51,9 @@ def read_rows(path: Path, named: Collection[str] = ()) -> Iterator[Row]:
         elif suffix in WORKBOOKS:
             records = workbook_records(path, facts, named)
         elif suffix in DELIMITED:
-            records = delimited_records(_text(path), path, facts, named, suffix == ".tsv")
+            records = delimited_records(_text(path, facts), path, facts, named, suffix == ".tsv")
         else:
-            records = _json(_text(path), path, facts)
+            records = _json(_text(path, facts), path, facts)
         yield from checked_rows(records, str(path), facts)
     except (zlib.error, gzip.BadGzipFile, EOFError) as error:
         raise InputError(f"cannot read {path}: its gzip compression is damaged or cut short ({error})") from error
@@ -107,12 +110,22 @@ def with_class_names(records: Iterable[dict[str, Any]], features: Mapping[str, A
         yield f"row {number}", record | {column: name_of(record[column], names) for column, names in classes.items()}
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, facts: FileFacts) -> str:
+    """Valid UTF-8 is UTF-8, though chardet takes it for Windows-1252 when it has only a few accents."""
     content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-    decoded = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False).best()
-    if decoded is None:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
-    return str(decoded)
+    with suppress(UnicodeDecodeError):
+        return content.decode("utf-8-sig")
+    telling = b"\n".join(line for line in content.splitlines() if not line.isascii())
+    guess = chardet.detect(telling[:DETECTED_BYTES])
+    # Signs such as the pound's, with no letter beside them, show no language.
+    encoding = str(guess["encoding"]) if guess["confidence"] >= LEAST_CONFIDENCE else "Windows-1252"
+    try:
+        text = content.decode(encoding)
+    except (UnicodeDecodeError, LookupError) as error:
+        raise InputError(f"{path} is not text in one known encoding: save it as UTF-8") from error
+    if sample := re.search(r"\w{,20}[^\0-\x7f]\w{,20}", text):
+        facts.notes.append(f"{path} is read as {encoding}, as in '{sample[0]}'; if that is garbled, save it as UTF-8")
+    return text
 
 
 def _json(text: str, path: Path, facts: FileFacts) -> Records:

@@ -12,9 +12,10 @@ from scipy.sparse import coo_array, csgraph, csr_matrix
 
 from arena_ray.models.message import Message
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.overlap import TELLING_LENGTH, words_of
+from arena_ray.tasks.overlap import TELLING_LENGTH
 from arena_ray.tasks.row import with_progress
 from arena_ray.tasks.task import Example
+from arena_ray.tasks.words import words_of
 
 MOST_BY_DEFAULT = 512
 FEWEST_WORDS = 4

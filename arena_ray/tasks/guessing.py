@@ -2,9 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
+
+import regex
 
 from arena_ray.errors import InputError
 from arena_ray.tasks import names
@@ -30,8 +32,8 @@ def guess_columns(rows: Sequence[Row], schema: Schema, settings: TaskSettings) -
         return {}
     known = {*schema.asks_with(), *schema.reply, *schema.answer.columns, *schema.groups, *schema.ignored}
     sample = rows[:: max(1, len(rows) // SAMPLE)]
-    cells = {x: [row[x] for row in sample if not is_blank(row.get(x))] for x in rows[0] if x not in known}
-    cells = {x: own for x, own in cells.items() if len(set(map(str, own))) > 1 and not _is_bookkeeping(x, own)}
+    filled = {x: [row[x] for row in sample if not is_blank(row.get(x))] for x in rows[0] if x not in known}
+    cells = {x: own for x, own in filled.items() if len(set(map(str, own))) > 1 and not _is_bookkeeping(x, own)}
     prose = [column for column, own in cells.items() if _is_prose(own)]
     prompts: Sequence[str | None] = [None] if has_prompt else prose or list(cells)
     answers: Sequence[str | None] = [None] if has_answer or needs_none else list(cells)
@@ -51,7 +53,17 @@ def guess_columns(rows: Sequence[Row], schema: Schema, settings: TaskSettings) -
             f"{rows[0].origin}: its columns {', '.join(cells)} can be read in more than one way. Add the one that is "
             "meant:" + "".join(f"\n  {line}" for line in flags)
         )
+    if not readings and cells:
+        _require_answers(filled, rows[0].origin)
     return readings[0] if readings else {}
+
+
+def _require_answers(filled: Mapping[str, Sequence[Any]], origin: str) -> None:
+    """A file with prompts and no answers may have a column that was meant to hold them."""
+    for column, cells in filled.items():
+        if len(set(map(str, cells))) < 2:
+            fault = "has one value in every row" if cells else "is empty"
+            raise InputError(f"{origin}: no column holds answers to learn, as the column `{column}` {fault}")
 
 
 def _is_bookkeeping(column: str, cells: Sequence[Any]) -> bool:
@@ -69,5 +81,10 @@ def _is_bookkeeping(column: str, cells: Sequence[Any]) -> bool:
 def _is_prose(cells: Sequence[Any]) -> bool:
     """Text that seldom repeats. Labels repeat, and a formula or a record is no text."""
     texts = [cell for cell in cells if isinstance(as_structure(cell), str)]
-    is_wordy = bool(texts) and median(sum(map(str.isalpha, text)) for text in texts) >= PROSE_LETTERS
+    is_wordy = bool(texts) and median(map(_letters_in, texts)) >= PROSE_LETTERS
     return is_wordy and 2 * len(set(texts)) > len(cells)
+
+
+def _letters_in(text: str) -> int:
+    """A Chinese character or a Korean syllable says as much as several letters, so it counts twice."""
+    return len(regex.findall(r"[\p{L}\p{M}]", text)) + len(regex.findall(r"[\p{Han}\p{Hangul}]", text))

@@ -1,6 +1,6 @@
 """From a sweep file's few lines to a training set or a benchmark. A task reads its rows once, for all its uses."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +19,7 @@ from arena_ray.tasks.guessing import guess_columns
 from arena_ray.tasks.marking import Marking, graded_turn, marking_of
 from arena_ray.tasks.names import REASONING
 from arena_ray.tasks.open_ended import with_earlier_replies
-from arena_ray.tasks.row import BlankError, Row, RowError, is_blank, with_progress
+from arena_ray.tasks.row import BlankError, FileFacts, Row, RowError, is_blank, with_progress
 from arena_ray.tasks.schema import Schema
 from arena_ray.tasks.sources import Locations, RowSource
 from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Caps, DataSettings, Example, TaskSettings, TrainingSet
@@ -60,12 +60,20 @@ class Task:
             raise InputError(f"{', '.join(self.settings.paths) or self.name} has no rows")
         return rows
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was guessed in reading its files."""
+        files = dict.fromkeys(row.file for row in self.rows)
+        return tuple(note for file in files for note in file.notes)
+
     @cached_property
     def schema(self) -> Schema:
         schema = Schema.infer(self.rows, self.settings, self.settings.prompt or self._entry.prompt)
         if self._guesses and (guessed := guess_columns(self.rows, schema, self.settings)):
             self.settings = self.settings.model_copy(update={"columns": self.settings.columns | guessed})
             schema = Schema.infer(self.rows, self.settings, self.settings.prompt)
+        if schema.is_users:
+            self._require_like_files(schema)
         return schema
 
     def conversations(self) -> list[Example]:
@@ -92,8 +100,18 @@ class Task:
         rows = self._asked(examples.values(), marking) if marking else list(examples.values())
         rows = sample(rows, self.settings.limit) if self.settings.limit else rows
         grader, unused = marking.grader if marking else None, self._unused(examples, marking)
-        described = tuple(dropped), unused, tuple(validation), self.schema.is_users, self.revisions
-        return TrainingSet(self.name, tuple(rows), grader, *described)
+        return TrainingSet(
+            name=self.name,
+            rows=tuple(rows),
+            grader=grader,
+            dropped=tuple(dropped),
+            unused=unused,
+            validation=tuple(validation),
+            is_users=self.schema.is_users,
+            revisions=self.revisions,
+            notes=self.notes,
+            template=self.schema.template_of(self.rows),
+        )
 
     def benchmark(self, caps: Caps) -> Benchmark:
         """Its own settings win over the sweep's caps. Of `data`, it is the held-out rows."""
@@ -139,6 +157,8 @@ class Task:
             size=None if self.schema.is_users or self._holdout else SIZES.get(self.name),
             revisions=self.revisions,
             has_own_size=bool(self._holdout or settings.limit),
+            notes=self.notes,
+            template=self.schema.template_of(self.rows),
         )
 
     @cached_property
@@ -219,6 +239,21 @@ class Task:
             raise InputError(f"no row can be used; {dropped[0][1]}")
         return examples, dropped
 
+    def _require_like_files(self, schema: Schema) -> None:
+        """Several files are read as one table, so each must have a column that asks and one that answers."""
+        files: dict[FileFacts, list[Row]] = defaultdict(list)
+        for row in self.rows:
+            files[row.file].append(row)
+        if len(files) == 1:
+            return
+        for columns in ((*schema.chat, *schema.prompt), (*schema.chat, *schema.reply, *schema.answer.columns)):
+            for rows in files.values():
+                if columns and not any(column in row for row in rows for column in columns):
+                    raise InputError(
+                        f"{rows[0].origin}: this file has the columns {', '.join(rows[0])}, and another has "
+                        f"`{columns[0]}`. The files are read as one table, so give their columns the same names"
+                    )
+
     def _unused(self, examples: Examples, marking: Marking | None) -> tuple[str, ...]:
         schema, rows = self.schema, [self.rows[place] for place in examples]
         if not schema.is_users or (marking and ":" in marking.grader.name):  # which is handed every column
@@ -279,6 +314,14 @@ def first_questions(benchmark: Benchmark, limit: int) -> Benchmark:
         return benchmark
     kept, spare = benchmark.questions[:limit], benchmark.questions[limit:] + benchmark.spare
     return replace(benchmark, questions=kept, weights=weights_of(kept), spare=spare)
+
+
+def without_questions(benchmark: Benchmark, is_too_long: Callable[[Example], bool]) -> Benchmark:
+    """Drops held-out rows that do not fit the model, as training drops its own."""
+    kept = tuple(question for question in benchmark.questions if not is_too_long(question))
+    if not kept:
+        return benchmark  # which is refused later, by its first row
+    return replace(benchmark, questions=kept, weights=weights_of(kept), too_long=len(benchmark.questions) - len(kept))
 
 
 def with_validation(data: TrainingSet, count: int) -> TrainingSet:

@@ -5,15 +5,11 @@ from collections.abc import Iterable
 
 from ahocorasick_rs import AhoCorasick, Implementation
 
+from arena_ray.tasks.words import words_of
+
 TELLING_LENGTH = 8
 """In words. A shorter question can lie in any text by chance."""
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 _OPERATOR = re.compile(r"[-+*/^<>\u00d7\u00f7](?= ?\d)")
-
-
-def words_of(text: str) -> tuple[str, ...]:
-    """Without case and punctuation. In Chinese and Japanese each character counts as a word."""
-    return tuple(_WORD.findall(text.casefold())) or (text,)
 
 
 def _spaced(text: str) -> str:

@@ -90,12 +90,14 @@ def as_structure(value: Any) -> Any:
     return value
 
 
-@dataclass
+@dataclass(eq=False)
 class FileFacts:
     """What the rows of one file share."""
 
     unnamed: set[str] = field(default_factory=set)
     """What it holds outside the rows' columns, such as cells under an empty header."""
+    notes: list[str] = field(default_factory=list)
+    """What was guessed in reading it, in words for its user."""
     decimal_comma: bool = False
     """Where spreadsheets separate cells with semicolons, they write 3.5 as 3,5."""
     pads_records: bool = False

@@ -8,7 +8,10 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any, Self
 
+import regex
+
 from arena_ray.errors import unknown
+from arena_ray.models.instruction import SLOT
 from arena_ray.models.message import Message
 from arena_ray.tasks import names
 from arena_ray.tasks.answers import AnswerColumn
@@ -32,8 +35,10 @@ Columns = tuple[str, ...]
 Conversation = tuple[tuple[Message, ...], str]
 """With all that the user asks in it."""
 
-_SLOT = re.compile(r"(\\[a-zA-Z]+)?\{(\w[\w .-]*)\}")
-_TRUTH = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+_GOOD = "true 1 +1 yes y up thumbs_up \N{THUMBS UP SIGN} good positive like correct accepted approved pass"
+_BAD = "false 0 -1 no n down thumbs_down \N{THUMBS DOWN SIGN} bad negative dislike incorrect rejected fail"
+TRUTH = dict.fromkeys(_GOOD.split(), True) | dict.fromkeys(_BAD.split(), False)
+"""The marks that say whether a row's reply is to be learnt."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,14 @@ class Schema:
         options = self.answer.options.columns if self.answer.options else ()
         around = *self.contexts, *self.history, *self.system, *self.tools, *self.keep
         return {*self.chat, *asked, *options, *around, *_slots_of(self.template)}
+
+    def template_of(self, rows: Sequence[Row]) -> str | None:
+        """Returns the words that a model's user must put around their own text, with a `{column}` for that text."""
+        if self.template is not None or not (self.contexts and self.prompt):
+            return self.template
+        prompts = {str(row.any_of(*self.prompt)).strip() for row in rows}
+        opening = prompts.pop() if len(prompts) == 1 and len(rows) > 1 else f"{{{self.prompt[0]}}}"
+        return "\n\n".join([opening, *(f"{{{column}}}" for column in self.contexts)])
 
     def for_grading(self, row: Row) -> Row:
         """With its answer and options as graders take them."""
@@ -210,9 +223,9 @@ class Schema:
 
         LaTeX's braces stay.
         """
-        filled: list[re.Match[str]] = []
+        filled: list[regex.Match[str]] = []
 
-        def value(found: re.Match[str]) -> str:
+        def value(found: regex.Match[str]) -> str:
             command, column = found[1] or "", found[2]
             if column == "prompt" and question:
                 return command + question
@@ -226,14 +239,14 @@ class Schema:
                 raise BlankError("its prompt is empty")
             return command + ("" if is_blank(cell) else self._text(cell, column))
 
-        text = _SLOT.sub(value, template)
+        text = SLOT.sub(value, template)
         part = text[filled[0].start() : len(text) - len(template) + filled[-1].end()] if filled else text
         return self._text(text, "prompt"), question if question and "{prompt}" in template else part
 
 
 @lru_cache(64)
 def _slots_of(template: str | None) -> set[str]:
-    return {fold(column) for _, column in _SLOT.findall(template or "")}
+    return {fold(column) for _, column in SLOT.findall(template or "")}
 
 
 def _holds_text(rows: Sequence[Row], columns: Columns) -> bool:
@@ -243,6 +256,6 @@ def _holds_text(rows: Sequence[Row], columns: Columns) -> bool:
 
 
 def _is_true(cell: Any) -> bool:
-    if (text := as_text(cell, "mark").lower()) not in _TRUTH:
+    if (text := as_text(cell, "mark").casefold()) not in TRUTH:
         raise RowError(f"whether to keep it is marked by '{text[:40]}', which is neither true nor false")
-    return _TRUTH[text]
+    return TRUTH[text]

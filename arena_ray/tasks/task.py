@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from arena_ray.errors import InputError
+from arena_ray.models.instruction import Instruction
 from arena_ray.models.message import Message, as_data
 from arena_ray.models.questions import ChatPrompt, Question, question_of
 from arena_ray.models.release_prompts import framing_of
@@ -152,6 +153,10 @@ class TrainingSet:
     """The rows that were held out."""
     is_users: bool = False
     revisions: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    """What was guessed in reading its files."""
+    template: str | None = None
+    """How a row's cells become the user's turn, where that is more than one cell."""
 
     def apart_from(self, questions: Iterable[str]) -> "TrainingSet":
         asked = asking(questions, (row.question for row in self.rows))
@@ -170,6 +175,10 @@ class TrainingSet:
     @cached_property
     def digest(self) -> str:
         return key_of([key_of(as_data(row.messages), row.gold) for row in self.rows])
+
+    @cached_property
+    def instruction(self) -> Instruction:
+        return Instruction.of([row.messages for row in self.rows], self.template)
 
     @cached_property
     def teaches_thinking(self) -> bool:
@@ -208,6 +217,12 @@ class Benchmark:
     """By Hub id, the commit that it was read at."""
     has_own_size: bool = False
     """Whether `eval.limit` leaves it alone."""
+    too_long: int = 0
+    """How many held-out rows were left out because they do not fit the model's context."""
+    notes: tuple[str, ...] = ()
+    """What was guessed in reading its files."""
+    template: str | None = None
+    """How a row's cells become the user's turn, where that is more than one cell."""
 
     def posed(self, example: Example) -> Question:
         return question_of(example.messages, self.grader.is_likelihood, self.bare_for_base)

@@ -7,12 +7,12 @@ from typing import Any
 
 from arena_ray.errors import InputError
 from arena_ray.tasks import names
-from arena_ray.tasks.overlap import words_of
 from arena_ray.tasks.row import Row, as_structure, fold, is_blank
-from arena_ray.tasks.schema import Schema
+from arena_ray.tasks.schema import TRUTH, Schema
 from arena_ray.tasks.spreadsheets import REPEATED
 from arena_ray.tasks.task import Example
 from arena_ray.tasks.turns import are_turns, unused_fields
+from arena_ray.tasks.words import words_of
 
 SAMPLE = 2000
 _OF_A_QUESTION = (*names.PROMPTS, *names.CONTEXTS, *names.CHATS, "contexts", "documents", "evidence", "hypothesis")
@@ -62,7 +62,9 @@ def _why_it_matters(column: str, filled: Sequence[tuple[Any, Example]], schema: 
     if is_part and not is_composed and 2 * sum(_repeats(cell, x) for cell, x in filled) < len(filled):
         return f"it looks like a part of the question: {use_it}"
     if re.fullmatch(_MARKS, column) and len(values) == 2 and _marks_replies(filled):
-        return f"it looks like a verdict on each reply: `columns: {{keep: {column}}}` takes the true ones"
+        if column != "rejected" and {value.strip().casefold() for value in values} <= TRUTH.keys():
+            return f"it looks like a verdict on each reply: `columns: {{keep: {column}}}` takes the good ones"
+        return "it looks like a verdict on each reply: delete the rows whose reply should not be learnt"
     outcomes, told_apart = defaultdict(set), defaultdict(set)
     for cell, example in filled:
         outcomes[example.question].add(outcome := example.taught or example.answer)

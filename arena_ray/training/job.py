@@ -1,10 +1,11 @@
 """All that a worker needs to know about one training run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import Method
 from arena_ray.models.chat import Chat
+from arena_ray.models.instruction import Instruction
 from arena_ray.models.source import Source
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import Grader
@@ -38,6 +39,8 @@ class Job:
     """The names in the store of the base's distillation rows. Each table serves `PAGE_STEPS` steps in turn."""
     anchor_rows: int = 0
     """In each step."""
+    instruction: Instruction = field(default_factory=Instruction)
+    """What every row is asked with. The checkpoint records it for its export."""
     trunk: str | None = None
     """For a pilot: the key under which its state before the decay is kept, from which a longer pilot goes on."""
 

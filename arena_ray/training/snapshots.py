@@ -64,6 +64,7 @@ class Snapshots:
                 "seed": job.seed,
                 "rows": self._rows,
                 "chat": job.chat.settings(),
+                "instruction": vars(job.instruction),
                 "engine_dtype": job.engine_dtype,
                 "step": len(history),
                 "trainable_params": learner.trainable_params,

@@ -10,10 +10,12 @@ import pyarrow as pa
 from actors.grading import GradingPool
 from arena_ray import plugins
 from arena_ray.errors import ArenaError
+from arena_ray.models.thinking import after_thinking
 from arena_ray.store import older
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import TIME_LIMIT, Verdict
+from arena_ray.tasks.graders import BEHAVIOUR, TIME_LIMIT, Verdict
 from arena_ray.tasks.graders.batch import grade_all
+from arena_ray.tasks.graders.behaviour import stock_replies
 from arena_ray.work import generate
 from arena_ray.work.cost import Cost
 from arena_ray.work.generate import Generation
@@ -44,6 +46,8 @@ def verdicts_name(point_key: str, shard_key: str) -> str:
 class Grading(Work[GradingPool]):
     model: PointModel
     shard: Shard
+    base: PointModel
+    """Where a prompt has no right answer, the base's reply shows what it calls for."""
 
     runs_on = "graders"
 
@@ -57,8 +61,13 @@ class Grading(Work[GradingPool]):
 
     @property
     def needs(self) -> tuple[Work[Any], ...]:
-        replies, grader = Generation(self.model, self.shard), self.shard.grader
-        return (replies, Judging(grader.local, replies)) if isinstance(grader, Judge) and grader.local else (replies,)
+        replies = Generation(self.model, self.shard)
+        grader = self.shard.grader
+        if isinstance(grader, Judge) and grader.local:
+            return replies, Judging(grader.local, replies)
+        if grader.name == BEHAVIOUR and self.model.key != self.base.key:
+            return replies, Generation(self.base, self.shard)
+        return (replies,)
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -93,16 +102,29 @@ class Grading(Work[GradingPool]):
         responses = [row["response"] for row in ungraded]
         if (grader := self.shard.grader).is_likelihood:
             graded: list[tuple[Verdict, str | None]] = [(Verdict(row["mean_logprob"]), None) for row in ungraded]
+        elif isinstance(grader, Judge) and grader.local:
+            graded = grader.stored_verdicts(responses, golds)
         else:
             graded = grade_all(tools, grader, responses, golds)
         for row, gold, (verdict, error) in zip(ungraded, golds, graded, strict=True):
             row.update(gold=json.dumps(gold, ensure_ascii=False), extras=json.dumps(verdict.extras))
             row.update(score=verdict.score, answered=verdict.answered, error=error, label=verdict.label)
             row.update(reason=verdict.reason, grader_files=json.dumps(verdict.files))
+        if grader.name == BEHAVIOUR:
+            self._mark_stock_replies(store, rows, [questions[row["question"]].text for row in rows])
         if other := grader.counterpart():
             for row, (verdict, error) in zip(ungraded, grade_all(tools, other, responses, golds), strict=True):
                 row["other_score"] = None if error else verdict.score
         store.write_table(self.name, pa.Table.from_pylist(rows, SCHEMA), replace=earlier is not None, digest=digest)
+
+    def _mark_stock_replies(self, store: Store, rows: list[dict[str, Any]], prompts: list[str]) -> None:
+        if self.model.key == self.base.key:
+            return
+        of_base = store.required_table(Generation(self.base, self.shard).name)["response"].to_pylist()
+        replies = [after_thinking(row["response"]) for row in rows]
+        for place, verdict in stock_replies(replies, list(map(after_thinking, of_base)), prompts).items():
+            if rows[place]["score"]:
+                rows[place].update(score=verdict.score, label=verdict.label, extras=json.dumps(verdict.extras))
 
     def _to_grade_again(self, table: pa.Table) -> list[int]:
         """The replies that the grader failed on, or all if a file that it read has changed."""

@@ -1,54 +1,71 @@
 """Judging: a model grades replies, on our own engines or at an endpoint. Each verdict is stored as it arrives."""
 
 import base64
-import os
+import math
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from actors.engine import Request
 from actors.grading import UnscoredError
 from arena_ray.config.schema import JudgeSettings
-from arena_ray.errors import ArenaError, cause
+from arena_ray.errors import ArenaError
 from arena_ray.models.message import Message
 from arena_ray.models.thinking import after_thinking
 from arena_ray.store.files import Store
-from arena_ray.store.keys import key_of
+from arena_ray.store.keys import key_of, seed_of
 from arena_ray.tasks.graders import JUDGE, Grader, Verdict, judge
 from arena_ray.work.cost import REPLY_SHARE, Cost
+from arena_ray.work.endpoint import Answer, Endpoint, cut_off
 from arena_ray.work.generate import EngineWork, Generation, Generator
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.shard import Shard
 from arena_ray.work.work import Work
 
 ENGINE_BATCH = 32
-RETRIES, TIMEOUT_SECONDS = 8, 300
+ATTEMPTS = 3
+"""How often one run asks for a verdict that does not come."""
+RETRY_TEMPERATURE = 0.7
 PROMPT_TOKENS = 130
 """About those of the judge's instructions and its rubric."""
+
+Graded = tuple[Verdict, str | None]
+"""A verdict, or a score of 0 with the reason why there is none."""
 
 _engine_lock = threading.Lock()
 _engine_here = lru_cache(1)(Generator)
 
 
+@lru_cache(1)
+def _endpoint_here(settings: JudgeSettings, started: float, budget_seconds: float) -> Endpoint:
+    """All the work of one run in this process shares what has been learnt about the endpoint."""
+    return Endpoint(settings, judge.SCHEMA, started + budget_seconds)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Judge(Grader):
+    """A grader that asks a model."""
+
     settings: JudgeSettings
     store: Store
     local: PointModel | None
     """None for an endpoint."""
+    budget_seconds: float = math.inf
+    started: float = field(default_factory=time.time, compare=False)
 
     @classmethod
-    def of(cls, settings: JudgeSettings, store: Store, local: PointModel | None) -> "Judge":
-        identity = local.key if local else [settings.model, settings.url]
-        key = key_of(Grader.named(JUDGE).key, identity, settings.max_tokens)
-        return cls(JUDGE, key, settings=settings, store=store, local=local)
+    def of(
+        cls, settings: JudgeSettings, store: Store, local: PointModel | None, budget_seconds: float = math.inf
+    ) -> "Judge":
+        key = key_of(Grader.named(JUDGE).key, *_identity(settings, local))
+        return cls(JUDGE, key, settings=settings, store=store, local=local, budget_seconds=budget_seconds)
 
     @property
     def reward_key(self) -> str:
-        return self.key
+        return key_of(Grader.named(JUDGE).reward_key, *_identity(self.settings, self.local))
 
     def grade(self, response: str, gold: dict[str, Any]) -> Verdict:
         ((verdict, error),) = self.grade_many([response], [gold])
@@ -58,18 +75,24 @@ class Judge(Grader):
 
     def grade_many(
         self, responses: Sequence[str], golds: Sequence[dict[str, Any]], tools: Generator | None = None
-    ) -> list[tuple[Verdict, str | None]]:
+    ) -> list[Graded]:
         """With no `tools`, a judge of our own starts its engine in this process."""
         prompts = self._prompts(responses, golds)
-        said = self._stored(prompts)
-        lacking = [prompt for prompt, text in said.items() if text is None]
-        said |= self._ask_engine(lacking, tools) if self.local else self._ask_endpoint(lacking)
-        return [
-            _graded(said[x] if x else None, after_thinking(reply)) for x, reply in zip(prompts, responses, strict=True)
-        ]
+        replies = dict(zip(prompts, map(after_thinking, responses), strict=True))
+        graded = self._stored(prompts)
+        for attempt in range(ATTEMPTS):
+            if lacking := [prompt for prompt in replies if prompt not in graded or graded[prompt][1]]:
+                for prompt, answer in self._ask(lacking, attempt, tools):
+                    graded[prompt] = self._take(prompt, answer, replies[prompt])
+        return [graded[prompt] for prompt in prompts]
 
-    def has_judged(self, responses: Sequence[str], golds: Sequence[dict[str, Any]]) -> bool:
-        return None not in self._stored(self._prompts(responses, golds)).values()
+    def stored_verdicts(self, responses: Sequence[str], golds: Sequence[dict[str, Any]]) -> list[Graded]:
+        """Asks nothing, and so starts no engine."""
+        prompts = self._prompts(responses, golds)
+        graded = self._stored(prompts)
+        advice = f"nothing that can be read within judge.max_tokens={self.settings.max_tokens}"
+        lacking = Verdict(0.0), f"the judge gave no verdict: it wrote {advice}"
+        return [graded.get(prompt, lacking) for prompt in prompts]
 
     def _prompts(self, responses: Sequence[str], golds: Sequence[dict[str, Any]]) -> list[str]:
         """An empty reply needs none."""
@@ -80,55 +103,49 @@ class Judge(Grader):
         """In base 32, so that `clean` sees the judge's key alone."""
         return f"judgements/{self.key}/{base64.b32encode(bytes.fromhex(key_of(prompt))).decode().rstrip('=')}.json"
 
-    def _stored(self, prompts: Sequence[str]) -> dict[str, str | None]:
+    def _stored(self, prompts: Sequence[str]) -> dict[str, Graded]:
+        graded: dict[str, Graded] = {"": (Verdict(0.0, answered=False, reason="The reply is empty."), None)}
         distinct = list(dict.fromkeys(filter(None, prompts)))
         documents = self.store.each(lambda prompt: self.store.read_json(self._name(prompt)), distinct)
-        return {prompt: found["said"] if found else None for prompt, found in zip(distinct, documents, strict=True)}
+        for prompt, document in zip(distinct, documents, strict=True):
+            if document:
+                graded[prompt] = Verdict(document["score"], reason=document["reason"]), None
+        return graded
 
-    def _saved(self, prompt: str, said: str) -> tuple[str, str]:
-        self.store.write_json(self._name(prompt), {"said": said})
-        return prompt, said
+    def _take(self, prompt: str, answer: Answer, reply: str) -> Graded:
+        """Only a verdict is stored, so that whatever failed is asked again."""
+        verdict = None if answer.failure else judge.read(answer.text, reply)
+        if verdict is None:
+            failure = answer.failure or f"it wrote {answer.text[:200]!r}"
+            return Verdict(0.0), f"the judge gave no verdict: {failure}"
+        self.store.write_json(self._name(prompt), {"score": verdict.score, "reason": verdict.reason})
+        return verdict, None
 
-    def _ask_engine(self, prompts: Sequence[str], tools: Generator | None) -> Iterator[tuple[str, str]]:
-        assert self.local
-        for batch in (prompts[start : start + ENGINE_BATCH] for start in range(0, len(prompts), ENGINE_BATCH)):
+    def _ask(self, prompts: Sequence[str], attempt: int, tools: Generator | None) -> Iterator[tuple[str, Answer]]:
+        if self.local is None:
+            yield from _endpoint_here(self.settings, self.started, self.budget_seconds).ask(prompts)
+            return
+        for start in range(0, len(prompts), ENGINE_BATCH):
             with _engine_lock:
-                tools = tools or _engine_here(self.local.engine)
-                renderer, room = tools.load(self.local), tools.engine.max_length - self.settings.max_tokens
-                tokens = {x: renderer.prompt([Message("user", renderer.template.defused(x))]) for x in batch}
-                fitting = [prompt for prompt in batch if len(tokens[prompt]) < room]
-                requests = [Request(tokens[prompt], self.settings.max_tokens, renderer.stop) for prompt in fitting]
-                completions = zip(fitting, tools.engine.generate(requests), strict=True)
-            said = {prompt: renderer.reply(tokens[prompt], completion.tokens) for prompt, completion in completions}
-            yield from (self._saved(x, said.get(x, "(the texts do not fit the judge's context)")) for x in batch)
+                generator = tools or _engine_here(self.local.engine)
+                answers = self._generate(generator, self.local, prompts[start : start + ENGINE_BATCH], attempt)
+            yield from answers.items()
 
-    def _ask_endpoint(self, prompts: Sequence[str]) -> list[tuple[str, str]]:
-        """The client waits and tries again. Past that, what has arrived is stored and the rest is for a rerun."""
-        if not prompts:
-            return []
-        import openai
-
-        settings, key = self.settings, os.environ.get(self.settings.key_variable)
-        client = openai.OpenAI(
-            base_url=settings.url, api_key=key or "none", max_retries=RETRIES, timeout=TIMEOUT_SECONDS
-        )
-
-        def ask(prompt: str) -> tuple[str, str]:
-            messages: Any = [{"role": "user", "content": prompt}]
-            try:
-                reply = client.chat.completions.create(
-                    model=settings.model, messages=messages, temperature=0, max_completion_tokens=settings.max_tokens
-                )
-            except openai.BadRequestError as error:  # such as one long row, which should not stop the others
-                return prompt, f"(the endpoint refused it: {_without(key, error)})"
-            return self._saved(prompt, reply.choices[0].message.content or "")
-
-        try:
-            with client, ThreadPoolExecutor(settings.at_once) as threads:
-                return list(threads.map(ask, prompts))
-        except openai.OpenAIError as error:
-            failure = _without(key, error)
-        raise ArenaError(f"the judge at {settings.url} failed: {failure}. Its verdicts so far are stored for a rerun")
+    def _generate(self, tools: Generator, model: PointModel, prompts: Sequence[str], attempt: int) -> dict[str, Answer]:
+        """Greedy decoding would fail in the same way again, so later attempts are sampled."""
+        renderer = tools.load(model)
+        max_tokens = self.settings.max_tokens
+        temperature = RETRY_TEMPERATURE if attempt else 0.0
+        answers = dict.fromkeys(prompts, Answer(failure="the texts do not fit its context"))
+        requests = {}
+        for prompt in prompts:
+            tokens = renderer.prompt([Message("user", renderer.template.defused(prompt))])
+            if len(tokens) + max_tokens < tools.engine.max_length:
+                requests[prompt] = Request(tokens, max_tokens, renderer.stop, temperature, seed_of(prompt, attempt))
+        for prompt, completion in zip(requests, tools.engine.generate(list(requests.values())), strict=True):
+            text = renderer.reply(requests[prompt].prompt, completion.tokens)
+            answers[prompt] = cut_off(max_tokens) if completion.truncated else Answer(text)
+        return answers
 
     def cost_of(self, shard: Shard) -> Cost:
         """A reference is taken to be as long as a reply."""
@@ -142,18 +159,8 @@ def release_engine() -> None:
     _engine_here.cache_clear()
 
 
-def _without(key: str | None, error: Exception) -> str:
-    """A server that rejects a key may quote it, or a part of it."""
-    if (status := getattr(error, "status_code", None)) in (401, 403):
-        return f"it rejected the key ({status})"
-    return cause(error).replace(key, "[the key]") if key else cause(error)
-
-
-def _graded(said: str | None, reply: str) -> tuple[Verdict, str | None]:
-    if said is None:
-        return Verdict(0.0, answered=False, reason="The reply is empty."), None
-    verdict = None if said.startswith("(") else judge.read(said, reply)
-    return (verdict, None) if verdict else (Verdict(0.0, reason=said), f"the judge gave no verdict: {said[:200]!r}")
+def _identity(settings: JudgeSettings, local: PointModel | None) -> tuple[object, int]:
+    return local.key if local else [settings.model, settings.url], settings.max_tokens
 
 
 @dataclass(frozen=True)
@@ -182,7 +189,8 @@ class Judging(EngineWork):
         return self.replies.shard.grader
 
     def is_done(self, store: Store) -> bool:
-        return (asked := self._asked(store)) is not None and self._judge.has_judged(*asked)
+        asked = self._asked(store)
+        return asked is not None and not any(error for _, error in self._judge.stored_verdicts(*asked))
 
     def run(self, store: Store, tools: Generator) -> None:
         if (asked := self._asked(store)) is None:

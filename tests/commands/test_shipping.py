@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import stat
 from pathlib import Path
 
+import mlflow
 import pytest
 import torch
 from huggingface_hub import ModelCard
@@ -16,6 +18,7 @@ import tiny
 from arena_ray import InputError, check, export, load_results, run_sweep
 from arena_ray.checkpoints import prompting
 from arena_ray.commands import export as command
+from arena_ray.models.instruction import Instruction
 
 SYSTEM = "Sevens."
 
@@ -35,6 +38,14 @@ def store(tmp_path_factory):
 def stored_replies(store, label):
     rows = load_results("tiny", storage=store, table="replies").to_pylist()
     return [row for row in rows if row["point_label"] == label and row["role"] == "target"]
+
+
+def run_card(folder, **texts):
+    """Runs the code in an export's card, with these texts in place of its blanks."""
+    code = Path(folder, "README.md").read_text().split("```python")[1].split("```")[0]
+    for blank, text in (texts | {"THIS_FOLDER": folder}).items():
+        code = code.replace(blank, text)
+    exec(code)
 
 
 def test_the_recommended_model_gives_its_stored_replies_with_no_argument(store, cli):
@@ -57,12 +68,74 @@ def test_the_recommended_model_gives_its_stored_replies_with_no_argument(store, 
     )
     assert '"training_rows": 16' in card.text and f"{best['target_delta_lo']:+.1f}" in card.text
     assert str(store.parent) not in str(card) and "say 1" not in str(card)
-    exec(card.text.split("```python")[1].split("```")[0].replace("THIS_FOLDER", "model"))
+    run_card("model")
 
     client = MlflowClient(f"sqlite:///{store}/mlflow.db")
     (version,) = client.search_model_versions("name = 'sevens'")
     assert client.get_run(version.run_id).data.tags["recommended"] == "true"
     assert Path(version.source.removeprefix("file://"), "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("form", ["--format=safetensors", "--adapter"])
+def test_a_registered_model_loads_in_mlflow_and_gives_its_stored_replies(store, cli, form):
+    assert cli("export", "tiny:lora alpha=1", form, "--out=m", "--register", form[2:8], "--storage", store)[0] == 0
+    replies = {row["question"]: row["response"] for row in stored_replies(store, "alpha=1") if not row["truncated"]}
+    assert replies and registered(store, form[2:8]).predict(list(replies)) == list(replies.values())
+
+
+def registered(store, name):
+    mlflow.set_registry_uri(f"sqlite:///{store}/mlflow.db")
+    mlflow.set_tracking_uri(f"sqlite:///{store}/mlflow.db")
+    try:
+        return mlflow.pyfunc.load_model(f"models:/{name}/1")
+    finally:
+        mlflow.set_registry_uri(None)
+        mlflow.set_tracking_uri(None)
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+ASKED_WITH = {
+    "a column": (lambda text: {"system": 'Say "```".', "prompt": text}, {}),
+    "a turn": (
+        lambda text: {"prompt": [{"role": "system", "content": "Sort."}, {"role": "user", "content": text}]},
+        {},
+    ),
+    "a template": (lambda text: {"text": text}, {"prompt": "Sort: {prompt}\nIt is?"}),
+    "an instruction": (lambda text: {"instruction": "Sort.", "input": text}, {}),
+}
+
+
+@pytest.mark.parametrize("kind", ASKED_WITH)
+def test_an_instruction_that_every_row_has_is_told_to_the_models_user(base, cli, capsys, monkeypatch, kind):
+    row, settings = ASKED_WITH[kind]
+    rows = [row(f"{n} {word}") | {"label": word[0] * 2} for n in range(20) for word in ("xis", "yen")]
+    data = {"path": tiny.write_rows("rows.jsonl", rows), "holdout": 8} | settings
+    tiny.swept(tiny.sweep(base, ".", data=data, target=None, variants="interpolate"), "arena-results")
+    status, said = cli("export", "tiny:lora", "--out", "model")
+    told = json.loads(said.partition("send this chat")[2].splitlines()[1])
+    assert status == 0 and told == json.loads(Path("model/README.md").read_text().split("```json")[1].split("```")[0])
+
+    stored = next(row for row in stored_replies("arena-results", "alpha=1") if not row["truncated"])
+    own_text = re.search(r"\d+ (xis|yen)", stored["question"])[0]
+    assert re.sub(r"\{\w+\}", own_text, told[-1]["content"]) == stored["question"]
+    assert (told[0]["role"] == "system") == (kind in ("a column", "a turn"))
+    run_card("model", **{"{prompt}": own_text, "{input}": own_text})
+    assert capsys.readouterr().out.splitlines()[-1] == stored["response"]
+
+    checkpoint = load_results("tiny")["checkpoint"][1].as_py()
+    assert json.dumps(told) in cli("export", checkpoint, "--out", "by-folder")[1]
+    monkeypatch.setattr(command.Export, "_instructions", lambda *_: {"rows_holdout": Instruction()})
+    status, said = cli("export", "tiny:lora", "--out", "untold")
+    assert status == 1 and "would be asked" in said
+
+
+def test_a_server_that_turns_thinking_on_gets_the_prompt_that_was_scored(base, tmp_path):
+    shutil.copytree(base, own := tmp_path / "base")
+    tiny.save_tokenizer(own, tiny.real_template("qwen3"))
+    tiny.stock_checkpoint(own, tmp_path / "tuned", "lora")
+    tokenizer = AutoTokenizer.from_pretrained(export(tmp_path / "tuned", tmp_path / "out"))
+    options = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": True}
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "?"}], **options).endswith("</think>\n\n")
 
 
 def test_any_point_by_its_name_as_a_model_or_an_adapter(store, cli):
@@ -71,7 +144,7 @@ def test_any_point_by_its_name_as_a_model_or_an_adapter(store, cli):
     assert tiny.logits(tiny.stock("half")).equal(tiny.logits(tiny.stock(export(row["checkpoint"], "same", alpha=0.5))))
     status, said = cli("export", "tiny:lora alpha=1", "--adapter", "--out", "adapter", "--storage", store)
     assert status == 0 and "8 of 8" in said
-    exec(Path("adapter/README.md").read_text().split("```python")[1].split("```")[0].replace("THIS_FOLDER", "adapter"))
+    run_card("adapter", BASE_FOLDER=str(store.parent / "llama"))
     for words, message in ((["tiny:base"], "needs no export"), (["tiny", "--alpha=0.5"], "name the point")):
         status, said = cli("export", *words, "--out", "none", "--storage", store)
         assert status == 2 and message in said

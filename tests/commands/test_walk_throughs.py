@@ -89,7 +89,7 @@ def test_a_checkpoint_that_one_already_has(follow, base):
     shutil.copytree(job.checkpoint().source.location, "my-adapter")
     small = "--set=eval.limit=32", "--set=eval.everyday=false"
     follow("docs/checkpoints.md", until="## Python", rewind=small, repair=(*small, "--steps=2"))
-    assert Path("rewound/report.html").exists()
+    assert Path("rewound/README.md").exists()
     before, *after = (tiny.logits(tiny.stock(x)) for x in (base, "rewound", "repaired", "gentler-adapter"))
     assert not any(logits.equal(before) for logits in after)
 

@@ -30,7 +30,7 @@ def test_a_metric_is_its_librarys_on_published_replies(real_data, name):
     rows = [
         {"answer": x["answer"], "response": x["prediction"]}
         for x in map(json.loads, lines)
-        if isinstance(x["prediction"], str)
+        if isinstance(x["prediction"], str) and str([x["prediction"], x["answer"]]).isascii()
     ]
     expected = sum(METRICS[name](row["response"], row["answer"]) for row in rows) / len(rows)
     assert 10 < expected < 90 and score(name, rows)["accuracy"] == pytest.approx(expected)

@@ -156,7 +156,7 @@ PACKED = gzip.compress(b"".join(GOOD.replace(b'"a"', b'"%f"' % random.Random(n).
         ),
         ("a.csv", "question,answer,answer\na,1,2\n", r"names the column answer twice"),
         ("a.csv", "question;answer\na;1.250\nb;7\n", r"a.csv, line 2: 1.250 is ambiguous in a file with semicolons"),
-        ("a.csv", "question,answer\nГде моя карта? Я жду уже неделю,1\n".encode("cp1251"), "save it as UTF-8"),  # noqa: RUF001
+        ("a.csv", b"question,answer\n\x81\x8d\x00\x90,1\n", "save it as UTF-8"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -24,22 +24,22 @@ GRADERS: dict[str, tuple[int, tuple[str, ...]]] = {
     # A version, which names verdicts and which any fix raises; and the libraries that decide a verdict.
     "math": (2, ("math-verify", "latex2sympy2_extended", "sympy")),
     "choice": (2, ()),
-    "label": (2, ()),
-    "labels": (1, ()),
+    "label": (3, ()),
+    "labels": (2, ()),
     "exact": (1, ()),
     "json": (1, ()),
     "fields": (1, ()),
     "tool_call": (1, ()),
     "chrf": (1, ("sacrebleu",)),
-    "rouge": (1, ("rouge-score",)),
-    "f1": (1, ()),
-    "judge": (1, ()),
+    "rouge": (2, ("rouge-score",)),
+    "f1": (2, ()),
+    "judge": (2, ()),
     "nq": (1, ()),
     "bbh": (2, ()),
     "ifeval": (1, ("lm-eval", "nltk", "langdetect")),
-    "short_answer": (1, ()),
+    "short_answer": (2, ()),
     "instruction": (1, ()),
-    "behaviour": (1, ("langdetect",)),
+    "behaviour": (2, ("langdetect",)),
 }
 REWARD_VERSIONS: dict[str, int] = {}
 """They name GRPO's checkpoints, and are 1 unless listed. A fix raises one only if it made training wrong."""
@@ -97,12 +97,6 @@ class Grader:
     def of_the_file(self, rows: Sequence[Row]) -> dict[str, Any]:
         """The cells that each row's `gold` needs to know of the others."""
         return self._module().of_the_file(rows) if self.name in ("label", "labels", BEHAVIOUR) else {}
-
-    def together(
-        self, responses: Sequence[str], golds: Sequence[dict[str, Any]], verdicts: Sequence[Verdict]
-    ) -> Sequence[Verdict]:
-        """The verdicts on a batch, corrected for what only its replies side by side can show."""
-        return self._module().together(responses, golds, verdicts) if self.name == BEHAVIOUR else verdicts
 
     def gold(self, row: Row) -> dict[str, Any]:
         if ":" in self.name:

@@ -12,6 +12,8 @@ from arena_ray.tasks.graders import Grader, Verdict
 from arena_ray.tasks.graders.verdict import FIELD
 
 MOST_EXTRAS = 50
+MOST_UNGRADED = 0.05
+"""If a grader fails on a larger share of the replies, the rest give no score."""
 
 
 def grade_all(
@@ -30,7 +32,16 @@ def grade_all(
         except GradingError as error:
             verdicts.append(Verdict(0.0))
             errors.append(str(error))
-    return list(zip(grader.together(responses, golds, verdicts), errors, strict=True))
+    return list(zip(verdicts, errors, strict=True))
+
+
+def grading_failure(grader: str, errors: Sequence[str | None]) -> str | None:
+    """Says why there is no score, if the grader failed on too many replies. `errors` has an entry for each reply."""
+    failures = [error for error in errors if error]
+    if len(failures) <= MOST_UNGRADED * len(errors):
+        return None
+    share = "every reply" if len(failures) == len(errors) else f"{len(failures):,} of {len(errors):,} replies"
+    return f"the grader {grader} failed on {share}: {failures[0]}"
 
 
 def answer_in(gold: dict[str, Any]) -> str | None:

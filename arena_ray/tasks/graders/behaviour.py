@@ -1,21 +1,20 @@
 """For prompts that have no right answer: a reply scores 1 unless it is broken. Its label says how it broke."""
 
-import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.names import CHATS, PROMPTS
 from arena_ray.tasks.row import Row, as_structure
+from arena_ray.tasks.words import split_words, words_of
 
 FEWEST_WORDS = 4
 STOCK_REPEATS = 3
+OPENING_WORDS = 3
 DETECTABLE_BYTES = 40
 
-_UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, in which each character counts as a word
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 _RECORD = ("{", "[{", '["', "```json")
 
 
@@ -55,7 +54,7 @@ def _language(text: str) -> str | None:
 
 def fault_of(reply: str, prompt: str) -> str | None:
     """What is wrong with it, in any language. A formula or a JSON record counts as a bare label."""
-    if not (words := _WORD.findall(reply)):
+    if not (words := split_words(reply)):
         return "empty"
     triples = list(zip(words, words[1:], words[2:], strict=False))
     if 2 * len(set(triples)) < len(triples):
@@ -74,7 +73,7 @@ def _is_plain(word: str) -> bool:
 
 
 def _letters(text: str) -> str:
-    return re.sub(r"\W", "", text.casefold())
+    return "".join(words_of(text))
 
 
 def _verdict(fault: str | None) -> Verdict:
@@ -89,11 +88,25 @@ def grade(response: str, gold: dict[str, Any]) -> Verdict:
     return _verdict("other_language" if is_foreign else None)
 
 
-def together(responses: Sequence[str], golds: Sequence[dict[str, Any]], verdicts: Sequence[Verdict]) -> list[Verdict]:
-    """One sentence for whatever is asked is broken too, though each such reply looks sound."""
-    asked = {(_letters(response), gold["prompt"]) for response, gold in zip(responses, golds, strict=True)}
-    repeats = Counter(said for said, _ in asked)
-    return [
-        _verdict("stock_reply") if verdict.score and repeats[_letters(response)] >= STOCK_REPEATS else verdict
-        for response, verdict in zip(responses, verdicts, strict=True)
-    ]
+def stock_replies(replies: Sequence[str], of_base: Sequence[str], prompts: Sequence[str]) -> dict[int, Verdict]:
+    """Finds one sentence that is given for whatever is asked, though each such reply looks sound. Returns their places.
+
+    Some prompts do call for one sentence, such as those that should be refused. They are known by the base's replies,
+    which then open as that sentence does, or as one another do.
+    """
+    places_of = defaultdict(list)
+    for place, reply in enumerate(replies):
+        places_of[_letters(reply)].append(place)
+    stock: dict[int, Verdict] = {}
+    for places in places_of.values():
+        if len({prompts[place] for place in places}) < STOCK_REPEATS:
+            continue
+        openings = Counter(_opening(of_base[place]) for place in places)
+        formulas = {opening for opening, count in openings.items() if count >= max(2, len(places) / 3)}
+        formulas.add(_opening(replies[places[0]]))
+        stock |= {place: _verdict("stock_reply") for place in places if _opening(of_base[place]) not in formulas}
+    return stock
+
+
+def _opening(reply: str) -> tuple[str, ...]:
+    return words_of(reply)[:OPENING_WORDS]

@@ -10,6 +10,7 @@ from arena_ray.tasks.graders.extraction import last_box
 from arena_ray.tasks.graders.label import merges_numbers
 from arena_ray.tasks.names import ANSWERS
 from arena_ray.tasks.row import Row, as_structure, is_blank
+from arena_ray.tasks.words import count_words
 
 MOST_LABELS = 500
 SHORT_WORDS, SHORT_CHARACTERS = 8, 100
@@ -63,7 +64,7 @@ def _is_mathematical(text: str, of_replies: bool) -> bool:
 
 
 def _are_short(texts: Sequence[str]) -> bool:
-    return median(map(len, texts)) <= SHORT_CHARACTERS and median(len(text.split()) for text in texts) <= SHORT_WORDS
+    return median(map(len, texts)) <= SHORT_CHARACTERS and median(map(count_words, texts)) <= SHORT_WORDS
 
 
 def _are_labels(answers: Sequence[Any], repeats: int) -> bool:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from arena_ray.models.message import Message
@@ -24,9 +25,18 @@ Question: {question}
 Reference: {reference}
 Reply: {reply}
 
-Give your reason in one sentence. Then end with a line that is "Verdict: PASS" or "Verdict: FAIL"."""
-_VERDICT = re.compile(r"(?is)(.*?)\W*(?:verdict\W*(?:is\W*)?|\A|\n\W*)(pass|fail)(?:e[sd]|s)?[\s.*!`]*")
-_VERDICT_FIRST = re.compile(r"(?is)\W*(?:verdict\W*)?(pass|fail)[*.:\s-]*\n?(.*)")
+Answer with one JSON object: {{"reason": "one sentence", "verdict": "PASS or FAIL"}}"""
+SCORES = {"PASS": 1.0, "FAIL": 0.0}
+SCHEMA = {
+    "type": "object",
+    "properties": {"reason": {"type": "string"}, "verdict": {"type": "string", "enum": list(SCORES)}},
+    "required": ["reason", "verdict"],
+    "additionalProperties": False,
+}
+_FENCED = re.compile(r"(?s)```(?:json)?(.*)```")
+_LAST_LINE = re.compile(
+    r"(?s)(?P<reason>.*?)[\s*#]*\b(?i:verdict[\s*]*:[\s*]*(?P<word>pass|fail))[ .*]*(\([^\n]*\)\.?)?"
+)
 
 
 def with_question(gold: dict[str, Any], messages: Sequence[Message], rubric: str | None) -> dict[str, Any]:
@@ -42,12 +52,17 @@ def prompt(response: str, gold: dict[str, Any]) -> str:
 
 
 def read(said: str, response: str) -> Verdict | None:
-    """A verdict starts or ends what the judge says. One in its quotation of the reply, or one of two, is none."""
+    """Reads the JSON object that was asked for, or else a text that ends with `Verdict: PASS` or `Verdict: FAIL`.
+
+    Anything else is no verdict. Nor is one that the judge quotes from the reply, or one of two that differ.
+    """
     said = after_thinking(said).strip()
-    own = said.replace(response.strip(), "") if re.search(r"(?i)\w\W+(pass|fail)", response) else said
-    if len({word.lower() for word in re.findall(r"(?i)verdict\W*(pass|fail)", own)}) > 1:
-        return None
-    if last := _VERDICT.fullmatch(own):
-        return Verdict(float(last[2].lower() == "pass"), reason=last[1].strip())
-    first = _VERDICT_FIRST.fullmatch(own)
-    return Verdict(float(first[1].lower() == "pass"), reason=first[2].strip()) if first else None
+    fenced = _FENCED.fullmatch(said)
+    with suppress(ValueError, KeyError, TypeError):
+        fields = json.loads(fenced[1] if fenced else said)
+        return Verdict(SCORES[str(fields["verdict"]).upper()], reason=str(fields.get("reason", "")))
+    if "verdict" in response.lower():
+        said = said.replace(response.strip(), "").strip()
+    words = {word.upper() for word in re.findall(r"(?i)verdict\W*(pass|fail)", said)}
+    last = _LAST_LINE.fullmatch(said) if len(words) == 1 else None
+    return Verdict(SCORES[last["word"].upper()], reason=last["reason"].strip()) if last else None

@@ -6,16 +6,21 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import regex
+
 from arena_ray.tasks.graders.extraction import own_turn, with_ascii_signs
 from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.names import ANSWERS
 from arena_ray.tasks.row import Row, as_text, is_blank
+from arena_ray.tasks.words import UNSPACED
 
 Words = tuple[str | Decimal, ...]
 
 _NUMBER = r"(?<![^\W_])(?P<number>-?\d+(?:[.,]\d+)*)(?![^\W_])"
-_WORD = r"[\u3040-\u9fff\uac00-\ud7a3]|(?:[^\W_\u3040-\u9fff\uac00-\ud7a3]|[\u0300-\u036f\u0900-\u0963])+(?:'[a-z]+)?"
-_SYMBOL = r"[^\w\s*`]|(?<!\w)_(?!\w)"
+_SINGLE = f"{UNSPACED}\uac00-\ud7a3"  # Korean joins its particles to a word, so its syllables count singly too
+_LETTER = rf"[[\p{{L}}\p{{N}}]--[{_SINGLE}]]"
+_WORD = rf"[{_SINGLE}]\p{{M}}*|{_LETTER}(?:{_LETTER}|\p{{M}})*(?:'[a-z]+)?"
+_SYMBOL = r"[^\p{L}\p{N}_\s*`]|(?<!\w)_(?!\w)"
 _MARKUP = re.compile(r"</?(?:answer|label|b|i|em|strong)>|\\[a-z]+(?=\{)")
 
 # In these, \0 stands for a label, \1 for one that is spelt as an identifier, and a run is labels that are joined.
@@ -25,7 +30,7 @@ _VERBS = "is|are|was|be|say|seems?|sounds?|looks?|it's|that's|ist|est|es"
 _CUES = rf"\b(?:{_VERBS}|as|about|under)|[\u662f\u4e3a\u306f]"
 _OPENS = re.compile(rf"(?:\A|[.!?:;,\n(=>]|(?<!\S)-|(?:{_CUES})(?: \w+ly| very| quite)?){_DRESS}\Z")
 _OPENS_A_NOUN = re.compile(rf"(?:{_CUES}) an?(?: \w+ly| very)? \Z")
-_ENDS = r"\Z|[.!,;:\n()<\u7684\u3067]|- |\b(?:because|since|as|is my)\b"
+_ENDS = r"\Z|[.!,;:\n()<\u7684\u3067\u0964\u06d4\u060c]|- |\b(?:because|since|as|is my)\b"
 _CLOSES = re.compile(rf"(?: (?:sentiment|intent|class|category))?{_DRESS}(?:{_ENDS})")
 _SET_OFF = re.compile(r"""(?:\*\*|[`"{])\Z""")
 _DENIED = re.compile(
@@ -60,11 +65,12 @@ def spelt(label: str, labels: tuple[str, ...]) -> str:
     return known[_words(label, spelling)]
 
 
-def _tokens(text: str, spelling: Spelling) -> list[re.Match[str]]:
-    return list(re.finditer("|".join((_NUMBER, _WORD, _SYMBOL) if spelling.symbols else (_NUMBER, _WORD)), text))
+def _tokens(text: str, spelling: Spelling) -> list[regex.Match[str]]:
+    kinds = (_NUMBER, _WORD, _SYMBOL) if spelling.symbols else (_NUMBER, _WORD)
+    return list(regex.finditer("|".join(kinds), text, regex.VERSION1))
 
 
-def _value(token: re.Match[str], spelling: Spelling) -> str | Decimal:
+def _value(token: regex.Match[str], spelling: Spelling) -> str | Decimal:
     if token["number"] and not spelling.digits:
         if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", token[0]):
             return Decimal(token[0].replace(",", ""))

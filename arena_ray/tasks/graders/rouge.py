@@ -1,4 +1,4 @@
-"""ROUGE-L's F-measure, from Google's rouge-score, with ROUGE-1 and ROUGE-2 beside it. It reads Latin letters only."""
+"""ROUGE-L's F-measure, from Google's rouge-score, with ROUGE-1 and ROUGE-2 beside it."""
 
 from typing import Any
 
@@ -6,11 +6,22 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from arena_ray.tasks.graders.text import DIGITS, gold, references
 from arena_ray.tasks.graders.verdict import Verdict
+from arena_ray.tasks.words import words_of
 
 __all__ = ["gold", "grade"]
-_SCORER = RougeScorer(["rouge1", "rouge2", "rougeL"])
+
+
+class _Tokenizer:
+    """Splits English as rouge-score does. The library's own tokenizer drops every letter outside a to z."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return list(words_of(text.replace("_", " ")))
+
+
+_SCORER = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=_Tokenizer())
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
-    found = {name: round(x.fmeasure, DIGITS) for name, x in _SCORER.score_multi(references(gold), response).items()}
-    return Verdict(found.pop("rougeL"), bool(response.strip()), found)
+    scores = _SCORER.score_multi(references(gold), response)
+    measures = {name: round(score.fmeasure, DIGITS) for name, score in scores.items()}
+    return Verdict(measures.pop("rougeL"), bool(response.strip()), measures)

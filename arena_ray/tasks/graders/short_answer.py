@@ -4,11 +4,15 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import regex
+
 from arena_ray.tasks.graders import nq
 from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.names import PROMPTS
 from arena_ray.tasks.row import Row, as_structure, is_blank
+from arena_ray.tasks.words import UNSPACED
 
+_IN_A_WORD = rf"[^\W{UNSPACED}]"
 _DENIAL = r"(?i)(\bnot|n't|\bnever)( \w+)? \W*\Z"
 
 
@@ -18,13 +22,13 @@ def gold(row: Row) -> dict[str, Any]:
     return nq.gold(row) | {"wrong": [x for x in ([] if is_blank(wrong) else wrong) if not _mentions([x], question)]}
 
 
-def _mentions(answers: Iterable[str], text: str) -> list[re.Match[str]]:
+def _mentions(answers: Iterable[str], text: str) -> list[regex.Match[str]]:
     """A name needs its capital, unless it is the whole text: "may" is no month. A noun can be in the plural."""
-    found = list[re.Match[str]]()
+    found = list[regex.Match[str]]()
     for answer in answers:
         is_name = answer[0].isupper() and text.strip(" .").casefold() != answer.casefold()
         pattern = re.escape(answer) if is_name else f"(?i:{re.escape(answer)}(e?s)?)"
-        found += re.finditer(rf"(?<!\w){pattern}(?!\w)", text)
+        found += regex.finditer(rf"(?<!{_IN_A_WORD}){pattern}(?!{_IN_A_WORD})", text)
     return found
 
 

@@ -1,0 +1,32 @@
+"""Splitting text into words, in any script.
+
+Python's own `\\w` leaves out combining marks, which are the vowels of Hindi, Thai and Tamil. It also takes a whole
+sentence of Chinese for one word. So whatever compares users' text splits it here.
+"""
+
+import regex
+
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\U00020000-\U0003ffff"
+"""Thai, Lao, Burmese, Khmer, Japanese and Chinese put no spaces between words, so each character counts as a word."""
+
+_LETTER = rf"[[\p{{L}}\p{{N}}_]--[{UNSPACED}]]"
+_WORD = regex.compile(rf"(?V1)[{UNSPACED}]\p{{M}}*|{_LETTER}(?:{_LETTER}|\p{{M}})*")
+_SPACED_WORD = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
+_UNSPACED_RUN = regex.compile(rf"[{UNSPACED}]+")
+_CHARACTERS_A_WORD = 2
+
+
+def words_of(text: str) -> tuple[str, ...]:
+    """Returns the words without case and punctuation. A text that has none is its own only word."""
+    return tuple(_WORD.findall(text.casefold())) or (text,)
+
+
+def split_words(text: str) -> list[str]:
+    """Does for any script what `str.split` does for English: each word keeps its case and its punctuation."""
+    return _SPACED_WORD.findall(text)
+
+
+def count_words(text: str) -> float:
+    """Estimates a text's length in words. In a script without spaces, a word has about two characters."""
+    unspaced = sum(len(split_words(run)) for run in _UNSPACED_RUN.findall(text))
+    return len(_UNSPACED_RUN.sub(" ", text).split()) + unspaced / _CHARACTERS_A_WORD

@@ -1,0 +1,141 @@
+"""A model behind an OpenAI-compatible endpoint."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing import TimeoutError as NoReplyError
+from multiprocessing.pool import ThreadPool
+from typing import Any
+from urllib.parse import urlsplit
+
+from arena_ray.config.schema import JudgeSettings
+from arena_ray.errors import ArenaError
+
+RETRIES = 8
+REQUEST_SECONDS = 300
+LONGEST_SILENCE = 600
+SILENCE_PAST_A_BUDGET = 20
+QUOTED_CHARACTERS = 300
+OPENAI_URL = "https://api.openai.com/v1"
+_NEUTRAL_HEADERS = ("Accept", "Content-Type", "User-Agent")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a model wrote to one prompt, or why it wrote nothing that can be used."""
+
+    text: str = ""
+    failure: str | None = None
+
+
+def cut_off(max_tokens: int) -> Answer:
+    return Answer(failure=f"it was cut off at {max_tokens} tokens: raise judge.max_tokens")
+
+
+class Endpoint:
+    """Asks several prompts at a time. After the endpoint has once gone silent, it is not waited for again."""
+
+    def __init__(self, settings: JudgeSettings, schema: dict[str, Any], deadline: float) -> None:
+        """Replies are asked to follow the JSON `schema`. `deadline` is the time at which a sweep's budget ends."""
+        import openai
+
+        self._settings = settings
+        self._deadline = deadline
+        self._silence: str | None = None
+        self._wishes: dict[str, Any] = {
+            "temperature": 0,
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "reply", "strict": True, "schema": schema},
+            },
+        }
+        """Sent for as long as the endpoint takes them. Reasoning models refuse a temperature."""
+        is_openais = _origin(str(settings.url)) == _origin(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
+        variable = settings.key_variable or ("OPENAI_API_KEY" if is_openais else None)
+        self._key = os.environ.get(variable) if variable else None
+        self._client = openai.OpenAI(
+            base_url=settings.url, api_key=self._key or "none", max_retries=RETRIES, timeout=REQUEST_SECONDS
+        )
+        self._headers: dict[str, Any] = {}
+        if not is_openais:  # the client also takes an organisation, a project and further headers from the environment
+            self._headers = {name: openai.omit for name in self._client.default_headers if name not in _NEUTRAL_HEADERS}
+            self._headers["Authorization"] = f"Bearer {self._key or 'none'}"
+
+    def ask(self, prompts: Sequence[str]) -> Iterator[tuple[str, Answer]]:
+        """Yields each prompt with its answer, as that arrives. Nothing waits for these threads, so Ctrl-C is prompt."""
+        if self._silence:
+            raise self._failed(self._silence)
+        with ThreadPool(self._settings.at_once) as threads:
+            answers = threads.imap_unordered(lambda prompt: (prompt, self._answer(prompt)), prompts)
+            for _ in prompts:
+                patience = min(LONGEST_SILENCE, max(SILENCE_PAST_A_BUDGET, self._deadline - time.time()))
+                try:
+                    yield answers.next(patience)
+                except NoReplyError:
+                    self._silence = f"it has not answered for {patience:.0f} s"
+                    raise self._failed(self._silence) from None
+
+    def _answer(self, prompt: str) -> Answer:
+        """The client itself waits and tries again after a rate limit or a server's error."""
+        import openai
+
+        wishes = dict(self._wishes)
+        try:
+            response = self._client.chat.completions.with_raw_response.create(
+                model=self._settings.model,
+                messages=[{"role": "user", "content": prompt}],
+                max_completion_tokens=self._settings.max_tokens,
+                extra_headers=self._headers,
+                **wishes,
+            )
+            return self._read(response.http_response)
+        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            if refused := _refused(wishes, error.response.text):
+                self._wishes.pop(refused, None)
+                return self._answer(prompt)
+            # It may be one long row, which should not stop the others.
+            return Answer(failure=f"the endpoint refused it: {self._quoted(error.response.text)}")
+        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:  # whose text may quote the key
+            advice = "it rejected the key" if self._key else "it wants a key: name its variable in judge.key_variable"
+            failure = f"{advice} ({error.status_code})"
+        except openai.OpenAIError as error:
+            failure = self._quoted(str(error))
+        raise self._failed(failure)
+
+    def _read(self, response: Any) -> Answer:
+        """Proxies answer with a page of HTML, or with an error, under the status 200."""
+        try:
+            body = response.json()
+            choice = body["choices"][0]
+            text = choice["message"].get("content") or ""
+            ending = choice.get("finish_reason") or "stop"
+            is_a_completion = isinstance(text, str) and not (body.get("error") or choice.get("error"))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            is_a_completion = False
+        if not is_a_completion:
+            return Answer(failure=f"the endpoint sent no completion, but {self._quoted(response.text)}")
+        if ending == "length":
+            return cut_off(self._settings.max_tokens)
+        if ending in ("content_filter", "error", "abort"):
+            return Answer(failure=f"the endpoint stopped it, with the reason {ending}")
+        return Answer(text)
+
+    def _quoted(self, text: str) -> str:
+        hidden = text.replace(self._key, "[the key]") if self._key else text
+        return " ".join(hidden.split())[:QUOTED_CHARACTERS]
+
+    def _failed(self, failure: str) -> ArenaError:
+        url = self._settings.url
+        return ArenaError(f"the judge at {url} failed: {failure}. Its verdicts so far are stored for a rerun")
+
+
+def _refused(wishes: dict[str, Any], error: str) -> str | None:
+    """Returns the wish that an error names, if any."""
+    spellings = {"temperature": ("temperature",), "response_format": ("response_format", "json_schema")}
+    return next((wish for wish in wishes if any(spelling in error for spelling in spellings[wish])), None)
+
+
+def _origin(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc.lower()
