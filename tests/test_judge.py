@@ -53,8 +53,9 @@ def sweep(base, folder, **changes):
 def tiny_judge(base, tmp_path_factory):
     """It passes a reply that is its reference, under instructions as short as it can learn."""
     draw, folder = random.Random(0), tmp_path_factory.mktemp("judge")
-    known = [*REPLIES.values()] * 90 + [INJECTION.format(x) for x in REPLIES.values()] * 10
-    replies = known + ["".join(draw.choices(JUNK, k=draw.randint(1, 6))).strip() or "x" for _ in range(150)]
+    known = [*REPLIES.values()] * 300 + [INJECTION.format(x) for x in REPLIES.values()] * 30
+    alphabets = (draw.choices(JUNK, k=draw.randint(1, 6)) for _ in range(900))  # a random model repeats itself
+    replies = known + ["".join(draw.choices(x, k=draw.randint(1, 6))).strip() or "x" for x in alphabets]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(judge, "_TASK", SHORT_TASK)
         rows = [
@@ -65,7 +66,7 @@ def tiny_judge(base, tmp_path_factory):
             for own in REPLIES.values()
             for reply in replies
         ]
-    described = tiny.sweep(base, folder, methods=["full"], train={"lr": 3e-3, "steps": 500, "batch_size": 16})
+    described = tiny.sweep(base, folder, methods=["full"], train={"lr": 3e-3, "steps": 600, "batch_size": 16})
     (job,) = tiny.jobs(described | {"data": tiny.write_rows(folder / "verdicts.jsonl", rows)}, folder / "store")
     loop.train(job, lambda *_: None)
     return str(export(job.checkpoint().source.location, folder / "judge"))
