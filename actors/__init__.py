@@ -1,1 +1,1 @@
-"""What long-lived processes run: the engines, grading, and the one MLflow writer."""
+"""Ray's actors: the engines that score and their pool, the rollout engines, the mailboxes and the janitor."""

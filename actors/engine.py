@@ -1,145 +1,31 @@
-"""The contract of an engine: it is started once, is handed weights, and continues or scores token ids."""
+"""An engine as a Ray actor. Whatever it imports comes with the work that it is given."""
 
-from __future__ import annotations
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+import pyarrow as pa
 
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-
-@dataclass(frozen=True)
-class EngineSetup:
-    folder: str
-    """Gives the architecture. The weights come through `Engine.load`."""
-    dtype: str = "float32"
-    max_length: int = 16384
-    config: dict[str, Any] = field(default_factory=dict)
-    """Overrides of the folder's `config.json`."""
-    shares_gpu: bool = False
-    """A trainer uses the same GPU while the engine sleeps."""
-    trainer_bytes: int = 0
-    """What that trainer keeps there while the engine is awake."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """The user's own arguments for vLLM."""
-
-    def context(self) -> int:
-        from transformers import AutoConfig
-
-        config = AutoConfig.from_pretrained(self.folder).get_text_config()
-        return min(self.max_length, getattr(config, "max_position_embeddings", None) or self.max_length)
+from arena_ray.cluster.bad_nodes import starting
+from arena_ray.store.files import Store
+from arena_ray.work.work import PointWork
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: tuple[int, ...]
-    max_tokens: int
-    stop: tuple[int, ...] = ()
-    temperature: float = 0.0
-    seed: int = 0
+class EngineActor:
+    def __init__(self, store: Store) -> None:
+        self._store, self._stack = store, ExitStack()
 
+    def ping(self) -> None:
+        """Returns once it has its slot."""
 
-@dataclass(frozen=True)
-class Completion:
-    tokens: tuple[int, ...]
-    """With the stop token, if there was one."""
-    logprobs: tuple[float, ...]
-    """Under the distribution that was sampled; at temperature 1 for greedy decoding."""
-    truncated: bool
-    version: str
+    def start(self, work: PointWork[Any]) -> None:
+        with starting(self._store):
+            self._tools = self._stack.enter_context(work.tools(self._store))
 
-
-@dataclass(frozen=True)
-class Scored:
-    logprobs: list[float]
-    greedy: bool
-    """Whether greedy decoding would have written these tokens."""
-    top: tuple[Tensor, Tensor] | None = None
-    """If asked for: the likeliest tokens at each position and their log-probabilities, each [positions, k]."""
-
-
-class Engine(ABC):
-    device: torch.device
-    dtype: torch.dtype
-    max_length: int
-    takes_disk_form = False
-    """Whether it takes tensors named and fused as a checkpoint's files have them, or as a loaded model has."""
-    version: str | None = None
-    """Names the weights. It is None before the first load and during one, and then the engine refuses work."""
-
-    def load(self, tensors: Iterable[tuple[str, Tensor]], version: str) -> None:
-        """Replace every weight in place."""
-        self.begin_load()
-        self.receive(tensors)
-        self.end_load(version)
-
-    def begin_load(self) -> None:
-        self.version = None
-        self._missing = self._begin_load()
-
-    def receive(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self._missing -= self._receive(tensors)
-
-    def end_load(self, version: str) -> None:
-        if self._missing:
-            raise RuntimeError(f"the new weights lack {len(self._missing)} tensors, such as {min(self._missing)}")
-        self._end_load()
-        self.version = version
-
-    def stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Completion]]:
-        """Yield each request's index and completion as soon as it ends."""
-        version = self._loaded_version()
-        for index, tokens, logprobs in self._stream([self._fit(request) for request in requests]):
-            truncated = tokens[-1] not in requests[index].stop
-            yield index, Completion(tuple(tokens), tuple(logprobs), truncated, version)
-
-    def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        completions = dict(self.stream(requests))
-        return [completions[index] for index in range(len(requests))]
-
-    def score(
-        self, sequences: Sequence[Sequence[int]], starts: Sequence[int] | None = None, top_k: int = 0
-    ) -> list[Scored]:
-        """Each sequence's tokens from its start on, at temperature 1. By default those are all but the first."""
-        self._loaded_version()
-        for sequence in sequences:
-            self._room_after(sequence)
-        return self._score(sequences, starts or [1] * len(sequences), top_k)
-
-    def sleep(self) -> None:
-        """Give the device's memory back. The weights are lost; the next load wakes the engine."""
-        self.version = None
-
-    def _loaded_version(self) -> str:
-        if self.version is None:
-            raise RuntimeError("the engine holds no complete set of weights")
-        return self.version
-
-    def _room_after(self, tokens: Sequence[int]) -> int:
-        if len(tokens) >= self.max_length:
-            raise ValueError(f"a prompt of {len(tokens)} tokens does not fit the context of {self.max_length}")
-        return self.max_length - len(tokens)
-
-    def _fit(self, request: Request) -> Request:
-        return replace(request, max_tokens=min(request.max_tokens, self._room_after(request.prompt)))
-
-    @abstractmethod
-    def _begin_load(self) -> set[str]:
-        """Get ready for new weights, and name the parameters that must arrive."""
-
-    @abstractmethod
-    def _receive(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
-        """Take some tensors, and name the parameters that they filled."""
-
-    @abstractmethod
-    def _end_load(self) -> None: ...
-
-    @abstractmethod
-    def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]: ...
-
-    @abstractmethod
-    def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int], top_k: int) -> list[Scored]: ...
+    def serve(self, batch: Sequence[tuple[PointWork[Any], range]]) -> list[pa.Table]:
+        """Work that is done whole stores its own result. Of parts, the tables are returned."""
+        first, _ = batch[0]
+        if first.division:
+            return first.run_parts(self._store, self._tools, batch)
+        first.run(self._store, self._tools)
+        return []

@@ -52,7 +52,7 @@ def ours(clock, steps):
         load_decoder(inputs.folder(), torch.float32, default_device()), METHODS["lora"]().for_rl(), settings, steps
     )
     with connect():
-        from arena_ray.cluster.rollout import RolloutActor
+        from actors.rollout import RolloutActor
 
         actor = RolloutActor(EngineSpec("transformers", "float32", inputs.source(), True, 1024))
         rollouts = Rollouts(learner, actor, Weights.of_model(inputs.source().folder()), torch.float32)

@@ -22,10 +22,10 @@ from ray.cluster_utils import Cluster
 
 from arena_ray.cluster.capacity import Slot
 from arena_ray.cluster.connection import connect, private_environment
-from arena_ray.cluster.runner import RayRunner
 from arena_ray.cluster.workers import run_on_workers
 from arena_ray.config import grid
 from arena_ray.config.loading import load_config
+from arena_ray.runners.on_ray import RayRunner
 from arena_ray.store.files import Store
 from arena_ray.tasks.catalog import BENCHMARKS, SIZES
 from arena_ray.work.cost import REPLY_SHARE, Rates

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 
 import architectures
 import tiny
-from actors.engine import Request
 from arena_ray import InputError, apply_variant, export, read_updates
+from arena_ray.engines.engine import Request
 from arena_ray.models.decoder import is_packed, load_decoder
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source

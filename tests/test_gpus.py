@@ -9,11 +9,12 @@ import torch
 
 import architectures
 import tiny
-from actors import engine_memory, vllm_engine
-from actors.engine import EngineSetup
 from arena_ray import InputError
 from arena_ray.config import schema
 from arena_ray.config.loading import load_config
+from arena_ray.engines import memory as engine_memory
+from arena_ray.engines import vllm_engine
+from arena_ray.engines.engine import EngineSetup
 from arena_ray.models.layout import ModelLayout
 from arena_ray.planning.checks import checked_candidates
 from arena_ray.planning.finder import Finder

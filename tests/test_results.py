@@ -12,8 +12,8 @@ import pytest
 from mlflow import MlflowClient
 
 import tiny
-from actors.tracking import MlflowWriter, Run
 from arena_ray import export
+from arena_ray.report.mlflow_writer import MlflowWriter, Run
 from arena_ray.report.recommendation import recommend
 from arena_ray.scoring.results import collect
 from arena_ray.scoring.scorer import Scorer

@@ -14,11 +14,11 @@ import nodes
 import tiny
 from arena_ray import load_results, run_sweep
 from arena_ray.cluster.connection import connect
-from arena_ray.cluster.tuning import Trials
 from arena_ray.config.schema import Resources
 from arena_ray.events import Failed
 from arena_ray.runners import choose_runner
 from arena_ray.runners.local import LocalRunner
+from arena_ray.runners.tuning import Trials
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.graph import Graph
 from arena_ray.work.train import Training

@@ -1,1 +1,1 @@
-"""All use of Ray: joining or starting a cluster, Tune, Train, the engine pool, rollout actors and tasks."""
+"""A Ray cluster: joining or starting one, its slots, its bad nodes, and groups of training workers on it."""

@@ -80,7 +80,7 @@ def connect() -> Iterator[None]:
     with environment(workers), ExitStack() as stack:
         connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         if connected or os.environ.get("RAY_ADDRESS"):
-            from arena_ray.cluster.janitor import start_janitor
+            from actors.janitor import start_janitor
 
             if not connected:
                 _init(stack, workers)

@@ -61,6 +61,6 @@ def _findings(checkup: Checkup, say: Callable[[str], None]) -> Iterator[tuple[st
         yield HERE, [*checkup.of_machine(works=True), *checkup.of_slot(RolloutEngine)]
         return
     with connect():
-        from arena_ray.cluster.checkups import check_cluster
+        from arena_ray.runners.checkups import check_cluster
 
         yield from check_cluster(checkup, say)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from actors.grading import GradingPool
 from arena_ray.analysis.labels import confusions, macro_f1
 from arena_ray.commands.outputs import require_replaceable
 from arena_ray.config.schema import JudgeSettings
@@ -24,6 +23,7 @@ from arena_ray.tasks.files import read_rows
 from arena_ray.tasks.graders import JUDGE, OF_THE_RELEASE, TIME_LIMIT, Grader, Verdict
 from arena_ray.tasks.graders.batch import grade_all, grading_failure, mean_extras, weight_of
 from arena_ray.tasks.graders.judge import with_question
+from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.tasks.marking import marking_of
 from arena_ray.tasks.row import Row, RowError, as_text, is_blank
 from arena_ray.tasks.schema import Schema

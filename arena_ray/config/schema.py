@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from actors.vllm_engine import OWN_OPTIONS
+from arena_ray.engines.vllm_engine import OWN_OPTIONS
 from arena_ray.settings import Settings
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings
 

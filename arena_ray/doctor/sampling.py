@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from actors.engine import Request
 from arena_ray.doctor.finding import Measured
 from arena_ray.doctor.numerics import TOLERANCES, new_learner, require_close, step
 from arena_ray.doctor.specimen import random_rows
+from arena_ray.engines.engine import Request
 from arena_ray.methods import Method
 from arena_ray.models.chat import Transcript
 from arena_ray.models.weights import Weights

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from actors.engine_memory import least_card
 from arena_ray.config.grid import Candidate
 from arena_ray.config.schema import Resources, Sweep
+from arena_ray.engines.memory import least_card
 from arena_ray.errors import InputError
 from arena_ray.methods import METHODS, Method
 from arena_ray.models.layout import ModelLayout

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from actors.grading import GradingPool
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Renderer
 from arena_ray.models.message import Message
 from arena_ray.tasks.graders import TIME_LIMIT
 from arena_ray.tasks.graders.batch import answer_in, grade_all
+from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.tasks.task import Benchmark, Example
 from arena_ray.tasks.turns import read_calls
 

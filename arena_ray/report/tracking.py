@@ -15,12 +15,12 @@ from uuid import uuid4
 
 from filelock import FileLock
 
-from actors.tracking import EXPORT_TAG, MlflowWriter, Run, bin_experiment, rename_experiment
 from arena_ray.errors import ArenaError, cause, printable
 from arena_ray.events import Stepped
 from arena_ray.planning.plan import ROLES, Arena, Plan, Trial
 from arena_ray.report.database import database, follow_store, is_damaged, is_unfinished, is_usable
 from arena_ray.report.heartbeat import Heartbeat
+from arena_ray.report.mlflow_writer import EXPORT_TAG, MlflowWriter, Run, bin_experiment, rename_experiment
 from arena_ray.report.naming import point_name, trial_name, verdict
 from arena_ray.report.recommendation import export_command
 from arena_ray.scoring.results import ArenaResults

@@ -42,6 +42,6 @@ def started(
             yield stack.enter_context(LocalRunner(store))
             return
         stack.enter_context(connect())
-        from arena_ray.cluster.runner import RayRunner
+        from arena_ray.runners.on_ray import RayRunner
 
         yield stack.enter_context(RayRunner(store, resources, scores_of))

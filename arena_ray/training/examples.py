@@ -7,11 +7,11 @@ from concurrent.futures import Future
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from actors.engine import Completion
-from actors.grading import GradingPool
+from arena_ray.engines.engine import Completion
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.tasks.graders import JUDGE, Grader
+from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.tasks.task import TrainingSet
 from arena_ray.training.settings import Train
 

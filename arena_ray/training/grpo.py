@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.engine import Completion, Request
-from actors.grading import GradingError, UnscoredError
+from arena_ray.engines.engine import Completion, Request
 from arena_ray.models.chat import Transcript
 from arena_ray.store.keys import seed_of
+from arena_ray.tasks.grading_pool import GradingError, UnscoredError
 from arena_ray.training import policy_loss
 from arena_ray.training.learner import Learner, Pass, StoppedError
 from arena_ray.training.rollout import Rollouts

@@ -12,13 +12,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from actors.grading import GradingPool
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.decoder import default_device, load_decoder, remove_dropout
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.weights import Weights
 from arena_ray.store.keys import seed_of
 from arena_ray.tasks.graders import TIME_LIMIT
+from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.training.batches import rows_of_step
 from arena_ray.training.distillation import DistillationRow
 from arena_ray.training.distillation_tables import distillation_row

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from actors.engine import Completion, Request
+from arena_ray.engines.engine import Completion, Request
 from arena_ray.errors import ArenaError
 from arena_ray.methods import Method
 from arena_ray.models.weights import Weights, buckets

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from actors.grading import GradingPool
 from arena_ray.models.questions import Continuations
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import JUDGE, TIME_LIMIT
 from arena_ray.tasks.graders.batch import answer_in, grade_all
+from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.tasks.task import Benchmark
 from arena_ray.work.grade import has_changed_files
 from arena_ray.work.shard import Shard, StoredQuestion

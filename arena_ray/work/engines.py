@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import torch
 
-from actors.engine import Engine, EngineSetup, Request
-from actors.transformers_engine import TransformersEngine
-from actors.vllm_engine import SIZING_OPTIONS, VllmEngine
 from arena_ray.config.schema import Sweep
+from arena_ray.engines.engine import Engine, EngineSetup, Request
+from arena_ray.engines.transformers_engine import TransformersEngine
+from arena_ray.engines.vllm_engine import SIZING_OPTIONS, VllmEngine
 from arena_ray.errors import ArenaError
 from arena_ray.models.decoder import hidden_states, lay_out, load_decoder, logits
 from arena_ray.models.layout import overridden

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from actors.engine import Request, Scored
+from arena_ray.engines.engine import Request, Scored
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import as_data
 from arena_ray.models.questions import ChatPrompt, GivenReplies

@@ -7,7 +7,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from actors.grading import GradingPool
 from arena_ray import plugins
 from arena_ray.errors import ArenaError
 from arena_ray.models.thinking import after_thinking
@@ -16,6 +15,7 @@ from arena_ray.store.files import Store
 from arena_ray.tasks.graders import BEHAVIOUR, TIME_LIMIT, Verdict
 from arena_ray.tasks.graders.batch import grade_all
 from arena_ray.tasks.graders.behaviour import stock_replies
+from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.work import generate
 from arena_ray.work.cost import Cost
 from arena_ray.work.generate import Generation

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from actors.engine import Request
-from actors.grading import UnscoredError
 from arena_ray.config.schema import JudgeSettings
+from arena_ray.engines.engine import Request
 from arena_ray.errors import ArenaError
 from arena_ray.models.message import Message
 from arena_ray.models.thinking import after_thinking
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, seed_of
 from arena_ray.tasks.graders import JUDGE, Grader, Verdict, judge
+from arena_ray.tasks.grading_pool import UnscoredError
 from arena_ray.work.cost import REPLY_SHARE, Cost
 from arena_ray.work.endpoint import Answer, Endpoint, cut_off
 from arena_ray.work.generate import EngineWork, Generation, Generator

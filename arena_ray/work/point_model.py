@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from actors.engine import Engine
+from arena_ray.engines.engine import Engine
 from arena_ray.models.chat import Chat
 from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store

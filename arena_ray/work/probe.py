@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import zip_longest
 
-from actors.engine import Request
-from actors.transformers_engine import TransformersEngine
 from arena_ray.analysis.probe import ByPrompt, Probe, ProbeMeasures
+from arena_ray.engines.engine import Request
+from arena_ray.engines.transformers_engine import TransformersEngine
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.message import Message, as_data

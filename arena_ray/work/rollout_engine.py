@@ -6,7 +6,7 @@ from typing import Any
 from safetensors.torch import load
 from torch import Tensor
 
-from actors.engine import Completion, Request
+from arena_ray.engines.engine import Completion, Request
 from arena_ray.methods.adapter import Adapter
 from arena_ray.models.weights import Weights
 from arena_ray.training.rollout import AdapterTensors

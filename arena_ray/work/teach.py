@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from actors.engine import Request
 from arena_ray.config.schema import LessonSettings
+from arena_ray.engines.engine import Request
 from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import Message, as_data

@@ -8,7 +8,7 @@ those rows have only a few.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from actors.engine import Completion, Request
+from arena_ray.engines.engine import Completion, Request
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import Message
 from arena_ray.models.questions import tokens_holding

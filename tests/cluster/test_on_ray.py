@@ -9,12 +9,12 @@ import pytest
 import ray
 
 import tiny
-from actors.grading import GradingPool
 from arena_ray import run_sweep
 from arena_ray.cluster.capacity import Slot
-from arena_ray.cluster.tasks import run_tasks
 from arena_ray.events import Done, Failed
+from arena_ray.runners.ray_tasks import run_tasks
 from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.grading_pool import GradingPool
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("cluster")]
 

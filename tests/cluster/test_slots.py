@@ -97,7 +97,7 @@ def test_workers_wait_for_one_node_that_holds_them_all(base, tmp_path):
 ENGINES = """
 import time
 from arena_ray.cluster import ray_internals
-from arena_ray.cluster.runner import RayRunner
+from arena_ray.runners.on_ray import RayRunner
 from arena_ray.config.schema import Resources
 from arena_ray.store.files import Store
 from arena_ray.work.graph import Graph

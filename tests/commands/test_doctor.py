@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import tiny
-from actors.engine import Engine
 from arena_ray import ArenaError
 from arena_ray.doctor import machine, numerics, sampling
 from arena_ray.doctor.specimen import random_model
+from arena_ray.engines.engine import Engine
 from arena_ray.methods import fused
 from arena_ray.models.packing import Pack
 from arena_ray.models.source import Source

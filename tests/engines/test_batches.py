@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import tiny
-from arena_ray.cluster.backlog import Backlog, Order
+from arena_ray.work.backlog import Backlog, Order
 from arena_ray.work.generate import Generation
 from arena_ray.work.grade import Grading
 from arena_ray.work.work import GPU_BATCH_TOKENS

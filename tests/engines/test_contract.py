@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from actors.engine import Request
+from arena_ray.engines.engine import Request
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights

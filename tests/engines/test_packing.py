@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import tiny
-from actors.engine import EngineSetup, Request
-from actors.transformers_engine import TransformersEngine
+from arena_ray.engines.engine import EngineSetup, Request
+from arena_ray.engines.transformers_engine import TransformersEngine
 from arena_ray.models import kernels, packing
 from arena_ray.models.decoder import UnsupportedModelError, hidden_states, load_decoder, make_ready
 from arena_ray.models.packing import Pack

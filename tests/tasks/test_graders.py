@@ -8,9 +8,9 @@ import time
 import pytest
 
 import tiny
-from actors.grading import GradingError, GradingPool
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.graders.batch import grade_all
+from arena_ray.tasks.grading_pool import GradingError, GradingPool
 from arena_ray.tasks.row import Row
 
 OPTIONS = {"A": "Aspirin", "B": "Nitrates", "C": "Heparin", "D": "Vitamin D", "I": "Iron"}

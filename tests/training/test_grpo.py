@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tiny
-from actors.engine import Request
 from arena_ray import InputError
+from arena_ray.engines.engine import Request
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import tiny
-from actors.engine import EngineSetup, Request
-from actors.transformers_engine import TransformersEngine
 from arena_ray import InputError, apply_variant, export
 from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.engines.engine import EngineSetup, Request
+from arena_ray.engines.transformers_engine import TransformersEngine
 from arena_ray.methods import METHODS
 from arena_ray.models import kernels
 from arena_ray.models.chat import Renderer

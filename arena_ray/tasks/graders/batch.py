@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from actors.grading import GradingError, GradingPool
 from arena_ray.tasks.graders import Grader, Verdict
 from arena_ray.tasks.graders.verdict import FIELD
+from arena_ray.tasks.grading_pool import GradingError, GradingPool
 
 MOST_EXTRAS = 50
 MOST_UNGRADED = 0.05

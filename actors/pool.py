@@ -12,11 +12,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.queue import Queue
 
-from actors.grading import GradingPool
-from arena_ray.cluster.backlog import Backlog, Order, Part
+from actors.engine import EngineActor
 from arena_ray.cluster.bad_nodes import BadNodes
 from arena_ray.cluster.capacity import Slot, fullest_node, live_nodes
-from arena_ray.cluster.engine_actor import EngineActor
 from arena_ray.cluster.failures import root_cause
 from arena_ray.cluster.ray_internals import declare_in_use, node_of, preferring
 from arena_ray.cluster.waiting import announcing
@@ -25,6 +23,8 @@ from arena_ray.errors import ArenaError
 from arena_ray.events import Done, Failed, Note
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT
+from arena_ray.tasks.grading_pool import GradingPool
+from arena_ray.work.backlog import Backlog, Order, Part
 from arena_ray.work.work import PointWork, Work
 
 ATTEMPTS = 4

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from actors.engine import Engine, EngineSetup, Request, Scored
-from actors.padded_decoding import PaddedDecoder
-from actors.sampling import TokenSampler
+from arena_ray.engines.engine import Engine, EngineSetup, Request, Scored
+from arena_ray.engines.padded_decoding import PaddedDecoder
+from arena_ray.engines.sampling import TokenSampler
 from arena_ray.models.decoder import default_device, hidden_states, is_packed, lay_out, load_decoder, logits, run_layers
 from arena_ray.models.kernels import lay_out_for_inference
 from arena_ray.models.packing import AttentionRule, Pack, padded_batches, shared_prefix

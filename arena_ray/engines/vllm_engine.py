@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actors.engine import Engine, EngineSetup, Request, Scored
-from actors.engine_memory import vllm_sizes
+from arena_ray.engines.engine import Engine, EngineSetup, Request, Scored
+from arena_ray.engines.memory import vllm_sizes
 from arena_ray.models.decoder import default_device
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import read_json

@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing
 import ray
 import torch
 
+from actors.rollout import RolloutActor
 from arena_ray.cluster.capacity import NODE_LABEL, Slot, fewest, find_slot, live_nodes
 from arena_ray.cluster.failures import root_error
-from arena_ray.cluster.rollout import RolloutActor
 from arena_ray.cluster.waiting import holders
 from arena_ray.cluster.workers import run_on_workers
 from arena_ray.doctor.checkup import NETWORK, REINSTALL, Checkup

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from actors.engine import Request
+from arena_ray.engines.engine import Request
 
 
 def sample(scores: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,10 @@ import torch
 from ray.exceptions import RayError
 from ray.train import TrainingFailedError
 
+from actors.rollout import RolloutActor
 from arena_ray.cluster.bad_nodes import BadNodes, NodeError, starting
 from arena_ray.cluster.capacity import Slot, Workers, fewest
 from arena_ray.cluster.failures import root_error
-from arena_ray.cluster.rollout import RolloutActor
 from arena_ray.cluster.waiting import announcing, training_waits
 from arena_ray.cluster.workers import run_on_workers
 from arena_ray.config.schema import Resources

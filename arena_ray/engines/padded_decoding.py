@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actors.engine import Request
-from actors.sampling import TokenSampler
+from arena_ray.engines.engine import Request
+from arena_ray.engines.sampling import TokenSampler
 from arena_ray.models.decoder import ignores_left_padding
 from arena_ray.models.packing import padded_batches
 

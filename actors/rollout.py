@@ -12,8 +12,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from actors.engine import Completion, Request
 from arena_ray.cluster.capacity import on_this_node
+from arena_ray.engines.engine import Completion, Request
 from arena_ray.models.allocator import keep_freed_memory
 from arena_ray.training.rollout import AdapterTensors, SamplerLostError
 from arena_ray.work.engines import EngineSpec

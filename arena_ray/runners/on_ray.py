@@ -13,14 +13,14 @@ import ray
 import torch
 from ray.util.queue import Queue
 
+from actors.pool import EnginePool
 from arena_ray.cluster.capacity import fewest, find_slot, most_slots, on_this_node
 from arena_ray.cluster.failures import root_cause
-from arena_ray.cluster.pool import EnginePool
-from arena_ray.cluster.tasks import run_tasks
-from arena_ray.cluster.training import fit, workers_for
-from arena_ray.cluster.tuning import Context, Trials
 from arena_ray.config.schema import Resources
 from arena_ray.events import Done, Event, Failed, Note
+from arena_ray.runners.ray_tasks import run_tasks
+from arena_ray.runners.train_jobs import fit, workers_for
+from arena_ray.runners.tuning import Context, Trials
 from arena_ray.store.files import Store
 from arena_ray.work.graph import Graph, trainings_behind
 from arena_ray.work.work import Work

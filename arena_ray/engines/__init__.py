@@ -1,0 +1,1 @@
+"""The engines that generate and score: transformers and vLLM, behind one contract."""
