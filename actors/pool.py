@@ -10,9 +10,9 @@ from typing import Any, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.queue import Queue
 
 from actors.engine import EngineActor
+from actors.mailboxes import Mailboxes
 from arena_ray.cluster.bad_nodes import BadNodes
 from arena_ray.cluster.capacity import Slot, fullest_node, live_nodes
 from arena_ray.cluster.failures import root_cause
@@ -22,9 +22,8 @@ from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
 from arena_ray.events import Done, Failed, Note
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import TIME_LIMIT
-from arena_ray.tasks.grading_pool import GradingPool
-from arena_ray.work.backlog import Backlog, Order, Part
+from arena_ray.work.backlog import Backlog, Order, Part, deliver
+from arena_ray.work.toolbox import Toolbox
 from arena_ray.work.work import PointWork, Work
 
 ATTEMPTS = 4
@@ -35,9 +34,10 @@ DECLARE_SECONDS = 2.0
 class EnginePool:
     """An asynchronous actor that takes no resources. Grading runs here, while the engines go on generating."""
 
-    def __init__(self, store: Store, slot: Slot, resources: Resources, events: Queue) -> None:
+    def __init__(self, store: Store, slot: Slot, resources: Resources, events: Mailboxes) -> None:
         self._store, self._slot, self._events, self._most = store, slot, events, resources.engines
-        self._graders = GradingPool(resources.graders, TIME_LIMIT)
+        self._toolbox = Toolbox(store)
+        self._awaited: dict[Order, asyncio.Future[None]] = {}
         self._gradings = ThreadPoolExecutor(resources.graders + 1)  # their own, so that no reply waits to be saved
         self._backlogs: dict[Hashable, Backlog] = defaultdict(lambda: Backlog(bool(slot.gpus)))
         self._engines: dict[asyncio.Task[None], Hashable] = {}
@@ -77,20 +77,24 @@ class EnginePool:
             elif isinstance(work, PointWork):
                 await self._on_engines(work)
             else:
-                await asyncio.wrap_future(self._gradings.submit(work.run, self._store, self._graders))
+                await asyncio.wrap_future(self._gradings.submit(self._toolbox.run, work))
         except Exception as error:
             await self._events.put_async(Failed(work.name, root_cause(error)))
         else:
             await self._events.put_async(Done(work.name))
 
     async def _on_engines(self, work: PointWork[Any]) -> None:
-        order = Order(work, asyncio.get_running_loop().create_future())
+        order = Order(work)
+        answered = self._awaited[order] = asyncio.get_running_loop().create_future()
         self._backlogs[work.tools_key].add(order.whole())
         self._scale()
-        await order.done
-        if order.tables:
-            tables = [order.tables[questions] for questions in sorted(order.tables, key=min)]
-            await asyncio.to_thread(work.save, self._store, tables)
+        await answered
+        await asyncio.to_thread(order.save, self._store)
+
+    def _fail(self, parts: Sequence[Part], cause: str) -> None:
+        for part in parts:
+            if part.order in self._awaited:
+                self._awaited.pop(part.order).set_exception(ArenaError(cause))
 
     def _scale(self) -> None:
         """An actor that cannot be placed yet is the demand that an autoscaler sees."""
@@ -115,19 +119,23 @@ class EnginePool:
         if kind not in self._engines.values() and self._failed_starts[kind] >= ATTEMPTS:
             del self._failed_starts[kind]
             if failure:  # no engine is left to serve them, and none can be started
-                _fail(self._backlogs[kind].take_all(), f"the engine did not start: {failure}")
+                self._fail(self._backlogs[kind].take_all(), f"the engine did not start: {failure}")
         self._scale()
 
     async def _start_and_serve(self, actor: Any, kind: Hashable) -> str | None:
         """Returns the cause if the engine did not start."""
         backlog = self._backlogs[kind]
         try:
-            if not await _ends_while_needed(placed := actor.ping.remote(), backlog):
+            placed = actor.ping.remote()
+            if not await _ends_while_needed(placed, backlog):
                 return None
             await placed
             self._placed.add(actor)
             self._homes[actor], began = node_of(actor), time.monotonic()
-            if not backlog or not await _ends_while_needed(started := actor.start.remote(backlog.any_work), backlog):
+            if not backlog:
+                return None
+            started = actor.start.remote(backlog.any_work)
+            if not await _ends_while_needed(started, backlog):
                 return None
             await started
         except RayError as error:
@@ -144,8 +152,8 @@ class EnginePool:
         """Until no work is left or the engine fails. A lost engine's batch is served again."""
         held = None
         while await self._has_work(backlog, start_seconds):
-            batch = backlog.take(held, len(self._placed))
-            if not (batch := [part for part in batch if not part.order.done.done()]):  # another part of it failed
+            batch = [part for part in backlog.take(held, len(self._placed)) if part.order in self._awaited]
+            if not batch:  # another part of each order has failed
                 continue
             held = batch[0].order.work.point
             try:
@@ -153,15 +161,13 @@ class EnginePool:
             except RayError as error:
                 for part in (replace(part, attempts=part.attempts + 1) for part in batch):
                     if isinstance(error, RayTaskError) or part.attempts == ATTEMPTS:
-                        _fail([part], f"the engine failed: {root_cause(error)}")
+                        self._fail([part], f"the engine failed: {root_cause(error)}")
                     else:
                         backlog.add(part)
                 return
-            for part, table in zip(batch, tables, strict=False):
-                part.order.tables[part.questions] = table
-            for order in (part.order for part in batch):
-                if order.is_answered and not order.done.done():
-                    order.done.set_result(None)
+            for order in deliver(batch, tables):
+                if order in self._awaited:
+                    self._awaited.pop(order).set_result(None)
 
     async def _has_work(self, backlog: Backlog, start_seconds: float) -> bool:
         """An idle engine waits for work as long as two starts would take, unless its slot is wanted."""
@@ -172,12 +178,6 @@ class EnginePool:
                 return False
             await asyncio.sleep(0.05)
         return True
-
-
-def _fail(parts: Sequence[Part], cause: str) -> None:
-    for part in parts:
-        if not part.order.done.done():
-            part.order.done.set_exception(ArenaError(cause))
 
 
 async def _ends_while_needed(call: ray.ObjectRef, backlog: Backlog) -> bool:

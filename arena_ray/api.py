@@ -57,8 +57,8 @@ def plan(
 ) -> dict[str, Any]:
     """What `run_sweep` would run with the same arguments, and its cost, as `arena-ray plan --json` prints it."""
     from arena_ray.commands.storage import open_store
+    from arena_ray.lab.estimate import estimate
     from arena_ray.planning.finder import Finder
-    from arena_ray.policies.estimate import estimate
 
     with _config(sweep, profile, overrides, data_dir) as config:
         return json.loads(json.dumps(asdict(estimate(Finder(config), open_store(_text(storage))))))
@@ -135,7 +135,7 @@ def score(
 
 
 def load_results(name: str, *, storage: StrPath | None = None, table: str = "results") -> pa.Table:
-    """One of a sweep's tables: `results`, `pooled`, `benchmarks`, `spectra`, `replies` or `history`.
+    """One of a sweep's tables: `results`, `pooled`, `benchmarks`, `spectra`, `replies`, `history` or `pilots`.
 
     Of a sweep that is running or was stopped, it gives what there is so far.
     """

@@ -51,6 +51,10 @@ Runner = Annotated[
 ]
 Model = Annotated[str | None, Option(help="The base model: a folder or a Hub id. [default: the profile's]")]
 TimeBudget = Annotated[str | None, Option(help="How long the sweep may take, such as 30m or 2h.")]
+Methods = Annotated[
+    str | None,
+    Option(help="Methods that compete, such as lora,oft,dora. Each gets its own rates, and the best is trained whole."),
+]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 
 
@@ -60,8 +64,14 @@ def _config(sweep: str, profile: str | None, sets: list[str] | None, data_dir: P
     return load_config(sweep, profile, sets or (), data_dir)
 
 
-def _with_flags(sets: list[str] | None, **flags: str | None) -> list[str]:
-    return [*(f"{key}={json.dumps(value)}" for key, value in flags.items() if value), *(sets or ())]
+def _with_flags(sets: list[str] | None, model: str | None, method: str | None, budget: str | None) -> list[str]:
+    """Returns the flags as `--set` would give them, followed by the `--set`s themselves."""
+    from arena_ray.config.loading import method_entries
+
+    settings: dict[str, Any] = {"model": model, "budget": budget}
+    if method:
+        settings |= {"methods": method_entries(method.replace(",", " ").split()), "halving": True}
+    return [*(f"{key}={json.dumps(value)}" for key, value in settings.items() if value), *(sets or ())]
 
 
 def _store(storage: str | None) -> Any:
@@ -98,6 +108,7 @@ def sweep(
     name: Sweep,
     out: Annotated[Path | None, Option(help="Export the recommended model to this folder.")] = None,
     model: Model = None,
+    method: Methods = None,
     budget: TimeBudget = None,
     profile: Profile = None,
     sets: Sets = None,
@@ -111,7 +122,7 @@ def sweep(
     """
     from arena_ray.commands.sweep import run
 
-    config = _config(name, profile, _with_flags(sets, model=model, budget=budget), data_dir)
+    config = _config(name, profile, _with_flags(sets, model, method, budget), data_dir)
     raise typer.Exit(0 if run(config, _store(storage), runner, out) else 1)
 
 
@@ -120,6 +131,7 @@ def plan(
     name: Sweep,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     model: Model = None,
+    method: Methods = None,
     budget: TimeBudget = None,
     profile: Profile = None,
     sets: Sets = None,
@@ -129,7 +141,7 @@ def plan(
     """Show what a sweep would run and cost, without running it."""
     from arena_ray.commands.plan import run
 
-    run(_config(name, profile, _with_flags(sets, model=model, budget=budget), data_dir), _store(storage), as_json)
+    run(_config(name, profile, _with_flags(sets, model, method, budget), data_dir), _store(storage), as_json)
 
 
 @app.command()

@@ -1,10 +1,13 @@
 """What running work tells the driver. `work` is the name of a piece."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
 class Stepped:
+    """A run has taken a step."""
+
     work: str
     step: int
     steps: int
@@ -13,20 +16,46 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Done:
+    """A piece's result is stored."""
+
     work: str
 
 
 @dataclass(frozen=True)
 class Failed:
+    """A piece has failed, or something that it needs has."""
+
     work: str
     cause: str
 
 
 @dataclass(frozen=True)
 class Note:
+    """Something that the user should hear of."""
+
     text: str
     work: str = ""
     """The text goes on from the name of this piece's trial."""
 
 
-Event = Stepped | Done | Failed | Note
+class TrialStatus(NamedTuple):
+    """One of Ray Tune's trials, with its latest result."""
+
+    name: str
+    status: str
+    config: dict[str, Any]
+    result: dict[str, float]
+
+
+@dataclass(frozen=True)
+class TrialsTable:
+    """How Ray Tune's trials stand."""
+
+    trials: list[TrialStatus]
+    address: str
+    """Where Tune keeps their results."""
+    is_last: bool
+    work: str = ""
+
+
+Event = Stepped | Done | Failed | Note | TrialsTable

@@ -14,15 +14,15 @@ from pathlib import Path
 from arena_ray import load_results, run_sweep
 from arena_ray.config.loading import load_config
 from arena_ray.config.parsing import parse
-from arena_ray.planning.checks import checked_candidates
+from arena_ray.lab.pricing import price
+from arena_ray.lab.schedule import Deadline, Schedule
+from arena_ray.planning.checks import checked_cells
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
-from arena_ray.policies import policy_of
 from arena_ray.store.files import Store
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.task import DataSettings
-from arena_ray.work.cost import Rates
-from arena_ray.work.graph import with_needs
+from arena_ray.work.generate import ShardWork
 from benchmarks import inputs
 from benchmarks.inputs import LOCATIONS, MODEL
 
@@ -78,15 +78,15 @@ def write_files(name, folder):
     return [inputs.write_csv(Path(folder, f"{x}.csv"), ("ticket_no", *header), part) for x, part in numbered.items()]
 
 
-def flops(sweep, storage):
-    """By the sweep's own reckoning: of the work that an automatic sweep did, or of all that a grid stands for."""
-    finder, store = Finder(load_config(sweep, "cpu")), Store(storage)
-    policy = policy_of(read_inputs(finder, checked_candidates(finder), store), store, Rates())
-    if is_automatic := policy.inputs.config.is_automatic:
-        assert not policy.next()
-    pilots = [piece for pilot in policy.plan.arenas[0].pilots for piece in pilot.work]
-    work = {piece.name: piece for piece in (*with_needs(policy.plan.work + pilots), *pilots)}.values()
-    return sum(x.cost.pass_flops + x.cost.decoding_flops for x in work if x.is_done(store) or not is_automatic)
+def flops(sweep, scoring=True, chosen_steps=None):
+    """Returns the FLOP of a whole sweep by its own reckoning. `chosen_steps` is where `steps: auto` came to a stop."""
+    finder = Finder(load_config(sweep, "cpu"))
+    with tempfile.TemporaryDirectory() as empty:
+        store = Store(empty)
+        schedule = Schedule(steps=chosen_steps, alphas=0)
+        lab = price(read_inputs(finder, checked_cells(finder), store), store, Deadline(schedule))
+    costs = [cost for piece, cost in lab.asked.values() if scoring or not isinstance(piece, ShardWork)]
+    return sum(cost.pass_flops + cost.decoding_flops for cost in costs)
 
 
 def scores(name, sweep, storage):
@@ -105,10 +105,12 @@ def automatic(name, storage, model=MODEL):
     seconds, best = time.perf_counter() - started, next(row for row in rows if row["recommended"])
     chosen = parse(Path(storage, f"sweeps/{name}/chosen.yaml").read_text(), name)
     unseen = chosen | {"target": [{"path": test, "name": "test"}], "general": UNSEEN, "eval": {"probe_prompts": 0}}
-    unseen["methods"] = [next(x for x in chosen["methods"] if bool(x["sft"].get("anchor")) == (best["anchor"] == "kl"))]
+    unseen["methods"] = [
+        next(x for x in chosen["methods"] if (x["sft"]["anchor"] == "none") == (best["anchor"] == "none"))
+    ]
     unseen["methods"][0].pop("variants", None)
     unseen["variants"] = [{"name": "interpolate", "alpha": best["alpha"]}]
-    unseen["eval"] |= {"probabilities": False}
+    unseen["eval"] |= {"race": False}
     base, tuned = scores(f"{name}-unseen", unseen, storage)
     return {"seconds": seconds, "steps": best["step"], "base": base, "recommended": tuned}, unseen
 
@@ -122,7 +124,7 @@ def grid(name, unseen, storage):
     sweep = unseen | {"methods": [at(RATES)], "variants": ["interpolate"]}
     whole = {key: value for key, value in sweep.items() if key not in ("target", "general", "eval")}
     whole["eval"] = {"probabilities": False}
-    share = flops(str(Path(storage, f"{name}.csv")), storage) / flops(whole | {"name": "grid"}, storage)
+    share = flops(str(Path(storage, f"{name}.csv")), chosen_steps=method["sft"]["steps"]) / flops(whole)
     on_target = sweep | {"general": [{"name": "facts", "limit": 2}], "eval": sweep["eval"] | {"everyday": False}}
     found = {}
     for rate in RATES:

@@ -20,7 +20,7 @@ from arena_ray.tasks.task import DataSettings
 from arena_ray.training.examples import tokenize
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import Batch, update
 from benchmarks import inputs
 from benchmarks.turns import alternate
 
@@ -44,10 +44,10 @@ def rows(clock, count, rounds):
 def tokens(clock, count, rounds):
     """A LoRA step on one sequence, with no layer recomputed."""
     learner = Learner(load_decoder(inputs.folder(), torch.float32, default_device()), METHODS["lora"](), Sft(), rounds)
-    objective = SftObjective(learner, lambda _: [Transcript(tuple(range(count)), ((count // 4, count),))])
-    for step in range(rounds):
+    batch = Batch.of([Transcript(tuple(range(count)), ((count // 4, count),))])
+    for _ in range(rounds):
         clock.start()
-        objective.step(step + 1, [0], 1e-4)
+        update(learner, [batch], 1e-4)
         clock.lap()
 
 

@@ -13,7 +13,7 @@ from arena_ray.models import kernels
 from arena_ray.models.allocator import keep_freed_memory
 from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.models.weights import Weights
-from arena_ray.training.grpo import GrpoObjective, PolicyUpdate
+from arena_ray.training.grpo import GrpoStepper, PolicyUpdate
 from arena_ray.training.learner import Learner
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
@@ -56,13 +56,11 @@ def ours(clock, steps):
 
         actor = RolloutActor(EngineSpec("transformers", "float32", inputs.source(), True, 1024))
         rollouts = Rollouts(learner, actor, Weights.of_model(inputs.source().folder()), torch.float32)
-        objective = GrpoObjective(
-            learner, settings, Prompts(steps), rollouts, PolicyUpdate(learner, settings, False), 0
-        )
+        stepper = GrpoStepper(learner, settings, Prompts(steps), rollouts, PolicyUpdate(learner, settings, False), 0)
         rollouts.sync("started")
         for step in range(steps):
             clock.start()
-            metrics = objective.step(step + 1, range(step * PROMPTS, (step + 1) * PROMPTS), RATE)
+            metrics = stepper.step(step + 1, range(step * PROMPTS, (step + 1) * PROMPTS), RATE)
             clock.lap(
                 length=metrics["response_length"],
                 **{k: v for k, v in metrics.items() if k.endswith(("_seconds", "groups"))},

@@ -11,7 +11,7 @@ from arena_ray.tasks.loading import Task
 from arena_ray.tasks.task import DataSettings
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import Batch, update
 from arena_ray.updates import Dense
 from arena_ray.updates.merge import Merge
 from benchmarks import inputs
@@ -44,9 +44,8 @@ def trained_changes(method, rows, base):
     torch.manual_seed(0)
     settings, model = Sft(lr=RATES[method]), load_decoder(inputs.folder(), torch.float32, default_device())
     learner = Learner(model, METHODS[method](), settings, STEPS)
-    objective = SftObjective(learner, lambda row: [rows[row]])
     for step in range(1, STEPS + 1):
-        objective.step(step, range((step - 1) * BATCH, step * BATCH), settings.rate(step, STEPS))
+        update(learner, [Batch.of(rows[(step - 1) * BATCH : step * BATCH])], settings.rate(step, STEPS))
     updates = learner.method.read(learner.method.snapshot(model), base)
     return {name: update.delta(base[name].float()).detach() for name, update in updates.items()}
 

@@ -70,13 +70,13 @@ def shape(sweep, starts):
     for name, count in PARAMETERS.items():
         step, load = (2 * count / speed for speed in (MEMORY_BYTES_A_SECOND, DISK_BYTES_A_SECOND))
         models[name] = Model(name, 2 * count / rates.generation_flops, step, load, starts["engine"] + load)
-    for number, candidate in enumerate(grid.candidates(sweep)):
-        model, domain, key = models[candidate.subject.model], candidate.subject.domain, f"trial-{number}"
+    for number, cell in enumerate(grid.cells(sweep)):
+        model, domain, key = models[cell.subject.model], cell.subject.domain, f"trial-{number}"
         names = [benchmark.name for benchmark in (*sweep.domains[domain].target, *sweep.general)]
         if (model, domain) not in bases:
             bases.add((model, domain))
             work += gradings(model, f"base-{number}", names, sweep.eval.shard_size)
-        flops = TRAINING_TOKENS[domain] * PARAMETERS[model.name] * candidate.method.flops_per_weight
+        flops = TRAINING_TOKENS[domain] * PARAMETERS[model.name] * cell.method.flops_per_weight
         training = SleepingTraining(key, flops / rates.training_flops, starts["job"] + model.seconds_to_load)
         work += [training, *(own := gradings(model, key, names, sweep.eval.shard_size, training))]
         tokens = REPLY_SHARE * sum(math.prod(x.generation.division) for x in own)
@@ -110,14 +110,10 @@ def local_nodes(cpus):
 
 def run_sweep(sweep, store):
     """Returns the measured starts, and the GPU-hours that were planned."""
-
-    def fit(training, slot, resources, *_):
-        stand_ins.fit(training, store, slot, resources)
-
     with local_nodes(GPUS * int(sweep.resources.cpus)), connect():
         starts = measured_starts(store)
         work, planned = shape(sweep, starts)
-        with RayRunner(store, sweep.resources, lambda _: {}, fit) as runner:
+        with RayRunner(store, sweep.resources, "tune", stand_ins.fit) as runner:
             runner.run(graph := Graph(store, work))
     assert not any(graph.outcomes.values()) and not Graph(store, work), graph.outcomes
     return starts, planned

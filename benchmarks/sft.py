@@ -14,7 +14,7 @@ from arena_ray.models.allocator import keep_freed_memory
 from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import Batch, update
 from benchmarks import inputs
 from benchmarks.summary import entry
 from benchmarks.turns import alternate
@@ -40,10 +40,9 @@ def ours(clock, method, settings, steps):
     keep_freed_memory()
     rows, model = transcripts(steps), load_decoder(inputs.folder(), torch.float32, default_device())
     learner = Learner(model, METHODS[method]().for_rl(), Sft(**settings), steps)
-    objective = SftObjective(learner, lambda row: [rows[row]])
     for step in range(steps):
         clock.start()
-        metrics = objective.step(step + 1, range(step * BATCH, (step + 1) * BATCH), RATE)
+        metrics = update(learner, [Batch.of(rows[step * BATCH : (step + 1) * BATCH])], RATE)
         clock.lap(
             tokens=tokens_of(rows, step),
             loss=metrics["loss"],

@@ -5,7 +5,7 @@ Each piece logs the slot-seconds that it held and, of those, the ones that a ful
 
 import json
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from uuid import uuid4
@@ -48,8 +48,12 @@ class SleepingTraining(_Marked, Work):
     start_seconds: float
 
     runs_on = "workers"
-    job = SimpleNamespace(method=None)
+    trained = SimpleNamespace(method=None)
     tools = None
+
+    @property
+    def config(self):
+        return {"name": self.key}
 
     @property
     def name(self):
@@ -61,7 +65,7 @@ class SleepingTraining(_Marked, Work):
         store.write(self.name, b"")
 
 
-def fit(training, store, slot, resources):
+def fit(training, store, slot, resources, on_step, say):
     """It reserves a job's slots on one node, as Ray Train does, and starts no process in them."""
     group = ray.util.placement_group([slot.resources()] * resources.workers, "STRICT_PACK")
     group.wait(24 * 3600)
@@ -133,7 +137,10 @@ class NoGrading(_Marked, Work):
     generation: SleepingGeneration
 
     runs_on = "graders"
-    tools = None
+    tools_key = None
+
+    def tools(self, store):
+        return nullcontext()
 
     @property
     def name(self):

@@ -2,4 +2,4 @@
 data: {path: support_tickets.csv, holdout: 48}
 general: [facts, instructions, puzzles]
 lessons: {count: 64, prompt_tokens: 14, reply_tokens: 8}
-eval: {limit: 24, max_tokens: 12, probe_prompts: 0, probabilities: false}
+eval: {limit: 24, max_tokens: 12, probe_prompts: 0}

@@ -16,7 +16,7 @@ general:
 methods:
   - {name: lora, dropout: 0, train: {anchor: kl}}
   - {name: lora, dropout: 0, variants: [{name: interpolate, alpha: [0.6, 0.8, 1.0]}]}
-train: {lr: 3e-3, batch_size: 16, steps: 64}
+train: {lr: 3e-3, batch_size: 16, steps: 64, anchor: none}
+variants: [interpolate]
 seed: [0, 1, 2]
-eval: {limit: null, probabilities: false, probe_prompts: 0}
-analysis: {spectra: false}
+eval: {limit: null, race: false, probe_prompts: 0}

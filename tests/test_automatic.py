@@ -13,15 +13,16 @@ import pytest
 
 import tiny
 from arena_ray import InputError, load_results, plan, run_sweep
-from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.config import grid
 from arena_ray.config.loading import SHIPPED, load_config
 from arena_ray.config.parsing import parse
+from arena_ray.engines.transformers_engine import TransformersEngine
+from arena_ray.events import Stepped
+from arena_ray.lab import budget, lab
 from arena_ray.planning.finder import Finder
-from arena_ray.policies import budget
-from arena_ray.runners.local import LocalRunner
 from arena_ray.store.files import Store
 from arena_ray.work.cost import Rates
+from arena_ray.work.graph import Graph
 from arena_ray.work.train import Training
 from arena_ray.work.write import Writing
 
@@ -39,6 +40,7 @@ ROWS = [
     for number in range(100, 170)
     for place, (topic, queue) in enumerate([("card", "late"), ("bill", "twice")])
 ]
+RATES = Rates(5e7, 5e7)
 SMALL = {
     "general": [{"name": "facts", "max_tokens": 4}],
     "lessons": {"count": 128, "prompt_tokens": 8, "reply_tokens": 4},
@@ -58,7 +60,7 @@ def tickets(base, tmp_path, monkeypatch):
 
 
 def trainings(done):
-    return [piece.job.settings for piece in done if isinstance(piece, Training)]
+    return [piece.trained.settings for piece in done if isinstance(piece, Training)]
 
 
 def swept(sweep, *overrides):
@@ -97,21 +99,13 @@ def test_a_dataframe_is_a_sweep_and_nothing_is_exported_without_a_gain(tickets, 
     assert status == 1 and "nothing was exported." in said and not Path("router").exists()
 
 
-@pytest.mark.parametrize("method", ["lora", "adalora"])
-def test_a_pilot_that_goes_on_from_a_shorter_one_is_the_ordinary_run(tickets, method, monkeypatch):
-    steps, tell = [], tiny.Graph.tell
-    monkeypatch.setattr(tiny.Graph, "tell", lambda graph, x: steps.append(hasattr(x, "step")) or tell(graph, x))
-    sweep = {"data": tickets, "methods": [method], "train": {"lr": 1e-3, "anchor": "kl"}}
+def test_the_steps_double_and_the_last_pilot_is_the_trial(tickets):
+    sweep = {"data": tickets, "train": {"lr": 1e-3}, "unanchored_run": False}
     results, done = swept(sweep)
     assert [run.steps for run in trainings(done)] == [16, 32, 64]
-    assert sum(steps) == (16 + 20 + 39 if method == "lora" else 16 + 32 + 64)
     assert sorted(piece.page for piece in done if isinstance(piece, Writing)) == [-1, 0, 1]
-    (job,) = tiny.jobs(sweep, "anew", "train={steps: 64, schedule: wsd, warmup: 4}", profile=None)
-    anew, _ = tiny.swept(sweep, "anew", "train={steps: 64, schedule: wsd, warmup: 4}", profile=None)
-    pilot = Checkpoint.open(results.rows[1].checkpoint)
-    assert anew.rows[1].point == results.rows[1].point
-    assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(pilot)) == 0
-    shutil.rmtree(pilot.source.location)
+    assert not swept(sweep, "train={steps: 64, schedule: wsd, warmup: 4}")[1]
+    shutil.rmtree(results.rows[1].checkpoint)
     assert [run.steps for run in trainings(swept(sweep)[1])] == [64]
 
 
@@ -119,8 +113,8 @@ def test_auto_in_a_search_with_seeds_and_a_target_of_its_own(base, tmp_path):
     described = tiny.sweep(base, tmp_path, lessons=SMALL["lessons"], train={"lr": "auto", "steps": 4, "batch_size": 4})
     results, done = tiny.swept(described | {"seed": [0, 1]}, tmp_path / "store")
     assert {row.seeds for row in results.pooled[1:]} == {2}
-    job = next(piece.job for piece in done if isinstance(piece, Training))
-    assert [len(job.store.read_table(name)) for name in (job.examples, job.validation)] == [13, 3]
+    run = next(piece.trained for piece in done if isinstance(piece, Training))
+    assert (run.objective[0].count, run.held_out.count) == (13, 3)
     search = {"search": "optuna", "trials": 2, "methods": [{"name": "lora", "rank": {"low": 1, "high": 64}}]}
     results, _ = tiny.swept(described | search, tmp_path / "store")
     assert len(results.arena.trials) == 2 and all(row.status == "ok" for row in results.rows)
@@ -138,8 +132,30 @@ def test_auto_in_a_search_with_seeds_and_a_target_of_its_own(base, tmp_path):
     ],
 )
 def test_auto_is_the_default_for_a_users_data_alone(sweep, lr, steps):
-    train = grid.candidates(load_config(sweep, "paper").sweep)[-1].train
+    train = grid.cells(load_config(sweep, "paper").sweep)[-1].train
     assert (train.lr, train.steps) == (lr, steps)
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        {"methods": ["oft"]},
+        {"variants": ["interpolate"]},
+        {"train": {"lr": 1e-3}},
+        {"eval": {"race": False}},
+        {"checkpoints": ["elsewhere"], "methods": ["lora"]},
+    ],
+)
+def test_naming_a_setting_changes_that_setting_alone(named):
+    def flat(settings, prefix=""):
+        for key, value in settings.items():
+            yield from flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, str(value))]
+
+    alone, beside = (dict(flat(load_config({"data": "x.csv"} | x).sweep.content())) for x in ({}, named))
+    changed = {
+        key.replace("sft.", "train.").replace("grpo.", "train.") for key in beside if alone.get(key) != beside[key]
+    }
+    assert changed == dict(flat(named)).keys() and beside["sft.anchor"] == "kl"
 
 
 def test_alphas_are_added_only_where_the_whole_update_forgets(base, tmp_path):
@@ -154,43 +170,71 @@ def test_alphas_are_added_only_where_the_whole_update_forgets(base, tmp_path):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The machine is half as fast as its rates say, on a clock that only work moves."""
-    clock, attempt, rates = SimpleNamespace(now=1.0), LocalRunner._attempt, Rates(2e7, 2e7)
+    """A clock that moves with the steps and the replies that are really computed, and knows nothing of their cost."""
+    clock = SimpleNamespace(now=1.0, seconds_a_step=1.0, stops_at=None)
+    tell, generate = Graph.tell, TransformersEngine.generate
 
-    def timed(runner, batch, graph):
-        clock.now += 2 * sum(rates.seconds(piece.cost) for piece in batch)
-        attempt(runner, batch, graph)
+    def timed_tell(graph, event):
+        clock.now += clock.seconds_a_step if isinstance(event, Stepped) else 0
+        if clock.stops_at and clock.now > clock.stops_at:
+            raise KeyboardInterrupt
+        tell(graph, event)
 
-    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(LocalRunner, "_attempt", timed)
-    monkeypatch.setattr(tiny, "Rates", lambda: rates)
+    def timed_generate(engine, requests):
+        clock.now += 0.1 * len(requests)
+        return generate(engine, requests)
+
+    for module in (budget, lab):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(Graph, "tell", timed_tell)
+    monkeypatch.setattr(TransformersEngine, "generate", timed_generate)
+    monkeypatch.setattr(tiny, "Rates", lambda: RATES)
     return clock
 
 
-def test_the_budget_allows_for_a_trial_whose_schedule_is_not_the_pilots(tickets, clock):
-    _, done = swept(tickets, "budget=18m", "train.schedule=cosine")
-    assert clock.now + budget.OUTSIDE_SECONDS <= 18 * 60
-    assert {x.schedule for x in trainings(done)} == {"wsd", "cosine"}
-
-
-def test_the_budget_holds_at_this_machines_pace_and_a_larger_one_goes_on(tickets, clock):
+def test_a_budget_holds_on_a_slower_machine_than_was_planned_for(tickets, clock):
     with pytest.raises(InputError, match=r"takes about \d+ min on this machine"):
         swept(tickets, "budget=50s")
-    short, done = swept(tickets, "budget=9m")
-    assert 6 * 60 < clock.now + budget.OUTSIDE_SECONDS <= 9 * 60 and not swept(tickets, "budget=9m")[1]
-    longer, later = swept(tickets, "budget=30m")
-    assert clock.now <= 30 * 60 and longer.rows[1].step > short.rows[1].step
-    assert not {piece.name for piece in done} & {piece.name for piece in later}
+    on_time, _ = tiny.swept(tickets, "on time", "budget=20m", profile=None)
+    assert clock.now + budget.OUTSIDE_SECONDS <= 20 * 60
+    clock.now, clock.seconds_a_step = 1.0, 9.0
+    slow, _ = swept(tickets, "budget=20m")
+    assert clock.now + budget.OUTSIDE_SECONDS <= 20 * 60 and slow.rows[1].step < on_time.rows[1].step
+    assert not swept(tickets, "budget=20m")[1]
+    assert plan(tickets, overrides={"budget": "2h"})["trials"][0]["steps"] > slow.rows[1].step
+
+
+def test_a_budgeted_sweep_that_is_stopped_again_and_again_ends_with_the_same_model(tickets, clock, monkeypatch):
+    unbroken, _ = tiny.swept(tickets, "unbroken", "budget=5m", profile=None)
+    for seconds in (30, 50, 70):
+        clock.stops_at = clock.now + seconds
+        with pytest.raises(KeyboardInterrupt):
+            swept(tickets, "budget=5m")
+        clock.now += 3600
+        monkeypatch.setattr(tiny, "Rates", lambda: Rates(1e6, 1e6))  # the machine is busy as it starts again
+    clock.stops_at = None
+    assert [row.point for row in swept(tickets, "budget=5m")[0].rows] == [row.point for row in unbroken.rows]
 
 
 def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
-    sweep = load_config(tickets).sweep
-    Rates(2e7, 1e7).save(Store("arena-results"), sweep, "float32")
-    whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "6m"}))
-    assert [trial["steps"] for trial in whole["trials"]] == [64, 16] and whole["totals"]["gpu_hours"] > 6 / 60
-    assert cut["totals"]["gpu_hours"] < 6 / 60 and cut["trials"][0]["steps"] < 64
-    more = {"eval.limit": None, "budget": "6m", "general": ["facts", "puzzles", "instructions"]}
+    RATES.save(Store("arena-results"), load_config(tickets).sweep, "float32")
+    whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "3m"}))
+    assert [trial["steps"] for trial in whole["trials"]] == [64, 16] and whole["totals"]["gpu_hours"] > 3 / 60
+    assert cut["totals"]["gpu_hours"] < 3 / 60 and cut["trials"][0]["steps"] < 64
+    more = {"eval.limit": None, "budget": "3m", "general": ["facts", "puzzles", "instructions"]}
     assert any("is cut to 16 questions" in choice for choice in plan(tickets, overrides=more)["choices"])
+
+
+def test_the_plan_and_the_sweep_agree_on_a_budgeted_search(tickets, monkeypatch):
+    RATES.save(Store("arena-results"), load_config(tickets).sweep, "float32")
+    train = {"lr": {"low": 1e-4, "high": 1e-2}, "steps": 4, "anchor": "none"}
+    search = {"data": tickets, "search": "optuna", "trials": 200, "train": train, "variants": ["interpolate"]}
+    monkeypatch.setattr(tiny, "Rates", lambda: RATES)
+    planned = plan(search | {"budget": "100s"})["trials"]
+    assert 1 < len(planned) == len(swept(search, "budget=100s")[0].arena.trials) < 20
+    for refuse in (plan, swept):
+        with pytest.raises(InputError, match="past its budget"):
+            refuse(search | {"budget": "46s", "seed": 1})
 
 
 def test_no_limit_cuts_the_everyday_prompts(tickets):

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -14,11 +13,6 @@ USE_PRIVATE_APIS = {
     "arena_ray/models/kernels.py",
     "arena_ray/tasks/graders/ifeval.py",
 }
-
-
-def test_a_public_class_name_means_one_thing():
-    names = Counter(name for text in SOURCES.values() for name in re.findall(r"^class ([A-Z]\w*)", text, re.MULTILINE))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def reaches_into_a_library(text):

@@ -22,7 +22,7 @@ from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import Batch, update
 from arena_ray.work.generate import Generator
 from arena_ray.work.grade import Grading
 
@@ -76,7 +76,7 @@ def test_loss_and_gradients_are_stock_pefts(folder_of, family, tmp_path, monkeyp
     reference = peft.PeftModel.from_pretrained(architectures.stock(family, base), tmp_path, is_trainable=True)
     (loss := stock_loss(reference)).backward()
     monkeypatch.setattr(learner.optimizer, "zero_grad", lambda: None)
-    metrics = SftObjective(learner, lambda row: [BATCH[row]]).step(1, range(len(BATCH)), 1e-3)
+    metrics = update(learner, [Batch.of(BATCH)], 1e-3)
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
     for name, parameter in learner.optimizer.parameters.items():
         expected = reference.base_model.model.get_parameter(name).grad
@@ -100,8 +100,8 @@ def test_the_export_of_a_stock_adapter_is_pefts_own_merge(folder_of, family, tmp
     expected, start = live.merge_and_unload().state_dict(), architectures.stock(family, base).state_dict()
     assert tiny.distance(exported.state_dict(), expected) < 1e-6 > tiny.distance(applied.state_dict(), expected)
     assert load_file(tmp_path / "out/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
-    for name, update in read_updates(tmp_path / "adapter", base=base).items():
-        torch.testing.assert_close(update.apply(start[name]), expected[name])
+    for name, change in read_updates(tmp_path / "adapter", base=base).items():
+        torch.testing.assert_close(change.apply(start[name]), expected[name])
 
 
 @pytest.mark.parametrize("family", architectures.FAMILIES)
@@ -256,13 +256,13 @@ from arena_ray.training import loop
 from arena_ray.work.rollout_engine import RolloutEngine
 from arena_ray.work.train import Training
 
-_, plan = tiny.prepared(json.loads(sys.argv[1]), sys.argv[2])
+store, plan = tiny.prepared(json.loads(sys.argv[1]), sys.argv[2])
 trainings = tiny.pieces(plan, Training)
 sampler = RolloutEngine(trainings[0].rollout_engine())
 spec, engine = trainings[0].engine, sampler.engine
 for training in trainings:
     sampler._tensors = {}
-    loop.train(training.job, lambda step, total, metrics: print("STEP", json.dumps(metrics)), sampler=sampler)
+    loop.train(training.trained, store, lambda step, total, metrics: print("STEP", json.dumps(metrics)), sampler=sampler)
 
 receive = engine._receive
 engine._receive = lambda tensors: receive((name, 2 * x if "norm" in name else x) for name, x in tensors)

@@ -16,7 +16,7 @@ from arena_ray.engines import memory as engine_memory
 from arena_ray.engines import vllm_engine
 from arena_ray.engines.engine import EngineSetup
 from arena_ray.models.layout import ModelLayout
-from arena_ray.planning.checks import checked_candidates
+from arena_ray.planning.checks import checked_cells
 from arena_ray.planning.finder import Finder
 from arena_ray.runners import choose_runner
 from arena_ray.work.train import Training
@@ -62,7 +62,7 @@ def test_a_machines_gpu_is_used_unless_a_profile_is_named(card, monkeypatch):
 )
 def test_what_will_not_fit_the_card_is_refused_with_settings_that_do(card, qwen, gib, settings, advice):
     def check(*more):
-        return checked_candidates(Finder(load_config({"model": str(qwen)}, "gpu", [*settings, *more])))
+        return checked_cells(Finder(load_config({"model": str(qwen)}, "gpu", [*settings, *more])))
 
     card.total_memory = int(gib * GIB)
     with pytest.raises(InputError, match=f"a GPU has {gib:.1f}: .*{advice}") as refusal:

@@ -20,7 +20,6 @@ import tiny
 from arena_ray import ArenaError, InputError, export, load_results, plan, run_sweep, score
 from arena_ray.planning.judges import INJECTION
 from arena_ray.tasks.graders import judge
-from arena_ray.training import loop
 from arena_ray.work import endpoint as endpoints
 from arena_ray.work import judge as judging
 from arena_ray.work.train import Training
@@ -67,9 +66,9 @@ def tiny_judge(base, tmp_path_factory):
             for reply in replies
         ]
     described = tiny.sweep(base, folder, methods=["full"], train={"lr": 3e-3, "steps": 600, "batch_size": 16})
-    (job,) = tiny.jobs(described | {"data": tiny.write_rows(folder / "verdicts.jsonl", rows)}, folder / "store")
-    loop.train(job, lambda *_: None)
-    return str(export(job.checkpoint().source.location, folder / "judge"))
+    (ready,) = tiny.runs(described | {"data": tiny.write_rows(folder / "verdicts.jsonl", rows)}, folder / "store")
+    ready.train()
+    return str(export(ready.checkpoint().source.location, folder / "judge"))
 
 
 def target_replies(storage):

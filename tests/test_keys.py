@@ -14,7 +14,6 @@ import tiny
 from arena_ray.config.schema import Analysis, ChatSettings, Evaluation, LessonSettings, Resources, Sweep
 from arena_ray.methods import METHODS
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings
-from arena_ray.training.loop import train
 from arena_ray.training.settings import Grpo, Sft
 from arena_ray.updates.variants import VARIANTS
 from arena_ray.work.decompose import Decomposition
@@ -133,6 +132,8 @@ SECTIONS = {
             "name": ("other", NOTHING),
             "domain": ("other", NOTHING),
             "budget": ("9h", NOTHING),
+            "halving": (True, EVERYTHING),  # it has defaults of its own for the schedule and the held-out rows
+            "unanchored_run": (True, NOTHING),
             "published": (True, NOTHING),
             "revisions": ({"some/model": "main"}, NOTHING),  # what is read then counts by its content
             "protocol": ("release", EVERYTHING),
@@ -185,7 +186,7 @@ def described(base, tmp_path, monkeypatch):
     tiny.write_rows("sevens.jsonl", [{"prompt": f"say {n}", "answer": 7, "other": 8} for n in range(12)])
     tiny.write_rows("other.jsonl", [{"prompt": f"tell {n}", "answer": n} for n in range(12)])
     found["target"] = [{"path": "sevens.jsonl", "temperature": 0.5}]
-    return found | {"analysis": {"layers": [0]}, "eval": {"max_tokens": 6, "probe_prompts": 2, "everyday": False}}
+    return found | {"analysis": {"spectra": True, "layers": [0]}, "eval": found["eval"] | {"probe_prompts": 2}}
 
 
 def names(described, changes=None):
@@ -365,9 +366,9 @@ def test_a_grader_counts_with_its_bound_arguments_and_every_helper(described, re
 
 
 def test_the_checkpoint_of_a_users_method_counts_with_its_settings_and_source(described, rewrite):
-    (job,) = tiny.jobs(described, "store", "methods=[keys_method:Mine]", "train.steps=1")
-    train(job, lambda *_: None)
-    shutil.copytree(job.checkpoint().source.location, "outside")
+    (ready,) = tiny.runs(described, "store", "methods=[keys_method:Mine]", "train.steps=1")
+    ready.train()
+    shutil.copytree(ready.checkpoint().source.location, "outside")
     outside = {"methods": [], "checkpoints": ["outside"]}
     first = names(described, outside)
     replace_in("outside/arena.json", b'"gain": 1.0', b'"gain": 2.0')

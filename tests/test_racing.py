@@ -9,8 +9,11 @@ import torch
 
 import tiny
 from arena_ray import InputError, compare, export
+from arena_ray.lab.lab import Lab
+from arena_ray.lab.program import race
+from arena_ray.lab.rounds import decisions, work_for
+from arena_ray.lab.schedule import Deadline
 from arena_ray.planning.plan import Plan
-from arena_ray.policies.grid import Grid
 from arena_ray.report.recommendation import recommend
 from arena_ray.runners.local import LocalRunner
 from arena_ray.scoring.results import as_tables, collect
@@ -69,7 +72,9 @@ def test_a_race_stops_hopeless_points_and_agrees_with_the_full_grid_on_the_same_
 
 def test_an_unfinished_race_recommends_nothing(raced, tmp_path):
     store, plan = tiny.prepared(raced[0], tmp_path)
-    tiny.run(store, Grid(store, plan).next())
+    (decision,) = decisions(store, plan, {}).values()
+    first_round = {(plan.arenas[0].key, point): rung for point, rung in decision.asked.items()}
+    tiny.run(store, work_for(plan, first_round))
     (results,) = collect(store, plan)
     assert not any(row.recommended for row in results.rows) and "pending" in {row.status for row in results.rows}
     assert "not finished" in recommend(store, plan, results).lines()[0]
@@ -156,14 +161,16 @@ def test_compare_finds_the_shared_questions_of_two_sweeps(raced):
 
 def test_a_race_goes_on_with_the_seeds_and_points_that_did_not_fail(raced, tmp_path):
     """The first seed answers its first shard, and then no more."""
-    store, plan = tiny.prepared(raced[0], tmp_path, "seed=[0, 1]", "variants.0.alpha=[0, 0.01, 0.02, 1]")
-    tiny.run(store, (policy := Grid(store, plan)).next())
-    first, second = plan.trials
-    policy.outcomes |= {x.name: "the engine failed" for x in first.work if not x.is_done(store)}
-    while graph := policy.next():
-        with LocalRunner(store) as runner:
-            runner.run(graph)
-    (results,) = collect(store, plan := plan.with_errors(policy.outcomes))
+    store, inputs = Store(str(tmp_path)), tiny.inputs(raced[0], "seed=[0, 1]", "variants.0.alpha=[0, 0.01, 0.02, 1]")
+    with LocalRunner(store) as runner:
+        lab = Lab(inputs, store, Deadline(), lambda plan, graph, costs: runner.run(graph), print)
+        lab.enter(inputs.cells)
+        lab.score(next(lab.rounds()))
+        first, second = lab.plan.trials
+        lab.outcomes |= {x.name: "the engine failed" for x in first.work if not x.is_done(store)}
+        race(lab)
+    plan = lab.plan.with_errors(lab.outcomes)
+    (results,) = collect(store, plan)
     found = recommend(store, plan, results).point
     assert (found.seed, found.alpha) == (1, 1) and results.failures() == [
         (f"{first.label} seed=0", "the engine failed")

@@ -129,13 +129,13 @@ def test_a_file_alone_is_held_out_and_meets_none_of_the_demos_caps(base, tmp_pat
     described = {"model": str(base), "data": tiny.write_rows(tmp_path / "tickets.jsonl", rows), "methods": ["lora"]}
     others = tiny.write_rows(tmp_path / "others.jsonl", [row | {"text": f"other {row['text']}"} for row in rows])
     found = tiny.inputs(described | {"target": None}, f"general=[facts, {others}]")
-    (by_role,), (data,), (candidate,) = found.benchmarks.values(), found.training_sets.values(), found.candidates
+    (by_role,), (data,), (cell,) = found.benchmarks.values(), found.training_sets.values(), found.cells
     (target,) = by_role["target"]
     assert (target.name, len(target.questions), target.max_tokens) == ("tickets_holdout", 200, 64)
-    assert (candidate.train.steps, len(data.rows)) == ("auto", 800)
+    assert (cell.train.steps, len(data.rows)) == ("auto", 800)
     assert [len(x.questions) for x in by_role["general"]] == [128, 1000]
     demo = tiny.inputs({"model": str(base), "methods": ["lora"]})
-    assert demo.candidates[0].train.steps == 16 and len(demo.benchmarks["math"]["target"][0].questions) == 48
+    assert demo.cells[0].train.steps == 16 and len(demo.benchmarks["math"]["target"][0].questions) == 48
 
 
 def test_a_targets_token_limit_leaves_the_shipped_general_benchmarks_theirs(described, real_data):

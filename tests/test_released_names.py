@@ -1,7 +1,7 @@
-"""The names that the first release gave to stored work. A name that changes orphans what users have under it.
+"""The names that the first release gave to stored work. The migration must find a run's checkpoints under them.
 
-So never edit a name here to make a test pass. A new setting enters a name only where it differs from what that
-release did, and a name changes only where the result under it was wrong.
+So never edit a name here to make a test pass. A new setting goes in `LATER_SETTINGS` with the value that stands for
+what that release did, and a name changes only where the result under it was wrong.
 """
 
 import shutil
@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 import tiny
+from arena_ray.lab.lab import Lab
+from arena_ray.lab.schedule import Deadline
+from arena_ray.lab.search import Search
 from arena_ray.planning.planner import make_plan
-from arena_ray.policies import policy_of
 from arena_ray.store.files import Store
-from arena_ray.work.cost import Rates
 from arena_ray.work.decompose import Decomposition
 from arena_ray.work.grade import Grading
 from arena_ray.work.probe import Probing
@@ -60,7 +61,6 @@ CHECKPOINTS = {
 
 WORK = {
     "seed=0": {
-        "examples": "examples/4283c28e61eb4a3ccb598d5b.parquet",
         "checkpoint": "5ea11dfc2fe2163565d9d818",
         "base": "fc2215e01364926e44b08b0d",
         "generations": "generations/3978eb998321736dd3846e8c/36baf2db6fb052a0a30bb7cb.parquet",
@@ -87,7 +87,6 @@ WORK = {
     },
     "train.epochs=2; train.dtype=bfloat16": {"checkpoint": "507d3a28bb5f703870381623"},
     "algorithm=grpo; grpo.start=sft": {
-        "examples": "examples/124075224acb8bf9164e5390.parquet",
         "checkpoint": "e1e4581343cb950a6c0c1d4d",
     },
     "algorithm=grpo; grpo.reward=released_plugins:grade": {"checkpoint": "fb2acfa3b3f657c3d008cd18"},
@@ -112,6 +111,7 @@ WORK = {
     # The grader's second version
     "target=[{name: clinical}]": {"verdicts": "verdicts/3978eb998321736dd3846e8c/e3f4c42cc64e40d41e63f32b.parquet"},
 }
+ROUNDED_TO_NEAREST = "checkpoints/7d11b7181662f3bf9935da0d"
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +120,9 @@ def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     shutil.unpack_archive(Path(__file__).parent / "stores/format-1.zip", folder)
     (folder / "released_plugins.py").write_text(OWN_METHOD)
+    stored = [f"checkpoints/{names['checkpoint']}" for names in WORK.values() if "checkpoint" in names]
+    for name in (*CHECKPOINTS.values(), *stored, ROUNDED_TO_NEAREST):
+        (folder / "named" / name).mkdir(parents=True, exist_ok=True)
     return folder
 
 
@@ -133,13 +136,13 @@ def plan(inputs, monkeypatch):
         "general": [{"path": str(inputs / "letters.jsonl"), "grader": "nq"}],
         "methods": ["lora"],
         "variants": [{"name": "interpolate", "alpha": 0.5}],
-        "analysis": {"layers": [0], "modules": ["down_proj"]},
+        "analysis": {"spectra": True, "layers": [0], "modules": ["down_proj"]},
         # That release's `cpu` profile set these for every task.
-        "sft": {"steps": 16, "max_length": 1024, "lr": None},
+        "sft": {"steps": 16, "max_length": 1024, "lr": None, "anchor": "none"},
         "grpo": {"steps": 16, "max_response_tokens": 48},
         "eval": {"limit": 48, "max_tokens": 256, "everyday": False},
     }
-    return lambda *settings: tiny.inputs(sweep, *settings)
+    return lambda *settings: tiny.inputs(sweep, *settings, storage=inputs / "named")
 
 
 STORE = Store("nowhere")
@@ -155,7 +158,6 @@ def names_of(inputs):
     (trial,) = arena.trials
     grading = next(x for x in tiny.pieces(trial, Grading) if x.model.key == trial.points[-1].key)
     return {
-        "examples": next((training.job.examples for training in tiny.pieces(trial, Training)), None),
         "checkpoint": trial.checkpoints[-1].key,
         "base": arena.base.key,
         "generations": grading.needs[0].name,
@@ -186,10 +188,11 @@ def test_a_checkpoint_from_elsewhere(plan, inputs):
 
 
 def test_a_search(plan):
-    found = plan("search=optuna", "trials=2", "train.lr={low: 1e-4, high: 1e-2}")
-    assert policy_of(found, STORE, Rates()).key == "a7d9735053924a0ef42a40d8"
+    inputs = plan("search=optuna", "trials=2", "train.lr={low: 1e-4, high: 1e-2}")
+    del inputs.config.sweep.sft["anchor"]  # that release had none to turn off
+    assert Search(Lab(inputs, STORE, Deadline(), None, print)).key == "a7d9735053924a0ef42a40d8"
 
 
 def test_what_was_computed_from_an_update_rounded_to_nearest_is_not_taken_for_a_result(plan):
     assert "9ad619c3bd7a54c6d83b78d1" not in str(names_of(plan("engine_dtype=bfloat16")))
-    assert checkpoint_of(plan("engine_dtype=bfloat16", "algorithm=grpo")) != "checkpoints/7d11b7181662f3bf9935da0d"
+    assert checkpoint_of(plan("engine_dtype=bfloat16", "algorithm=grpo")) != ROUNDED_TO_NEAREST

@@ -3,12 +3,14 @@
 import errno
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
 import pytest
 import ray
 from mlflow import MlflowClient
+from ray.tune import ExperimentAnalysis
 
 import nodes
 import tiny
@@ -18,13 +20,12 @@ from arena_ray.config.schema import Resources
 from arena_ray.events import Failed
 from arena_ray.runners import choose_runner
 from arena_ray.runners.local import LocalRunner
-from arena_ray.runners.tuning import Trials
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.graph import Graph
 from arena_ray.work.train import Training
 
 
-def test_both_give_the_same_tables_for_sft_a_repair_and_a_race_and_tune_is_told_the_scores(base, tmp_path, monkeypatch):
+def test_both_give_the_same_tables_for_sft_a_repair_and_a_race_and_tune_has_the_trials(base, tmp_path, capfd):
     described = tiny.sweep(
         base,
         tmp_path,
@@ -36,15 +37,20 @@ def test_both_give_the_same_tables_for_sft_a_repair_and_a_race_and_tune_is_told_
         resources={"cpus": 1, "engines": 1, "gpu": tiny.GPU},
     )
     tiny.write_rows(described["target"][0]["path"], [{"prompt": f"say {n}", "answer": 7} for n in range(96)])
-    told = []
-    monkeypatch.setattr(Trials, "on_trial_complete", lambda self, trial, result, error=False: told.append(result))
     local = run_sweep(described, storage=tmp_path / "local", runner="local").to_pylist()
     with connect():
         run_sweep(described, storage=tmp_path / "ray")
         assert not [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
     tiny.assert_same_tables(tmp_path / "local", tmp_path / "ray")
     assert [row["partial"] for row in local].count(True) and local[-1]["anchor"] == "repair"
-    assert len(told) == 2 and all(result["target_gain"] > 0 <= result["general_loss"] for result in told)
+    assert re.search(r"Trial name +status.*\n.*\n +lora rank=4 +TERMINATED +0.02 .* 12 ", capfd.readouterr().out)
+    (experiment,) = (tmp_path / "ray/sweeps/tiny/tune").iterdir()
+    trials = {trial.config["name"]: trial for trial in ExperimentAnalysis(experiment).trials}
+    assert [trials["lora rank=4"].config[name] for name in ("method", "rank", "lr", "steps")] == ["lora", 4, 0.02, 12]
+    assert trials["lora rank=4 repaired"].last_result["step"] == 2
+    history = load_results("tiny", storage=tmp_path / "ray", table="history")["loss"].to_pylist()
+    reported = ExperimentAnalysis(experiment).trial_dataframes[trials["lora rank=4"].trial_id]
+    assert list(reported["loss"]) == pytest.approx(history[:12])
 
 
 @pytest.mark.parametrize(
@@ -82,7 +88,7 @@ def test_a_local_sweep_starts_one_engine_and_trains_a_shared_start_once(base, tm
     monkeypatch.setattr(EngineSpec, "start", lambda spec, **how: started.append(how) or start(spec, **how))
     described = tiny.sweep(base, tmp_path, algorithm="grpo", sft={"steps": 2})
     _, done = tiny.swept(described, tmp_path / "store", "grpo.start=sft", "grpo.steps=1", "grpo.lr=[1e-3, 2e-3]")
-    assert sorted(x.job.algorithm for x in done if isinstance(x, Training)) == ["grpo", "grpo", "sft"]
+    assert sorted(x.trained.algorithm for x in done if isinstance(x, Training)) == ["grpo", "grpo", "sft"]
     assert started.count({}) == 1  # the others are the rollout engines
 
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tiny
-from arena_ray import export, load_results
+from arena_ray import compare, export, load_results
 from arena_ray.planning.plan import Plan
 from arena_ray.store.files import Store
 from arena_ray.work.constants import ConstantGrading
@@ -17,6 +17,8 @@ from arena_ray.work.teach import Teaching
 from arena_ray.work.train import Training
 
 TABLES = ("results", "pooled", "benchmarks", "spectra")
+AS_LISTED = "train.anchor=none", "variants=[interpolate]", "eval.race=false"
+"""The changelog's step for a sweep that names its `data` and its `methods`, and that should stay as it was."""
 
 
 @pytest.fixture
@@ -43,7 +45,8 @@ def test_its_sweep_resumes_with_no_training_and_no_generation(old):
     config = (old / "store/sweeps/tiny/config.json").read_text().replace("/tmp/format-1", str(old))
     described = json.loads(config)["sweep"]
     before = load_results("tiny", storage=old / "store").to_pylist()
-    described["eval"]["everyday"] = False
+    described["eval"] |= {"everyday": False, "race": False}
+    described["sft"]["anchor"] = "none"
     results, done = tiny.swept(described, old / "store")
     assert {type(piece) for piece in done} == {Grading, ConstantGrading}  # the graders have been corrected
     assert not tiny.swept(described, old / "store")[1] and [row.point for row in results.rows] == [
@@ -77,7 +80,8 @@ def test_the_second_store_opens_with_its_scores_and_resumes_with_no_training(sec
         assert (now["point"], now["status"]) == (was["point"], "ok")
         columns = ["target_delta", "general_delta", *([] if was["partial"] else ["target", "general"])]
         assert [now[x] for x in columns] == pytest.approx([was[x] for x in columns])
-    results, done = tiny.swept(str(second / f"{name}.yaml"), second / "store")
+    upgrade = AS_LISTED if name == "searched" else ()
+    results, done = tiny.swept(str(second / f"{name}.yaml"), second / "store", *upgrade)
     assert not {Training, Teaching} & {type(piece) for piece in done}
     assert [(row.point, row.status) for row in results.rows] == [(row["point"], "ok") for row in stored]
 
@@ -85,6 +89,45 @@ def test_the_second_store_opens_with_its_scores_and_resumes_with_no_training(sec
 def test_the_second_stores_checkpoints_export_as_they_did(second):
     for name, logits in json.loads((second / "logits.json").read_text()).items():
         out = export(second / "store/checkpoints" / name, second / name, base=second / "base", alpha=0.5)
+        assert tiny.logits(tiny.stock(out))[0, -1, :8].tolist() == pytest.approx(logits, abs=1e-4)
+
+
+@pytest.fixture
+def third(tmp_path):
+    """Of commit f3ca4a5: a file with no settings, GRPO after anchored SFT with a repair, and a search."""
+    shutil.unpack_archive(Path(__file__).parent / "stores/f3ca4a5.zip", tmp_path)
+    for file in tmp_path.glob("*.yaml"):
+        file.write_text(file.read_text().replace("/tmp/third-store", str(tmp_path)))
+    return tmp_path
+
+
+@pytest.mark.parametrize(("name", "upgrade"), [("automatic", ()), ("staged", AS_LISTED[1:]), ("searched", AS_LISTED)])
+def test_the_third_store_opens_whole_and_resumes_twice_with_no_training(third, cli, name, upgrade):
+    store = third / "store"
+    stored = pq.read_table(store / f"sweeps/{name}/results.parquet").to_pylist()
+    assert cli("report", name, "--storage", store)[0] == 0
+    rows = load_results(name, storage=store).to_pylist()
+    assert [(x["point"], x["status"], x["target"]) for x in rows] == [
+        (x["point"], "ok", pytest.approx(x["target"])) for x in stored
+    ]
+    assert len(load_results(name, storage=store, table="replies")) >= len(rows)
+    assert len(compare(f"{name}:{rows[-1]['point']}", f"{name}:base", storage=store).differences)
+    for _ in range(2):
+        results, done = tiny.swept(str(third / f"{name}.yaml"), store, *upgrade)
+        assert not [piece for piece in done if isinstance(piece, Training | Teaching)]
+        assert [(row.point, row.status) for row in results.rows] == [(row["point"], "ok") for row in stored]
+        assert cli("clean", "--yes", "--storage", store)[0] == 0
+
+
+def test_the_third_stores_checkpoints_export_as_they_did_and_its_pilots_states_are_freed(third, cli):
+    store = third / "store"
+    assert "chosen" in load_results("automatic", storage=store, table="pilots")["outcome"].to_pylist()
+    claimed = json.loads((store / "sweeps/automatic/sweep.json").read_text())["uses"][0]
+    with Store(str(store)).new_folder(f"resume/{claimed}/000000012") as state:
+        (state / "progress.json").write_text("{}")
+    assert cli("clean", "--yes", "--storage", store)[0] == 0 and not list(store.glob("resume/*"))
+    for name, logits in json.loads((third / "logits.json").read_text()).items():
+        out = export(store / "checkpoints" / name, third / name, base=third / "base", alpha=0.5)
         assert tiny.logits(tiny.stock(out))[0, -1, :8].tolist() == pytest.approx(logits, abs=1e-4)
 
 

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,19 +16,24 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from arena_ray import load_results
 from arena_ray.config.loading import load_config
+from arena_ray.lab import program
+from arena_ray.lab.budget import deadline_of
+from arena_ray.lab.lab import Lab
+from arena_ray.lab.search import batches_of
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Transcript
 from arena_ray.models.decoder import default_device, load_decoder
-from arena_ray.planning.checks import checked_candidates
+from arena_ray.planning.checks import checked_cells
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
 from arena_ray.planning.planner import make_plan
 from arena_ray.planning.preflight import Preflight
-from arena_ray.policies import policy_of
 from arena_ray.runners.local import LocalRunner
 from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
+from arena_ray.training import loop
 from arena_ray.training.learner import Learner
+from arena_ray.training.run import Run
 from arena_ray.training.settings import Sft
 from arena_ray.work.cost import Rates
 from arena_ray.work.decompose import Decomposition
@@ -185,16 +191,22 @@ def sweep(base, folder, **changes):
         "train": {"lr": 2e-2, "steps": 12, "batch_size": 4},
         "grpo": {"max_response_tokens": 4, "group_size": 4},
         "variants": [{"name": "interpolate", "alpha": [0.5, 1.0]}],
+        "unanchored_run": False,
         "eval": {"max_tokens": 6, "probe_prompts": 0},
         "analysis": {"spectra": False},
         "resources": {"cpus": 0.5, "engines": 1},
     } | changes
-    return described | {"eval": {"everyday": False} | described["eval"]}
+    listed = {"everyday": False, "race": False, "probabilities": True}
+    return described | {
+        "train": {"anchor": "none"} | described["train"],
+        "eval": listed | described["eval"],
+        "analysis": {"spectra": True} | described["analysis"],
+    }
 
 
 def inputs(described, *overrides, profile="cpu", storage="nowhere", data_dir=None):
     finder = Finder(load_config(described, profile, overrides, data_dir))
-    return read_inputs(finder, checked_candidates(finder), Store(str(storage)))
+    return read_inputs(finder, checked_cells(finder), Store(str(storage)))
 
 
 def plan(described, storage, *overrides):
@@ -215,9 +227,29 @@ def pieces(owner, kind):
     return [piece for piece in owner.work if isinstance(piece, kind)]
 
 
-def jobs(described, storage, *overrides, profile="cpu"):
-    """A sweep's jobs, ready for `train`."""
-    return [training.job for training in pieces(prepared(described, storage, *overrides, profile=profile)[1], Training)]
+@dataclass(frozen=True)
+class Ready:
+    """A run, with the store that holds its rows."""
+
+    run: Run
+    store: Store
+
+    def train(self, on_step=lambda *_: None, zero=0, sampler=None):
+        loop.train(self.run, self.store, on_step, zero, sampler)
+
+    def checkpoint(self):
+        return self.run.checkpoint(self.store)
+
+    def is_done(self):
+        return self.run.is_done(self.store)
+
+    def rows(self, term=0):
+        return self.store.read_table(self.run.objective[term].tables(1)[0])
+
+
+def runs(described, storage, *overrides, profile="cpu"):
+    store, planned = prepared(described, storage, *overrides, profile=profile)
+    return [Ready(training.trained, store) for training in pieces(planned, Training)]
 
 
 def run(store, work):
@@ -230,20 +262,22 @@ def run(store, work):
     return lacking
 
 
-def swept(described, storage, *overrides, profile="cpu"):
+def swept(described, storage, *overrides, profile="cpu", may_fail=False):
     """The results of a sweep of one model and domain, with no report and no MLflow, and the work that it took."""
     (store := Store(str(storage))).create()
     found = inputs(described, *overrides, profile=profile, storage=storage)
-    policy, done = policy_of(found, store, Rates()), []
-    preflight = Preflight(policy.inputs, store, lambda text: None)
+    done = []
     with LocalRunner(store) as runner:
-        while graph := policy.next():
-            preflight.prepare(policy.plan, graph)
-            done += graph.pending.values()
+
+        def perform(plan, graph, costs):
+            done.extend(graph.pending.values())
             runner.run(graph)
-    assert not any(policy.outcomes.values()), next(filter(None, policy.outcomes.values()))
-    policy.plan.save(store)
-    (results,) = collect(store, policy.plan)
+
+        lab = Lab(found, store, deadline_of(found, store, Rates()), perform, lambda text: None)
+        planned = program.sweep(lab, batches_of(lab))
+    assert may_fail or not any(lab.outcomes.values()), next(filter(None, lab.outcomes.values()))
+    planned.with_errors(lab.outcomes).save(store)
+    (results,) = collect(store, planned.with_errors(lab.outcomes))
     return results, done
 
 
@@ -262,7 +296,9 @@ def spectra_with_a_bad_checkpoint(base, folder):
     for name in ("lora", "oft"):
         stock_checkpoint(base, folder / name, name)
     described = sweep(base, folder, methods=[], checkpoints=[str(folder / "lora"), str(folder / "oft")])
-    store, planned = prepared(described | {"analysis": {"layers": [0], "modules": ["up_proj"]}}, folder / "store")
+    store, planned = prepared(
+        described | {"analysis": {"spectra": True, "layers": [0], "modules": ["up_proj"]}}, folder / "store"
+    )
     (folder / "oft/adapter_model.safetensors").unlink()
     return store, *pieces(planned, Decomposition)
 

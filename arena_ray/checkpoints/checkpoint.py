@@ -45,7 +45,7 @@ class Checkpoint:
     manifest: dict[str, Any] = field(default_factory=dict)
     """Empty for a checkpoint that was trained elsewhere."""
     is_planned: bool = False
-    """Whether it is a job's, which may not exist yet, and so was not opened."""
+    """Whether it is a planned run's, which may not exist yet, and so was not opened."""
 
     @classmethod
     def open(
@@ -96,7 +96,9 @@ class Checkpoint:
     @property
     def anchor(self) -> str:
         train = self.manifest.get("train", {})
-        return "repair" if train.get("repair") else train.get("anchor", {}).get("kind", "none")
+        if train.get("repair"):
+            return "repair"
+        return train["anchor"]["kind"] if train.get("anchor") else "none"
 
     def method_to_continue(self) -> Method:
         """With the settings under which its training can go on. One of ours has them already."""

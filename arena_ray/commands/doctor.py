@@ -25,7 +25,7 @@ def run(profile: str | None, overrides: Sequence[str], data_dir: Path | None, st
     """Returns whether every check passed."""
     config = load_config({"name": "doctor", "methods": ["lora"]}, profile, overrides, data_dir)
     sweep, finder, models, findings = config.sweep, Finder(config), [], list[Finding]()
-    train = grid.candidates(sweep, grid.extremes)[0].train
+    train = grid.cells(sweep, grid.extremes)[0].train
     store.create()
     with Terminal() as terminal:
 

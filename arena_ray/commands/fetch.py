@@ -14,7 +14,7 @@ from arena_ray.planning.finder import Finder
 def run(config: Config) -> None:
     sweep, finder, data_dir = config.sweep, Finder(config), config.locations.data_dir
     assert data_dir is not None
-    subjects, trials = grid.subjects(sweep), grid.candidates(sweep, grid.extremes)
+    subjects, trials = grid.subjects(sweep), grid.cells(sweep, grid.extremes)
     tasks = [task for domain in dict.fromkeys(x.domain for x in subjects) for task in finder.tasks(domain)]
     repairs = [repair for repair, _ in grid.repairs(sweep)]
     anchors = [x.anchor for x in trials] + [repair.anchor for repair in repairs]

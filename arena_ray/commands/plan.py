@@ -6,15 +6,16 @@ from dataclasses import asdict
 
 from arena_ray.config.loading import Config
 from arena_ray.config.schema import Subject
+from arena_ray.lab.estimate import estimate
 from arena_ray.models.questions import MARKS
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.outline import Totals
 from arena_ray.planning.reading import Reading
-from arena_ray.policies.estimate import estimate
 from arena_ray.report.formats import Table
 from arena_ray.report.heartbeat import duration
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
+from arena_ray.tasks.graders import LIKELIHOOD
 
 MAX_ROWS = 100
 
@@ -64,7 +65,8 @@ def _show_data(terminal: Terminal, readings: list[Reading]) -> None:
     first_of_each_use = {(reading.domain, reading.role): reading for reading in reversed(readings)}
     for reading in reversed(first_of_each_use.values()):
         if reading.example and reading.role not in ("general", "behaviour", "shown"):
-            marked = f", with the supervised part in {' '.join(MARKS)}" * (reading.grader in (None, "likelihood"))
+            is_marked = reading.grader in (None, LIKELIHOOD)
+            marked = f", with the supervised part in {' '.join(MARKS)}" if is_marked else ""
             what = "question" if reading.role == "target" else "training row"
             terminal.say(f"A {what} of {reading.name}, as the model will see it{marked}:\n{reading.example}\n")
 

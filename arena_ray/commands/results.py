@@ -7,7 +7,7 @@ from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.store.files import Store
 
 STORED = ("results", "pooled", "benchmarks", "spectra")
-TABLES = (*STORED, "replies", "history")
+TABLES = (*STORED, "replies", "history", "pilots")
 
 
 def load(store: Store, sweep: str, table: str) -> pa.Table:
@@ -33,10 +33,13 @@ def _computed(store: Store, sweep: str, table: str) -> pa.Table:
     from arena_ray.planning.plan import Plan
     from arena_ray.scoring.replies import ReplyRow, reply_rows
     from arena_ray.scoring.results import as_tables, collect, history_table
-    from arena_ray.scoring.rows import SpectrumRow
+    from arena_ray.scoring.rows import PilotRow, SpectrumRow
     from arena_ray.store.columns import to_table
 
     plan = Plan.require(store, sweep)
+    if table == "pilots":
+        rows = [PilotRow(model=x.model, domain=x.domain, **dict(pilot)) for x in plan.arenas for pilot in x.pilots]
+        return to_table(PilotRow, rows)
     arenas, size = collect(store, plan), plan.evaluation.shard_size
     if table == "replies":
         return to_table(ReplyRow, (row for results in arenas for row in reply_rows(store, results, size)))

@@ -20,8 +20,8 @@ from arena_ray.planning.judges import find_judge
 from arena_ray.store.files import Store
 from arena_ray.store.writing import write_whole
 from arena_ray.tasks.files import read_rows
-from arena_ray.tasks.graders import JUDGE, OF_THE_RELEASE, TIME_LIMIT, Grader, Verdict
-from arena_ray.tasks.graders.batch import grade_all, grading_failure, mean_extras, weight_of
+from arena_ray.tasks.graders import KINDS, TIME_LIMIT, Grader, Verdict, kind_of
+from arena_ray.tasks.graders.batch import grading_failure, mean_extras, weight_of
 from arena_ray.tasks.graders.judge import with_question
 from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.tasks.marking import marking_of
@@ -45,14 +45,16 @@ def run(
 ) -> dict[str, Any]:
     """`settings` are a judge's, with its `rubric`. Its verdicts are kept in the store."""
     of_judge = {key: value for key, value in (settings or {}).items() if value is not None}
-    if of_judge and name != JUDGE:
+    kind = kind_of(name)
+    if of_judge and not kind.needs_a_judge:
         raise InputError(f"a judge and a rubric are for the grader judge, and not for {name}")
     rubric = of_judge.pop("rubric", None)
     if protocol not in ("arena", "release"):
         raise unknown("protocol", protocol, ("arena", "release"))
     grader, rows, replies = Grader.named(name, protocol == "release"), list(read_rows(file)), []
     if protocol == "release" and not grader.of_release:
-        raise InputError(f"the paper's code has no grader for {name}, only for {', '.join(OF_THE_RELEASE)}")
+        of_release = ", ".join(other for other in KINDS if KINDS[other].has_release_rule)
+        raise InputError(f"the paper's code has no grader for {name}, only for {of_release}")
     if not rows:
         raise InputError(f"{file} has no rows")
     if out and (out.resolve() == file.resolve() or not out.parent.is_dir()):
@@ -68,19 +70,19 @@ def run(
             reply = row.get("response")
             text = reply if isinstance(reply, str) else "" if is_blank(reply) else as_text(reply, "response")
             gold = grader.gold(schema.for_grading(row).with_cells(shared))
-            if name == JUDGE:
+            if kind.needs_a_judge:
                 gold = with_question(gold, schema.conversation(row, with_reply=False)[0], rubric)
             replies.append((text, gold))
         except RowError as error:
             raise InputError(f"{row.origin}: {error}") from error
-    if name == JUDGE:
+    if kind.needs_a_judge:
         assert store
         given = validate(JudgeSettings, of_judge, "judge") if of_judge else None
         source = Source.find(given.model) if given and not given.url else None
         grader = find_judge(given, store, None, source)
         store.create()
     with GradingPool(min(MAX_PROCESSES, os.cpu_count() or 1, 1 + len(rows) // ROWS_A_PROCESS), TIME_LIMIT) as pool:
-        verdicts, errors = zip(*grade_all(pool, grader, *zip(*replies, strict=True)), strict=True)
+        verdicts, errors = zip(*grader.grade_all(pool, *zip(*replies, strict=True)), strict=True)
     if failure := grading_failure(name, errors):
         raise ArenaError(f"there is no score, as {failure}")
     if out:
@@ -89,7 +91,9 @@ def run(
             out.write_bytes(lines)
         else:
             write_whole(out.resolve(), lines)
-    weights = [weight_of(gold) * (name != JUDGE or not error) for (_, gold), error in zip(replies, errors, strict=True)]
+    weights = [
+        0 if error and kind.needs_a_judge else weight_of(gold) for (_, gold), error in zip(replies, errors, strict=True)
+    ]
     summary: dict[str, Any] = {
         "n": len(rows),
         "accuracy": 100 * np.average([x.score for x in verdicts], weights=weights),
@@ -100,7 +104,7 @@ def run(
             by_task[str(row["task"])].append(100 * verdict.score)
         tasks = {task: np.mean(scores) for task, scores in by_task.items()}
         summary |= {"accuracy": np.mean(list(tasks.values())), "tasks": tasks}
-    if name == "label":
+    if kind.of_labels:
         pairs = [(gold["answer"], verdict.label) for (_, gold), verdict in zip(replies, verdicts, strict=True)]
         summary |= {"macro_f1": macro_f1(pairs), "confusions": [vars(found) for found in confusions(pairs)]}
     summary |= mean_extras([x.extras for x in verdicts], weights)

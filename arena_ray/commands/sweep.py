@@ -1,8 +1,8 @@
 """`arena-ray sweep`."""
 
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from shutil import which
 
@@ -16,29 +16,32 @@ from arena_ray.config import grid
 from arena_ray.config.loading import Config
 from arena_ray.errors import InputError
 from arena_ray.events import Event, Failed, Stepped
-from arena_ray.planning.checks import checked_candidates
+from arena_ray.lab.budget import deadline_of
+from arena_ray.lab.chosen import save_chosen
+from arena_ray.lab.lab import Lab
+from arena_ray.lab.pricing import price_at_most
+from arena_ray.lab.program import sweep
+from arena_ray.lab.schedule import Deadline
+from arena_ray.lab.search import batches_of
+from arena_ray.planning.checks import checked_cells
 from arena_ray.planning.finder import Finder
-from arena_ray.planning.inputs import read_inputs
-from arena_ray.planning.plan import Pilot, Plan
-from arena_ray.planning.preflight import Preflight
+from arena_ray.planning.inputs import Inputs, read_inputs
+from arena_ray.planning.plan import Plan
 from arena_ray.planning.reading import choices_from_data
-from arena_ray.policies import Automatic, policy_of
-from arena_ray.policies.chosen import save_chosen
 from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.report.progress import LiveProgress
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
-from arena_ray.runners import choose_runner, started
-from arena_ray.scoring.decision import gain_and_loss
-from arena_ray.scoring.scorer import Scorer
+from arena_ray.runners import Runner, RunnerName, choose_runner, started
 from arena_ray.store.files import Store
-from arena_ray.work.cost import Rates
+from arena_ray.work.cost import Cost, Rates
+from arena_ray.work.graph import Graph
 
 ONE_ARENA = "--out exports one model, and this sweep has several bases or domains: export a point by its name"
 
 
 def run(config: Config, store: Store, runner: str | None = None, out: Path | None = None) -> bool:
-    """Returns whether all of it succeeded."""
+    """Runs a sweep, reports it and exports its model. Returns whether all of it succeeded."""
     if out:
         require_exportable(out, store)
         if len({(subject.model, subject.domain) for subject in grid.subjects(config.sweep)}) > 1:
@@ -55,37 +58,27 @@ def run(config: Config, store: Store, runner: str | None = None, out: Path | Non
 
 
 def compute(config: Config, store: Store, terminal: Terminal, runner_name: str | None = None) -> Plan:
-    """Fill the store with the work that the sweep's policy wants. A runner starts only if some is lacking."""
-    finder, sweep, began = Finder(config), config.sweep, time.monotonic()
-    candidates, where = checked_candidates(finder), choose_runner(runner_name, sweep.resources)
+    """Reads a sweep's inputs, runs its program in a lab, and saves its plan."""
+    began, finder = time.monotonic(), Finder(config)
+    cells = checked_cells(finder)
+    where = choose_runner(runner_name, config.sweep.resources)
     terminal.say(_opening(config, store, where))
-    inputs = read_inputs(finder, candidates, store)
-    rates = Rates.load(store, sweep, candidates[0].train.dtype if candidates else "float32")
-    policy, runner, said = policy_of(inputs, store, rates, began), None, set[str]()
+    inputs = read_inputs(finder, cells, store)
+    rates = Rates.load(store, config.sweep, cells[0].train.dtype if cells else "float32")
+    deadline = deadline_of(inputs, store, rates, began)
     store.create()
-    preflight = Preflight(policy.inputs, store, terminal.say)
-    terminal.divert(store.local_folder(f"sweeps/{sweep.name}") / "sweep.log")
-    with policy.plan.claiming(store), ExitStack() as stack:
-        while True:
-            graph = policy.next()
-            for choice in (x for x in (*choices_from_data(finder, inputs), *policy.choices) if x not in said):
-                terminal.say(f"chosen: {choice}")
-                said.add(choice)
-            if not graph:
-                break
-            preflight.prepare(policy.plan, graph)
-            _saved(policy, store, terminal)
-            if runner is None:
-                view = stack.enter_context(View(store, policy.plan, terminal.say))
-                progress = stack.enter_context(LiveProgress(store, sweep.name, terminal, rates))
-                runner = stack.enter_context(started(where, store, sweep.resources, partial(_scores, policy, store)))
-            progress.follow(policy.plan, graph, policy.cost_later())
-            graph.listener = partial(_show, policy, store, terminal, progress, view, set())
-            runner.run(graph)
-        if runner is None:
+    terminal.divert(store.local_folder(f"sweeps/{config.sweep.name}") / "sweep.log")
+    for choice in choices_from_data(finder, inputs):
+        terminal.say(f"chosen: {choice}")
+    with ExitStack() as stack:
+        operator = _Operator(inputs, store, deadline, rates, terminal, where, stack)
+        lab = Lab(inputs, store, deadline, operator.perform, terminal.say)
+        stack.enter_context(lab.plan.claiming(store))
+        plan = sweep(lab, batches_of(lab))
+        if operator.runner is None:
             terminal.say("everything is stored already")
-        plan = _saved(policy, store, terminal)
-        for address in save_chosen(finder, policy.inputs, policy.settled, store) if policy.choices else ():
+        plan = save_plan(store, plan.with_errors(lab.outcomes), terminal.say)
+        for address in save_chosen(finder, lab.inputs, lab.cells, store) if lab.choices else ():
             terminal.say(f"these choices as a sweep file: {address}")
         return plan
 
@@ -93,41 +86,57 @@ def compute(config: Config, store: Store, terminal: Terminal, runner_name: str |
 def _opening(config: Config, store: Store, runner: str) -> str:
     where = "on Ray" if runner == "ray" else "in this process"
     text = f"profile {config.profile}: sweep {config.sweep.name}, {where}, stored in {store.uri}"
-    is_unseen = which("nvidia-smi") and not torch.cuda.is_available()
-    return (
-        f"{text}; torch cannot use this machine's GPU: `arena-ray doctor --profile gpu` says why" if is_unseen else text
-    )
+    if which("nvidia-smi") and not torch.cuda.is_available():
+        return f"{text}; torch cannot use this machine's GPU: `arena-ray doctor --profile gpu` says why"
+    return text
 
 
-def _saved(policy: Automatic, store: Store, terminal: Terminal) -> Plan:
-    return save_plan(store, policy.plan.with_errors(policy.outcomes), terminal.say)
+class _Operator:
+    """Has a runner do the lab's graphs, and shows what happens. Nothing starts until some work is lacking."""
 
+    def __init__(
+        self,
+        inputs: Inputs,
+        store: Store,
+        deadline: Deadline,
+        rates: Rates,
+        terminal: Terminal,
+        where: RunnerName,
+        stack: ExitStack,
+    ) -> None:
+        self._inputs, self._store, self._deadline, self._rates = inputs, store, deadline, rates
+        self._terminal, self._where, self._stack = terminal, where, stack
+        self.runner: Runner | None = None
 
-def _show(
-    policy: Automatic,
-    store: Store,
-    terminal: Terminal,
-    progress: LiveProgress,
-    view: View,
-    failed: set[str],
-    event: Event,
-) -> None:
-    """A trial's first failure is saved at once, for `status`."""
-    progress.show(event)
-    arena, trial = progress.owners.get(event.work, (policy.plan.arenas[0], None))
-    if isinstance(trial, Pilot):
-        return
-    if isinstance(event, Stepped) and trial and event.work == trial.checkpoints[0].stored:
-        view.show(event, arena, trial)
-    owner = trial or arena
-    if isinstance(event, Failed) and owner.key not in failed and any(x.name == event.work for x in owner.work):
-        failed.add(owner.key)
-        _saved(policy, store, terminal)
+    def perform(self, plan: Plan, graph: Graph, costs: Mapping[str, Cost]) -> None:
+        self._plan, self._graph = plan, graph
+        self._failed_owners: set[str] = set()
+        self._save()
+        self.runner = self.runner or self._start()
+        self._progress.follow(plan, graph, costs)
+        graph.listener = self._show
+        self.runner.run(graph)
 
+    def _start(self) -> Runner:
+        store, settings, enter = self._store, self._inputs.config.sweep, self._stack.enter_context
+        at_most = price_at_most(self._inputs, store, self._deadline)
+        self._view = enter(View(store, self._plan, self._terminal.say))
+        self._progress = enter(LiveProgress(store, settings.name, self._terminal, self._rates, at_most.cost_left))
+        return enter(started(self._where, store, settings.resources, f"sweeps/{settings.name}/tune"))
 
-def _scores(policy: Automatic, store: Store, training: str) -> dict[str, float]:
-    for arena in policy.plan.arenas:
-        for trial in (trial for trial in arena.trials if trial.checkpoints[0].stored == training):
-            if scores := gain_and_loss(Scorer(store, arena), policy.plan, trial):
-                return dict(zip(("target_gain", "general_loss"), scores, strict=True))
-    return {}
+    def _save(self) -> None:
+        save_plan(self._store, self._plan.with_errors(self._graph.outcomes), self._terminal.say)
+
+    def _show(self, event: Event) -> None:
+        """A trial's first failure is saved at once, for `status`."""
+        self._progress.show(event)
+        if not isinstance(event, Stepped | Failed) or event.work not in self._progress.owners:
+            return
+        arena, trial = self._progress.owners[event.work]
+        if isinstance(event, Stepped) and trial and event.work == trial.checkpoints[0].stored:
+            self._view.show(event, arena, trial)
+        owner = trial or arena
+        is_first_failure = isinstance(event, Failed) and owner.key not in self._failed_owners
+        if is_first_failure and any(piece.name == event.work for piece in owner.work):
+            self._failed_owners.add(owner.key)
+            self._save()

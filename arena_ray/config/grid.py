@@ -1,13 +1,13 @@
-"""From a sweep's axes to its trials and variants."""
+"""From a sweep's axes to the cells of its grid, and to its variants."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 
+from arena_ray.config.cell import Cell, anchor_params
 from arena_ray.config.loading import merge, spelt_out, spelt_task
 from arena_ray.config.schema import Subject, Sweep
 from arena_ray.config.validation import validate
@@ -15,14 +15,12 @@ from arena_ray.errors import InputError, unknown
 from arena_ray.methods import Method, method_class
 from arena_ray.settings import Settings
 from arena_ray.tasks.task import VALIDATION_ROWS
-from arena_ray.training.settings import ALGORITHMS, Anchor, Grpo, Repair, Train
+from arena_ray.training.settings import ALGORITHMS, PILOT_SCHEDULE, Anchor, Grpo, Repair, Train
 from arena_ray.updates.variants import VARIANTS, Variant
 
 MAX_POINTS = 50_000
 _SHARED_WITH_REPAIRS = ("dtype", "micro_batch_tokens", "gradient_checkpointing", "checkpoint_every")
 _TASKS = ("data", "prompts")  # a mapping here describes a task, and is no range
-PILOT_SCHEDULE = {"schedule": "wsd", "warmup": 4}
-"""Under it a run's first steps do not depend on its length, so a longer pilot goes on from a shorter one."""
 WHOLE_NUMBERS = range(-(2**63), 2**63)  # what a table can hold
 
 
@@ -33,6 +31,10 @@ class Range(Settings):
     high: int | float
     log: bool = False
 
+    @property
+    def is_of_whole_numbers(self) -> bool:
+        return isinstance(self.low, int) and isinstance(self.high, int)
+
 
 class _OwnVariants(Settings):
     variants: tuple[dict[str, Any], ...]
@@ -40,88 +42,6 @@ class _OwnVariants(Settings):
 
 Choose = Callable[[str, list[Any] | Range], list[Any]]
 """Gives the values that a named axis takes: all of them in a grid, one in a search."""
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One training run, as the sweep file describes it."""
-
-    subject: Subject
-    method_name: str
-    method: Method
-    train: Train
-    shown: tuple[str, ...]
-    """The training settings that tell it from its neighbours."""
-    sft_start: Train | None = None
-    variants: tuple[Variant, ...] = ()
-    """Its method's own, in place of the sweep's."""
-
-    def method_for(self, settings: Train) -> Method:
-        """As it runs under the candidate's own settings, or under those of its SFT start."""
-        return self.method if settings.objective.has_dropout else self.method.for_rl()
-
-    def points(self, variants: int) -> int:
-        return variants + len(set(self.train.eval_steps))
-
-    @property
-    def params(self) -> dict[str, Any]:
-        own = {key: value for key, value in self.method_for(self.train).content().items() if value is not None}
-        runs = {"": self.train, "sft_": self.sft_start}
-        settings = {prefix + key: value for prefix, train in runs.items() for key, value in train or ()}
-        return own | {key: settings[key] for key in ("lr", *self.shown)} | anchor_params(self.anchor)
-
-    @property
-    def anchor(self) -> Anchor | None:
-        return (self.sft_start or self.train).objective.anchor
-
-    @property
-    def start_path(self) -> str | None:
-        """Of the checkpoint from elsewhere that it goes on from."""
-        return None if self.sft_start else getattr(self.train, "start", None)
-
-    @property
-    def before(self) -> "Candidate | None":
-        """The SFT run of this sweep that it goes on from."""
-        return replace(self, train=self.sft_start, sft_start=None) if self.sft_start else None
-
-    @property
-    def is_automatic(self) -> bool:
-        train = self.sft_start or self.train
-        return "auto" in (train.lr, train.steps)
-
-    def with_settings(self, changes: Mapping[str, Any]) -> "Candidate":
-        """Of its first run. Those that were `auto` join its label."""
-        train, prefix = (self.sft_start, "sft_") if self.sft_start else (self.train, "")
-        shown = dict.fromkeys([*self.shown, *(prefix + key for key in changes if getattr(train, key) == "auto")])
-        changed, labelled = train.model_copy(update=changes), replace(self, shown=tuple(shown))
-        return replace(labelled, sft_start=changed) if self.sft_start else replace(labelled, train=changed)
-
-    def unanchored(self) -> "Candidate":
-        return self.with_settings({"anchor": None})
-
-    @property
-    def label(self) -> str:
-        given = [key for key in self.method.content() if key in self.method.model_fields_set]
-        return describe(
-            self.method_name, {key: self.params.get(key) for key in (*given, *self.shown)} | anchor_params(self.anchor)
-        )
-
-
-def anchor_params(anchor: Anchor | None) -> dict[str, Any]:
-    """Its kind, and whatever else the sweep says of it."""
-    if anchor is None:
-        return {}
-    given = {
-        "weight": anchor.weight,
-        "rows": anchor.rows,
-        "data": anchor.data and (anchor.data.name or anchor.data.path),
-    }
-    return {"anchor": anchor.kind} | {f"anchor_{key}": x for key, x in given.items() if key in anchor.model_fields_set}
-
-
-def describe(name: str, params: Mapping[str, Any]) -> str:
-    words = [f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in params.items()]
-    return " ".join([name, *words])
 
 
 def _holds_many(annotation: Any) -> bool:
@@ -237,7 +157,7 @@ def _variants(entries: Sequence[Mapping[str, Any]]) -> list[Variant]:
     for number, entry in enumerate(entries):
         name, values = _named(entry, f"variants[{number}]")
         if (name, values.get("alpha")) == ("interpolate", "auto"):
-            values["alpha"] = 1.0  # and the policy adds others
+            values["alpha"] = 1.0  # the sweep adds others as it needs them
         found += _expand(_variant_class(name), values, f"variants[{number}]")
     return found
 
@@ -256,20 +176,21 @@ def subjects(sweep: Sweep, choose: Choose = every_value) -> list[Subject]:
     return _expand(Subject, {key: getattr(sweep, key) for key in Subject.model_fields}, "", choose)
 
 
-def candidates(sweep: Sweep, choose: Choose = every_value) -> list[Candidate]:
-    found: list[Candidate] = []
+def cells(sweep: Sweep, choose: Choose = every_value) -> list[Cell]:
+    found: list[Cell] = []
     chosen, per_trial = subjects(sweep, choose), len(variants(sweep))
     points = len(sweep.checkpoints) * len({subject.domain for subject in chosen}) * per_trial
     require_small(points)
     for number in choose("methods", list(range(len(sweep.methods)))) if sweep.methods else ():
         for algorithm in dict.fromkeys(subject.algorithm for subject in chosen):
-            for candidate in _of_method(sweep, number, [x for x in chosen if x.algorithm == algorithm], choose):
-                require_small(points := points + candidate.points(len(candidate.variants) or per_trial))
-                found.append(candidate)
+            for cell in _of_method(sweep, number, [x for x in chosen if x.algorithm == algorithm], choose):
+                points += cell.points(len(cell.variants) or per_trial)
+                require_small(points)
+                found.append(cell)
     return found
 
 
-def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) -> Iterator[Candidate]:
+def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) -> Iterator[Cell]:
     where, algorithm = f"methods[{number}]", group[0].algorithm
     name, values = _named(sweep.methods[number], where)
     own = {key: values.pop(key) for key in ("train", *ALGORITHMS) if key in values}
@@ -286,16 +207,17 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
         section = {key: value for key, value in sections[algorithm].items() if (key, value) != ("lr", None)}
         of_protocol = {"loss": "pairs"} if (sweep.protocol, algorithm) == ("release", "sft") else {}
         values = {"lr": kind.rates[algorithm]} | of_protocol | section
-        prefix = f"{algorithm} " * sweep.searches
+        prefix = f"{algorithm} " if sweep.searches else ""
         runs = _trains(ALGORITHMS[algorithm], values, label, lambda name, axis: choose(prefix + name, axis))
-        return [_with_defaults_for_auto(run, kind) for run in runs]
+        return [_with_defaults_for_pilots(run, kind, sweep.halving) for run in runs]
 
     common = getattr(sweep, algorithm)
     overridden = [key for key, value in overrides.items() if value is not None or (key != "steps" and common.get(key))]
     unshown = (*Train.MECHANICS, "anchor")  # an anchor is named wherever there is one
     section = {key: value for key, value in sections[algorithm].items() if key != "anchor"}
     varying = [*_axes(ALGORITHMS[algorithm], section, "train"), *overridden]
-    varying += ["quantize"] * (section.get("quantize", "none") != "none")
+    if section.get("quantize", "none") != "none":
+        varying.append("quantize")
     shown = tuple(key for key in dict.fromkeys(varying) if key not in unshown)
     methods, settings = _expand(kind, values, where, choose), trains(algorithm)
     require_small(len(group) * len(methods) * len(settings))
@@ -307,20 +229,22 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
                 "grpo.start: sft needs one SFT run for each method, but the sft settings list several values"
             )
         yield from (
-            Candidate(x, name, method, train, (*shown, *of_start), starts[0], own_variants)
+            Cell(x, name, method, train, (*shown, *of_start), starts[0], own_variants)
             for x, method in product(group, methods)
         )
 
 
-def _with_defaults_for_auto(train: Train, kind: type[Method]) -> Train:
+def _with_defaults_for_pilots(train: Train, kind: type[Method], halving: bool) -> Train:
     """GRPO has no held-out loss to go by, so there `auto` is the paper's value."""
     automatic = [key for key in ("lr", "steps") if getattr(train, key) == "auto"]
     if isinstance(train, Grpo):
         of_paper = {"lr": kind.rates["grpo"], "steps": Grpo.model_fields["steps"].default}
         return train.model_copy(update={key: of_paper[key] for key in automatic})
-    defaults = ({"validation_rows": VALIDATION_ROWS} if automatic else {}) | (
-        PILOT_SCHEDULE if "steps" in automatic else {}
-    )
+    defaults: dict[str, Any] = {}
+    if halving or automatic:
+        defaults["validation_rows"] = VALIDATION_ROWS
+    if halving or "steps" in automatic:
+        defaults |= PILOT_SCHEDULE
     return train.model_copy(update={key: x for key, x in defaults.items() if key not in train.model_fields_set})
 
 
@@ -330,5 +254,4 @@ def extremes(name: str, axis: list[Any] | Range) -> list[Any]:
         return axis
     if axis.low >= axis.high or (axis.log and axis.low <= 0):
         raise InputError(f"{name}: low must be below high, and above 0 on a log scale")
-    whole = isinstance(axis.low, int) and isinstance(axis.high, int)
-    return [axis.low, axis.low + 1, axis.high] if whole else [axis.low, axis.high]
+    return [axis.low, axis.low + 1, axis.high] if axis.is_of_whole_numbers else [axis.low, axis.high]

@@ -1,4 +1,4 @@
-"""The layers of a sweep. Later wins: the profile, the file, its section for that profile, `--set`."""
+"""The layers of a sweep. Later wins: the defaults, the profile, the file, its section for that profile, `--set`."""
 
 import copy
 import json
@@ -20,6 +20,7 @@ from arena_ray.config.parsing import MAX_CHARACTERS, parse
 from arena_ray.config.schema import Sweep
 from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
+from arena_ray.methods import method_class
 from arena_ray.tasks.catalog import BENCHMARKS, SETS, TRAINING_SETS
 from arena_ray.tasks.files import SUFFIXES, name_of, suffix_of
 from arena_ray.tasks.sources import Locations
@@ -29,25 +30,35 @@ SHIPPED = Path(str(files("sweeps")))
 
 Layer = dict[str, Any]
 
-ON_OWN_DATA: Layer = {"sft": {"lr": "auto", "steps": "auto"}}
-ON_DATA_ALONE: Layer = {
-    "methods": [{"name": "lora", "dropout": 0}],  # on a CPU, dropout takes a fifth of a step
+ON_OWN_DATA: Layer = {
     "sft": {"lr": "auto", "steps": "auto", "anchor": "kl"},
     "variants": [{"name": "interpolate", "alpha": "auto"}],
+    "unanchored_run": True,
     "eval": {"race": True, "probabilities": False},
     "analysis": {"spectra": False},
 }
+"""The defaults of every sweep that names its data. A sweep on a profile's own domains has the paper's."""
+DEFAULT_METHOD = "lora"
 
 
 @dataclass(frozen=True)
 class Config:
+    """A sweep's settings once its layers are merged, with where they came from."""
+
     sweep: Sweep
     profile: str
     locations: Locations
     command: tuple[str, ...] = ()
     """The words after `arena-ray` that run it again. A sweep that was given as a mapping has none."""
-    is_automatic: bool = False
-    """Whether it was given data, and no methods."""
+
+
+def method_entries(names: Sequence[str]) -> list[Layer]:
+    """Returns the `methods` that names on the command line stand for. On a CPU, dropout takes a fifth of a step."""
+    entries: list[Layer] = []
+    for name in names:
+        has_dropout = "dropout" in method_class(name).model_fields
+        entries.append({"name": name, "dropout": 0} if has_dropout else {"name": name})
+    return entries
 
 
 def load_config(
@@ -68,14 +79,13 @@ def load_config(
         of_profile = merge(of_profile, {"resources": {"gpu": True}})
     layers = list(_layers(sweeps, [file.stem for file, _ in profiles]))
     merged = _laid(of_profile, layers, overrides)
-    demo = _mapping(merged.get("demo"), "demo")
-    has_methods = any("methods" in layer for layer in layers) or merged.get("checkpoints")
-    if is_automatic := bool(merged.get("data")) and not has_methods:
-        of_profile = merge(ON_DATA_ALONE, of_profile)
-    elif not _trains_on_own_data(merged):
+    given_sft, demo = merged["sft"], _mapping(merged.get("demo"), "demo")
+    if not _names_its_data(merged):
         of_profile = merge(of_profile, {name: demo.get(name) for name in ALGORITHMS})
     elif merged.get("protocol") != "release":
         of_profile = merge(ON_OWN_DATA, of_profile)
+    if _names_its_data(merged) and not merged.get("checkpoints"):
+        of_profile = merge({"methods": method_entries([DEFAULT_METHOD])}, of_profile)
     merged = _laid(of_profile, layers, overrides)
     merged["demo"] = {key: value for key, value in demo.items() if key not in _mapping(merged.get("eval"), "eval")}
     folders = tuple(file.parent for file, _ in reversed(sweeps))
@@ -90,10 +100,11 @@ def load_config(
     checked = validate(Sweep, spelt_out(merged), also=("train", "extends", "profiles"))
     for override in overrides:
         _require_effect(override.partition("=")[0].strip(), checked)
+    _require_sft(given_sft, checked)
     flags = [("--profile", profile)] if profile != "cpu" or (has_gpu and named) else []
     flags += [("--set", override) for override in overrides] + ([("--data-dir", str(data_dir))] if data_dir else [])
     command = ("sweep", sweep, *chain(*flags)) if isinstance(sweep, str) else ()
-    return Config(checked, profile_path.stem, Locations(folders, data_dir, checked.revisions), command, is_automatic)
+    return Config(checked, profile_path.stem, Locations(folders, data_dir, checked.revisions), command)
 
 
 def _document_of(sweep: str | Layer) -> tuple[Path, Layer]:
@@ -147,8 +158,9 @@ def _named_domains(merged: Layer) -> list[Layer]:
     return [spelt_out(domain) for domain in named if isinstance(domain, dict)]
 
 
-def _trains_on_own_data(merged: Layer) -> bool:
-    return any(_is_a_file(merged.get("data") or domain.get("data")) for domain in (merged, *_named_domains(merged)))
+def _names_its_data(merged: Layer) -> bool:
+    """Says whether it sets `data`, or trains in a domain whose data is a file."""
+    return bool(merged.get("data")) or any(_is_a_file(domain.get("data")) for domain in _named_domains(merged))
 
 
 def _lacks_a_target(merged: Layer) -> bool:
@@ -171,6 +183,18 @@ def _require_effect(path: str, sweep: Sweep) -> None:
         raise InputError(
             f"--set {path} would change nothing, as each method has its own {key}: set each one instead, such as {own}"
         )
+
+
+def _require_sft(given: Layer, sweep: Sweep) -> None:
+    """Refuses an anchor or a quantised base that the user has asked for, if no run is SFT."""
+    used = sweep.algorithm if isinstance(sweep.algorithm, list) else [sweep.algorithm]
+    starts = [merge({"grpo": sweep.grpo}, method)["grpo"].get("start") for method in sweep.methods]
+    if not starts or "sft" in used or any("sft" in (x if isinstance(x, list) else [x]) for x in starts):
+        return
+    instead = {"anchor": "GRPO uses `kl`", "quantize": "GRPO must train the weights that it samples from"}
+    for key, advice in instead.items():
+        if given.get(key) not in (None, "none"):
+            raise InputError(f"train.{key} would change nothing, as only SFT takes it; {advice}")
 
 
 def _locate(name: str, shipped: Path, what: str, folder: Path) -> Path:

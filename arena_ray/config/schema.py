@@ -90,9 +90,10 @@ class Evaluation(Settings):
     tolerance: NonNegativeFloat = 1.0
     """Losses that differ by less than this count as equal in a race, in percentage points."""
     race: bool = False
-    """Stop scoring a point as soon as it is ruled out."""
+    """Stop scoring a point as soon as it is ruled out. A sweep that names its `data` does so by default."""
     probabilities: bool = True
-    """For labels and options, also record the probability of the right answer."""
+    """For labels and options, also record the probability of the right answer. A sweep that names its `data` does not
+    by default."""
     probe_prompts: NonNegativeInt = 32
     """How many prompts the probe uses to measure drift from the base. 0 turns it off."""
     probe_tokens: PositiveInt = 32
@@ -156,7 +157,7 @@ class JudgeSettings(Settings):
 
 class Analysis(Settings):
     spectra: bool = True
-    """Take the spectra of each checkpoint's update."""
+    """Take the spectra of each checkpoint's update. A sweep that names its `data` does not by default."""
     layers: tuple[int, ...] | None = None
     """The layers to analyse. 0 is the first and -1 the last. By default the spectra take all, and the probe four."""
     modules: tuple[str, ...] | None = None
@@ -212,13 +213,14 @@ class Sweep(Settings):
     """The seed of initialisation, data order, dropout and rollouts."""
     methods: tuple[dict[str, Any], ...] = ()
     """The methods to train. Each is a name, or a mapping of its `name`, its settings, and its own `train`
-    and `variants`."""
+    and `variants`. A sweep that names its `data` has by default `lora` with no dropout."""
     sft: dict[str, Any] = Field(default_factory=dict)
     """Training settings for SFT only."""
     grpo: dict[str, Any] = Field(default_factory=dict)
     """Training settings for GRPO only."""
     variants: tuple[dict[str, Any], ...] = Field(({"name": "interpolate"},), min_length=1)
-    """The ways in which each checkpoint is rewound before it is scored. `interpolate` also takes `alpha: auto`."""
+    """The ways in which each checkpoint is rewound before it is scored. `interpolate` also takes `alpha: auto`,
+    which is the default in a sweep that names its `data`."""
     checkpoints: tuple[CheckpointSettings, ...] = ()
     """Models that were trained elsewhere, to score beside the trials."""
     repair: bool | dict[str, Any] = False
@@ -231,6 +233,11 @@ class Sweep(Settings):
     """How many trials a search runs."""
     budget: Annotated[str, BeforeValidator(_a_duration)] | None = None
     """How long the sweep may take, such as `30m` or `2h`. Pilots, alphas, questions and a search are cut to fit."""
+    halving: bool = False
+    """Drop the worse half of the trials after a few steps, again and again, and train only the best to its end."""
+    unanchored_run: bool = False
+    """If every trial has an anchor, also train for 16 steps without one, to show what the anchor keeps. A sweep that
+    names its `data` does so by default."""
 
     domains: dict[str, Domain] = Field(default_factory=dict)
     """Named pairs of `data` and `target`, to compare several tasks in one sweep."""

@@ -18,7 +18,7 @@ from arena_ray.models.decoder import default_device, make_ready
 from arena_ray.models.weights import Weights
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Train
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import Batch, update
 from arena_ray.updates import LowRank
 from arena_ray.updates.basis import Basis
 from arena_ray.updates.merge import Merge
@@ -39,7 +39,7 @@ def new_learner(method: Method, settings: Train, zero: int = 0) -> Learner:
 
 
 def step(learner: Learner, rows: Sequence[Transcript], rate: float = 1e-4) -> dict[str, float]:
-    return SftObjective(learner, lambda row: [rows[row]]).step(1, range(len(rows)), rate)
+    return update(learner, [Batch.of(rows)], rate)
 
 
 def _stock_logprobs(model: Any, row: Transcript) -> Tensor:

@@ -31,7 +31,6 @@ class AdaLora(Lora):
     rslora: Literal[False] = False
     experts: Literal[False] = False
 
-    ADDED = (*Lora.ADDED, "prune")
     needs_length = True
     peft_type = "ADALORA"
     understood = Lora.understood | {

@@ -1,7 +1,7 @@
 """LoRA: dW = (lora_alpha / r) B A."""
 
 import re
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -70,7 +70,6 @@ class Lora(LowRankMethod):
     lr_ratio: PositiveFloat = 1.0
     """LoRA+: B trains at so many times the learning rate."""
 
-    ADDED: ClassVar[tuple[str, ...]] = ("rslora", "experts", "lr_ratio")
     peft_type = "LORA"
     understood = frozenset(
         {"r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"}

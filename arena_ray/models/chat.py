@@ -15,6 +15,8 @@ from arena_ray.models.template import MARK, Template
 from arena_ray.models.thinking import CLOSE, OPEN, Marks, split_thinking
 from arena_ray.store.keys import key_of
 
+CHARACTERS_A_TOKEN = 3.5
+"""Costs are estimated by this, before any text is tokenized."""
 EMPTY_BLOCK_END = f"\n{CLOSE}\n\n"
 
 

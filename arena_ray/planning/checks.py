@@ -1,10 +1,9 @@
 """Checking every name and setting of a sweep, with no weights and no rows read."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from arena_ray.config import grid
-from arena_ray.config.grid import Candidate
+from arena_ray.config.cell import Cell
 from arena_ray.errors import InputError
 from arena_ray.methods import METHODS, Method
 from arena_ray.models.layout import ModelLayout
@@ -26,11 +25,11 @@ def check_variants(variants: Sequence[Variant], method: Method, layout: ModelLay
         variant.check(layout.layers)
 
 
-def checked_candidates(finder: Finder) -> list[Candidate]:
-    """The grid's training runs; for a search, the corners of its space."""
+def checked_cells(finder: Finder) -> list[Cell]:
+    """Returns the grid's cells, or for a search the corners of its space."""
     sweep = finder.config.sweep
     subjects, variants = grid.subjects(sweep), grid.variants(sweep)
-    candidates = grid.candidates(sweep, grid.extremes if sweep.searches else grid.every_value)
+    cells = grid.cells(sweep, grid.extremes if sweep.searches else grid.every_value)
     if not (sweep.methods or sweep.checkpoints):
         raise InputError("the sweep has no `methods` and no `checkpoints`, so there is nothing to compare")
     if sweep.searches != (sweep.trials is not None):
@@ -39,29 +38,20 @@ def checked_candidates(finder: Finder) -> list[Candidate]:
         raise InputError("a search needs `methods`, one model and one domain, so that its scores can be compared")
     if grid.repairs(sweep) and sweep.searches:
         raise InputError("`repair` cannot be used in a search: repair its winner with `arena-ray repair`")
-    _check_sft_settings({} if finder.config.is_automatic else sweep.sft, candidates)
+    if sweep.halving and any(cell.train.use.is_rewarded for cell in cells):
+        raise InputError("halving compares runs by their held-out loss, and GRPO has none: list its methods in a file")
+    for cell in cells:
+        if cell.first.train.is_quantised and not cell.method.quantizes:
+            able = ", ".join(name for name, method in METHODS.items() if method.quantizes)
+            raise InputError(f"{cell.method_name} cannot train on a quantised base; {able} can")
     if sweep.engine_options and sweep.engine != "vllm":
         raise InputError("engine_options would change nothing, as only vLLM takes them: set engine: vllm")
     if isinstance(workers := sweep.resources.workers, tuple) and workers[0] > workers[1]:
         raise InputError(f"resources.workers: the range {list(workers)} must go from fewest to most")
     for domain in {subject.domain for subject in subjects}:
         finder.tasks(domain)
-    for model, method, own in dict.fromkeys((x.subject.model, x.method, x.variants) for x in candidates):
+    for model, method, own in dict.fromkeys((x.subject.model, x.method, x.variants) for x in cells):
         check_variants(own or variants, method, finder.layout(model))
         count_trainable(method, finder.layout(model))  # it refuses a setting that does not suit the model
-    require_fit(finder, candidates)
-    return candidates
-
-
-def _check_sft_settings(given: dict[str, Any], candidates: Sequence[Candidate]) -> None:
-    runs_sft = not candidates or any(x.train.algorithm == "sft" or x.sft_start for x in candidates)
-    for key, instead in (
-        ("anchor", "GRPO uses `kl`"),
-        ("quantize", "GRPO must train the weights that it samples from"),
-    ):
-        if given.get(key) not in (None, "none") and not runs_sft:
-            raise InputError(f"train.{key} would change nothing, as only SFT takes it; {instead}")
-    for candidate in candidates:
-        if (candidate.sft_start or candidate.train).is_quantised and not candidate.method.quantizes:
-            able = ", ".join(name for name, method in METHODS.items() if method.quantizes)
-            raise InputError(f"{candidate.method_name} cannot train on a quantised base; {able} can")
+    require_fit(finder, cells)
+    return cells

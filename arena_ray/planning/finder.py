@@ -16,7 +16,6 @@ from arena_ray.models.source import Source, matching_folders, require_pinned
 from arena_ray.models.template import PLAIN
 from arena_ray.planning.plan import ROLES, Role
 from arena_ray.tasks.catalog import BENCHMARKS
-from arena_ray.tasks.graders import BEHAVIOUR
 from arena_ray.tasks.harness import HarnessTask
 from arena_ray.tasks.loading import Task, with_validation, without_questions
 from arena_ray.tasks.open_ended import replies_to_show
@@ -30,7 +29,7 @@ from arena_ray.tasks.task import (
     TrainingSet,
     selection_half,
 )
-from arena_ray.training.settings import Train
+from arena_ray.training.settings import Use
 
 
 def _repository(name: str) -> str:
@@ -44,7 +43,7 @@ class Finder:
         self._tasks: dict[tuple[type, str], Task] = {}
         self.revisions: dict[str, str] = {}
         """By Hub id, the commit of each model and dataset that has been read."""
-        for name in ("source", "layout", "_renderer", "_training_set", "checkpoint"):
+        for name in ("source", "layout", "_renderer", "training_set", "checkpoint"):
             setattr(self, name, cache(getattr(self, name)))
 
     def _located(self, name: str) -> str:
@@ -204,28 +203,24 @@ class Finder:
         found: dict[Role, list[Benchmark]] = {"target": [], "general": [], "behaviour": [], "shown": []}
         for settings in self._targets(domain):
             found["target"].append(target := self._benchmark(settings, "target", domain))
-            if target.grader.name == BEHAVIOUR:
+            if target.grader.kind.shows_behaviour:
                 raise InputError(f"the target {target.name} has no answers and no replies: list it under `general`")
-            found["shown"] += filter(None, [replies_to_show(target)] if target.grader.is_likelihood else [])
+            found["shown"] += filter(None, [replies_to_show(target)] if target.grader.kind.is_likelihood else [])
         for benchmark in (self._benchmark(settings, "general", domain) for settings in general):
-            found["behaviour" if benchmark.grader.name == BEHAVIOUR else "general"].append(benchmark)
+            found["behaviour" if benchmark.grader.kind.shows_behaviour else "general"].append(benchmark)
         return found
 
-    def training_set(self, domain: str, settings: Train) -> TrainingSet:
-        objective = settings.objective
-        return self._training_set(domain, objective.is_rewarded, objective.reward, objective.validation_rows)
-
-    def _training_set(self, domain: str, rewarded: bool, reward: str | None, validation_rows: int) -> TrainingSet:
+    def training_set(self, domain: str, use: Use) -> TrainingSet:
         """Of held-out rows, only the selection half gives a validation loss, since settings may be chosen by it."""
         task = self.tasks(domain)[0]
         assert isinstance(task, Task)
-        data = task.training_set(rewarded, reward)
+        data = task.training_set(use.is_rewarded, use.reward)
         self.revisions |= data.revisions
         if self.sweep.protocol != "release":
             scored = (benchmark for role in ROLES for benchmark in self.benchmarks(domain)[role])
             data = data.apart_from(example.question for benchmark in scored for example in benchmark.questions)
         if not data.validation:
-            return with_validation(data, validation_rows) if validation_rows else data
+            return with_validation(data, use.validation_rows) if use.validation_rows else data
         holdout = self.benchmarks(domain)["target"][0]
         choosing = {x.question for x in holdout.questions[: selection_half(len(holdout.questions), holdout.groups)]}
         return replace(data, validation=tuple(row for row in data.validation if row.question in choosing))

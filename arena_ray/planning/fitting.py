@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from arena_ray.config.grid import Candidate
+from arena_ray.config.cell import Cell
 from arena_ray.config.schema import Resources, Sweep
 from arena_ray.engines.memory import least_card
 from arena_ray.errors import InputError
@@ -48,13 +48,12 @@ class Load:
         needs = memory.footprint(self.layout, self.method, self.train, count, tokens, zero, workers)
         if not resources.gpu:
             return needs.least - needs.logits
-        beside_the_engine = needs.state if self.train.objective.is_rewarded else 0
+        beside_the_engine = needs.state if self.train.sample_tokens else 0
         return max(needs.least + memory.SLACK_BYTES, least_card(self.layout, width, beside_the_engine))
 
     @property
     def on_long_rows(self) -> int:
-        objective = self.train.objective
-        return self.least(min(objective.row_tokens, LONG_ROW_TOKENS) + objective.sample_tokens)
+        return self.least(min(self.train.row_limit, LONG_ROW_TOKENS) + self.train.sample_tokens)
 
     def remedy(self, card: int) -> str:
         """The fewest settings with which it fits."""
@@ -73,7 +72,7 @@ class Load:
         yield {"train.micro_batch_tokens": 1024}
         yield {"train.dtype": "bfloat16", "engine_dtype": "bfloat16"}
         methods = (METHODS.get(str(method.get("name"))) for method in self.sweep.methods)
-        if self.train.algorithm == "sft" and all(kind and kind.quantizes for kind in methods):
+        if "quantize" in type(self.train).model_fields and all(kind and kind.quantizes for kind in methods):
             yield {"train.quantize": "nf4"}
         if self.method.zero_stage(3):
             yield from ({"resources.zero": 3, "resources.workers": workers} for workers in (2, 4, 8, 16))
@@ -87,15 +86,15 @@ class Load:
         return Load(self.layout, self.method, self.train.model_copy(update=under("train")), sweep)
 
 
-def require_fit(finder: Finder, candidates: Sequence[Candidate]) -> None:
+def require_fit(finder: Finder, cells: Sequence[Cell]) -> None:
     """Even on the shortest rows."""
     sweep = finder.sweep
     if not sweep.resources.gpu or (card := card_bytes(sweep.resources)) is None:
         return
-    for candidate in candidates:
-        load = Load(finder.layout(model := candidate.subject.model), candidate.method, candidate.train, sweep)
+    for cell in cells:
+        load = Load(finder.layout(model := cell.subject.model), cell.method, cell.train, sweep)
         if (needed := load.least()) > card:
             raise InputError(
-                f"{candidate.label} on {model} needs {needed / 2**30:.1f} GiB on each GPU, and a GPU has "
+                f"{cell.label} on {model} needs {needed / 2**30:.1f} GiB on each GPU, and a GPU has "
                 f"{card / 2**30:.1f}: {load.remedy(card)}. For another machine's GPUs, set resources.gpu_memory"
             )

@@ -1,20 +1,21 @@
 """A sweep's inputs: its models, data and checkpoints, found, read and digested. Planning opens no other file."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.trainer_folder import saved_steps
 from arena_ray.config import grid
-from arena_ray.config.grid import Candidate
+from arena_ray.config.cell import Cell, describe
 from arena_ray.config.loading import Config
 from arena_ray.config.schema import CheckpointSettings
 from arena_ray.errors import InputError
 from arena_ray.methods import Method, code_of
 from arena_ray.methods.adapter import ADAPTER_CONFIG
 from arena_ray.models.chat import Chat
+from arena_ray.models.instruction import Instruction
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
@@ -24,24 +25,26 @@ from arena_ray.planning.judges import find_judge
 from arena_ray.planning.plan import Role
 from arena_ray.planning.resolution import require_resolvable_limits
 from arena_ray.planning.teachers import Material, anchor_material, task_prompts
-from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders import JUDGE, Grader
+from arena_ray.store.migration import Migration
+from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.loading import first_questions
 from arena_ray.tasks.task import Benchmark, DataSettings, TrainingSet
-from arena_ray.training.settings import Repair, Sft, Train
+from arena_ray.training.settings import Repair, Train, Use
 from arena_ray.updates.variants import Variant
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.teach import Conversations
-from arena_ray.work.train import examples_key
+from arena_ray.work.train import KeyedCheckpoint
 
 THINKING_TOKENS = 1024
 
 
 @dataclass(frozen=True)
 class Base:
+    """A model that runs start from and that points are measured against."""
+
     name: str
     source: Source
     layout: ModelLayout
@@ -52,7 +55,7 @@ class Base:
 
 @dataclass(frozen=True)
 class External:
-    """A checkpoint from elsewhere."""
+    """A checkpoint that was trained elsewhere. It can be scored, and a run can start from it as from another run."""
 
     entry: CheckpointSettings
     checkpoint: Checkpoint
@@ -63,21 +66,55 @@ class External:
     trainable_params: int
     vocabulary: int | None
     earlier: Mapping[int, "External"]
-    """By step."""
-    continued: Method | None = None
-    """The method as a repair goes on with it, if the sweep has one."""
+    """Its trajectory, by step."""
+    method: Method
+    """If the sweep repairs it, this has the settings under which its training can go on."""
+
+    @property
+    def method_name(self) -> str:
+        return self.checkpoint.method_name
+
+    @property
+    def method_code(self) -> object:
+        return code_of(self.method_name)
+
+    @property
+    def label(self) -> str:
+        return self.entry.name or describe(self.method_name, {"from": self.entry.path})
+
+    @property
+    def algorithm(self) -> str:
+        return self.checkpoint.manifest.get("algorithm", "sft")
+
+    @property
+    def rate(self) -> float | None:
+        """The learning rate that it was trained at, where that is known."""
+        return self.checkpoint.manifest.get("train", {}).get("lr")
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.checkpoint.instruction
+
+    def content(self) -> dict[str, Any]:
+        return {"checkpoint": self.digest}
+
+    def final_checkpoint(self, store: Store) -> Checkpoint:
+        return self.checkpoint
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """All that a sweep has read."""
+
     config: Config
-    candidates: tuple[Candidate, ...]
-    """The grid's; for a search, the corners of its space, which between them name every input."""
+    cells: tuple[Cell, ...]
+    """The grid's. For a search they are the corners of its space, which between them name every input."""
     variants: tuple[Variant, ...]
     bases: Mapping[str, Base]
     benchmarks: Mapping[str, Mapping[Role, Sequence[Benchmark]]]
     """By domain."""
-    training_sets: Mapping[tuple[str, str, str | None, int], TrainingSet]
+    training_sets: Mapping[tuple[str, Use], TrainingSet]
+    """By domain and use. A training set is read in one way for SFT, and in one for each reward."""
     method_code: Mapping[str, object]
     starts: Mapping[tuple[str, str], External]
     """What GRPO goes on from, by base and path."""
@@ -85,15 +122,10 @@ class Inputs:
     repairs: tuple[tuple[Repair, dict[str, Any]], ...]
     materials: Mapping[tuple[str, str, str], Material]
     revisions: Mapping[str, str]
-    earlier_text: Mapping[str, tuple[str, str]] = field(default_factory=dict)
-    """By model: the keys of the anchor's text that the sweep was stored with, if that had no near rows."""
-    row_limits: Mapping[tuple[str, str], int] = field(default_factory=dict)
-    """By model and domain: SFT's default `max_length` for a user's file."""
+    migration: Migration
 
-    def fitted(self, model: str, domain: str, settings: Train) -> Train:
-        is_open = settings.algorithm == "sft" and "max_length" not in settings.model_fields_set
-        limit = self.row_limits.get((model, domain)) if is_open else None
-        return settings.model_copy(update={"max_length": limit}) if limit else settings
+    def keyed(self, external: External) -> KeyedCheckpoint:
+        return KeyedCheckpoint(key_of(self.bases[external.base].digest, external.digest), external.checkpoint)
 
     def engine(self, model: str) -> EngineSpec:
         sweep, base = self.config.sweep, self.bases[model]
@@ -109,22 +141,20 @@ class Inputs:
         return self.materials[domain, "task", repr(prompts)].conversations
 
     def with_first_questions(self, limit: int) -> "Inputs":
+        """Cuts the benchmarks as `eval.limit` would."""
         benchmarks = {
             domain: {role: [first_questions(x, limit) for x in group] for role, group in by_role.items()}
             for domain, by_role in self.benchmarks.items()
         }
-        return replace(self, benchmarks=benchmarks)
+        sweep = self.config.sweep
+        limited = sweep.model_copy(update={"eval": sweep.eval.model_copy(update={"limit": limit})})
+        return replace(self, benchmarks=benchmarks, config=replace(self.config, sweep=limited))
 
     def training_set(self, domain: str, settings: Train) -> TrainingSet:
-        return self.training_sets[_use(domain, settings)]
+        return self.training_sets[domain, settings.use]
 
 
-def _use(domain: str, settings: Train) -> tuple[str, str, str | None, int]:
-    """A training set is read in one way for SFT, and in one for each reward."""
-    return domain, settings.algorithm, settings.objective.reward, settings.objective.validation_rows
-
-
-def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, downloads: bool = True) -> Inputs:
+def read_inputs(finder: Finder, cells: Sequence[Cell], store: Store, downloads: bool = True) -> Inputs:
     """This digests the weights. Without `downloads`, a model whose weights are elsewhere gets a digest that names
     nothing stored, and such a checkpoint is left out.
     """
@@ -132,45 +162,41 @@ def read_inputs(finder: Finder, candidates: Sequence[Candidate], store: Store, d
     models = tuple(dict.fromkeys(subject.model for subject in subjects))
     entries = [x for x in finder.external() if downloads or finder.checkpoint(x, models)[0].has_weights()]
     external = tuple(_read_external(finder, entry, models) for entry in entries)
-    for one in external:
-        check_variants(grid.variants(sweep), one.checkpoint.method, finder.layout(one.base))
-    domains = dict.fromkeys(subject.domain for subject in (subjects if external else (x.subject for x in candidates)))
+    for given in external:
+        check_variants(grid.variants(sweep), given.method, finder.layout(given.base))
+    domains = dict.fromkeys(subject.domain for subject in (subjects if external else (x.subject for x in cells)))
     for domain in domains:
         require_resolvable_limits(finder, domain)
     training_sets, starts = {}, {}
-    for candidate in candidates:
-        model, domain = candidate.subject.model, candidate.subject.domain
-        for settings in filter(None, (candidate.train, candidate.sft_start)):
-            training_sets[_use(domain, settings)] = finder.training_set(domain, settings)
-        if path := candidate.start_path:
+    for cell in cells:
+        model, domain = cell.place
+        for settings in filter(None, (cell.train, cell.sft_start)):
+            training_sets[domain, settings.use] = finder.training_set(domain, settings.use)
+        if path := cell.start_path:
             if (model, path) not in starts:
                 starts[model, path] = _read_external(finder, CheckpointSettings(path=path, base=model), (model,))
-            _require_same_method(starts[model, path], candidate)
+            _require_same_method(starts[model, path], cell)
     repairs = tuple(grid.repairs(sweep))
     if repairs:
-        external = tuple(replace(one, continued=one.checkpoint.method_to_continue()) for one in external)
-    names = dict.fromkeys([*(x.subject.model for x in candidates), *(one.base for one in external)])
+        external = tuple(replace(given, method=given.checkpoint.method_to_continue()) for given in external)
+    names = dict.fromkeys([*(x.subject.model for x in cells), *(given.base for given in external)])
     bases = {name: _read_base(finder, name, downloads, training_sets.values()) for name in names}
     inputs = Inputs(
         finder.config,
-        tuple(candidates),
+        tuple(cells),
         tuple(grid.variants(sweep)),
         bases,
         {domain: _with_room_to_think(finder.benchmarks(domain), bases.values()) for domain in domains},
         training_sets,
-        {name: code_of(name) for name in {candidate.method_name for candidate in candidates}},
+        {name: code_of(name) for name in {cell.method_name for cell in cells}},
         starts,
         external,
         repairs,
-        _read_materials(finder, domains, candidates, [repair for repair, _ in repairs]),
+        _read_materials(finder, domains, cells, [repair for repair, _ in repairs]),
         finder.revisions,
+        Migration(store, sweep.name, sweep.content(), keeps_anchor_text="near" not in sweep.lessons.model_fields_set),
     )
-    inputs = _with_judge(inputs, finder, store, downloads)
-    own_files = {x: data for (x, use, *_), data in training_sets.items() if use == "sft" and data.is_users}
-    limits = {(x, y): _row_limit(inputs.bases[x], data, store) for x in bases for y, data in own_files.items()}
-    return replace(
-        inputs, earlier_text=_earlier_text(inputs, store), row_limits={} if sweep.protocol == "release" else limits
-    )
+    return _with_judge(inputs, finder, store, downloads)
 
 
 def _with_judge(inputs: Inputs, finder: Finder, store: Store, downloads: bool) -> Inputs:
@@ -183,7 +209,7 @@ def _with_judge(inputs: Inputs, finder: Finder, store: Store, downloads: bool) -
         return find_judge(settings, store, finder.sweep, source, downloads)
 
     def judged(task: Any) -> Any:
-        return replace(task, grader=judge()) if task.grader and task.grader.name == JUDGE else task
+        return replace(task, grader=judge()) if task.grader and task.grader.kind.needs_a_judge else task
 
     benchmarks = {
         domain: {role: list(map(judged, group)) for role, group in by_role.items()}
@@ -194,48 +220,26 @@ def _with_judge(inputs: Inputs, finder: Finder, store: Store, downloads: bool) -
     )
 
 
-def _row_limit(base: Base, data: TrainingSet, store: Store) -> int:
-    """The model's context. An earlier default that dropped no row is the same, and its checkpoints are stored."""
-    context = base.layout.context or older.ROW_LIMITS[-1]
-    for limit in (context, *older.ROW_LIMITS):
-        key = examples_key(data, base.chat, Sft.model_validate({"max_length": limit}))
-        table = store.read_table(f"examples/{key}.parquet", ["spans"])
-        if table is not None and (limit == context or len(table) == len(data.rows)):
-            return limit
-    return context
-
-
-def _earlier_text(inputs: Inputs, store: Store) -> dict[str, tuple[str, str]]:
-    """So that a stored sweep's anchored runs are not trained again, unless it asks for `lessons.near`."""
-    sweep = inputs.config.sweep
-    if "near" in sweep.lessons.model_fields_set:
-        return {}
-    uses = set((store.read_json(f"sweeps/{sweep.name}/sweep.json") or {}).get("uses", ()))
-    found = {x: older.anchor_text(uses, inputs.base_model(x).key, sweep.lessons.model_dump()) for x in inputs.bases}
-    return {model: keys for model, keys in found.items() if keys and store.has_table(f"lessons/{keys[0]}.parquet")}
-
-
 def _read_materials(
-    finder: Finder, domains: Iterable[str], candidates: Sequence[Candidate], repairs: Sequence[Repair]
+    finder: Finder, domains: Iterable[str], cells: Sequence[Cell], repairs: Sequence[Repair]
 ) -> dict[tuple[str, str, str], Material]:
     """The base writes its own text for an anchor that has no data, and to measure a pilot's drift on."""
-    anchors = *(candidate.anchor for candidate in candidates), *(repair.anchor for repair in repairs)
+    anchors = *(cell.anchor for cell in cells), *(repair.anchor for repair in repairs)
     data = {repr(anchor.data): anchor.data for anchor in anchors if anchor}
     prompts = {repr(repair.prompts): repair.prompts for repair in repairs}
-    if any(x.is_automatic or (x.anchor and not x.anchor.data) for x in candidates):
+    if finder.sweep.halving or any(cell.automatic or (cell.anchor and not cell.anchor.data) for cell in cells):
         data["None"] = prompts["None"] = None
-    found: dict[tuple[str, str, str], Material] = {}
+    materials: dict[tuple[str, str, str], Material] = {}
     for domain in domains:
-        found |= {(domain, "anchor", name): anchor_material(finder, domain, x) for name, x in data.items()}
-        found |= {(domain, "task", name): task_prompts(finder, domain, x) for name, x in prompts.items()}
-    return found
+        materials |= {(domain, "anchor", name): anchor_material(finder, domain, x) for name, x in data.items()}
+        materials |= {(domain, "task", name): task_prompts(finder, domain, x) for name, x in prompts.items()}
+    return materials
 
 
 def _read_base(finder: Finder, name: str, downloads: bool, data: Iterable[TrainingSet]) -> Base:
     source = finder.source(name)
-    if (
-        source.folder(weights=False) / ADAPTER_CONFIG
-    ).exists():  # transformers would apply it in training, and no engine would
+    adapter_config = source.folder(weights=False) / ADAPTER_CONFIG
+    if adapter_config.exists():  # transformers would apply it in training, and no engine would
         raise InputError(
             f"the model {name} holds an adapter: export it and name the export, or list it in `checkpoints`"
         )
@@ -270,18 +274,16 @@ def _read_external(
         if not (steps := saved_steps(finder.source(entry.path).folder(weights=False))):
             raise InputError(f"{entry.path} has no trajectory of earlier checkpoints: it holds no checkpoint-N folder")
         entries = {step: CheckpointSettings(path=str(path), base=base) for step, path in steps.items() if step}
-        earlier = {
-            step: x
-            for step, one in entries.items()
-            if (x := _read_external(finder, one, models, is_earlier=True)).digest != digest
-        }
+        saved = {step: _read_external(finder, x, models, is_earlier=True) for step, x in entries.items()}
+        earlier = {step: external for step, external in saved.items() if external.digest != digest}
     chat, vocabulary = finder.chat(checkpoint.chat()), checkpoint.base_weights().vocabulary
-    return External(entry, checkpoint, base, digest, checkpoint.is_tied(), chat, count, vocabulary, earlier)
+    tied = checkpoint.is_tied()
+    return External(entry, checkpoint, base, digest, tied, chat, count, vocabulary, earlier, checkpoint.method)
 
 
-def _require_same_method(start: External, candidate: Candidate) -> None:
-    if start.checkpoint.method_name != candidate.method_name:
+def _require_same_method(start: External, cell: Cell) -> None:
+    if start.checkpoint.method_name != cell.method_name:
         raise InputError(
             f"grpo.start: {start.entry.path} is a {start.checkpoint.method_name} checkpoint, so "
-            f"{candidate.method_name} cannot continue training it; export it and name the export as `model`"
+            f"{cell.method_name} cannot continue training it; export it and name the export as `model`"
         )

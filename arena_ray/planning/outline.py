@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from arena_ray.config import grid
-from arena_ray.config.grid import Candidate
+from arena_ray.config.cell import Cell
 from arena_ray.planning.checks import suited
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.fitting import H100_BYTES, Load, card_bytes
@@ -45,17 +45,17 @@ class TrialCost(Totals):
     batch_size: int | None = None
 
 
-def outlined(finder: Finder, candidates: Sequence[Candidate]) -> Iterator[TrialCost]:
+def outlined(finder: Finder, cells: Sequence[Cell]) -> Iterator[TrialCost]:
     variants = grid.variants(finder.sweep)
-    for candidate in candidates:
-        model, method, train = candidate.subject.model, candidate.method, candidate.train
+    for cell in cells:
+        model, method, train = cell.subject.model, cell.method, cell.train
         yield TrialCost(
-            **candidate.subject.content(),
-            method=candidate.method_name,
-            params=candidate.params,
-            label=candidate.label,
+            **cell.subject.content(),
+            method=cell.method_name,
+            params=cell.params,
+            label=cell.label,
             trainable_params=count_trainable(method, finder.layout(model)),
-            points=candidate.points(len(suited(candidate.variants or variants, method))),
+            points=cell.points(len(suited(cell.variants or variants, method))),
             memory_per_gpu_bytes=Load(finder.layout(model), method, train, finder.sweep).on_long_rows,
             lr=None if train.lr == "auto" else train.lr,
             steps=None if train.steps == "auto" else train.steps,
@@ -63,19 +63,17 @@ def outlined(finder: Finder, candidates: Sequence[Candidate]) -> Iterator[TrialC
         )
 
 
-def remarks(finder: Finder, candidates: Sequence[Candidate], trials: Sequence[TrialCost]) -> Iterator[str]:
+def remarks(finder: Finder, cells: Sequence[Cell], trials: Sequence[TrialCost]) -> Iterator[str]:
     sweep, variants = finder.sweep, grid.variants(finder.sweep)
     card = card_bytes(sweep.resources) or H100_BYTES
-    for candidate, trial in zip(candidates, trials, strict=True):
-        for name in {x.name for x in variants} - {x.name for x in suited(variants, candidate.method)}:
-            yield f"{name} does not apply to {candidate.method_name}, and is left out"
+    for cell, trial in zip(cells, trials, strict=True):
+        for name in {x.name for x in variants} - {x.name for x in suited(variants, cell.method)}:
+            yield f"{name} does not apply to {cell.method_name}, and is left out"
         if sweep.resources.gpu and (needed := trial.memory_per_gpu_bytes or 0) > card:
-            load = Load(finder.layout(trial.model), candidate.method, candidate.train, sweep)
+            load = Load(finder.layout(trial.model), cell.method, cell.train, sweep)
             advice = load.remedy(card) if load.least() > card else "that is for its longest rows, if it has such"
             yield f"{trial.label} may not fit: it needs {needed >> 30} GiB on each GPU; {advice}"
         if reason := finder.layout(trial.model).unpackable:
             yield f"{trial.model} runs padded, which is slower than packed and than is assumed here: {reason}"
-        if candidate.train.is_quantised:
+        if cell.train.is_quantised:
             yield "an adapter that trains on the NF4 base is merged into the unquantised one, and scored there"
-    if sweep.searches:
-        yield f"a search runs {sweep.trials} trials; the totals are so many times the mean of the corners listed"

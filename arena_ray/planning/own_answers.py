@@ -6,7 +6,7 @@ from arena_ray.errors import InputError
 from arena_ray.models.chat import Renderer
 from arena_ray.models.message import Message
 from arena_ray.tasks.graders import TIME_LIMIT
-from arena_ray.tasks.graders.batch import answer_in, grade_all
+from arena_ray.tasks.graders.batch import answer_in
 from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.tasks.task import Benchmark, Example
 from arena_ray.tasks.turns import read_calls
@@ -16,9 +16,8 @@ TAUGHT_SAMPLE = 64
 
 def check_own_answers(benchmark: Benchmark, renderer: Renderer) -> None:
     """So must most of the replies that training teaches. Some of those may simply be wrong."""
-    answered = [(x, x.answer) for x in benchmark.questions if x.answer]
-    if benchmark.grader.name == "bbh":
-        answered = [(question, f"The answer is {answer}") for question, answer in answered]
+    as_reply = benchmark.grader.kind.reply_for_answer.format
+    answered = [(question, as_reply(question.answer)) for question in benchmark.questions if question.answer]
     taught = [(x, x.taught) for x, _ in answered if x.taught and x.taught != x.answer][:TAUGHT_SAMPLE]
     calls = [(x, _as_the_template_calls(x, renderer)) for x in benchmark.questions if x.calls_tools]
     for replies, allowed, whose in ((answered + calls, 0, "own answers"), (taught, len(taught) // 2, "own replies")):
@@ -40,12 +39,12 @@ def check_own_answers(benchmark: Benchmark, renderer: Renderer) -> None:
 
 
 def _marked_wrong(benchmark: Benchmark, replies: Sequence[tuple[Example, str]]) -> list[tuple[Example, str]]:
-    """Only mathematics can take long enough to need a process of its own."""
-    if (grader := benchmark.grader).name != "math":
+    grader = benchmark.grader
+    if not grader.kind.may_run_long:
         return [(question, reply) for question, reply in replies if grader.score(reply, question.gold) < 1]
     open_ones = [(question, reply) for question, reply in replies if reply != question.gold.get("answer")]
     with GradingPool(1, TIME_LIMIT) as pool:
-        graded = grade_all(pool, grader, [reply for _, reply in open_ones], [x.gold for x, _ in open_ones])
+        graded = grader.grade_all(pool, [reply for _, reply in open_ones], [x.gold for x, _ in open_ones])
     return [pair for pair, (verdict, _) in zip(open_ones, graded, strict=True) if verdict.score < 1]
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
@@ -18,9 +18,9 @@ from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, keys_in
 from arena_ray.store.usage import CLAIM, stored_plan
-from arena_ray.tasks.graders import LIKELIHOOD
+from arena_ray.tasks.graders import Kind, kind_of
 from arena_ray.tasks.task import selection_half
-from arena_ray.work.graph import with_needs
+from arena_ray.work.graph import keys_used_by
 from arena_ray.work.probe import ProbeSet
 from arena_ray.work.work import Work
 
@@ -35,6 +35,8 @@ class _Frozen(BaseModel):
 
 
 class PlannedBenchmark(_Frozen):
+    """What scoring needs to know of a benchmark. Its questions lie in the store, by shard."""
+
     name: str
     role: Role
     grader: str
@@ -59,12 +61,17 @@ class PlannedBenchmark(_Frozen):
         return selection_half(len(self.weights), self.groups)
 
     @property
+    def kind(self) -> Kind:
+        return kind_of(self.grader)
+
+    @property
     def spread(self) -> float:
-        """About how far two points' values on one question lie apart when they differ; 0 for a likelihood."""
-        return 0 if self.grader == LIKELIHOOD else 100 / self.samples**0.5
+        return self.kind.spread(self.samples)
 
 
 class Point(_Frozen):
+    """One model that is scored: the base, or a variant of a checkpoint."""
+
     key: str
     label: str
     variant: str
@@ -76,6 +83,8 @@ class Point(_Frozen):
 
 
 class PlannedCheckpoint(_Frozen):
+    """Where one of a trial's checkpoints lies."""
+
     key: str
     step: int | None = None
     stored: str | None = None
@@ -110,7 +119,8 @@ class Trial(_Frozen):
 
     @property
     def name(self) -> str:
-        return self.label + " (grpo)" * (self.algorithm == "grpo") + (f" seed={self.seed}" if self.seed else "")
+        label = self.label if self.algorithm == "sft" else f"{self.label} ({self.algorithm})"
+        return f"{label} seed={self.seed}" if self.seed else label
 
     @property
     def is_repair(self) -> bool:
@@ -125,22 +135,16 @@ class Trial(_Frozen):
 
 
 class Pilot(_Frozen):
-    """A short run that helps to choose a trial's rate or steps."""
+    """The record of a short run that halving has judged."""
 
     label: str
     rate: float
     steps: int
     loss: float | None = None
-    """On held-out rows. It is None for a run that diverged, or is still to come."""
+    """On held-out rows. It is None for a run that diverged."""
     drift: float | None = None
-    has_ended: bool = True
-    chosen: bool = False
-    work: tuple[InstanceOf[Work[Any]], ...] = Field((), exclude=True)
-    """Its training is first."""
-
-    @property
-    def name(self) -> str:
-        return f"pilot {self.label} at {self.rate:g}"
+    outcome: str
+    """What became of the run after this pilot, and why."""
 
 
 class Arena(_Frozen):
@@ -181,7 +185,7 @@ class Arena(_Frozen):
         by_key, labels, taken = dict[str, Trial](), dict[str, str](), set[tuple[str, str]]()
         for trial in (*self.trials, *trials):
             if trial.experiment not in labels:
-                numbered = (trial.label + f" #{number}" * (number > 1) for number in count(1))
+                numbered = chain([trial.label], (f"{trial.label} #{number}" for number in count(2)))
                 labels[trial.experiment] = next(label for label in numbered if (trial.algorithm, label) not in taken)
                 taken.add((trial.algorithm, labels[trial.experiment]))
             by_key.setdefault(trial.key, trial.model_copy(update={"label": labels[trial.experiment]}))
@@ -189,6 +193,8 @@ class Arena(_Frozen):
 
 
 class Plan(_Frozen):
+    """A sweep as far as it has come: its settings, and an arena for each model and domain."""
+
     name: str
     profile: str
     config: dict[str, Any]
@@ -236,9 +242,7 @@ class Plan(_Frozen):
         return self.model_copy(update={"errors": {owner.key: cause for owner, cause in failures if cause}})
 
     def _keys_used(self) -> list[str]:
-        pilots = (piece for arena in self.arenas for pilot in arena.pilots for piece in pilot.work)
-        names = (name for piece in with_needs([*self.work, *pilots]) for name in (piece.name, *piece.inputs))
-        return sorted({*self.uses, *keys_in(" ".join(names))})
+        return sorted({*self.uses, *keys_used_by(self.work)})
 
     @contextmanager
     def claiming(self, store: Store) -> Iterator[None]:

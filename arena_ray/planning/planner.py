@@ -2,17 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from arena_ray.config.grid import Candidate, describe
+from arena_ray.config.cell import Cell, describe
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat
 from arena_ray.planning.checks import suited
 from arena_ray.planning.inputs import External, Inputs
 from arena_ray.planning.plan import ROLES, Arena, Plan, PlannedBenchmark, PlannedCheckpoint, Point, Trial
-from arena_ray.planning.trainings import RunPlanner, Tuned
+from arena_ray.planning.runs import repair_of, run_of
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
+from arena_ray.training.run import Run
 from arena_ray.updates.merge import rounding_in
 from arena_ray.updates.variants import Interpolate, Variant
 from arena_ray.versions import versions
@@ -21,28 +23,25 @@ from arena_ray.work.decompose import Decomposition
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.grade import Grading
 from arena_ray.work.point_model import PointModel
-from arena_ray.work.probability import LISTING_GRADERS, AnswerProbability
+from arena_ray.work.probability import AnswerProbability
 from arena_ray.work.probe import ProbeSet, Probing, probe_prompts, probed_modules
 from arena_ray.work.shard import Shard, shards_of
-from arena_ray.work.train import KeyedCheckpoint, count_trainable
+from arena_ray.work.train import KeyedCheckpoint, Training
 from arena_ray.work.work import Work
 
 
-def make_plan(inputs: Inputs, store: Store, candidates: Sequence[Candidate] | None = None) -> Plan:
-    """Of the checkpoints from elsewhere, and of these candidates or else all. None may have an `auto` setting."""
+def make_plan(inputs: Inputs, store: Store, cells: Sequence[Cell] | None = None) -> Plan:
+    """Plans the checkpoints from elsewhere, and these cells or else all. None may have an `auto` setting."""
     sweep = inputs.config.sweep
-    places = [(candidate.subject.model, candidate.subject.domain) for candidate in inputs.candidates]
+    places = [cell.place for cell in inputs.cells]
     places += [(external.base, domain) for external in inputs.external for domain in inputs.benchmarks]
     arenas = {place: plan_arena(inputs, *place) for place in dict.fromkeys(places)}
     trials: dict[tuple[str, str], list[Trial]] = defaultdict(list)
-    for candidate in inputs.candidates if candidates is None else candidates:
-        place = candidate.subject.model, candidate.subject.domain
-        trials[place] += plan_trials(inputs, store, arenas[place], candidate)
+    for cell in inputs.cells if cells is None else cells:
+        trials[cell.place] += plan_trials(inputs, store, arenas[cell.place], cell)
     for external in inputs.external:
-        tuned = Tuned.of_external(inputs, external)
-        for place in ((external.base, domain) for domain in inputs.benchmarks):
-            trial = _plan_external(inputs, arenas[place], external, tuned)
-            trials[place] += [trial, *_plan_repairs(inputs, store, arenas[place], trial, tuned)]
+        for domain in inputs.benchmarks:
+            trials[external.base, domain] += _plan_external(inputs, store, arenas[external.base, domain], external)
     return Plan(
         name=sweep.name,
         profile=inputs.config.profile,
@@ -53,7 +52,6 @@ def make_plan(inputs: Inputs, store: Store, candidates: Sequence[Candidate] | No
         rounding=list(rounding_in(sweep.engine_dtype)),
         published=sweep.published,
         command=list(inputs.config.command),
-        uses=[key for keys in inputs.earlier_text.values() for key in keys],
     )
 
 
@@ -61,13 +59,14 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     settings, analysis = inputs.config.sweep.eval, inputs.config.sweep.analysis
     base, by_role = inputs.bases[model], inputs.benchmarks[domain]
     base_model = inputs.base_model(model)
+    graders = inputs.config.sweep.resources.graders
     benchmarks, work = [], []
     with_roles = [(role, benchmark) for role, group in by_role.items() for benchmark in group]
     for role, benchmark in with_roles:
         shards = [shard for shard, _ in shards_of(benchmark, settings, base.chat)]
-        work += _scoring(base_model, base_model, shards, settings.probabilities)
+        work += _scoring(inputs, base_model, base_model, shards)
         constants = constant_replies(benchmark) if role in ("general", "behaviour") else []
-        work += [ConstantGrading(reply, shard, base_model.key) for reply in constants for shard in shards]
+        work += [ConstantGrading(reply, shard, base_model.key, graders) for reply in constants for shard in shards]
         tasks = {task: number for number, task in enumerate(sorted({x.stratum for x in benchmark.questions}))}
         benchmarks.append(
             PlannedBenchmark(
@@ -112,73 +111,54 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     )
 
 
-def _scoring(model: PointModel, base: PointModel, shards: Sequence[Shard], with_probabilities: bool) -> list[Work[Any]]:
-    listed = [shard for shard in shards if with_probabilities and shard.grader.name in LISTING_GRADERS]
-    return [*(Grading(model, shard, base) for shard in shards), *(AnswerProbability(model, shard) for shard in listed)]
+def _scoring(inputs: Inputs, model: PointModel, base: PointModel, shards: Sequence[Shard]) -> list[Work[Any]]:
+    sweep = inputs.config.sweep
+    work: list[Work[Any]] = [Grading(model, shard, base, sweep.resources.graders) for shard in shards]
+    if sweep.eval.probabilities:
+        work += [AnswerProbability(model, shard) for shard in shards if shard.grader.kind.can_list_answers]
+    return work
 
 
-def plan_trials(inputs: Inputs, store: Store, arena: Arena, candidate: Candidate) -> list[Trial]:
-    """The candidate's own, and its repairs."""
-    base, runs = inputs.bases[arena.model], RunPlanner(inputs, store, arena.model, arena.domain)
-    training = runs.training(candidate)
-    steps = [None, *sorted(set(candidate.train.eval_steps))]
-    checkpoints = {step: KeyedCheckpoint.of_step(training, step) for step in steps}
-    key = key_of(arena.key, training.job.key)
-    variants = suited(candidate.variants or inputs.variants, candidate.method)
-    points, work = _points(inputs, arena, checkpoints, variants, training.engine, base.chat)
+def plan_trials(inputs: Inputs, store: Store, arena: Arena, cell: Cell) -> list[Trial]:
+    """Returns the cell's own trial, and those of its repairs."""
+    run = run_of(inputs, cell)
+    training = Training(run, inputs.engine(arena.model))
+    steps = [None, *sorted(set(run.settings.eval_steps))]
+    checkpoints = {step: KeyedCheckpoint.of(training, store, step) for step in steps}
+    variants = suited(cell.variants or inputs.variants, cell.method)
+    points, work = _points(inputs, arena, checkpoints, variants, training.engine, run.chat)
     trial = Trial(
-        key=key,
-        experiment=runs.key(candidate, seed=None),
-        label=candidate.label,
-        algorithm=candidate.train.algorithm,
-        method=candidate.method_name,
-        params=candidate.params,
-        seed=candidate.subject.seed,
-        trainable_params=count_trainable(candidate.method, base.layout),
+        key=key_of(arena.key, run.key),
+        experiment=run.experiment,
+        label=cell.label,
+        algorithm=run.algorithm,
+        method=cell.method_name,
+        params=cell.params,
+        seed=run.seed,
+        trainable_params=run.trainable_params,
         checkpoints=[PlannedCheckpoint(key=x.key, step=step, stored=x.stored) for step, x in checkpoints.items()],
         points=points,
-        chat=base.chat.settings(),
-        anchor=candidate.anchor.kind if candidate.anchor else "none",
-        unanchored=runs.key(candidate.unanchored(), seed=None) if candidate.anchor else None,
+        chat=run.chat.settings(),
+        anchor=cell.anchor.kind if cell.anchor else "none",
+        unanchored=run_of(inputs, cell.with_settings({"anchor": None})).experiment if cell.anchor else None,
         work=(training, *work),
     )
-    return [trial, *_plan_repairs(inputs, store, arena, trial, Tuned.of_training(training))]
+    return [trial, *_plan_repairs(inputs, store, arena, trial, run, checkpoints[None], training.engine)]
 
 
-def _plan_repairs(inputs: Inputs, store: Store, arena: Arena, trial: Trial, tuned: Tuned) -> Iterator[Trial]:
-    """Each has one point, the repaired model. The rewound points of `trial` are its rivals."""
-    for settings, params in inputs.repairs:
-        training = RunPlanner(inputs, store, arena.model, arena.domain).repair(tuned, settings, trial.seed or 0)
-        keyed, key = KeyedCheckpoint.of_step(training, None), key_of(arena.key, training.job.key)
-        whole = suited([Interpolate()], tuned.method)
-        points, work = _points(inputs, arena, {None: keyed}, whole, tuned.engine, tuned.chat)
-        yield trial.model_copy(
-            update={
-                "key": key,
-                "experiment": key_of(trial.experiment, settings.model_dump(mode="json", exclude={*settings.MECHANICS})),
-                "label": describe(f"{trial.label} repaired", params),
-                "params": trial.params | {f"repair_{name}": value for name, value in params.items()},
-                "checkpoints": [PlannedCheckpoint(key=keyed.key, stored=keyed.stored)],
-                "points": points,
-                "anchor": "repair",
-                "unanchored": trial.experiment,
-                "work": (training, *work),
-            }
-        )
-
-
-def _plan_external(inputs: Inputs, arena: Arena, external: External, tuned: Tuned) -> Trial:
-    entry, checkpoint = external.entry, external.checkpoint
-    keyed, variants = tuned.keyed, suited(inputs.variants, checkpoint.method)
-    key = key_of(arena.key, keyed.key)
-    earlier = {step: Tuned.of_external(inputs, one).keyed for step, one in external.earlier.items()}
-    checkpoints: dict[int | None, KeyedCheckpoint] = {None: keyed, **earlier}  # type: ignore[dict-item]
-    points, work = _points(inputs, arena, checkpoints, variants, tuned.engine, tuned.chat)
-    return Trial(
-        key=key,
+def _plan_external(inputs: Inputs, store: Store, arena: Arena, external: External) -> list[Trial]:
+    """Returns the trial of a checkpoint from elsewhere, and those of its repairs."""
+    checkpoint, keyed = external.checkpoint, inputs.keyed(external)
+    engine = replace(inputs.engine(external.base), tied=external.tied, vocabulary=external.vocabulary)
+    checkpoints: dict[int | None, KeyedCheckpoint] = {None: keyed}
+    checkpoints.update((step, inputs.keyed(earlier)) for step, earlier in external.earlier.items())
+    variants = suited(inputs.variants, checkpoint.method)
+    points, work = _points(inputs, arena, checkpoints, variants, engine, external.chat)
+    trial = Trial(
+        key=key_of(arena.key, keyed.key),
         experiment=keyed.key,
-        label=entry.name or describe(checkpoint.method_name, {"from": entry.path}),
-        algorithm=entry.algorithm or tuned.algorithm,
+        label=external.label,
+        algorithm=external.entry.algorithm or external.algorithm,
         method=checkpoint.method_name,
         params=dict(sorted(checkpoint.settings.items())),
         seed=checkpoint.manifest.get("seed"),
@@ -189,10 +169,42 @@ def _plan_external(inputs: Inputs, arena: Arena, external: External, tuned: Tune
         ],
         points=points,
         base=arena.model,
-        chat=tuned.chat.settings(),
+        chat=external.chat.settings(),
         anchor=checkpoint.anchor,
         work=tuple(work),
     )
+    return [trial, *_plan_repairs(inputs, store, arena, trial, external, keyed, engine)]
+
+
+def _plan_repairs(
+    inputs: Inputs,
+    store: Store,
+    arena: Arena,
+    trial: Trial,
+    start: Run | External,
+    tuned: KeyedCheckpoint,
+    engine: EngineSpec,
+) -> Iterator[Trial]:
+    """Each has one point, the repaired model. The rewound points of `trial` are its rivals."""
+    for settings, params in inputs.repairs:
+        teacher = PointModel.of(inputs.bases[arena.model].digest, engine, start.chat, (tuned, Interpolate()))
+        run = repair_of(inputs, (arena.model, arena.domain), start, teacher, settings, trial.seed or 0)
+        training = Training(run, engine)
+        keyed = KeyedCheckpoint.of(training, store)
+        points, work = _points(inputs, arena, {None: keyed}, suited([Interpolate()], run.method), engine, run.chat)
+        yield trial.model_copy(
+            update={
+                "key": key_of(arena.key, run.key),
+                "experiment": key_of(trial.experiment, settings.model_dump(mode="json", exclude={*settings.MECHANICS})),
+                "label": describe(f"{trial.label} repaired", params),
+                "params": trial.params | {f"repair_{name}": value for name, value in params.items()},
+                "checkpoints": [PlannedCheckpoint(key=keyed.key, stored=keyed.stored)],
+                "points": points,
+                "anchor": "repair",
+                "unanchored": trial.experiment,
+                "work": (training, *work),
+            }
+        )
 
 
 def _points(
@@ -210,7 +222,7 @@ def _points(
         for variant in suited([Interpolate()], keyed.checkpoint.method) if step else variants:
             model = PointModel.of(digest, engine, chat, (keyed, variant))
             points.append(_point(model.key, variant, step))
-            work += _scoring(model, inputs.base_model(arena.model), shards, inputs.config.sweep.eval.probabilities)
+            work += _scoring(inputs, model, inputs.base_model(arena.model), shards)
             work += [Probing(model, arena.probes)] if arena.probes else []
         work += [Decomposition(keyed, digest, module) for module in arena.modules]
     return points, work

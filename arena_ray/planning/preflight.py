@@ -15,12 +15,13 @@ from arena_ray.planning.own_answers import check_own_answers
 from arena_ray.planning.plan import Arena, Plan
 from arena_ray.store.files import Store
 from arena_ray.tasks.task import Benchmark, Example, TrainingSet
-from arena_ray.training.examples import longest, tokenize
-from arena_ray.training.job import Job
-from arena_ray.work.graph import Graph, with_needs
+from arena_ray.training.examples import Examples, longest, tokenize
+from arena_ray.training.run import Run
+from arena_ray.work.graph import Graph
 from arena_ray.work.judge import Judge
 from arena_ray.work.shard import save_questions, shards_of
 from arena_ray.work.train import Training
+from arena_ray.work.validate import Validation
 
 MOST_TOO_LONG = 0.1
 TURN_TOKENS = 64
@@ -34,20 +35,25 @@ class Preflight:
         self._inputs, self._sweep, self._store, self._say = inputs, inputs.config.sweep, store, say
         self._is_dry, self._renderers, self._arenas = is_dry, dict[str, Renderer](), set[str]()
         self._said: set[str] = set()
-        self.rows: dict[tuple[str, str], int] = {}
-        """How many can be trained on, by the arena's key and the name of the tokenized rows."""
+        self._rows: dict[tuple[str, Examples], int] = {}
+        """How many can be trained on, by the base's digest and the training set."""
 
     def prepare(self, plan: Plan, graph: Graph) -> None:
+        """Checks and stores what the graph's pending work reads. Each thing is done once."""
         for arena in plan.arenas:
             if arena.key not in self._arenas:
                 self._arenas.add(arena.key)
                 self._prepare_arena(arena)
-            for piece in with_needs(training for trial in arena.trials for training in trial.trainings):
-                if isinstance(piece, Training) and piece.name in graph.pending:
-                    self._prepare_job(piece.job, arena)
-            for training, *validations in (pilot.work for pilot in arena.pilots):
-                if isinstance(training, Training) and any(piece.name in graph.pending for piece in validations):
-                    self._prepare_job(training.job, arena)
+        for piece in graph.pending.values():
+            for training in (piece, *(piece.needs if isinstance(piece, Validation) else ())):
+                if isinstance(training, Training):
+                    self._prepare_run(training.trained)
+
+    def steps_of(self, run: Run) -> int:
+        """Returns a run's steps, allowing for the rows that were found to be too long."""
+        examples = run.objective[0].examples
+        rows = self._rows.get((run.base_digest, examples)) if examples else None
+        return run.settings.total_steps(rows) if rows else run.steps
 
     def _require(self, module: str, setting: str, extra: str = "gpu") -> None:
         if not self._is_dry and find_spec(module) is None:
@@ -112,58 +118,69 @@ class Preflight:
         if not self._is_dry:
             self._say(check_judge(judge, name, questions))
 
-    def _prepare_job(self, job: Job, arena: Arena) -> None:
-        settings = job.settings
-        if job.method.zero_stage(self._sweep.resources.zero):
+    def _prepare_run(self, run: Run) -> None:
+        settings, examples = run.settings, run.objective[0].examples
+        if run.method.zero_stage(self._sweep.resources.zero):
             self._require("deepspeed", "resources.zero")
         if settings.is_quantised:
             self._require("bitsandbytes", "train.quantize", extra="qlora")
-        if settings.objective.source == "teacher":  # whose rows are still to be written
+        if examples is None:  # a teacher is still to write its rows
             return
-        if (arena.key, job.examples) not in self.rows:
-            self.rows[arena.key, job.examples] = self._tokenize(job, arena)
-        rows = self.rows[arena.key, job.examples]
+        if (run.base_digest, examples) not in self._rows:
+            self._rows[run.base_digest, examples] = self._tokenize(run, examples)
+        rows = self._rows[run.base_digest, examples]
+        if run.held_out and (run.base_digest, run.held_out) not in self._rows:
+            table = self._stored_tokens(run, run.held_out, self._data(run.held_out))
+            self._rows[run.base_digest, run.held_out] = len(table)
         if rows < settings.batch_size:
             raise InputError(
                 f"train.batch_size is {settings.batch_size}, and the training set has only {rows} usable rows"
             )
-        if max(settings.eval_steps, default=0) >= (steps := settings.total_steps(rows)):
-            raise InputError(f"train.eval_steps must be less than the last step, {steps}")
+        if max(settings.eval_steps, default=0) >= self.steps_of(run):
+            raise InputError(f"train.eval_steps must be less than the last step, {self.steps_of(run)}")
 
-    def _tokenize(self, job: Job, arena: Arena) -> int:
-        data, limit = self._inputs.training_set(arena.domain, job.settings), job.settings.objective.row_tokens
-        context = self._inputs.bases[arena.model].layout.context
+    def _data(self, examples: Examples) -> TrainingSet:
+        whole = self._inputs.training_sets.values()
+        every = [*whole, *(data.held_out() for data in whole)]
+        return next(data for data in every if data.digest == examples.digest)
+
+    def _context(self, run: Run) -> int | None:
+        return next(base.layout.context for base in self._inputs.bases.values() if base.source == run.base)
+
+    def _tokenize(self, run: Run, examples: Examples) -> int:
+        """Returns how many rows are left to train on."""
+        data, limit, context = self._data(examples), examples.limit, self._context(run)
         if isinstance(data.grader, Judge):
             self._check_judge(data.grader, data.name, data.rows)
         doubtful = _may_be_refused(data, min(limit, context or limit)) if self._is_dry else data
-        too_long = max(0, len(doubtful.rows) - len(self._stored_tokens(job.examples, doubtful, job, context)))
-        if job.validation:
-            self._stored_tokens(job.validation, data.held_out(), job, context)
+        too_long = max(0, len(doubtful.rows) - len(self._stored_tokens(run, examples, doubtful)))
         may_lose_more = not data.is_users or self._sweep.protocol == "release"
         if too_long == len(data.rows) or (too_long > MOST_TOO_LONG * len(data.rows) and not may_lose_more):
-            setting = "grpo.max_prompt_tokens" if job.settings.objective.is_rewarded else "train.max_length"
+            setting = run.settings.row_limit_name
             remedy = "take a model with a longer context" if limit == context else f"raise {setting}"
             raise InputError(
                 f"{data.name}: {too_long:,} of its {len(data.rows):,} rows are longer than {limit:,} tokens, "
                 f"and at most a tenth may be dropped: shorten them, or {remedy}"
             )
-        counts, examples = Counter(cause for cause, _ in data.dropped), dict(reversed(data.dropped))
-        dropped = [f"{count} {cause} ({examples[cause]})" for cause, count in counts.items()]
-        dropped += [f"{too_long} longer than {limit} tokens"] if too_long else []
-        kept = f"{data.name}: {len(data.rows) - too_long} rows for {job.settings.algorithm}"
+        counts, samples = Counter(cause for cause, _ in data.dropped), dict(reversed(data.dropped))
+        dropped = [f"{count} {cause} ({samples[cause]})" for cause, count in counts.items()]
+        if too_long:
+            dropped.append(f"{too_long} longer than {limit} tokens")
+        kept = f"{data.name}: {len(data.rows) - too_long} rows for {run.settings.algorithm}"
         self._say(f"{kept}; dropped {', '.join(dropped)}" if dropped else kept)
         self._say_once(data.notes)
         if data.unused:
             self._say(f"{data.name}: unused columns: {', '.join(data.unused)}")
         return len(data.rows) - too_long
 
-    def _stored_tokens(self, name: str, data: TrainingSet, job: Job, context: int | None) -> pa.Table:
+    def _stored_tokens(self, run: Run, examples: Examples, data: TrainingSet) -> pa.Table:
         """Stored ones may be another model's, with the same tokenizer and a longer context."""
-        table = None if self._is_dry else self._store.read_table(name, ["tokens"])
+        context = self._context(run)
+        table = None if self._is_dry else self._store.read_table(examples.name, ["tokens"])
         if table is None or (context and longest(table) >= context):
-            table = tokenize(data, self._renderer(job.chat), job.settings, context)
+            table = tokenize(data, self._renderer(run.chat), run.settings, context)
             if not self._is_dry:
-                self._store.write_table(name, table)
+                self._store.write_table(examples.name, table)
         return table
 
 

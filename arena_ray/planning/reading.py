@@ -28,8 +28,8 @@ def readings(inputs: Inputs, renderer: Renderer | None) -> Iterator[Reading]:
         return question.shown(renderer) if renderer else None
 
     for domain, by_role in inputs.benchmarks.items():
-        training_sets = {use: data for (place, use, *_), data in inputs.training_sets.items() if place == domain}
-        for algorithm, data in training_sets.items():
+        of_domain = (data for (place, _), data in inputs.training_sets.items() if place == domain)
+        for algorithm, data in {"grpo" if data.grader else "sft": data for data in of_domain}.items():
             grader = data.grader.name if data.grader else None
             example = shown(question_of(data.rows[0].messages, gives_replies=grader is None))
             yield Reading(domain, data.name, algorithm, len(data.rows), len(data.dropped), grader, data.unused, example)
@@ -51,6 +51,6 @@ def choices_from_data(finder: Finder, inputs: Inputs) -> Iterator[str]:
                 ", ".join(x) for x in (schema.chat or schema.prompt, schema.reply or schema.answer.columns)
             )
             columns = f"`{asks}` asks and `{answers}` answers; " if asks and answers and not schema.chat else ""
-            limit = "" if target.grader.is_likelihood else f", with replies of up to {target.max_tokens} tokens"
+            limit = "" if target.grader.kind.is_likelihood else f", with replies of up to {target.max_tokens} tokens"
             held_out = f"{len(target.questions)} rows are held out and graded by `{target.grader.name}`"
             yield f"{finder.task(data).name}: {columns}{held_out}{limit}"

@@ -29,7 +29,7 @@ def _terms(group: Sequence[Benchmark]) -> list[Term]:
     """A likelihood has no spread that is known beforehand."""
     terms = []
     for x in group:
-        spread = 0 if x.grader.is_likelihood else 100 / x.samples**0.5
+        spread = x.grader.kind.spread(x.samples)
         groups = np.array(x.groups) if x.groups else None
         terms.append(Term(x.name, np.array(x.weights), 1 / len(group), spread, groups=groups))
     return terms
@@ -40,7 +40,7 @@ def resolutions(finder: Finder, domains: Collection[str]) -> list[Resolution]:
     found = []
     for domain in sorted(domains):
         for role in ROLES:
-            if (group := finder.benchmarks(domain)[role]) and not any(x.grader.is_likelihood for x in group):
+            if (group := finder.benchmarks(domain)[role]) and not any(x.grader.kind.is_likelihood for x in group):
                 halves = [term.between(0, (len(term.weights) + 1) // 2) for term in _terms(group)]
                 questions = sum(len(benchmark.weights) for benchmark in group)
                 found.append(Resolution(domain, role, questions, detectable(halves, DISAGREEMENT)))

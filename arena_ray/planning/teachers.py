@@ -2,19 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import zip_longest
 
 from arena_ray.errors import InputError
 from arena_ray.models.message import Message
 from arena_ray.planning.finder import Finder
-from arena_ray.tasks.graders.harness import HARNESS
 from arena_ray.tasks.overlap import asking
+from arena_ray.tasks.suite import everyday, facts, instructions, puzzles
 from arena_ray.tasks.task import Benchmark, DataSettings, Example, selection_half
 from arena_ray.work.teach import Conversations
 
 
 @dataclass(frozen=True)
 class Material:
+    """Conversations for a teacher."""
+
     conversations: Conversations
     remark: str | None = None
     """What its user should know."""
@@ -22,13 +25,22 @@ class Material:
     """Whether a teacher reads it whole."""
 
 
+@cache
+def built_in_questions() -> Conversations:
+    """Returns the questions that the base must not write as an anchor's text.
+
+    They are simple enough for it to hit on. They do not depend on the sweep, so another benchmark retrains nothing.
+    """
+    suites = (everyday.rows(), facts.rows(), instructions.rows(), puzzles.rows())
+    questions = {row.get("prompt") or row["question"] for rows in suites for row in rows}
+    return Conversations(tuple((Message("user", text),) for text in sorted(questions)))
+
+
 def anchor_material(finder: Finder, domain: str, data: DataSettings | None) -> Material:
-    """Without data, the questions that the base must not write."""
-    questions = [x.question for benchmark in _benchmarks(finder, domain) for x in benchmark.questions + benchmark.spare]
+    """Returns the anchor's own data. Without any, it returns the questions that the base must not write."""
     if data is None:
-        return Material(
-            Conversations(tuple((Message("user", text),) for text in sorted(set(questions)))), is_read=False
-        )
+        return Material(built_in_questions(), is_read=False)
+    questions = [x.question for benchmark in _benchmarks(finder, domain) for x in benchmark.questions + benchmark.spare]
     rows = finder.conversations(data)
     kept = _apart_from(questions, rows, f"the anchor's data {data.name or data.path}")
     remark = f"{data.name or data.path}: {len(rows) - len(kept)} rows ask a benchmark's question, and anchor nothing"
@@ -55,7 +67,7 @@ def _benchmarks(finder: Finder, domain: str) -> list[Benchmark]:
 
 
 def _of_targets(targets: Sequence[Benchmark]) -> tuple[list[Example], str | None]:
-    if any(target.grader.name.startswith(HARNESS) for target in targets):
+    if any(target.grader.kind.is_of_the_harness for target in targets):
         raise InputError("a repair cannot take its prompts from a harness task: give --prompts, or repair.prompts")
     by_target, reporting, remark = [], [], None
     for target in targets:

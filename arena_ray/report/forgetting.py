@@ -13,8 +13,7 @@ from arena_ray.scoring.replies import GradedReply, StoredReplies
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.scorer import Change
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import BEHAVIOUR, JUDGE, LIKELIHOOD, OF_FREE_TEXT
-from arena_ray.tasks.graders.harness import HARNESS
+from arena_ray.tasks.graders import Kind
 
 SHOWN_GAINED, SHOWN_FIRST = 3, 4
 FLIP = 50
@@ -54,12 +53,12 @@ class Changes:
         found = []
         for name, benchmark in self._benchmarks.items():
             moved = of_shown[name][0] - self._base[name][0]
-            kinds = {"first": (+1, SHOWN_FIRST, np.isfinite(moved))} if benchmark.grader in OF_FREE_TEXT else {}
+            kinds = {"first": (+1, SHOWN_FIRST, np.isfinite(moved))} if benchmark.kind.of_free_text else {}
             kinds |= {"lost": (-1, most_lost, moved <= -FLIP), "gained": (+1, SHOWN_GAINED, moved >= FLIP)}
             flips = {
                 kind: (int(is_it.sum()), self._flips(shown, benchmark, np.flatnonzero(is_it)[:most].tolist(), sign))
                 for kind, (sign, most, is_it) in kinds.items()
-                if is_it.any() and benchmark.grader != LIKELIHOOD
+                if is_it.any() and not benchmark.kind.is_likelihood
             }
             level = self._scorer.level(seeds, own, self._scorer.terms([benchmark]))
             found.append(BenchmarkChange(benchmark, int(np.isfinite(moved).sum()), *level, flips))
@@ -72,27 +71,28 @@ class Changes:
         for number in numbers:
             before = min((x for x in self._of_base(benchmark.name) if x.number == number), key=lambda x: sign * x.score)
             after = max((x for x in replies if x.number == number), key=lambda x: sign * x.score)
-            verdicts = _verdict(before, benchmark.grader), _verdict(after, benchmark.grader)
-            found.append(Flip(before.gold and _in_words(before.gold, benchmark.grader), before, after, verdicts))
+            verdicts = _verdict(before, benchmark), _verdict(after, benchmark)
+            found.append(Flip(before.gold and _in_words(before.gold, benchmark.kind), before, after, verdicts))
         return found
 
 
-def _verdict(reply: GradedReply, grader: str) -> str:
+def _verdict(reply: GradedReply, benchmark: PlannedBenchmark) -> str:
     if reply.error:
         return "not graded"
-    if grader == BEHAVIOUR:
+    if benchmark.kind.shows_behaviour:
         return f"broken: {reply.label}".replace("_", " ") if reply.label else "sound"
-    if grader in OF_FREE_TEXT:
-        score = ("passed" if reply.correct else "failed") if grader == JUDGE else f"{grader} {100 * reply.score:.0f}"
-        return f"{score}, {reply.tokens} tokens"
+    if benchmark.kind.needs_a_judge:
+        return f"{'passed' if reply.correct else 'failed'}, {reply.tokens} tokens"
+    if benchmark.kind.of_free_text:
+        return f"{benchmark.grader} {100 * reply.score:.0f}, {reply.tokens} tokens"
     return "right" if reply.correct else f"{reply.score:.0%} right" if reply.score > 0 else "wrong"
 
 
-def _in_words(gold: str, grader: str) -> str:
+def _in_words(gold: str, kind: Kind) -> str:
     """Several right answers, or a harness's right options, are stored as a JSON list."""
     with suppress(ValueError, TypeError):
-        if grader.startswith(f"{HARNESS} "):
+        if kind.is_of_the_harness:
             return " or ".join(f"option {place}" for place in json.loads(gold))
-        if grader in ("nq", "exact", "short_answer") and gold.startswith('["'):
+        if kind.has_alternatives and gold.startswith('["'):
             return " or ".join(json.loads(gold))
     return gold

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -10,15 +11,17 @@ from typing import Any, Self
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from arena_ray.errors import ArenaError, printable
-from arena_ray.events import Done, Event, Failed, Note, Stepped
-from arena_ray.planning.plan import Arena, Pilot, Plan, Trial
+from arena_ray.events import Done, Event, Failed, Note, Stepped, TrialsTable
+from arena_ray.planning.plan import Arena, Plan, Trial
 from arena_ray.report.heartbeat import BEAT_SECONDS, Heartbeat, duration
 from arena_ray.report.naming import number
 from arena_ray.report.terminal import Terminal
+from arena_ray.report.trials_table import trials_table
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
 from arena_ray.work.cost import Cost, Rates
 from arena_ray.work.graph import Graph, with_needs
+from arena_ray.work.train import Training
 
 LINE_SECONDS = 20
 TRUSTED_SHARE = 0.1
@@ -26,22 +29,31 @@ TRUSTED_SHARE = 0.1
 
 
 class Tally:
-    """Of this run's work, in the seconds that the plan reckons for it. What later rounds may ask for counts too."""
+    """Counts this run's work in the seconds that the plan reckons for it."""
 
-    def __init__(self, rates: Rates) -> None:
+    def __init__(self, rates: Rates, at_most: Cost) -> None:
+        """`at_most` is the cost of all that the sweep may still ask for."""
         self._rates, self._started = rates, time.monotonic()
-        self._seconds, self._left = dict[str, float](), dict[str, float]()
-        self._done = self._later = 0.0
+        self._seconds: dict[str, float] = {}
+        self._left: dict[str, float] = {}
+        self._done = 0.0
+        self._later = rates.seconds(at_most)
 
-    def expect(self, graph: Graph, later: Cost) -> None:
-        self._seconds = {name: self._rates.seconds(piece.cost) for name, piece in graph.pending.items()}
-        self._left, self._later = dict(self._seconds), self._rates.seconds(later)
+    def expect(self, costs: Mapping[str, Cost]) -> None:
+        """Is told the cost of each piece of the next graph."""
+        self._seconds = {name: self._rates.seconds(cost) for name, cost in costs.items()}
+        self._left = dict(self._seconds)
+        self._later = max(0, self._later - sum(self._seconds.values()))
 
     def count(self, event: Event) -> None:
-        if not isinstance(event, Note) and event.work in self._left:
-            left = self._seconds[event.work] * (1 - event.step / event.steps) if isinstance(event, Stepped) else 0
-            self._done += 0 if isinstance(event, Failed) else self._left[event.work] - left
-            self._left[event.work] = left
+        if isinstance(event, Stepped | Done | Failed) and event.work in self._left:
+            left = self._left[event.work]
+            if isinstance(event, Stepped):
+                self._left[event.work] = min(left, self._seconds[event.work] * (1 - event.step / event.steps))
+            else:
+                self._left[event.work] = 0
+            if not isinstance(event, Failed):
+                self._done += left - self._left[event.work]
 
     def progress(self) -> tuple[float, str]:
         left = sum(self._left.values()) + self._later
@@ -49,15 +61,17 @@ class Tally:
             return 0.0, "under way"
         share, trusted = self._done / (self._done + left), TRUSTED_SHARE * (self._done + left)
         pace = (time.monotonic() - self._started + trusted) / (self._done + trusted)
-        return share, f"{int(100 * share)}% done, about {duration(pace * left)} left"
+        bound = "up to" if self._later > TRUSTED_SHARE * left else "about"
+        return share, f"{int(100 * share)}% done, {bound} {duration(pace * left)} left"
 
 
 class LiveProgress:
     """Bars in a terminal, and plain lines in a log."""
 
-    def __init__(self, store: Store, sweep: str, terminal: Terminal, rates: Rates) -> None:
-        self._store, self._sweep, self._tally = store, sweep, Tally(rates)
-        self._say, self._has_bars = terminal.say, terminal.console.file.isatty()
+    def __init__(self, store: Store, sweep: str, terminal: Terminal, rates: Rates, at_most: Cost) -> None:
+        self._store, self._sweep, self._tally = store, sweep, Tally(rates, at_most)
+        self._terminal, self._say = terminal, terminal.say
+        self._has_bars = terminal.console.file.isatty()
         columns = BarColumn(16), TextColumn("{task.description}", markup=False)
         self._progress = Progress(
             *columns, console=terminal.console, transient=True, redirect_stdout=False, redirect_stderr=False
@@ -82,17 +96,22 @@ class LiveProgress:
         if self._has_bars:
             self._progress.stop()
 
-    def follow(self, plan: Plan, graph: Graph, later: Cost) -> None:
+    def follow(self, plan: Plan, graph: Graph, costs: Mapping[str, Cost]) -> None:
         """From now on, events are of this graph."""
-        self._tally.expect(graph, later)
+        self._tally.expect(costs)
         self._has_several_arenas = len(plan.arenas) > 1
-        self.owners: dict[str, tuple[Arena, Trial | Pilot | None]] = {}
-        """By the name of a piece. One that only others need is their first owner's."""
-        owners: list[tuple[Arena, Any]] = [(x, own) for x in plan.arenas for own in (None, *x.trials, *x.pilots)]
-        owned = [(arena, trial, (trial or arena).work) for arena, trial in owners]
+        self.owners: dict[str, tuple[Arena, Trial | None]] = {}
+        """By the name of a piece. One that only others need is their first owner's, and a pilot's has none."""
+        owned = [(arena, trial, (trial or arena).work) for arena in plan.arenas for trial in (None, *arena.trials)]
         for arena, trial, work in [*owned, *((arena, trial, with_needs(work)) for arena, trial, work in owned)]:
             for piece in work:
                 self.owners.setdefault(piece.name, (arena, trial))
+        self._pilots = {
+            piece.name: need.trained.label
+            for piece in graph.pending.values()
+            for need in (*piece.needs, piece)
+            if isinstance(need, Training) and need.trained.pilot_of
+        }
         self._points = {name: piece.point for name, piece in graph.pending.items() if piece.runs_on == "graders"}
         self._ungraded = defaultdict(set)
         for name, point in self._points.items():
@@ -122,14 +141,20 @@ class LiveProgress:
             self._said_at[key] = time.monotonic()
         return is_due
 
-    def _name(self, arena: Arena, trial: Trial | Pilot | None) -> str:
+    def _name(self, arena: Arena, trial: Trial | None) -> str:
         where = f"[{Path(arena.model).name} {arena.domain}] " if self._has_several_arenas else ""
         return where + (f"{trial.name} " if trial else "")
 
     def show(self, event: Event) -> None:
         self._tally.count(event)
-        name = self._name(*self.owners[event.work]) if event.work else ""
+        name = ""
+        if event.work in self._pilots:
+            name = f"{self._pilots[event.work]} "
+        elif event.work in self.owners:
+            name = self._name(*self.owners[event.work])
         match event:
+            case TrialsTable() if event.is_last or not self._has_bars:
+                self._terminal.table(trials_table(event))
             case Note(text):
                 self._say(name + text)
             case Failed(cause=cause) if (name, cause) not in self._failures:
@@ -138,7 +163,8 @@ class LiveProgress:
             case Stepped():
                 self._show_step(event, name)
             case Done(work) if work in self._points:
-                self._ungraded[point := self._points[work]].discard(work)
+                point = self._points[work]
+                self._ungraded[point].discard(work)
                 if not self._ungraded[point]:
                     self._unshown.append((*self.owners[work], point))
                     self._show_scores()

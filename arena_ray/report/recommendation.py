@@ -13,7 +13,6 @@ from arena_ray.scoring.fitness import CUT_OFF, is_mostly_cut_off
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import OF_BARE_ANSWERS
 from arena_ray.updates.merge import rounding_in
 
 NAMED = 2
@@ -147,7 +146,7 @@ def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:
         names = [name for name in unfit if unfit[name] == reason]
         yield f"The choice leaves out {listed(names, len(names))}, where {reason}."
     for target in results.arena.of_role("target"):
-        leaves_room = target.name not in unfit and target.grader not in OF_BARE_ANSWERS
+        leaves_room = target.name not in unfit and not target.kind.of_bare_answers
         if leaves_room and is_mostly_cut_off(results.scorer, target, results.arena.base):
             yield f"Most of the base's replies on {target.name} were cut off: it may do better with more tokens."
     for benchmark in results.arena.benchmarks:

@@ -13,7 +13,7 @@ from arena_ray.report.naming import count, interval, number, point_name, score, 
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.scoring.scorer import Change
-from arena_ray.tasks.graders import OF_FREE_TEXT
+from arena_ray.tasks.graders import kind_of
 from arena_ray.tasks.graders.verdict import FIELD
 
 ESTIMATE = "~ marks an estimate: a race stopped that point, so its change on fewer questions is added to the base."
@@ -34,7 +34,9 @@ def _cells(results: ArenaResults, row: PooledRow, full: bool) -> Iterator[tuple[
         yield "95%", interval(change) * full
     yield "broken %", score(row, row.broken, ".0f")
     yield "nats", number(target.nats, "+.3f")
-    free = (x for x in results.benchmarks if x.point == row.point and x.grader in OF_FREE_TEXT and x.role != "general")
+    free = (
+        x for x in results.benchmarks if x.point == row.point and kind_of(x.grader).of_free_text and x.role != "general"
+    )
     yield "reply tokens", number(next((x.response_tokens for x in free), None), ".0f")
     yield "seeds", str(row.seeds) * (row.seeds > 1)
     yield "verdict", verdict(row)
@@ -151,16 +153,17 @@ def benchmarks(results: ArenaResults) -> Table:
 
 
 def pilots(arena: Arena) -> Table | None:
-    rows = []
-    for x in (pilot for pilot in arena.pilots if pilot.has_ended):
-        losses = number(x.loss, ".3f") or "diverged", number(x.drift, ".3f")
-        rows.append([x.label, f"{x.rate:g}", str(x.steps), *losses, "yes" * x.chosen])
-    header = ["pilot run of", "rate", "steps", "held-out loss", "drift", "chosen"]
+    """Every pilot, with the pilots of one run together."""
+    rows = [
+        [x.label, x.outcome, f"{x.rate:g}", str(x.steps), number(x.loss, ".3f"), number(x.drift, ".3f")]
+        for x in sorted(arena.pilots, key=lambda pilot: (pilot.label, pilot.rate, pilot.steps))
+    ]
+    header = ["pilot run of", "outcome", "rate", "steps", "held-out loss", "drift"]
     note = (
-        "Rates are ranked by the sum of held-out loss and drift from the base, in nats a token. A longer run takes a "
-        "lower rate than the best of these short ones."
+        "Pilots are ranked by the sum of their held-out loss and their drift from the base, in nats a token. "
+        "Of two rates that cannot be told apart, the lower goes on."
     )
-    return Table("pilots", "Pilot runs", header, rows, note, name_columns=1) if rows else None
+    return Table("pilots", "Pilot runs", header, rows, note, name_columns=2) if rows else None
 
 
 def fields(results: ArenaResults) -> Table | None:

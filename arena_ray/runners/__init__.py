@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Literal, Protocol, cast
 
@@ -33,10 +33,8 @@ def choose_runner(asked: str | None, resources: Resources) -> RunnerName:
 
 
 @contextmanager
-def started(
-    name: RunnerName, store: Store, resources: Resources, scores_of: Callable[[str], dict[str, float]] = lambda _: {}
-) -> Iterator[Runner]:
-    """`scores_of` gives the scores of the trial that a training is for. Ray Tune is told them."""
+def started(name: RunnerName, store: Store, resources: Resources, tune_folder: str = "ray") -> Iterator[Runner]:
+    """On Ray, Tune keeps the trials' settings and metrics under `tune_folder` in the store."""
     with ExitStack() as stack:
         if name == "local":
             yield stack.enter_context(LocalRunner(store))
@@ -44,4 +42,4 @@ def started(
         stack.enter_context(connect())
         from arena_ray.runners.on_ray import RayRunner
 
-        yield stack.enter_context(RayRunner(store, resources, scores_of))
+        yield stack.enter_context(RayRunner(store, resources, tune_folder))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 from typing import Any
 
 import ray
@@ -15,18 +14,19 @@ from arena_ray.cluster.failures import root_error
 from arena_ray.errors import cause
 from arena_ray.events import Done, Failed
 from arena_ray.store.files import Store
+from arena_ray.work.toolbox import Toolbox
 from arena_ray.work.work import Work
 
 CPU_TASK_PIECES = 8
 
 
 def _run(threads: int, store: Store, work: Sequence[Work[Any]]) -> None:
-    with starting(store):  # a task is short, so whatever its failure, it is worth a try on another node
+    # A task is short, so whatever its failure, it is worth a try on another node.
+    with starting(store), Toolbox(store) as toolbox:
         torch.set_num_threads(threads)
-        for _, (first, *others) in groupby((x for x in work if not x.is_done(store)), lambda piece: piece.tools_key):
-            with first.tools(store) as tools:
-                for piece in (first, *others):
-                    piece.run(store, tools)
+        for piece in work:
+            if not piece.is_done(store):
+                toolbox.run(piece)
 
 
 def run_tasks(store: Store, slot: Slot, work: Iterable[Work[Any]]) -> Iterator[Done | Failed]:

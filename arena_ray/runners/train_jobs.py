@@ -17,6 +17,7 @@ from arena_ray.cluster.workers import run_on_workers
 from arena_ray.config.schema import Resources
 from arena_ray.errors import InputError, cause
 from arena_ray.methods import Method
+from arena_ray.store.files import Store
 from arena_ray.training.learner import StoppedError
 from arena_ray.training.loop import OnStep
 from arena_ray.work.train import Training, TrainingTools
@@ -24,11 +25,11 @@ from arena_ray.work.train import Training, TrainingTools
 RESTARTS = 5
 
 
-def _on_worker(training: Training, zero: int, on_step: OnStep) -> None:
-    store, sampler = training.job.store, None
+def _on_worker(training: Training, store: Store, zero: int, on_step: OnStep) -> None:
+    sampler = None
     with ExitStack() as stack:
         with starting(store):
-            training.job.base.folder()
+            training.trained.base.folder()
             if spec := training.rollout_engine(zero, torch.distributed.get_world_size()):
                 sampler = stack.enter_context(closing(RolloutActor(spec)))
             if sampler and torch.cuda.is_available():
@@ -41,29 +42,34 @@ def workers_for(method: Method, resources: Resources) -> Workers:
     return workers[1] if isinstance(workers, tuple) and not method.elastic else workers
 
 
-def fit(training: Training, slot: Slot, resources: Resources, on_step: OnStep, say: Callable[[str], None]) -> None:
-    """A run's states are in the store under its key, so each try goes on from the last of them."""
-    job = training.job
-    workers = workers_for(job.method, resources)
-    bad_nodes, restarts, shrunk = BadNodes(slot, fewest(workers)), 0, False
-    with announcing(partial(training_waits, slot, fewest(workers)), f"{fewest(workers)} x ({slot})", say):
-        while not job.is_done():
+def fit(
+    training: Training, store: Store, slot: Slot, resources: Resources, on_step: OnStep, say: Callable[[str], None]
+) -> None:
+    """Trains a run as a Ray Train job. Its states are in the store, so each try goes on from the last of them."""
+    workers = workers_for(training.trained.method, resources)
+    bad_nodes = BadNodes(slot, fewest(workers))
+
+    def attempt(training: Training) -> None:
+        nonlocal workers
+        restarts = 0
+        while not training.is_done(store):
             try:
-                work = partial(_on_worker, training, resources.zero, on_step)
-                return run_on_workers(work, job.store, slot, workers, bad_nodes.selector())
+                work = partial(_on_worker, training, store, resources.zero, on_step)
+                return run_on_workers(work, store, slot, workers, bad_nodes.selector())
             except TrainingFailedError as failure:
                 error = root_error(failure)
             if isinstance(error, NodeError) and bad_nodes.add(error.node):
                 say(f"moves to another node: {error}")
                 if isinstance(workers, tuple):  # Ray Train would still count the bad node's slots
                     workers = workers[0], min(workers[1], bad_nodes.slots_elsewhere())
-            elif isinstance(error, torch.OutOfMemoryError) and not shrunk:
-                (training, words), shrunk = training.with_smaller_passes(), True
-                say(words)
-            elif _may_pass(error, workers) and (restarts := restarts + 1) <= RESTARTS:
+            elif _may_pass(error, workers) and restarts < RESTARTS:
+                restarts += 1
                 say(f"restarts after {cause(error)}")
-            elif not job.is_done():
+            elif not training.is_done(store):
                 raise error
+
+    with announcing(partial(training_waits, slot, fewest(workers)), f"{fewest(workers)} x ({slot})", say):
+        training.within_memory(attempt, say)
 
 
 def _may_pass(error: BaseException, workers: Workers) -> bool:

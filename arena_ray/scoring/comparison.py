@@ -18,7 +18,6 @@ from arena_ray.scoring.scorer import Scorer, mean_of
 from arena_ray.store.columns import to_table
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders import LIKELIHOOD
 from arena_ray.tasks.graders.batch import answer_in
 from arena_ray.work.shard import stored_questions
 
@@ -104,7 +103,7 @@ def _identities(store: Store, benchmark: PlannedBenchmark) -> dict[tuple[str, in
 def _pairs(store: Store, a: Side, b: Side) -> Iterator[_Pair]:
     """A likelihood is a change from the base, so it is shared only by points of one base."""
     one_base = a.scorer.arena.base.key == b.scorer.arena.base.key
-    for ours in (x for x in a.scorer.arena.benchmarks if one_base or x.grader != LIKELIHOOD):
+    for ours in (x for x in a.scorer.arena.benchmarks if one_base or not x.kind.is_likelihood):
         alike = [theirs for theirs in b.scorer.arena.benchmarks if theirs.grader == ours.grader]
         for theirs in sorted(alike, key=lambda theirs: (theirs.shards != ours.shards, theirs.name != ours.name)):
             if theirs.shards == ours.shards:
@@ -162,7 +161,7 @@ def _differences(pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[Differenc
 
 
 def _flipped(store: Store, pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[FlippedRow]:
-    for pair in (pair for pair in pairs if pair.benchmarks[0].grader != LIKELIHOOD):
+    for pair in (pair for pair in pairs if not pair.benchmarks[0].kind.is_likelihood):
         own, other = (
             x[pair.name].mean(0) for x in pair.aligned(a.scorer.by_question(*a.keys), b.scorer.by_question(*b.keys))
         )

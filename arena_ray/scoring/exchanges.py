@@ -14,7 +14,7 @@ from arena_ray.models.instruction import Instruction
 from arena_ray.planning.plan import Arena, PlannedBenchmark
 from arena_ray.scoring.lookup import ScoredPoint
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import JUDGE, Grader
+from arena_ray.tasks.graders import Grader
 from arena_ray.work.grade import verdicts_name
 from arena_ray.work.shard import required_questions, stored_questions
 
@@ -63,7 +63,7 @@ def reporting_halves(store: Store, scored: ScoredPoint) -> list[tuple[PlannedBen
     halves = (
         (x, list(_graded(store, scored, x))[x.selection :])
         for x in scored.results.arena.of_role("target")
-        if x.grader != JUDGE
+        if not x.kind.needs_a_judge
     )
     return [(benchmark, half) for benchmark, half in halves if half]
 

@@ -65,6 +65,8 @@ def find_point(store: Store, reference: str) -> ScoredPoint:
     rows = [(arena, row) for arena in collect(store, plan) for row in (arena.rows if by_seed else arena.pooled)]
     rows = [(arena, row) for arena, row in rows if row.status == "ok"]
     found = [(arena, row) for arena, row in rows if set(map(_plain, words)) <= _words_of(row)]
+    if words == ["base"]:  # which may also be the name of the model's folder
+        found = [(arena, row) for arena, row in found if row.is_base]
     if words and (plain := [(arena, row) for arena, row in found if row.anchor == "none"]):
         found = plain  # an anchored trial is meant only where its anchor is named
     was_picked = _distinct(found) > 1 or not words

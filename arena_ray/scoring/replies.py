@@ -11,7 +11,6 @@ from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import Labels
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import LIKELIHOOD
 from arena_ray.tasks.graders.batch import answer_in
 from arena_ray.work.grade import verdicts_name
 from arena_ray.work.shard import StoredQuestion, stored_questions
@@ -77,7 +76,7 @@ class StoredReplies:
                 gold=answer_in(json.loads(row["gold"])),
                 response=question_of(question.messages).readable(row["response"]) if question else row["response"],
                 score=row["score"],
-                correct=None if benchmark.grader == LIKELIHOOD else row["score"] >= 1,
+                correct=None if benchmark.kind.is_likelihood else row["score"] >= 1,
                 label=row.get("label"),
                 reason=row.get("reason"),
                 answered=row["answered"],

@@ -209,7 +209,7 @@ def _benchmark_rows(scorer: Scorer, row: PointRow, unfit: Mapping[str, str]) -> 
             rates=verdicts.rates,
             other=verdicts.other,
             response_tokens=verdicts.response_tokens,
-            confusions=json.dumps(list(map(vars, verdicts.confusions))) if benchmark.grader == "label" else None,
+            confusions=json.dumps(list(map(vars, verdicts.confusions))) if benchmark.kind.of_labels else None,
             extras=verdicts.extras,
         )
 

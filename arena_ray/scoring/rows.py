@@ -196,3 +196,17 @@ class StepRow:
     step: Annotated[int, "The training step, from 1"]
     metrics: dict[str, float]
     """A column each, such as `loss`, `validation_loss`, `reward`, `lr` and `seconds`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PilotRow:
+    """`load_results(table="pilots")`"""
+
+    model: Annotated[str, "The base model"]
+    domain: Annotated[str, "The domain"]
+    label: Annotated[str, "The method and the settings that the sweep gives it"]
+    rate: Annotated[float, "The pilot's learning rate"]
+    steps: Annotated[int, "How many steps it took"]
+    loss: Annotated[float | None, "Its loss on held-out rows, in nats a token. It is empty if the run diverged."]
+    drift: Annotated[float | None, "How much worse than the base it predicts the base's own text, in nats a token"]
+    outcome: Annotated[str, "Whether the run went on after it, was chosen, or was dropped, and why"]

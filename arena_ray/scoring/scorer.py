@@ -13,7 +13,6 @@ from arena_ray.analysis.rules import Rung
 from arena_ray.planning.plan import ROLES, Arena, PlannedBenchmark, Role
 from arena_ray.scoring.verdicts import ReplyRates, Verdicts, read_constant, read_verdicts
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import LIKELIHOOD
 from arena_ray.work.probe import Probed, read_probe
 
 Part = Literal["every", "selection", "rest"]
@@ -95,10 +94,10 @@ class Scorer:
         self._checkpoints = {point.key: trial.checkpoint_of(point).stored for trial, point in points}
         self._constants: dict[str, np.ndarray | None] = {}
         self._scales: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-            x.name: share_kept for x in arena.of_role("general") if x.grader == LIKELIHOOD
+            x.name: share_kept for x in arena.of_role("general") if x.kind.is_likelihood
         }
         tuned = {point.key for _, point in points}
-        self.gains = {x.name: self._best_gain(x, tuned) for x in arena.of_role("target") if x.grader == LIKELIHOOD}
+        self.gains = {x.name: self._best_gain(x, tuned) for x in arena.of_role("target") if x.kind.is_likelihood}
         """For each likelihood target, in nats a token. It is None while no point clearly gains."""
         for name, gain in self.gains.items():
             self._scales[name] = partial(share_of_gain, gain=gain or NATS_WITHOUT_A_GAIN)
@@ -110,7 +109,7 @@ class Scorer:
 
     def nats(self, point_keys: Sequence[str], benchmarks: Sequence[PlannedBenchmark], part: Part = "every") -> Change:
         """The mean change in log-probability a token, over those of the benchmarks that are likelihoods."""
-        terms = self.terms([x for x in benchmarks if x.grader == LIKELIHOOD], part)
+        terms = self.terms([x for x in benchmarks if x.kind.is_likelihood], part)
         return self.change(point_keys, self.by_question(*point_keys), [replace(term, scale=None) for term in terms])
 
     def constant(self, benchmark: PlannedBenchmark) -> np.ndarray | None:
@@ -149,7 +148,7 @@ class Scorer:
         seeds, base, found = list(map(self.verdicts, point_keys)), self.verdicts(self.arena.base.key), {}
         for benchmark in self.arena.benchmarks:
             own, of_base = np.stack([seed[benchmark.name].values for seed in seeds]), base[benchmark.name].values
-            found[benchmark.name] = own - of_base if benchmark.grader == LIKELIHOOD else own + 0 * of_base
+            found[benchmark.name] = own - of_base if benchmark.kind.is_likelihood else own + 0 * of_base
         return found
 
     def probabilities(self, *point_keys: str) -> QuestionScores:

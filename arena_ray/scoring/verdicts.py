@@ -12,14 +12,12 @@ from arena_ray.analysis.intervals import pass_at
 from arena_ray.analysis.labels import Confusion, confusions, macro_f1
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import JUDGE, LIKELIHOOD
 from arena_ray.tasks.graders.batch import grading_failure, mean_extras
-from arena_ray.tasks.graders.harness import HARNESS
 from arena_ray.work.constants import constant_scores_name
 from arena_ray.work.grade import verdicts_name
-from arena_ray.work.probability import LISTING_GRADERS, probabilities_name
+from arena_ray.work.probability import probabilities_name
 
-_COLUMNS = ["score", "answered", "extras", "error", "stop_reason", "tokens", "rounding_error"]
+_COLUMNS = ["score", "answered", "extras", "error", "stop_reason", "tokens", "rounding_error", "other_score"]
 
 
 @dataclass(frozen=True)
@@ -71,14 +69,14 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
     """From whatever shards there are."""
     values, tables = np.full(len(benchmark.weights), nan), []
     probabilities, cut_off, ungraded = values.copy(), values.copy(), np.zeros(len(values), bool)
-    columns = _COLUMNS + ["gold", "label"] * (benchmark.grader == "label") + ["other_score"]
+    columns = [*_COLUMNS, "gold", "label"] if benchmark.kind.of_labels else _COLUMNS
     for number, shard in enumerate(benchmark.shards):
         if (table := store.read_table(verdicts_name(point_key, shard), columns, digest)) is not None:
             means = table["score"].to_numpy().reshape(-1, benchmark.samples).mean(1)
             is_last = number == len(benchmark.shards) - 1  # all others are of one size
             start = len(values) - len(means) if is_last else number * len(means)
             part, by_question = slice(start, start + len(means)), (-1, benchmark.samples)
-            values[part] = means * (1 if benchmark.grader == LIKELIHOOD else 100)
+            values[part] = means * benchmark.kind.unit
             is_cut_off = (table["stop_reason"].to_numpy() == "length") & (table["score"].to_numpy() == 0)
             cut_off[part] = is_cut_off.reshape(by_question).mean(1)
             ungraded[part] = table["error"].is_valid().to_numpy().reshape(by_question).any(1)
@@ -88,7 +86,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
         return Verdicts(values, cut_off, ungraded)
     table, weights = pa.concat_tables(tables, promote_options="default"), np.array(benchmark.weights)[~np.isnan(values)]
     graded = table["error"].null_count
-    if benchmark.grader == JUDGE and (scored := ~np.isnan(values) & ~ungraded).any():
+    if benchmark.kind.needs_a_judge and (scored := ~np.isnan(values) & ~ungraded).any():
         values[ungraded] = values[scored].mean()  # which leaves the score as it is without them
     rates = ReplyRates(
         truncated=100 * float(np.mean(table["stop_reason"].to_numpy() == "length")),
@@ -98,7 +96,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
     failure = grading_failure(benchmark.grader, table["error"].to_pylist())
     tokens, rounding_error = float(table["tokens"].to_numpy().mean()), table["rounding_error"][0].as_py()
     extras, confused = _extras(table, benchmark, weights), list[Confusion]()
-    if benchmark.grader == "label":
+    if benchmark.kind.of_labels:
         golds = [json.loads(gold).get("answer") for gold in table["gold"].to_pylist()]  # a tool call has none
         pairs = [(gold, given) for gold, given in zip(golds, table["label"].to_pylist(), strict=True) if gold]
         extras["macro_f1"], confused = macro_f1(pairs) if pairs else nan, confusions(pairs)
@@ -133,11 +131,11 @@ def _probabilities(
     store: Store, benchmark: PlannedBenchmark, verdicts: pa.Table, point_key: str, shard: str, digest: str | None
 ) -> np.ndarray | float:
     """A harness's grader gives them with its verdicts."""
-    if benchmark.grader.startswith(f"{HARNESS} "):
+    if benchmark.kind.is_of_the_harness:
         return 100 * np.array([json.loads(text).get("probability", nan) for text in verdicts["extras"].to_pylist()])
     table = (
         store.read_table(probabilities_name(point_key, shard), digest=digest)
-        if benchmark.grader in LISTING_GRADERS
+        if benchmark.kind.can_list_answers
         else None
     )
     return nan if table is None else 100 * table["probability"].to_numpy()
@@ -145,7 +143,7 @@ def _probabilities(
 
 def _extras(table: pa.Table, benchmark: PlannedBenchmark, weights: np.ndarray) -> dict[str, float]:
     samples, scores = benchmark.samples, table["score"].to_numpy().reshape(-1, benchmark.samples)
-    extras = {"mean_logprob": float(scores.mean())} if benchmark.grader == LIKELIHOOD else {}
+    extras = {"mean_logprob": float(scores.mean())} if benchmark.kind.is_likelihood else {}
     extras |= mean_extras([json.loads(text) for text in table["extras"].to_pylist()], weights.repeat(samples).tolist())
     for k in sorted(k for k in {1, 4, 16, samples} if k <= samples > 1):
         chances = [pass_at(k, samples, int(right)) for right in (scores >= 1).sum(1)]

@@ -1,4 +1,4 @@
-"""What earlier releases stored, read as today's."""
+"""What earlier releases stored, read as today's. `migration.py` finds their checkpoints for today's runs."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -7,30 +7,36 @@ from typing import Any
 
 from arena_ray.store.keys import key_of
 
-ROW_LIMITS = 1024, 4096, 8192
-"""The profiles' defaults for `max_length` on a user's file, up to commit 91fea0e."""
-
-
-def row_limit_in(sft: dict[str, Any]) -> dict[str, Any]:
-    """Of a stored plan's SFT settings, that default."""
-    return {"max_length": sft["max_length"]} if sft.get("max_length") in ROW_LIMITS else {}
-
 
 def upgrade_plan(plan: dict[str, Any]) -> None:
+    """Brings a stored plan to today's form."""
+    for arena in plan["arenas"]:
+        _add_templates(plan["config"], arena)
+        _add_experiments(arena)
+        _upgrade_pilots(arena)
+
+
+def _add_experiments(arena: dict[str, Any]) -> None:
     """The first release stored no `experiment`, and for GRPO a dropout that it did not use.
 
     A grid lists its experiments in the same order for every seed, which tells apart those with one description.
     """
-    for arena in plan["arenas"]:
-        _add_templates(plan["config"], arena)
-        seen: Counter[str] = Counter()
-        for trial in (trial for trial in arena["trials"] if "experiment" not in trial):
-            trained_here = trial["checkpoints"][0].get("stored")
-            described = key_of(trial["algorithm"], trial["label"], trial["params"]) if trained_here else trial["key"]
-            seen[place := key_of(described, trial["seed"])] += 1
-            trial["experiment"] = key_of(described, seen[place])
-            if trained_here and trial["algorithm"] == "grpo" and "dropout" in trial["params"]:
-                trial["params"]["dropout"] = 0.0
+    seen: Counter[str] = Counter()
+    for trial in (trial for trial in arena["trials"] if "experiment" not in trial):
+        trained_here = trial["checkpoints"][0].get("stored")
+        described = key_of(trial["algorithm"], trial["label"], trial["params"]) if trained_here else trial["key"]
+        place = key_of(described, trial["seed"])
+        seen[place] += 1
+        trial["experiment"] = key_of(described, seen[place])
+        if trained_here and trial["algorithm"] == "grpo" and "dropout" in trial["params"]:
+            trial["params"]["dropout"] = 0.0
+
+
+def _upgrade_pilots(arena: dict[str, Any]) -> None:
+    """Up to f3ca4a5, a plan also listed the pilots that were still to come, and marked only the chosen one."""
+    arena["pilots"] = [pilot for pilot in arena.get("pilots", ()) if pilot.get("has_ended", True)]
+    for pilot in arena["pilots"]:
+        pilot.setdefault("outcome", "chosen" if pilot.get("chosen") else "")
 
 
 def _add_templates(config: dict[str, Any], arena: dict[str, Any]) -> None:
@@ -62,22 +68,6 @@ def weight_files(folder: Path) -> list[Path]:
     """What the first release's checkpoints know their base by: every file with one of the usual names."""
     patterns = "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-
-
-def anchor_text(uses: Collection[str], base_key: str, lessons: dict[str, Any]) -> tuple[str, str] | None:
-    """Up to 91fea0e, the base's own text was one table, named after the questions that it was not to ask.
-
-    If a plan that `uses` these keys was trained on such a table, these are the keys of both.
-    """
-    settings = {name: value for name, value in lessons.items() if name != "near"}
-    named = ((key_of(1, base_key, settings, questions, True), questions) for questions in uses)
-    return next((keys for keys in named if keys[0] in uses), None)
-
-
-def upgrade_choices(choices: dict[str, Any]) -> dict[str, Any]:
-    """A search's training settings had one name for both algorithms."""
-    unnamed = {name: value for name, value in choices.items() if "train." in name and " " not in name}
-    return choices | {f"{algorithm} {name}": unnamed[name] for name in unnamed for algorithm in ("sft", "grpo")}
 
 
 def second_experiment(sweep: str) -> str:

@@ -20,10 +20,12 @@ _OF_A_SWEEP = (
     r"(sweep|config|starting|progress|clock)\.json|chosen(-\d+)*\.yaml|given-[^/]+|sweep\.log|report\.html|"
     r"(results|pooled|benchmarks|spectra)\.parquet"
 )
+_FIGURES_AND_TABLES = r"(figures|tables)/[^/]+\.(png|pdf|csv|md|tex)"
 KINDS = {
-    "sweeps": ("its plan, report and tables", rf"\w[^/]*/({_OF_A_SWEEP}|(figures|tables)/[^/]+\.(png|pdf|csv|md|tex))"),
+    "sweeps": ("its plan, report and tables", rf"\w[^/]*/({_OF_A_SWEEP}|{_FIGURES_AND_TABLES}|tune/.+)"),
     "checkpoints": ("checkpoints", rf"{KEY}(-\d+)?/{_IN_A_FOLDER}"),
     "resume": ("states of unfinished training", rf"{KEY}/\d+/{_IN_A_FOLDER}"),
+    "diverged": ("records of runs that diverged", rf"{KEY}\.json"),
     "generations": ("replies", rf"{KEY}/{KEY}\.parquet"),
     "verdicts": ("graded replies", rf"{KEY}/{KEY}\.parquet"),
     "judgements": ("a judge's verdicts", rf"{KEY}/[A-Z2-7]+\.json"),
@@ -36,6 +38,7 @@ KINDS = {
     "examples": ("tokenized training rows", rf"{KEY}\.parquet"),
     "lessons": ("lessons of anchors and repairs", rf"{KEY}\.parquet"),
     "searches": ("records of searches", rf"{KEY}\.json"),
+    "schedules": ("schedules of budgets", rf"{KEY}\.json"),
     "ray": ("Ray's files of runs that were killed", r"(tune|train)-[0-9a-f]{8}/.+"),
     "bases": ("decomposed base weights", rf"{KEY}-\d+/[^/]+/{_IN_A_FOLDER}"),
 }
@@ -69,7 +72,7 @@ def is_starting(store: Store, sweep: str) -> bool:
 
 @dataclass(frozen=True)
 class Claim:
-    """One sweep's."""
+    """The keys that one sweep uses. A file is safe from deletion while some claim covers it."""
 
     sweep: str
     keys: frozenset[str]
@@ -77,6 +80,8 @@ class Claim:
     """The kinds of which it may use files that it does not name."""
     is_damaged: bool = False
     """Then what it uses is unknown."""
+    is_complete: bool = False
+    """Whether it ran to its end with no failure. Then it has no use for states to resume from."""
 
     @classmethod
     def read(cls, store: Store, sweep: str) -> "Claim":
@@ -84,12 +89,15 @@ class Claim:
         if (plan := stored_plan(store, sweep)) is None:
             had_one = not {"sweep.json", "results.parquet"}.isdisjoint(store.names(f"sweeps/{sweep}"))
             return cls(sweep, frozenset(starting), is_damaged=had_one)
-        return cls(sweep, frozenset([*starting, *keys_in(json.dumps(plan))]), older.unlisted_kinds(plan))
+        files = store.names(f"sweeps/{sweep}")
+        is_complete = "results.parquet" in files and not (plan.get("errors") or {"progress.json", CLAIM} & set(files))
+        keys = frozenset([*starting, *keys_in(json.dumps(plan))])
+        return cls(sweep, keys, older.unlisted_kinds(plan), is_complete=is_complete)
 
     def names(self, file: str) -> bool:
         if file.startswith("sweeps/"):
             return file.startswith(f"sweeps/{self.sweep}/")
-        if is_scratch(file):
+        if is_scratch(file) or (self.is_complete and file.startswith("resume/")):
             return False
         keys = keys_in(file)
         return self.keys.issuperset(keys[:1] if self.unlisted and file.startswith("generations/") else keys)

@@ -10,7 +10,7 @@ import regex
 
 from arena_ray.errors import InputError
 from arena_ray.tasks import names
-from arena_ray.tasks.graders import BEHAVIOUR
+from arena_ray.tasks.graders import Kind, kind_of
 from arena_ray.tasks.row import Row, as_structure, is_blank
 from arena_ray.tasks.schema import Schema
 from arena_ray.tasks.task import TaskSettings
@@ -27,7 +27,7 @@ def guess_columns(rows: Sequence[Row], schema: Schema, settings: TaskSettings) -
     has_answer = bool(
         schema.chat or schema.reply or schema.answer.columns or {"instruction_id_list", "tool_calls"} & {*rows[0]}
     )
-    needs_none = ":" in (settings.grader or "") or settings.grader in (BEHAVIOUR, "instruction")
+    needs_none = settings.grader and _grades_prompts_alone(kind_of(settings.grader))
     if has_prompt and (has_answer or needs_none):
         return {}
     known = {*schema.asks_with(), *schema.reply, *schema.answer.columns, *schema.groups, *schema.ignored}
@@ -88,3 +88,8 @@ def _is_prose(cells: Sequence[Any]) -> bool:
 def _letters_in(text: str) -> int:
     """A Chinese character or a Korean syllable says as much as several letters, so it counts twice."""
     return len(regex.findall(r"[\p{L}\p{M}]", text)) + len(regex.findall(r"[\p{Han}\p{Hangul}]", text))
+
+
+def _grades_prompts_alone(kind: Kind) -> bool:
+    """A likelihood needs no answer either, but it needs a reply."""
+    return not (kind.needs_answers or kind.is_likelihood)

@@ -11,7 +11,7 @@ from arena_ray.models.thinking import split_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.catalog import BENCHMARKS, SIZES
 from arena_ray.tasks.files import name_of
-from arena_ray.tasks.graders import BEHAVIOUR, JUDGE, OF_BARE_ANSWERS, OF_FREE_TEXT, Grader
+from arena_ray.tasks.graders import JUDGE, Grader
 from arena_ray.tasks.graders.batch import weight_of
 from arena_ray.tasks.graders.judge import with_question
 from arena_ray.tasks.groups import groups_of, hold_out, rows_to_hold_out
@@ -88,7 +88,7 @@ class Task:
 
     def training_set(self, rewarded: bool, reward: str | None = None) -> TrainingSet:
         marking, validation = self._marking(reward) if rewarded else None, []
-        if marking and marking.grader.is_likelihood:
+        if marking and marking.grader.kind.is_likelihood:
             raise InputError(f"GRPO needs a reward, and {self.name} has no answers: set grpo.reward to module:function")
         if marking:
             places = [place for place in range(len(self.rows)) if place not in self._held_out]
@@ -121,7 +121,7 @@ class Task:
         if isinstance(settings, DataSettings):
             settings, limit, places = BenchmarkSettings(name=f"{self.name}_holdout"), None, sorted(self._held_out)
         assert isinstance(settings, BenchmarkSettings)
-        if (grader := marking.grader).is_likelihood:
+        if (grader := marking.grader).kind.is_likelihood:
             chats, _ = self._with_replies()
             examples = {place: chats[place] for place in places if place in chats}
         else:
@@ -151,7 +151,7 @@ class Task:
             bare_for_base=entry.bare_for_base,
             synthetic=entry.synthetic,
             dropped=len(places) - len(examples),
-            unused=self._unused(examples, None if grader.is_likelihood else marking),
+            unused=self._unused(examples, None if grader.kind.is_likelihood else marking),
             max_drop=settings.max_drop,
             spare=tuple(ordered[len(questions) :]),
             size=None if self.schema.is_users or self._holdout else SIZES.get(self.name),
@@ -218,9 +218,9 @@ class Task:
 
     def _asked(self, questions: Iterable[Example], marking: Marking) -> list[Example]:
         """Free text is asked for at every turn of a chat, and a judge is told the question."""
-        if (name := marking.grader.name) in OF_FREE_TEXT and marking.of_replies:
+        if marking.grader.kind.of_free_text and marking.of_replies:
             questions = (one for question in questions for one in with_earlier_replies(question))
-        if name != JUDGE:
+        if not marking.grader.kind.needs_a_judge:
             return list(questions)
         rubric = self.settings.rubric
         return [replace(x, gold=with_question(x.gold, x.messages, rubric)) for x in questions if not x.calls_tools]
@@ -256,7 +256,7 @@ class Task:
 
     def _unused(self, examples: Examples, marking: Marking | None) -> tuple[str, ...]:
         schema, rows = self.schema, [self.rows[place] for place in examples]
-        if not schema.is_users or (marking and ":" in marking.grader.name):  # which is handed every column
+        if not schema.is_users or (marking and marking.grader.kind.needs_whole_row):
             return ()
         used = {*schema.asks_with(), *schema.groups, *(marking.columns if marking else ())}
         if marking is None or marking.of_replies:
@@ -301,10 +301,10 @@ def _keys_of(groups: dict[str, list[int]]) -> dict[int, str]:
 
 def _room_for_a_reply(questions: Iterable[Example], grader: Grader, longest_taught: int) -> int:
     """A power of two that holds the longest answer or reply. No text has more tokens than bytes."""
-    if grader.name == BEHAVIOUR:
+    if grader.kind.shows_behaviour:
         return BENCHMARKS["everyday"].max_tokens
     sizes = (len(question.answer.encode()) for question in questions)
-    least = BARE_ANSWER_TOKENS if grader.name in OF_BARE_ANSWERS else REASONING_TOKENS
+    least = BARE_ANSWER_TOKENS if grader.kind.of_bare_answers else REASONING_TOKENS
     return min(MOST_TOKENS, max(least, 2 ** max(longest_taught, *sizes).bit_length()))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from arena_ray.errors import InputError
 from arena_ray.models.message import Message
 from arena_ray.tasks import names
-from arena_ray.tasks.graders import BEHAVIOUR, LIKELIHOOD, Grader
+from arena_ray.tasks.graders import BEHAVIOUR, LIKELIHOOD, Grader, kind_of
 from arena_ray.tasks.graders.inference import grader_for
 from arena_ray.tasks.row import Row, RowError, as_text, fold, is_blank
 from arena_ray.tasks.schema import Schema
@@ -17,7 +17,6 @@ from arena_ray.tasks.task import Example
 
 SHARE_OF_CALLS = 0.1
 """Beside free text, fewer rows that call tools are scored by their likelihood like the rest."""
-_WITHOUT_ANSWERS = (LIKELIHOOD, BEHAVIOUR, "instruction", "ifeval")
 _OWN_COLUMNS = ("instruction_id_list", "kwargs", "tool_calls", "wrong", "topic", "pattern", "other_topics")
 
 
@@ -39,8 +38,8 @@ class Marking:
     def columns(self) -> tuple[str, ...]:
         """Those that it reads."""
         of_answers = self.schema.answer.columns or (("solution",) if self.grader.name == "math" else ())
-        has_own = self.grader.name in ("ifeval", "tool_call", "short_answer", "instruction")
-        return (() if self.of_replies else of_answers) + (_OWN_COLUMNS if has_own else ())
+        own = _OWN_COLUMNS if self.grader.kind.needs_own_columns else ()
+        return own if self.of_replies else of_answers + own
 
     def asked(self, chat: Sequence[Message]) -> tuple[Message, ...]:
         return tuple(chat[: graded_turn(chat, by_calls=True)])
@@ -51,7 +50,7 @@ class Marking:
         if self.grader.name == "tool_call" or (self.of_replies and row["tool_calls"]):
             return Grader.named("tool_call").gold(row), ""
         gold = self.grader.gold(row.with_cells(self.shared))
-        if not self.schema.is_users or self.grader.name in _WITHOUT_ANSWERS or ":" in self.grader.name:
+        if not (self.schema.is_users and self.grader.kind.needs_answers):
             return gold, ""
         if self.of_replies or not self.schema.answer.columns:
             return gold, as_text(row.first("answer", "solution"), "answer")
@@ -99,7 +98,7 @@ def _for_grading(rows: Sequence[Row], schema: Schema) -> list[Row]:
 
 
 def _takes_replies(rows: Sequence[Row], schema: Schema, grader: str | None, is_held_out: bool) -> bool:
-    if ":" in (grader or "") or grader in _WITHOUT_ANSWERS or (grader == "math" and schema.reply == ("solution",)):
+    if (grader and not kind_of(grader).needs_answers) or (grader == "math" and schema.reply == ("solution",)):
         return False
     if not schema.answer.columns:
         has_own = any(column in rows[0] for column in ("instruction_id_list", "tool_calls"))

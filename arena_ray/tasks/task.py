@@ -170,6 +170,7 @@ class TrainingSet:
         return replace(self, rows=kept, dropped=self.dropped + dropped)
 
     def held_out(self) -> "TrainingSet":
+        """Returns the rows that give a validation loss."""
         return replace(self, rows=self.validation[:VALIDATION_ROWS], validation=())
 
     @cached_property
@@ -225,7 +226,7 @@ class Benchmark:
     """How a row's cells become the user's turn, where that is more than one cell."""
 
     def posed(self, example: Example) -> Question:
-        return question_of(example.messages, self.grader.is_likelihood, self.bare_for_base)
+        return question_of(example.messages, self.grader.kind.is_likelihood, self.bare_for_base)
 
     @property
     def is_a_greedy_chat(self) -> bool:

@@ -1,1 +1,1 @@
-"""One step loop, and the SFT and GRPO objectives that run in it."""
+"""A run, the terms of its objective, and the one step loop that trains it."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import isnan, nan
 from statistics import fmean
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from arena_ray.models.chat import Transcript
 from arena_ray.store.keys import seed_of
 from arena_ray.tasks.grading_pool import GradingError, UnscoredError
 from arena_ray.training import policy_loss
+from arena_ray.training.head import use_chunked_head
 from arena_ray.training.learner import Learner, Pass, StoppedError
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
@@ -119,7 +120,9 @@ class PolicyUpdate:
         return loss + settings.kl * kl
 
 
-class GrpoObjective:
+class GrpoStepper:
+    """Takes the steps of GRPO: it samples and grades a group for each prompt, and updates the policy on them."""
+
     def __init__(
         self, learner: Learner, settings: Grpo, prompts: Prompts, rollouts: Rollouts, update: PolicyUpdate, seed: int
     ) -> None:
@@ -188,3 +191,20 @@ def _with_unscored_at_the_mean(group: list[Sample]) -> list[Sample]:
     """So that they have no advantage."""
     mean = fmean([sample.reward for sample in group if not isnan(sample.reward)] or [0])
     return [replace(sample, reward=mean) if isnan(sample.reward) else sample for sample in group]
+
+
+def reference_policy(learner: Learner, load_base: Callable[[], Any]) -> Callable[[Sequence[Transcript]], Tensor]:
+    """Returns the policy before the first update. It is the first values of what trains, or under ZeRO a copy."""
+    if learner.zero:
+        model = load_base().requires_grad_(False)
+        for name, tensor in learner.optimizer.weights():
+            model.get_parameter(name).copy_(tensor)
+        use_chunked_head(model)
+        return partial(learner.logprobs, model=model)
+    first = {name: tensor.clone() for name, tensor in learner.optimizer.weights()}
+
+    def reference(batch: Sequence[Transcript]) -> Tensor:
+        with learner.swapped(first):
+            return learner.logprobs(batch)
+
+    return reference

@@ -23,11 +23,13 @@ from arena_ray.training.zero import ZeroOptimizer
 
 _IDLE = Transcript((0, 0), ((1, 2),))  # what a rank with no work runs, to keep in step with the others
 
-DIVERGENCE = "diverged at update"
-
 
 class StoppedError(ArenaError):
     """Every rank has found that the run cannot go on, so trying it again is of no use."""
+
+
+class DivergedError(StoppedError):
+    """The loss or its gradient is no longer finite. The same run would diverge again, so this is a result."""
 
 
 class Pass(NamedTuple):
@@ -104,8 +106,10 @@ class Learner:
         total = torch.zeros((), device=self.model.device)
         idle = Pass([_IDLE], _no_loss)
         self.method.before_passes(self.model)
-        for one in passes or [idle] * bool(self.zero):
-            total += self._pass(one if one.batch else idle, tokens)
+        if self.zero and not passes:  # DeepSpeed cannot step without a backward pass
+            passes = [idle]
+        for micro_batch in passes:
+            total += self._pass(micro_batch if micro_batch.batch else idle, tokens)
         self.method.after_passes(self.model, self.ranks)
         metrics = {"loss": float(self.ranks.sum(total))}
         if (penalty := self.method.penalty(self.model)) is not None:
@@ -114,8 +118,8 @@ class Learner:
         metrics["grad_norm"] = self.optimizer.step(rate)
         self.updates += 1
         if not all(map(math.isfinite, metrics.values())):
-            found = f"the loss is {metrics['loss']:g} and the gradient's norm {metrics['grad_norm']:g}"
-            raise StoppedError(f"{DIVERGENCE} {self.updates}: {found}; lower the learning rate")
+            values = f"the loss is {metrics['loss']:g} and the gradient's norm {metrics['grad_norm']:g}"
+            raise DivergedError(f"diverged at update {self.updates}: {values}; lower the learning rate")
         self.method.after_update(self.model, self.updates)
         self.optimizer.zero_grad()
         return metrics

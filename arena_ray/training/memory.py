@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from arena_ray.methods import Method
 from arena_ray.models.layout import ModelLayout
-from arena_ray.training.settings import Grpo, Train
+from arena_ray.training.settings import Train
 
 LOGITS_BYTES = 4 * 2**30  # a chunk of logits, its log-softmax and their gradients
 SLACK_BYTES = 2 * 2**30  # what the allocator cannot hand out, and the libraries' own workspaces
@@ -61,7 +61,7 @@ def footprint(
         weights -= int(sum(linear.inputs * linear.outputs for linear in layout.linears) * (width - 0.52))
     state = 16 * trainable // (workers if zero else 1) + weights // (workers if zero == 3 else 1)
     state += method.extra_gradient_bytes(layout)
-    if isinstance(settings, Grpo) and settings.kl:  # the reference policy
+    if getattr(settings, "kl", 0):  # the reference policy
         state += weights if zero else 4 * trainable
     logits = min(LOGITS_BYTES, 16 * tokens * layout.head_size // hidden)
     return Footprint(state, frozen + adapted, tokens * hidden * 4, layers, logits)

@@ -1,8 +1,7 @@
 """The settings of a training run. The defaults are the paper's."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -12,49 +11,42 @@ from arena_ray.tasks.task import DataSettings
 Schedule = Literal["cosine", "constant", "wsd"]
 Warmup = Annotated[float, Field(ge=0, lt=1)] | PositiveInt
 
+PILOT_SCHEDULE = {"schedule": "wsd", "warmup": 4}
+"""Under it a run's first steps do not depend on its length, so a longer run goes on from a shorter one."""
 
-@dataclass(frozen=True)
-class Objective:
-    """What a run learns from: replies to imitate, a teacher's distributions, or rewards for its own samples."""
 
-    source: Literal["replies", "teacher", "rewards"]
-    row_tokens: int
-    """A longer row is dropped."""
-    anchor: "Anchor | None" = None
-    anchor_rows: int = 0
-    samples: int = 0
-    """For each row."""
-    sample_tokens: int = 0
+class Use(NamedTuple):
+    """How a run reads its training set."""
+
+    is_rewarded: bool = False
     reward: str | None = None
     validation_rows: int = 0
 
-    @property
-    def is_rewarded(self) -> bool:
-        return self.source == "rewards"
-
-    @property
-    def has_dropout(self) -> bool:
-        """A run that starts from a sampler's or a teacher's probabilities must compute the same ones."""
-        return self.source == "replies"
-
 
 class Train(Settings):
+    """What SFT and GRPO have in common."""
+
     algorithm: ClassVar[str]
+    row_limit_name: ClassVar[str]
+    """The setting that `row_limit` comes from, as a user writes it."""
+    has_dropout: ClassVar[bool] = False
+    """A run that starts from a sampler's or a teacher's probabilities must compute the same ones, and so has none."""
 
     lr: PositiveFloat | Literal["auto"] | None = None
-    """AdamW's learning rate. For SFT on a file of yours it is by default `auto`. Otherwise it is the paper's: 2e-4 for
-    SFT and 1e-5 for GRPO; for full fine-tuning, 5e-5 and 1e-6."""
+    """AdamW's learning rate. For SFT in a sweep that names its `data` it is by default `auto`. Otherwise it is the
+    paper's: 2e-4 for SFT and 1e-5 for GRPO; for full fine-tuning, 5e-5 and 1e-6."""
     batch_size: PositiveInt = 256
     """Rows in each step, or prompts for GRPO. An epoch's last partial batch is dropped."""
     steps: PositiveInt | Literal["auto"] | None = None
-    """How many steps to train for. For SFT on a file of yours it is by default `auto`."""
+    """How many steps to train for. For SFT in a sweep that names its `data` it is by default `auto`."""
     epochs: PositiveInt | None = None
     """How many epochs to train for. If one file gives both, `steps` wins."""
     schedule: Schedule = "cosine"
     """How the learning rate changes after the warm-up. `wsd` holds it, and lowers it over the last fifth of the steps.
-    With `steps: auto` that is the default."""
+    With `steps: auto` or `halving`, that is the default."""
     warmup: Warmup = 0.1
-    """The share of the steps over which the learning rate rises, or their number. With `steps: auto`, 4 by default."""
+    """The share of the steps over which the learning rate rises, or their number. With `steps: auto` or `halving`,
+    4 by default."""
     beta1: float = Field(0.9, ge=0, lt=1)
     """AdamW's first beta."""
     beta2: float = Field(0.95, ge=0, lt=1)
@@ -93,8 +85,27 @@ class Train(Settings):
         return content | ({"epochs": None} if self.steps else {})
 
     @property
-    def objective(self) -> Objective:
+    def use(self) -> Use:
         raise NotImplementedError
+
+    @property
+    def row_limit(self) -> int:
+        """A row of more tokens is dropped."""
+        raise NotImplementedError
+
+    @property
+    def sample_tokens(self) -> int:
+        """The longest reply that the run samples, or 0 if it samples none."""
+        return 0
+
+    @property
+    def anchoring(self) -> "Anchor | None":
+        return getattr(self, "anchor", None)
+
+    @property
+    def starts_alike_at_any_length(self) -> bool:
+        """Whether the learning rate before its decay is the same in a run of any length."""
+        return self.schedule == "wsd" and not 0 < self.warmup < 1
 
     @property
     def is_quantised(self) -> bool:
@@ -142,16 +153,24 @@ class Anchor(Settings):
     data: DataSettings | None = None
     """Prompts or conversations. The base answers prompts that have no reply. By default it writes both."""
 
+    def rows_beside(self, batch_size: int) -> int:
+        return self.rows or math.ceil(batch_size / 8)
+
 
 class Sft(Train):
+    """The settings of supervised fine-tuning."""
+
     algorithm = "sft"
+    row_limit_name = "train.max_length"
+    has_dropout = True
 
     epochs: PositiveInt | None = 4
     max_length: PositiveInt = 8192
     """Rows of more tokens are dropped and counted, and never cut. For a file of yours it is by default the model's
     context, and a sweep stops if over a tenth of the rows would go."""
     anchor: Anchor | None = None
-    """A second loss against forgetting: `none`, `kl`, `replay`, or a mapping."""
+    """A second loss against forgetting: `none`, `kl`, `replay`, or a mapping. In a sweep that names its `data` it is by
+    default `kl`."""
     quantize: Literal["none", "nf4"] = "none"
     """`nf4` is QLoRA: the frozen base is held in four bits. Points are merged into the unquantised base."""
     loss: Literal["tokens", "pairs"] = "tokens"
@@ -160,28 +179,30 @@ class Sft(Train):
 
     validation_rows: NonNegativeInt = 0
     """Where `data` has no `holdout`: keep so many rows out of training for a validation loss, and at most a fifth. With
-    an `auto` setting, 64 by default."""
-
-    ADDED = ("anchor", "quantize", "loss")
+    an `auto` setting or `halving`, 64 by default."""
 
     @property
-    def objective(self) -> Objective:
-        rows = self.anchor.rows or math.ceil(self.batch_size / 8) if self.anchor else 0
-        return Objective("replies", self.max_length, self.anchor, rows, validation_rows=self.validation_rows)
+    def use(self) -> Use:
+        return Use(validation_rows=self.validation_rows)
+
+    @property
+    def row_limit(self) -> int:
+        return self.max_length
 
     def content(self) -> dict[str, Any]:
         """An anchor's data and the rows that are left to train on count by their content."""
         content = {name: value for name, value in super().content().items() if name != "validation_rows"}
         if self.anchor is None:
             return content
-        anchor = {"kind": self.anchor.kind, "weight": float(self.anchor.weight), "rows": self.objective.anchor_rows}
-        return content | {"anchor": anchor}
+        rows = self.anchor.rows_beside(self.batch_size)
+        return content | {"anchor": {"kind": self.anchor.kind, "weight": float(self.anchor.weight), "rows": rows}}
 
 
 class Repair(Sft):
     """Further training of a checkpoint, towards its own replies on the task and the base's on general text."""
 
     algorithm = "repair"
+    has_dropout = False
 
     steps: PositiveInt | None = 96
     batch_size: PositiveInt = 8
@@ -190,18 +211,15 @@ class Repair(Sft):
     prompts: DataSettings | None = None
     """The task's prompts. By default those of the sweep's `data`, or else of its targets."""
 
-    @property
-    def objective(self) -> Objective:
-        return replace(super().objective, source="teacher")
-
     def content(self) -> dict[str, Any]:
         return {name: value for name, value in super().content().items() if name != "prompts"} | {"repair": True}
 
 
 class Grpo(Train):
-    """`batch_size` counts prompts."""
+    """The settings of GRPO, in which `batch_size` counts prompts."""
 
     algorithm = "grpo"
+    row_limit_name = "grpo.max_prompt_tokens"
 
     steps: PositiveInt | Literal["auto"] | None = 200
     schedule: Schedule = "constant"
@@ -237,9 +255,16 @@ class Grpo(Train):
     base."""
 
     @property
-    def objective(self) -> Objective:
-        sampling = self.group_size, self.max_response_tokens, self.reward
-        return Objective("rewards", self.max_prompt_tokens, None, 0, *sampling)
+    def use(self) -> Use:
+        return Use(is_rewarded=True, reward=self.reward)
+
+    @property
+    def row_limit(self) -> int:
+        return self.max_prompt_tokens
+
+    @property
+    def sample_tokens(self) -> int:
+        return self.max_response_tokens
 
     @property
     def updates_per_step(self) -> int:

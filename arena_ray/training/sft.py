@@ -1,7 +1,8 @@
-"""Supervised fine-tuning: the mean loss over a batch's response tokens, plus that over an anchor's, weighted."""
+"""A supervised update: the weighted sum of several terms, each the mean loss over its own batch's tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,73 +13,87 @@ from arena_ray.training.learner import Learner, Pass
 
 
 @dataclass(frozen=True)
-class AnchorTerm:
-    rows_of_anchor: Callable[[int], Sequence[DistillationRow]]
-    weight: float
+class Batch:
+    """The rows that one term gives to a step. A row that is a conversation can have several texts."""
+
+    rows: Sequence[Sequence[DistillationRow]]
+    weight: float = 1.0
+    metric: str = "loss"
+
+    @classmethod
+    def of(cls, transcripts: Sequence[Transcript]) -> Self:
+        return cls([[DistillationRow(transcript)] for transcript in transcripts])
 
 
-class SftObjective:
-    """A row is transcripts to imitate or, in a repair, texts of the tuned model's."""
+class _Text(NamedTuple):
+    row: DistillationRow
+    term: int
+    """The place of its batch."""
+    share: float
+    """What each of its tokens counts for in its term's mean."""
 
-    def __init__(
-        self,
-        learner: Learner,
-        row: Callable[[int], Sequence[Transcript | DistillationRow]],
-        anchor: AnchorTerm | None = None,
-    ) -> None:
-        self._learner, self._row, self._anchor = learner, row, anchor
 
-    def step(self, step: int, rows: Sequence[int], rate: float) -> dict[str, float]:
-        """Both terms share their passes, which on a small batch costs far less than passes of their own."""
-        by_row = [
-            [one if isinstance(one, DistillationRow) else DistillationRow(one) for one in self._row(row)]
-            for row in rows
-        ]
-        task = [one for row in by_row for one in row]
-        anchors = self._anchor.rows_of_anchor(step) if self._anchor else ()
-        tokens, anchor_tokens = (sum(len(one.transcript.supervised) for one in term) for term in (task, anchors))
-        anchor_weight = self._anchor.weight * tokens / anchor_tokens if self._anchor else 0.0
-        texts, weights = [*task, *anchors], self._weights(by_row, tokens) + [anchor_weight] * len(anchors)
-        self._sums = torch.zeros(2, device=self._learner.model.device)  # of the task's losses and of the anchor's
-        passes = [
-            self._pass([texts[i] for i in indices], [(weights[i], i >= len(task)) for i in indices])
-            for indices in self._learner.micro_batches([one.transcript for one in texts])
-        ]
-        metrics = self._learner.update(passes, tokens, rate)
-        if self._anchor:
-            of_task, of_anchor = self._learner.ranks.sum(self._sums).tolist()
-            metrics |= {"loss": of_task / tokens, "anchor_loss": of_anchor / anchor_tokens}
-        return metrics | {"tokens": sum(len(one.transcript.tokens) for one in texts)}
+def update(learner: Learner, batches: Sequence[Batch], rate: float) -> dict[str, float]:
+    """Takes one optimiser step. The terms share their passes, which on small batches is far cheaper."""
+    first, *others = batches
+    rows_a_group = 2 if getattr(learner.settings, "loss", None) == "pairs" else len(first.rows)
+    texts = _texts(first, 0, rows_a_group)
+    for term, batch in enumerate(others, 1):
+        texts += _texts(batch, term, len(batch.rows))
+    tokens = _supervised_tokens([text.row for text in texts if text.term == 0])
+    weights = [batch.weight * tokens for batch in batches]  # the learner divides by the tokens
+    means = torch.zeros(len(batches), device=learner.model.device)
+    micro_batches = learner.micro_batches([text.row.transcript for text in texts])
+    passes = [_pass([texts[index] for index in indices], weights, means) for indices in micro_batches]
+    metrics = learner.update(passes, tokens, rate)
+    if others:
+        metrics |= zip([batch.metric for batch in batches], learner.ranks.sum(means).tolist(), strict=True)
+    return metrics | {"tokens": sum(len(text.row.transcript.tokens) for text in texts)}
 
-    def _weights(self, by_row: Sequence[Sequence[DistillationRow]], tokens: int) -> list[float]:
-        """Of each of the task's texts. Every group of rows counts the same, and within it every token."""
-        size = 2 if getattr(self._learner.settings, "loss", None) == "pairs" else len(by_row)
-        groups = [[one for row in by_row[start : start + size] for one in row] for start in range(0, len(by_row), size)]
-        counts = [sum(len(one.transcript.supervised) for one in group) for group in groups]
-        return [tokens / (len(groups) * count) for group, count in zip(groups, counts, strict=True) for _ in group]
 
-    def _pass(self, texts: Sequence[DistillationRow], terms: Sequence[tuple[float, bool]]) -> Pass:
-        """`terms` gives each text's weight, and whether it is an anchor's."""
-        batch, device = [one.transcript for one in texts], self._learner.model.device
-        lengths = torch.tensor([len(one.supervised) for one in batch], dtype=torch.long)
-        weights, is_anchor = torch.tensor(terms).view(-1, 2).repeat_interleave(lengths, 0).to(device).unbind(1)
-        targets = probabilities = None
-        if k := max((one.teacher.tokens.shape[1] for one in texts if one.teacher), default=0):
-            teachers = [one.teacher or Teacher.sure_of(one.transcript, k) for one in texts]
-            targets = torch.cat([teacher.tokens for teacher in teachers])
-            probabilities = torch.cat([teacher.probabilities for teacher in teachers]).to(device)
+def _supervised_tokens(rows: Sequence[DistillationRow]) -> int:
+    return sum(len(row.transcript.supervised) for row in rows)
 
-        def loss(logprobs: Tensor, chunk: slice) -> Tensor:
-            losses = -logprobs if probabilities is None else divergence(probabilities[chunk], logprobs)
-            counted = torch.where(is_anchor[chunk].bool(), 1, weights[chunk]) * losses.detach()
-            self._sums.index_add_(0, is_anchor[chunk].long(), counted)
-            return weights[chunk] * losses
 
-        return Pass(batch, loss, targets)
+def _texts(batch: Batch, term: int, rows_a_group: int) -> list[_Text]:
+    """Every group of rows counts the same, and within a group so does every token."""
+    starts = range(0, len(batch.rows), rows_a_group)
+    texts = []
+    for start in starts:
+        group = [text for row in batch.rows[start : start + rows_a_group] for text in row]
+        share = 1 / (len(starts) * _supervised_tokens(group))
+        texts += [_Text(row, term, share) for row in group]
+    return texts
+
+
+def _pass(texts: Sequence[_Text], term_weights: Sequence[float], means: Tensor) -> Pass:
+    """Returns one forward and backward pass. It adds its part of each term's mean loss to `means`."""
+    transcripts = [text.row.transcript for text in texts]
+    lengths = torch.tensor([len(transcript.supervised) for transcript in transcripts], dtype=torch.long)
+
+    def by_token(values: list[float], dtype: torch.dtype) -> Tensor:
+        return torch.tensor(values, dtype=dtype).repeat_interleave(lengths).to(means.device)
+
+    terms = by_token([text.term for text in texts], torch.long)
+    shares = by_token([text.share for text in texts], torch.float32)
+    weights = by_token([term_weights[text.term] * text.share for text in texts], torch.float32)
+    targets = probabilities = None
+    top_k = max((text.row.teacher.tokens.shape[1] for text in texts if text.row.teacher), default=0)
+    if top_k:
+        teachers = [text.row.teacher or Teacher.sure_of(text.row.transcript, top_k) for text in texts]
+        targets = torch.cat([teacher.tokens for teacher in teachers])
+        probabilities = torch.cat([teacher.probabilities for teacher in teachers]).to(means.device)
+
+    def loss(logprobs: Tensor, chunk: slice) -> Tensor:
+        losses = -logprobs if probabilities is None else divergence(probabilities[chunk], logprobs)
+        means.index_add_(0, terms[chunk], shares[chunk] * losses.detach())
+        return weights[chunk] * losses
+
+    return Pass(transcripts, loss, targets)
 
 
 def validation_loss(learner: Learner, batch: Sequence[Transcript]) -> float:
-    """The same mean on rows that are not trained on, without dropout."""
+    """Returns the mean loss on rows that are not trained on, without dropout."""
     learner.model.eval()
     passes = [learner.logprobs([batch[index] for index in indices]).sum() for indices in learner.micro_batches(batch)]
     learner.model.train()

@@ -13,8 +13,8 @@ from arena_ray.checkpoints.prompting import save_chat
 from arena_ray.models.source import read_json, write_json
 from arena_ray.models.weights import TensorFiles, save_model
 from arena_ray.store.files import FORMAT, Store
-from arena_ray.training.job import Job
 from arena_ray.training.learner import Learner
+from arena_ray.training.run import Run
 
 History = list[dict[str, float]]
 """The metrics of each step so far."""
@@ -25,17 +25,19 @@ def _follow(tensors: Iterable[tuple[str, Tensor]]) -> None:
     deque(tensors, maxlen=0)
 
 
-def history_so_far(store: Store, job_key: str) -> History:
-    """Of a run that has not ended, up to its last whole state."""
-    states = (f"resume/{job_key}/{name}" for name in reversed(store.names(f"resume/{job_key}")))
-    return next((found["history"] for name in states if (found := store.read_json_in(name, "progress.json"))), [])
+def history_so_far(store: Store, run_key: str) -> History:
+    """Returns the history of a run that has not ended, up to its last whole state."""
+    for name in reversed(store.names(f"resume/{run_key}")):
+        if progress := store.read_json_in(f"resume/{run_key}/{name}", "progress.json"):
+            return progress["history"]
+    return []
 
 
 class Snapshots:
-    """Leaving its block waits for the state that is being uploaded."""
+    """Writes and reads a run's checkpoints and states. Leaving its block waits for a state that is being uploaded."""
 
-    def __init__(self, job: Job, learner: Learner, rows: int) -> None:
-        self._job, self._learner, self._rows = job, learner, rows
+    def __init__(self, run: Run, store: Store, learner: Learner, rows: int) -> None:
+        self._run, self._store, self._learner, self._rows = run, store, learner, rows
         self._writes = learner.ranks.rank == 0
         self._uploader = ThreadPoolExecutor(1)
         self._upload: Future[None] | None = None
@@ -46,65 +48,74 @@ class Snapshots:
     def __exit__(self, *_: object) -> None:
         self._uploader.shutdown()
 
+    def after_step(self, history: History, steps: int) -> None:
+        """Saves whatever is due after the last step of the history, in a run of so many steps."""
+        run, step = self._run, len(history)
+        if step in run.settings.eval_steps:
+            self.save_checkpoint(history, step)
+        has_a_longer_run = run.pilot_of is not None and run.pilot_of > steps
+        if has_a_longer_run and run.shared_key and step == run.settings.stable_steps(steps):
+            self._save_state(history, run.shared_key)
+        elif step % run.settings.checkpoint_every == 0 and step < steps:
+            self._save_state(history, run.key)
+
     def save_checkpoint(self, history: History, step: int | None = None) -> None:
-        job, learner = self._job, self._learner
+        run, learner = self._run, self._learner
         if not self._writes:
             return _follow(learner.optimizer.weights())
-        with job.store.new_folder(job.checkpoint_name(step)) as folder:
-            job.method.write_checkpoint(learner.model, learner.optimizer.weights(), job.base, folder)
-            save_chat(job.chat, folder)
+        with self._store.new_folder(run.checkpoint_name(step)) as folder:
+            run.method.write_checkpoint(learner.model, learner.optimizer.weights(), run.base, folder)
+            save_chat(run.chat, folder)
             manifest = {
                 "format": FORMAT,
-                "base": job.base.name,
-                "base_digest": job.base_digest,
-                "algorithm": job.algorithm,
-                "method": job.method_name,
-                "params": job.method.content(),
-                "train": job.settings.content(),
-                "seed": job.seed,
+                "base": run.base.name,
+                "base_digest": run.base_digest,
+                "algorithm": run.algorithm,
+                "method": run.method_name,
+                "params": run.method.content(),
+                "train": run.settings.content(),
+                "seed": run.seed,
                 "rows": self._rows,
-                "chat": job.chat.settings(),
-                "instruction": vars(job.instruction),
-                "engine_dtype": job.engine_dtype,
+                "chat": run.chat.settings(),
+                "instruction": vars(run.instruction),
+                "engine_dtype": run.engine_dtype,
                 "step": len(history),
                 "trainable_params": learner.trainable_params,
                 "history": history,
             }
             write_json(manifest, folder / MANIFEST)
 
-    def save_state(self, history: History, key: str) -> None:
+    def _save_state(self, history: History, key: str) -> None:
         """It is written to this node's disk. To an object store it then goes while the next steps run."""
-        store = self._job.store
         if not self._writes:
             return _follow(self._learner.state())
         if self._upload:
             self._upload.result()
         with ExitStack() as writing:
-            folder = writing.enter_context(store.new_folder(f"resume/{key}/{len(history):09}"))
+            folder = writing.enter_context(self._store.new_folder(f"resume/{key}/{len(history):09}"))
             save_model(self._learner.state(), folder)
             write_json({"updates": self._learner.updates, "history": history}, folder / "progress.json")
             self._upload = self._uploader.submit(self._publish, writing.pop_all(), key, len(history))
-        if store.is_local:
+        if self._store.is_local:
             self._upload.result()
 
     def _publish(self, written: ExitStack, key: str, step: int) -> None:
         written.close()
-        store = self._job.store
-        older = [name for name in store.names(f"resume/{key}") if int(name) <= step]
-        for name in older[: -self._job.settings.keep_checkpoints]:
-            store.remove(f"resume/{key}/{name}")
+        so_far = [name for name in self._store.names(f"resume/{key}") if int(name) <= step]
+        for name in so_far[: -self._run.settings.keep_checkpoints]:
+            self._store.remove(f"resume/{key}/{name}")
 
     def resume(self, steps: int) -> History:
-        """Restore the last whole state that leaves out no checkpoint still to be written."""
-        job, store = self._job, self._job.store
-        owed = [step for step in job.settings.eval_steps if not store.has_folder(job.checkpoint_name(step))]
-        states = {int(name): f"resume/{job.key}/{name}" for name in store.names(f"resume/{job.key}")}
-        for name in store.names(f"resume/{job.trunk}") if job.trunk else ():
-            if int(name) <= job.settings.stable_steps(steps):
-                states[int(name)] = f"resume/{job.trunk}/{name}"
+        """Restores the last whole state that leaves out no checkpoint still to be written. A pilot's may serve."""
+        run, store = self._run, self._store
+        owed = [step for step in run.settings.eval_steps if not store.has_folder(run.checkpoint_name(step))]
+        states = {int(name): f"resume/{run.key}/{name}" for name in store.names(f"resume/{run.key}")}
+        for name in store.names(f"resume/{run.shared_key}") if run.shared_key else ():
+            if int(name) <= run.settings.stable_steps(steps):
+                states[int(name)] = f"resume/{run.shared_key}/{name}"
         usable = [states[step] for step in sorted(states, reverse=True) if all(step < later for later in owed)]
-        last = next(filter(store.has_folder, usable), None)
-        if (last := self._learner.ranks.gather(last)[0]) is None:
+        last = self._learner.ranks.gather(next(filter(store.has_folder, usable), None))[0]
+        if last is None:
             return []
         folder = store.folder(last)
         progress = read_json(folder / "progress.json")
@@ -113,4 +124,4 @@ class Snapshots:
 
     def discard_states(self) -> None:
         if self._writes:
-            self._job.store.remove(f"resume/{self._job.key}")
+            self._store.remove(f"resume/{self._run.key}")

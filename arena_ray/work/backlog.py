@@ -1,24 +1,27 @@
 """The work that waits for engines, and how it is cut into batches that fill an engine and leave none idle."""
 
-import asyncio
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
-from arena_ray.work.work import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS, PointWork
+from arena_ray.store.files import Store
+from arena_ray.work.toolbox import Toolbox
+from arena_ray.work.work import PointWork
 
+GPU_BATCH_TOKENS, CPU_BATCH_TOKENS = 2**23, 2**16
+"""How many tokens of replies an engine is handed at once. That is some minutes' work, which a failure loses."""
 SPLITS = 16
 """A batch is not cut finer than this share of the largest, as it would leave its engine half empty."""
 
 
 @dataclass(eq=False)
 class Order:
-    """A piece of work that somebody waits for."""
+    """A piece of work that waits for an engine, and that may be done in several parts."""
 
     work: PointWork[Any]
-    done: asyncio.Future[None]
     tables: dict[range, pa.Table] = field(default_factory=dict)
     """Of the parts that are done, by their questions."""
 
@@ -30,9 +33,16 @@ class Order:
     def is_answered(self) -> bool:
         return sum(map(len, self.tables)) == len(self.whole().questions)
 
+    def save(self, store: Store) -> None:
+        """Stores the result of an order that is answered. Work that is only done whole has stored its own."""
+        if self.tables:
+            self.work.save(store, [self.tables[questions] for questions in sorted(self.tables, key=min)])
+
 
 @dataclass(frozen=True, eq=False)
 class Part:
+    """Some of an order's questions."""
+
     order: Order
     questions: range
     """Empty for work that is only done whole."""
@@ -40,7 +50,7 @@ class Part:
 
 
 class Backlog:
-    """Of one kind of engine."""
+    """The parts that wait for one kind of engine, by the point whose weights they need."""
 
     def __init__(self, on_gpu: bool) -> None:
         self._most = GPU_BATCH_TOKENS if on_gpu else CPU_BATCH_TOKENS
@@ -91,6 +101,22 @@ class Backlog:
         if not rest:
             del self._by_point[point]
         return batch
+
+
+def serve(store: Store, toolbox: Toolbox, batch: Sequence[tuple[PointWork[Any], range]]) -> list[pa.Table]:
+    """Does a batch on this process's engine. Returns a table for each part, or none for work that is done whole."""
+    first, _ = batch[0]
+    if first.division:
+        return first.run_parts(store, toolbox.tools_for(first), batch)
+    toolbox.run(first)
+    return []
+
+
+def deliver(batch: Sequence[Part], tables: Sequence[pa.Table]) -> list[Order]:
+    """Hands the tables of a served batch to their orders. Returns the orders that are now answered."""
+    for part, table in zip(batch, tables, strict=False):
+        part.order.tables[part.questions] = table
+    return [order for order in dict.fromkeys(part.order for part in batch) if order.is_answered]
 
 
 def _fill(parts: list[Part], room: int) -> tuple[list[Part], list[Part]]:

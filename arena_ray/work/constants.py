@@ -9,8 +9,8 @@ import pyarrow as pa
 from arena_ray.models.questions import Continuations
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders import JUDGE, TIME_LIMIT
-from arena_ray.tasks.graders.batch import answer_in, grade_all
+from arena_ray.tasks.graders import TIME_LIMIT
+from arena_ray.tasks.graders.batch import answer_in
 from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.tasks.task import Benchmark
 from arena_ray.work.grade import has_changed_files
@@ -25,7 +25,7 @@ def constant_replies(benchmark: Benchmark) -> list[Constant]:
     """A bare word and the commonest answer; for options, the first and the second. A likelihood has none,
     and a judge has a check of its own.
     """
-    if benchmark.grader.is_likelihood or benchmark.grader.name == JUDGE:
+    if benchmark.grader.kind.is_likelihood or benchmark.grader.kind.needs_a_judge:
         return []
     if isinstance(benchmark.posed(benchmark.questions[0]), Continuations):
         return [0, 1]
@@ -50,6 +50,7 @@ class ConstantGrading(Work[GradingPool]):
     shard: Shard
     base: str
     """The key of the point that it is the floor for."""
+    processes: int = 1
 
     runs_on = "graders"
 
@@ -62,18 +63,19 @@ class ConstantGrading(Work[GradingPool]):
         return self.base
 
     @property
-    def tools_key(self) -> None:
+    def tools_key(self) -> int:
         """All can share their grading processes."""
+        return self.processes
 
     def is_done(self, store: Store) -> bool:
         return (table := store.read_table(self.name)) is not None and not has_changed_files(table)
 
     def tools(self, store: Store) -> GradingPool:
-        return GradingPool(1, TIME_LIMIT)
+        return GradingPool(self.processes, TIME_LIMIT)
 
     def run(self, store: Store, tools: GradingPool) -> None:
         questions = self.shard.questions(store)
-        graded = grade_all(tools, self.shard.grader, list(map(self._response, questions)), [x.gold for x in questions])
+        graded = self.shard.grader.grade_all(tools, list(map(self._response, questions)), [x.gold for x in questions])
         rows = [{"score": verdict.score, "grader_files": json.dumps(verdict.files)} for verdict, _ in graded]
         store.write_table(self.name, pa.Table.from_pylist(rows), replace=True)
 

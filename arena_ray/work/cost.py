@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 from arena_ray.config.schema import Sweep
+from arena_ray.models.chat import CHARACTERS_A_TOKEN
 from arena_ray.models.kernels import product_rate
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 
-CHARACTERS_A_TOKEN = 3.5
 REPLY_SHARE = 0.5
 """Of its token limit, what a reply is assumed to take."""
 CPU_SHARES = 0.45, 0.3

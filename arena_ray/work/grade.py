@@ -9,22 +9,19 @@ import pyarrow as pa
 
 from arena_ray import plugins
 from arena_ray.errors import ArenaError
-from arena_ray.models.thinking import after_thinking
 from arena_ray.store import older
 from arena_ray.store.files import Store
-from arena_ray.tasks.graders import BEHAVIOUR, TIME_LIMIT, Verdict
-from arena_ray.tasks.graders.batch import grade_all
-from arena_ray.tasks.graders.behaviour import stock_replies
+from arena_ray.tasks.graders import TIME_LIMIT
 from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.work import generate
 from arena_ray.work.cost import Cost
 from arena_ray.work.generate import Generation
-from arena_ray.work.judge import Judge, Judging
+from arena_ray.work.judge import Judge
 from arena_ray.work.point_model import PointModel
-from arena_ray.work.shard import Shard
+from arena_ray.work.shard import Shard, StoredQuestion
 from arena_ray.work.work import Work
 
-_ADDED = {
+_OF_A_VERDICT = {
     "gold": pa.string(),
     "score": pa.float64(),
     "answered": pa.bool_(),
@@ -35,7 +32,7 @@ _ADDED = {
     "grader_files": pa.string(),  # JSON of the data files that a user's grader read, with their digests
     "other_score": pa.float64(),  # by the other protocol's rule, where it has one
 }
-SCHEMA = pa.schema([*generate.SCHEMA, *_ADDED.items()])
+SCHEMA = pa.schema([*generate.SCHEMA, *_OF_A_VERDICT.items()])
 
 
 def verdicts_name(point_key: str, shard_key: str) -> str:
@@ -44,10 +41,13 @@ def verdicts_name(point_key: str, shard_key: str) -> str:
 
 @dataclass(frozen=True)
 class Grading(Work[GradingPool]):
+    """Grades a point's replies to one shard."""
+
     model: PointModel
     shard: Shard
     base: PointModel
     """Where a prompt has no right answer, the base's reply shows what it calls for."""
+    processes: int = 1
 
     runs_on = "graders"
 
@@ -62,31 +62,28 @@ class Grading(Work[GradingPool]):
     @property
     def needs(self) -> tuple[Work[Any], ...]:
         replies = Generation(self.model, self.shard)
-        grader = self.shard.grader
-        if isinstance(grader, Judge) and grader.local:
-            return replies, Judging(grader.local, replies)
-        if grader.name == BEHAVIOUR and self.model.key != self.base.key:
-            return replies, Generation(self.base, self.shard)
-        return (replies,)
+        return replies, *self.shard.grader.needs(replies, Generation(self.base, self.shard))
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return (self.shard.grader.key,) if isinstance(self.shard.grader, Judge) else ()
+        """A judge stores its verdicts under its own key."""
+        return (self.shard.grader.key,)
 
     @property
     def cost(self) -> Cost:
         return self.shard.grader.cost_of(self.shard) if isinstance(self.shard.grader, Judge) else Cost()
 
     @property
-    def tools_key(self) -> None:
+    def tools_key(self) -> int:
         """All can share their grading processes."""
+        return self.processes
 
     def is_done(self, store: Store) -> bool:
         table = store.read_table(self.name, digest=self.model.digest(store))
         return table is not None and not self._to_grade_again(table)
 
     def tools(self, store: Store) -> GradingPool:
-        return GradingPool(1, TIME_LIMIT)
+        return GradingPool(self.processes, TIME_LIMIT)
 
     def run(self, store: Store, tools: GradingPool) -> None:
         generation, digest = self.needs[0], self.model.digest(store)
@@ -100,35 +97,31 @@ class Grading(Work[GradingPool]):
         ungraded = rows if earlier is None else [rows[place] for place in self._to_grade_again(earlier)]
         golds = [questions[row["question"]].gold for row in ungraded]
         responses = [row["response"] for row in ungraded]
-        if (grader := self.shard.grader).is_likelihood:
-            graded: list[tuple[Verdict, str | None]] = [(Verdict(row["mean_logprob"]), None) for row in ungraded]
-        elif isinstance(grader, Judge) and grader.local:
-            graded = grader.stored_verdicts(responses, golds)
-        else:
-            graded = grade_all(tools, grader, responses, golds)
+        grader = self.shard.grader
+        graded = grader.grade_stored(tools, ungraded, golds)
         for row, gold, (verdict, error) in zip(ungraded, golds, graded, strict=True):
             row.update(gold=json.dumps(gold, ensure_ascii=False), extras=json.dumps(verdict.extras))
             row.update(score=verdict.score, answered=verdict.answered, error=error, label=verdict.label)
             row.update(reason=verdict.reason, grader_files=json.dumps(verdict.files))
-        if grader.name == BEHAVIOUR:
-            self._mark_stock_replies(store, rows, [questions[row["question"]].text for row in rows])
+        of_base = Generation(self.base, self.shard)
+        if any(need.name == of_base.name for need in self.needs[1:]):
+            self._overrule(rows, store.required_table(of_base.name), questions)
         if other := grader.counterpart():
-            for row, (verdict, error) in zip(ungraded, grade_all(tools, other, responses, golds), strict=True):
+            for row, (verdict, error) in zip(ungraded, other.grade_all(tools, responses, golds), strict=True):
                 row["other_score"] = None if error else verdict.score
         store.write_table(self.name, pa.Table.from_pylist(rows, SCHEMA), replace=earlier is not None, digest=digest)
 
-    def _mark_stock_replies(self, store: Store, rows: list[dict[str, Any]], prompts: list[str]) -> None:
-        if self.model.key == self.base.key:
-            return
-        of_base = store.required_table(Generation(self.base, self.shard).name)["response"].to_pylist()
-        replies = [after_thinking(row["response"]) for row in rows]
-        for place, verdict in stock_replies(replies, list(map(after_thinking, of_base)), prompts).items():
+    def _overrule(self, rows: list[dict[str, Any]], of_base: pa.Table, questions: list[StoredQuestion]) -> None:
+        """A grader that has asked for the base's replies reads the whole shard beside them."""
+        responses = [row["response"] for row in rows]
+        prompts = [questions[row["question"]].text for row in rows]
+        for place, verdict in self.shard.grader.overruled(responses, of_base["response"].to_pylist(), prompts).items():
             if rows[place]["score"]:
                 rows[place].update(score=verdict.score, label=verdict.label, extras=json.dumps(verdict.extras))
 
     def _to_grade_again(self, table: pa.Table) -> list[int]:
         """The replies that the grader failed on, or all if a file that it read has changed."""
-        is_users = ":" in self.shard.grader.name
+        is_users = self.shard.grader.kind.needs_whole_row
         is_stale = older.are_stale_verdicts(table.column_names, is_users) or (is_users and has_changed_files(table))
         return [place for place, error in enumerate(table["error"].to_pylist()) if error or is_stale]
 

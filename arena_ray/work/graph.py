@@ -3,10 +3,12 @@
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 from arena_ray.events import Done, Event, Failed
 from arena_ray.store.files import Store
+from arena_ray.store.keys import keys_in
 from arena_ray.work.work import Work
 
 Outcomes = dict[str, str | None]
@@ -17,10 +19,17 @@ def with_needs(work: Iterable[Work[Any]]) -> list[Work[Any]]:
     """The pieces, and all that they need in turn, once each."""
     pieces, waiting = dict[str, Work[Any]](), list(work)
     while waiting:
-        if (name := (piece := waiting.pop()).name) not in pieces:
+        piece = waiting.pop()
+        if (name := piece.name) not in pieces:
             pieces[name] = piece
             waiting += piece.needs
     return list(pieces.values())
+
+
+def keys_used_by(work: Iterable[Work[Any]]) -> set[str]:
+    """Returns the keys in the names of all that the pieces and their needs read and write."""
+    names = (name for piece in with_needs(work) for name in (piece.name, *piece.inputs))
+    return set(keys_in(" ".join(names)))
 
 
 def trainings_behind(piece: Work[Any]) -> Iterator[str]:
@@ -30,6 +39,8 @@ def trainings_behind(piece: Work[Any]) -> Iterator[str]:
 
 
 class Graph:
+    """The pieces that are wanted and that the store lacks, with whatever they need that it lacks too."""
+
     def __init__(self, store: Store, wanted: Iterable[Work[Any]], outcomes: Outcomes | None = None) -> None:
         self.outcomes = {} if outcomes is None else outcomes
         self.pending: dict[str, Work[Any]] = {}
@@ -57,9 +68,15 @@ class Graph:
             trainings = [piece for piece in wanted if piece.runs_on == "workers" and piece.name not in seen]
             level = {name: piece for piece in trainings or wanted if (name := piece.name) not in seen}
             seen.update(level)
-            verdicts = zip(level.items(), store.each(is_lacking, level.values()), strict=True)
-            self.pending |= (lacking := dict(entry for entry, lacks in verdicts if lacks))
-            wanted = [*(wanted if trainings else ()), *(need for piece in lacking.values() for need in piece.needs)]
+            lacking = dict(compress(level.items(), store.each(is_lacking, level.values())))
+            causes = store.each(lambda piece: piece.stored_failure(store), lacking.values())
+            for name, cause in zip(list(lacking), causes, strict=True):
+                if cause:
+                    self.outcomes[name] = cause
+                    del lacking[name]
+            self.pending |= lacking
+            needs = [need for piece in lacking.values() for need in piece.needs]
+            wanted = wanted + needs if trainings else needs
 
     def __bool__(self) -> bool:
         return bool(self.pending)

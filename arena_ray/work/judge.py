@@ -4,7 +4,8 @@ import base64
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -16,8 +17,8 @@ from arena_ray.models.message import Message
 from arena_ray.models.thinking import after_thinking
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, seed_of
-from arena_ray.tasks.graders import JUDGE, Grader, Verdict, judge
-from arena_ray.tasks.grading_pool import UnscoredError
+from arena_ray.tasks.graders import JUDGE, Graded, Grader, Verdict, judge
+from arena_ray.tasks.grading_pool import GradingPool, UnscoredError
 from arena_ray.work.cost import REPLY_SHARE, Cost
 from arena_ray.work.endpoint import Answer, Endpoint, cut_off
 from arena_ray.work.generate import EngineWork, Generation, Generator
@@ -31,9 +32,6 @@ ATTEMPTS = 3
 RETRY_TEMPERATURE = 0.7
 PROMPT_TOKENS = 130
 """About those of the judge's instructions and its rubric."""
-
-Graded = tuple[Verdict, str | None]
-"""A verdict, or a score of 0 with the reason why there is none."""
 
 _engine_lock = threading.Lock()
 _engine_here = lru_cache(1)(Generator)
@@ -72,6 +70,22 @@ class Judge(Grader):
         if error:
             raise UnscoredError(error)
         return verdict
+
+    def reward(self, pool: GradingPool, response: str, gold: dict[str, Any]) -> Future[float]:
+        return pool.submit_here(self.score, response, gold)
+
+    def grade_all(self, pool: GradingPool, responses: Sequence[str], golds: Sequence[dict[str, Any]]) -> list[Graded]:
+        return self.grade_many(responses, golds)
+
+    def needs(self, replies: Generation, of_base: Generation) -> tuple[Work[Any], ...]:
+        return (Judging(self.local, replies),) if self.local else ()
+
+    def grade_stored(
+        self, pool: GradingPool, replies: Sequence[Mapping[str, Any]], golds: Sequence[dict[str, Any]]
+    ) -> list[Graded]:
+        """A judge of our own has given its verdicts on an engine already."""
+        responses = [reply["response"] for reply in replies]
+        return self.stored_verdicts(responses, golds) if self.local else self.grade_many(responses, golds)
 
     def grade_many(
         self, responses: Sequence[str], golds: Sequence[dict[str, Any]], tools: Generator | None = None

@@ -14,8 +14,6 @@ from arena_ray.work.generate import Generator, ShardWork
 from arena_ray.work.shard import StoredQuestion
 
 RECIPE = 1
-LISTING_GRADERS = ("label", "choice")
-"""The graders whose answers can be listed."""
 
 
 def probabilities_name(point_key: str, shard_key: str) -> str:

@@ -9,14 +9,14 @@ from itertools import zip_longest
 from arena_ray.analysis.probe import ByPrompt, Probe, ProbeMeasures
 from arena_ray.engines.engine import Request
 from arena_ray.engines.transformers_engine import TransformersEngine
-from arena_ray.models.chat import Renderer, Transcript
+from arena_ray.models.chat import CHARACTERS_A_TOKEN, Renderer, Transcript
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.message import Message, as_data
 from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.task import Benchmark
-from arena_ray.work.cost import CHARACTERS_A_TOKEN, Cost
+from arena_ray.work.cost import Cost
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.train import Training
 from arena_ray.work.work import Work

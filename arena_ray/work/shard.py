@@ -6,14 +6,13 @@ from typing import Any
 
 from arena_ray.config.schema import Evaluation
 from arena_ray.errors import ArenaError
-from arena_ray.models.chat import Chat
+from arena_ray.models.chat import CHARACTERS_A_TOKEN, Chat
 from arena_ray.models.message import Message, as_data
 from arena_ray.models.questions import ChatPrompt, Question, question_of
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.task import Benchmark, Example
-from arena_ray.work.cost import CHARACTERS_A_TOKEN
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Shard:
         return required_questions(store, self.key)
 
     def posed(self, question: StoredQuestion) -> Question:
-        return question_of(question.messages, self.grader.is_likelihood, self.bare_for_base)
+        return question_of(question.messages, self.grader.kind.is_likelihood, self.bare_for_base)
 
 
 def _name(key: str) -> str:
@@ -80,7 +79,8 @@ def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterato
     for start in range(0, len(benchmark.questions), settings.shard_size):
         questions = benchmark.questions[start : start + settings.shard_size]
         chats, bare = [question.messages for question in questions], benchmark.bare_for_base
-        how = None if grader.is_likelihood else decoding, *chat.revision_for(chats, with_replies=grader.is_likelihood)
+        is_given = grader.kind.is_likelihood
+        how = None if is_given else decoding, *chat.revision_for(chats, with_replies=is_given)
         prompts_key = key_of(list(map(as_data, chats)), bare, *how)
         key = key_of(prompts_key, grader.key or None, [question.gold for question in questions])
         written = benchmark.max_tokens if any(isinstance(benchmark.posed(x), ChatPrompt) for x in questions) else 0

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from arena_ray.config.schema import LessonSettings
 from arena_ray.engines.engine import Request
@@ -42,15 +43,14 @@ class Teaching(EngineWork):
     """The key of its `Conversations`."""
     count: int
 
-    @property
-    def key(self) -> str:
+    def content(self) -> dict[str, Any]:
+        """Returns all that decides what is stored, as plain data."""
         settings = self.settings.model_dump(include={"reply_tokens", "top_k"})
-        return key_of(RECIPE, self.model.key, settings, self.conversations, False)
+        return {"recipe": RECIPE, "teacher": self.model.key, "settings": settings, "conversations": self.conversations}
 
     @property
-    def text_key(self) -> str:
-        """What a run that trains on it is named by."""
-        return self.key
+    def key(self) -> str:
+        return key_of(self.content())
 
     @property
     def name(self) -> str:

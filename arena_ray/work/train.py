@@ -1,76 +1,28 @@
-"""Training: from a base and a training set to checkpoints."""
+"""Training as a piece of work: a run, with what must be stored before it and what it costs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, Self
+
+import torch
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import Method
-from arena_ray.models.chat import Chat
 from arena_ray.models.layout import ModelLayout
 from arena_ray.store.files import Store
-from arena_ray.store.keys import key_of
-from arena_ray.tasks.task import TrainingSet
-from arena_ray.training.job import Job
+from arena_ray.training.learner import DivergedError
 from arena_ray.training.loop import OnStep, train
 from arena_ray.training.memory import footprint
 from arena_ray.training.rollout import Sampler
-from arena_ray.training.settings import Repair, Train
-from arena_ray.updates.merge import rounding_in
-from arena_ray.work.cost import CHARACTERS_A_TOKEN, REPLY_SHARE, Cost
+from arena_ray.training.run import Run
+from arena_ray.work.cost import Cost
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.rollout_engine import RolloutEngine
 from arena_ray.work.work import Work
 
-RECIPE = 1  # raised by a fix that changes what training computes
-_revisions: dict[tuple[str, str], tuple[str, ...]] = {}
-
-
-def examples_key(data: TrainingSet, chat: Chat, settings: Train) -> str:
-    """Of a training set as tokens."""
-    if (pair := (data.digest, chat.training_key)) not in _revisions:
-        _revisions[pair] = chat.revision_for((row.messages for row in data.rows), with_replies=not data.grader)
-    rendering = chat.key if data.grader else chat.training_key
-    return key_of(RECIPE, data.digest, rendering, settings.algorithm, settings.objective.row_tokens, *_revisions[pair])
-
-
-def training_key(
-    base_digest: str,
-    chat: Chat,
-    data: TrainingSet,
-    method_code: object,
-    method: Method,
-    settings: Train,
-    engine: EngineSpec,
-    seed: int | None,
-    start_key: str | None,
-    anchor_key: str | None = None,
-) -> str:
-    """`start`, `reward` and an anchor's data count by their content, and the engine only where it samples."""
-    content = {name: value for name, value in settings.content().items() if name not in ("start", "reward")}
-    served = *rounding_in(engine.dtype), *engine.keyed_options
-    sampling = (engine.kind, engine.dtype, data.grader.reward_key, *served) if data.grader else None
-    examples = examples_key(data, chat, settings)
-    parts = base_digest, examples, method_code, method.content(), content, seed, sampling, start_key
-    return key_of(RECIPE, *parts, *filter(None, [anchor_key]))
-
-
-def repair_key(start_key: str, lessons_key: str, anchor_key: str | None, settings: Repair, seed: int | None) -> str:
-    return key_of(RECIPE, start_key, lessons_key, anchor_key, settings.content(), seed)
-
-
-def training_cost(job: Job, layout: ModelLayout, rows: int, row_characters: float, anchor_tokens: float) -> Cost:
-    """`anchor_tokens` is the length of one of the anchor's rows."""
-    settings, objective = job.settings, job.settings.objective
-    seen = settings.total_steps(rows) * settings.batch_size
-    sampled = seen * objective.samples * objective.sample_tokens * REPLY_SHARE
-    anchored = settings.total_steps(rows) * job.anchor_rows * anchor_tokens
-    tokens = seen * row_characters / CHARACTERS_A_TOKEN + sampled + anchored
-    disk = 4 * count_trainable(job.method, layout) * (1 + len(settings.eval_steps))
-    flops = tokens * job.method.flops_per_weight * layout.parameters
-    return Cost(tokens, sampled, disk, flops, 2 * layout.parameters * sampled)
+CHECKPOINT_BYTES_A_PARAMETER = 4
 
 
 @cache
@@ -80,6 +32,8 @@ def count_trainable(method: Method, layout: ModelLayout) -> int:
 
 @dataclass(frozen=True)
 class TrainingTools:
+    """What a runner gives to each rank of a run."""
+
     on_step: OnStep
     zero: int = 0
     sampler: Sampler | None = None
@@ -87,55 +41,95 @@ class TrainingTools:
 
 @dataclass(frozen=True)
 class Training(Work[TrainingTools]):
-    job: Job
+    """Trains a run. Its result is its checkpoints, or else the record that it diverged."""
+
+    trained: Run
     engine: EngineSpec
-    prerequisites: tuple[Work[Any], ...] = ()
-    """The run that it starts from, and its distillation rows."""
-    expected: Cost = field(default_factory=Cost)
 
     runs_on = "workers"
 
     @property
     def name(self) -> str:
-        return self.job.checkpoint_name()
+        return self.trained.checkpoint_name()
 
     @property
     def needs(self) -> tuple[Work[Any], ...]:
-        return self.prerequisites
+        run = self.trained
+        start = [Training(run.start, self.engine)] if isinstance(run.start, Run) else []
+        return *start, *(page for term in run.objective for page in term.needs(run.steps))
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return self.job.examples, self.job.validation or "", self.job.trunk or "", *self.job.anchor
-
-    def rollout_engine(self, zero: int = 0, workers: int = 1) -> EngineSpec | None:
-        method, settings, objective = self.job.method, self.job.settings, self.job.settings.objective
-        if not objective.is_rewarded:
-            return None
-        layout = ModelLayout.of_config(self.job.base.config())
-        held = footprint(layout, method, settings, count_trainable(method, layout), 0, method.zero_stage(zero), workers)
-        return replace(self.engine, max_length=objective.row_tokens + objective.sample_tokens, trainer_bytes=held.state)
+        run = self.trained
+        held_out = [run.held_out.name] if run.held_out else []
+        return *held_out, *(name for term in run.objective for name in term.tables(run.steps))
 
     @property
     def cost(self) -> Cost:
-        return self.expected
+        run, parameters = self.trained, self.engine.parameters
+        trained = run.steps * sum(term.trained_tokens for term in run.objective)
+        sampled = run.steps * sum(term.sampled_tokens for term in run.objective)
+        checkpoints = 1 + len(run.settings.eval_steps)
+        return Cost(
+            train_tokens=trained,
+            generated_tokens=sampled,
+            disk_bytes=CHECKPOINT_BYTES_A_PARAMETER * run.trainable_params * checkpoints,
+            pass_flops=trained * run.method.flops_per_weight * parameters,
+            decoding_flops=2 * parameters * sampled,
+        )
 
-    def with_smaller_passes(self) -> "tuple[Training, str]":
-        """The one further try after running out of memory, and the words for it."""
-        job = replace(self.job, settings=self.job.settings.with_smaller_passes())
-        words = f"ran out of memory, and goes on with passes of {job.settings.micro_batch_tokens} tokens"
-        return replace(self, job=job), words
+    @property
+    def config(self) -> dict[str, Any]:
+        """The run's name and settings, flat and plain, as a trial of Ray Tune has them."""
+        run = self.trained
+        settings: dict[str, Any] = run.settings.content() | {"steps": run.steps}
+        anchor = settings.pop("anchor", None) or {}
+        settings |= {f"anchor_{name}": value for name, value in anchor.items()}
+        named = {"name": run.label, "model": run.base.name, "algorithm": run.algorithm, "method": run.method_name}
+        return run.method.content() | settings | named | {"seed": run.seed, "checkpoint": run.key}
+
+    def rollout_engine(self, zero: int = 0, workers: int = 1) -> EngineSpec | None:
+        """Returns the engine that samples for the run, if it samples."""
+        run, settings = self.trained, self.trained.settings
+        if not settings.sample_tokens:
+            return None
+        layout = ModelLayout.of_config(run.base.config())
+        held = footprint(layout, run.method, settings, run.trainable_params, 0, run.method.zero_stage(zero), workers)
+        return replace(self.engine, max_length=settings.row_limit + settings.sample_tokens, trainer_bytes=held.state)
 
     def is_done(self, store: Store) -> bool:
-        return self.job.is_done()
+        return self.trained.is_done(store)
+
+    def stored_failure(self, store: Store) -> str | None:
+        record = store.read_json(self._divergence_name)
+        return record["cause"] if record else None
+
+    @property
+    def _divergence_name(self) -> str:
+        return f"diverged/{self.trained.key}.json"
 
     @contextmanager
     def tools(self, store: Store) -> Iterator[TrainingTools]:
-        """For one process that does it all."""
+        """Gives the tools for one process that does it all."""
         spec = self.rollout_engine()
         yield TrainingTools(lambda *_: None, sampler=RolloutEngine(spec) if spec else None)
 
     def run(self, store: Store, tools: TrainingTools) -> None:
-        train(self.job, tools.on_step, tools.zero, tools.sampler)
+        try:
+            train(self.trained, store, tools.on_step, tools.zero, tools.sampler)
+        except DivergedError as error:
+            store.write_json(self._divergence_name, {"cause": str(error)})
+            store.remove(f"resume/{self.trained.key}")
+            raise
+
+    def within_memory(self, attempt: Callable[["Training"], None], say: Callable[[str], None]) -> None:
+        """Makes an attempt at this training. If memory runs out, it makes one more with smaller passes."""
+        try:
+            return attempt(self)
+        except torch.OutOfMemoryError:
+            settings = self.trained.settings.with_smaller_passes()
+        say(f"ran out of memory, and goes on with passes of {settings.micro_batch_tokens} tokens")
+        attempt(replace(self, trained=replace(self.trained, settings=settings)))
 
 
 @dataclass(frozen=True)
@@ -149,9 +143,9 @@ class KeyedCheckpoint:
     stored: str | None = None
 
     @classmethod
-    def of_step(cls, training: Training, step: int | None) -> "KeyedCheckpoint":
-        stored = training.job.checkpoint_name(step)
-        return cls(stored.rpartition("/")[2], training.job.checkpoint(step), (training,), stored)
+    def of(cls, training: Training, store: Store, step: int | None = None) -> Self:
+        stored = training.trained.checkpoint_name(step)
+        return cls(stored.rpartition("/")[2], training.trained.checkpoint(store, step), (training,), stored)
 
     def digest(self, store: Store) -> str | None:
         """Training need not repeat bit for bit, so results record the weights that they came from.

@@ -12,9 +12,6 @@ from arena_ray.work.cost import Cost
 
 Tools = TypeVar("Tools")
 
-GPU_BATCH_TOKENS, CPU_BATCH_TOKENS = 2**23, 2**16
-"""How many tokens of replies an engine is handed at once. That is some minutes' work, which a failure loses."""
-
 
 class Work(ABC, Generic[Tools]):
     """`Tools` is whatever is costly to set up and serves many pieces, such as an engine."""
@@ -51,6 +48,10 @@ class Work(ABC, Generic[Tools]):
 
     @abstractmethod
     def is_done(self, store: Store) -> bool: ...
+
+    def stored_failure(self, store: Store) -> str | None:
+        """Returns why it failed in an earlier run, if it would fail in the same way again. A crash is not stored."""
+        return None
 
     @abstractmethod
     def tools(self, store: Store) -> AbstractContextManager[Tools]: ...

@@ -7,18 +7,19 @@ those rows have only a few.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from arena_ray.engines.engine import Completion, Request
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import Message
 from arena_ray.models.questions import tokens_holding
 from arena_ray.store.files import Store
-from arena_ray.store.keys import key_of, seed_of
+from arena_ray.store.keys import seed_of
 from arena_ray.tasks.overlap import asking, words_of
 from arena_ray.work.cost import Cost
 from arena_ray.work.generate import Generator
 from arena_ray.work.shard import required_questions
-from arena_ray.work.teach import RECIPE, Teaching
+from arena_ray.work.teach import Teaching
 
 NEAR_REPLY_TOKENS = 3
 SENTENCE_TOKENS, SPARE_TOKENS = 14, 3
@@ -32,20 +33,15 @@ Tokens = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Writing(Teaching):
-    """Its `conversations` are the task's prompts."""
+    """The base writes one page of conversations. Most begin as the task's prompts do, which are its `conversations`."""
 
     page: int
     avoided: str
-    """The key of the benchmarks' questions, which it does not ask. It is no part of the name, or another benchmark
-    would have every anchored run trained again."""
+    """The key of the questions that it does not ask."""
 
-    @property
-    def text_key(self) -> str:
-        return key_of(RECIPE, self.model.key, self.settings.content(), self.conversations)
-
-    @property
-    def key(self) -> str:
-        return key_of(self.text_key, self.page, self.count)
+    def content(self) -> dict[str, Any]:
+        own = {"settings": self.settings.content(), "page": self.page, "count": self.count, "avoided": self.avoided}
+        return super().content() | own
 
     @property
     def inputs(self) -> tuple[str, ...]:

@@ -11,7 +11,6 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Renderer
 from arena_ray.store.files import Store
-from arena_ray.training import loop
 from arena_ray.updates import Dense, LowRank
 from arena_ray.updates.basis import Basis
 from arena_ray.work.decompose import Decomposition, read_spectra
@@ -28,17 +27,17 @@ def spectra_of(store, key, checkpoint, modules):
 
 @pytest.mark.parametrize("name", [*METHODS, "own_method:RandomRow"])
 def test_profiles_match_a_dense_computation_in_float64(base, tmp_path, name):
-    (job,) = tiny.jobs(
+    (ready,) = tiny.runs(
         tiny.sweep(base, tmp_path, methods=[{"name": name, **tiny.SETTINGS.get(name, {})}]),
         tmp_path / "s",
         "train.lr=5e-3",
     )
-    loop.train(job, lambda *_: None)
-    found = spectra_of(job.store, "key", job.checkpoint(), MODULES)
+    ready.train()
+    found = spectra_of(ready.store, "key", ready.checkpoint(), MODULES)
     assert [row["module"] for row in found] == MODULES
     for row in found:
-        weight = job.checkpoint().base_weights()[key := f"{row['module']}.weight"].double()
-        tuned = job.checkpoint().updates()[key].apply(weight).numpy()
+        weight = ready.checkpoint().base_weights()[key := f"{row['module']}.weight"].double()
+        tuned = ready.checkpoint().updates()[key].apply(weight).numpy()
         delta, (u, _, vt) = tuned - weight.numpy(), np.linalg.svd(weight.numpy(), full_matrices=False)
         for profile, expected in (
             ("retention", np.abs(np.diag(u.T @ delta @ vt.T))),

@@ -27,8 +27,8 @@ def described(base, folder, **changes):
 
 def assert_as_unbroken(sweep, folder):
     """Weights, every stored reply, the points, and MLflow's runs."""
-    (store, plan), (killed,) = tiny.prepared(sweep, folder / "unbroken"), tiny.jobs(sweep, folder / "store")
-    (job,) = [training.job for training in tiny.pieces(plan, Training)]
+    (store, plan), (killed,) = tiny.prepared(sweep, folder / "unbroken"), tiny.runs(sweep, folder / "store")
+    (job,) = [tiny.Ready(training.trained, store) for training in tiny.pieces(plan, Training)]
     generations = [piece.name for piece in tiny.run(store, plan.work) if isinstance(piece, Generation)]
     assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(killed.checkpoint())) < 1e-5
     assert len(generations) == 3 * 2
@@ -41,7 +41,7 @@ def assert_as_unbroken(sweep, folder):
     assert sorted(run.data.tags["arena.kind"] for run in runs) == ["point"] * 3 + ["sweep", "trial"]
     (run,) = [run for run in runs if run.data.tags["arena.kind"] == "trial"]
     steps = sorted(x.step for x in client.get_metric_history(run.info.run_id, "train/loss"))
-    assert steps == list(range(1, job.settings.steps + 1))
+    assert steps == list(range(1, job.run.settings.steps + 1))
 
 
 def test_trainers_nodes_drivers_and_an_engine_are_killed_within_an_epoch_and_at_its_end(base, tmp_path):

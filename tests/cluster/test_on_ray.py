@@ -99,7 +99,7 @@ def test_pilots_choose_on_ray_what_they_choose_locally(cluster, base, tmp_path):
     train = {"lr": 2e-2, "steps": "auto", "batch_size": 4, "anchor": "kl"}
     described = tiny.sweep(base, tmp_path, lessons=lessons, train=train)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("arena_ray.planning.pilots.PilotPlanner.usual_steps", 32)
+        patch.setattr("arena_ray.lab.entrants.usual_steps", lambda *_: 32)
         for runner in ("ray", "local"):
             assert max(run_sweep(described, storage=tmp_path / runner, runner=runner)["step"].to_pylist()) == 32
     tiny.assert_same_tables(tmp_path / "ray", tmp_path / "local")

@@ -8,7 +8,6 @@ import pytest
 import nodes
 import tiny
 from arena_ray import load_results
-from arena_ray.training import loop
 
 pytestmark = pytest.mark.cluster
 
@@ -41,9 +40,9 @@ def test_an_elastic_job_grows_beside_a_busy_engine_and_keeps_its_batches(base, t
     method = {"name": "nodes:Tripwire", "rank": 4, "dropout": 0}
     sweep = tiny.sweep(base, tmp_path, methods=[method], resources={"cpus": 1, "engines": 1, "workers": [1, 2]})
     sweep["train"] |= {"lr": 5e-3, "checkpoint_every": 2}
-    (other,), (job,) = tiny.jobs(sweep, tmp_path / "other", "seed=1"), tiny.jobs(sweep, tmp_path / "unbroken")
+    (other,), (job,) = tiny.runs(sweep, tmp_path / "other", "seed=1"), tiny.runs(sweep, tmp_path / "unbroken")
     for one in (other, job):
-        loop.train(one, lambda *_: None)
+        one.train()
     with nodes.cluster(tmp_path) as (cluster, wires):
         cluster.add()
         wires.set("hold-5", "hold-engine")
@@ -57,7 +56,7 @@ def test_an_elastic_job_grows_beside_a_busy_engine_and_keeps_its_batches(base, t
         driver.finish()
     steps = [(entry["update"], entry["workers"]) for entry in wires.log() if entry["rank"] == 0]
     assert steps == [(update, 1) for update in range(1, 6)] + [(update, 2) for update in range(5, 13)]
-    (grown,) = tiny.jobs(sweep, tmp_path / "store")
+    (grown,) = tiny.runs(sweep, tmp_path / "store")
     assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(grown.checkpoint())) < 1e-5
 
 

@@ -105,7 +105,7 @@ from benchmarks.stand_ins import SPEED, Model, SleepingGeneration
 
 (store := Store(%r)).create()
 model = Model("slow to start", 0.1, 0, 0, 5 * SPEED)
-with RayRunner(store, Resources(cpus=1, engines=3), lambda _: {}) as runner:
+with RayRunner(store, Resources(cpus=1, engines=3), "tune") as runner:
     for turn in range(2):
         runner.run(Graph(store, [SleepingGeneration(model, f"{turn}-{x}", "a", 24, 1, 100, ()) for x in range(3)]))
         time.sleep(3)

@@ -12,7 +12,6 @@ import tiny
 from arena_ray.config import grid
 from arena_ray.config.loading import load_config
 from arena_ray.config.parsing import parse
-from arena_ray.training import loop
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -27,7 +26,7 @@ def examples(page, language):
     + examples("methods.md", "yaml")[:1],
 )
 def test_sweep_files_are_valid(text):
-    assert grid.candidates(load_config(parse(text, "docs")).sweep, grid.extremes)
+    assert grid.cells(load_config(parse(text, "docs")).sweep, grid.extremes)
 
 
 @pytest.mark.parametrize("page", sorted([*DOCS.parent.glob("*.md"), *DOCS.glob("*.md")]), ids=lambda page: page.name)
@@ -52,14 +51,14 @@ def test_the_method_of_ones_own_and_the_python_api(base, tmp_path, monkeypatch):
     described = tiny.sweep(
         base, tmp_path, methods=[methods[0] | {"scale": 10}], name="quickstart", variants="interpolate"
     )
-    (job,) = tiny.jobs(described, "arena-results")
+    (ready,) = tiny.runs(described, "arena-results")
     losses = []
-    loop.train(job, lambda step, steps, metrics: losses.append(metrics["loss"]))
+    ready.train(lambda step, steps, metrics: losses.append(metrics["loss"]))
     assert losses[-1] < losses[0] / 2
     Path("quickstart").write_text(json.dumps(described | {"methods": ["lora"]}))  # stands in for the shipped sweep
-    (job_of_lora,) = tiny.jobs("quickstart", "arena-results")
-    loop.train(job_of_lora, lambda *_: None)
+    (lora,) = tiny.runs("quickstart", "arena-results")
+    lora.train()
     exec(examples("checkpoints.md", "python")[0], names := {})
     assert names["change"].any() and "model.safetensors" in os.listdir("rewound")
-    names["arena_ray"].export(job.checkpoint().source.location, "own", alpha=0.5)
+    names["arena_ray"].export(ready.checkpoint().source.location, "own", alpha=0.5)
     assert not tiny.logits(tiny.stock("own")).equal(tiny.logits(tiny.stock(base)))

@@ -14,7 +14,7 @@ from arena_ray.config import grid
 from arena_ray.config.loading import SHIPPED, load_config
 from arena_ray.models.layout import ModelLayout, empty_model
 from arena_ray.models.source import Source
-from arena_ray.planning.checks import checked_candidates
+from arena_ray.planning.checks import checked_cells
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
 from arena_ray.store.files import Store
@@ -82,13 +82,13 @@ def test_shipped_sweeps_suit_every_profiles_model(name):
     }
     for profile, shape in shapes.items():
         sweep, layout = load_config(name, profile).sweep, ModelLayout.of_config(shape)
-        assert all(candidate.method.count(layout) for candidate in grid.candidates(sweep))
+        assert all(cell.method.count(layout) for cell in grid.cells(sweep))
         for variant in grid.variants(sweep):
             variant.check(layout.layers)
 
 
 def test_table2_is_the_papers_grid_at_the_papers_settings():
-    sft, grpo = (grid.candidates(load_config(name, "paper").sweep) for name in ("table2_sft", "table2_grpo"))
+    sft, grpo = (grid.cells(load_config(name, "paper").sweep) for name in ("table2_sft", "table2_grpo"))
     assert (len(sft), len(grpo)) == (17 * 2 * 2, 3 * 2 * 2)
     assert {(x.method_name == "full", x.train.lr, x.train.batch_size, x.train.beta2) for x in sft + grpo} == {
         (True, 5e-5, 256, 0.95),
@@ -105,7 +105,7 @@ def test_later_layers_win_and_an_exponent_is_a_number(tmp_path):
     text = "extends: parent.yaml\nmethods: [lora, {name: oft, train: {lr: [1e-5, 3E-5]}}]\nprofiles: {cpu: {train: {batch_size: 5, epochs: 2}}}"
     (tmp_path / "child.yaml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     sweep = load_config(str(tmp_path / "child.yaml"), None, ["train.warmup=5e-1", "methods.0.rank=2", "seed=7"]).sweep
-    found = grid.candidates(sweep)
+    found = grid.cells(sweep)
     assert [(x.method_name, x.train.lr) for x in found] == [("lora", 2e-4), ("oft", 1e-5), ("oft", 3e-5)]
     first = found[0]
     assert (sweep.name, first.subject.seed, first.method.rank) == ("child", 7, 2)
@@ -185,12 +185,12 @@ def test_a_setting_that_every_method_overrides_is_refused_with_the_way_to_set_it
     with pytest.raises(InputError, match="would change nothing") as refusal:
         load_config(name, overrides=[f"{path}=0.5"])
     advised = load_config(name, overrides=[f"{str(refusal.value).split()[-1]}=0.5"])
-    assert 0.5 in [x.train.lr for x in grid.candidates(advised.sweep)]
+    assert 0.5 in [x.train.lr for x in grid.cells(advised.sweep)]
 
 
 def test_a_setting_that_some_method_takes_is_applied():
     sweep = load_config("lora_vs_oft", overrides=["methods.1={name: oft}", "train.lr=0.5"]).sweep
-    assert [x.train.lr for x in grid.candidates(sweep)] == [2e-3, 0.5, 2e-3]
+    assert [x.train.lr for x in grid.cells(sweep)] == [2e-3, 0.5, 2e-3]
 
 
 @pytest.mark.parametrize(
@@ -275,7 +275,7 @@ def test_an_outside_checkpoint_is_named_with_its_base_and_takes_the_sweeps_chat(
 
 def test_runs_from_different_sft_starts_are_told_apart_and_a_search_is_checked_within_its_ranges(base, tmp_path):
     methods = [{"name": "lora", "sft": {"lr": rate}} for rate in (1e-4, 1e-3)]
-    found = tiny.inputs(tiny.sweep(base, tmp_path, algorithm="grpo", methods=methods), "grpo.start=sft").candidates
+    found = tiny.inputs(tiny.sweep(base, tmp_path, algorithm="grpo", methods=methods), "grpo.start=sft").cells
     assert [x.label for x in found] == ["lora sft_lr=0.0001", "lora sft_lr=0.001"]
     methods = [{"name": "oft", "block_size": {"low": 8, "high": 32}}]
     with pytest.raises(InputError, match="9 does not divide"):
@@ -286,5 +286,5 @@ def test_fetch_fills_a_folder_that_a_plan_then_reads_without_the_hub(cli, monkey
     assert cli("fetch", "lora_vs_oft", "--data-dir", "offline")[0] == 0
     monkeypatch.setattr("arena_ray.models.source._download", None)
     finder = Finder(load_config("lora_vs_oft", data_dir=Path("offline")))
-    (found,) = read_inputs(finder, checked_candidates(finder), Store("store")).bases.values()
+    (found,) = read_inputs(finder, checked_cells(finder), Store("store")).bases.values()
     assert found.source.location == str(Path("offline/models", finder.sweep.model).resolve())

@@ -13,7 +13,6 @@ from arena_ray import load_results
 from arena_ray.config import grid
 from arena_ray.config.loading import SHIPPED, load_config
 from arena_ray.config.parsing import parse
-from arena_ray.training import loop
 
 ROOT = Path(__file__).parents[2]
 TOPICS = {"card": "late", "bill": "twice"}
@@ -84,9 +83,9 @@ def test_a_checkpoint_that_one_already_has(follow, base):
     write_tickets("test.csv", range(1000, 1016))
     write_tickets("prompts.csv", range(1016, 1100))
     train = {"lr": 1e-2, "steps": 60, "batch_size": 8}
-    (job,) = tiny.jobs(tiny.sweep(base, ".", data="prompts.csv", train=train), "trained")
-    loop.train(job, lambda *_: None)
-    shutil.copytree(job.checkpoint().source.location, "my-adapter")
+    (ready,) = tiny.runs(tiny.sweep(base, ".", data="prompts.csv", train=train), "trained")
+    ready.train()
+    shutil.copytree(ready.checkpoint().source.location, "my-adapter")
     small = "--set=eval.limit=32", "--set=eval.everyday=false"
     follow("docs/checkpoints.md", until="## Python", rewind=small, repair=(*small, "--steps=2"))
     assert Path("rewound/README.md").exists()
@@ -97,6 +96,6 @@ def test_a_checkpoint_that_one_already_has(follow, base):
 def test_the_trial_that_the_papers_walk_through_runs_first_is_one_of_the_table():
     (words,) = [x for _, text in blocks("docs/paper.md") for x in commands(text) if "--set" in x]
     settings = [words[place + 1] for place, word in enumerate(words) if word == "--set"]
-    (first,) = grid.candidates(load_config("table2_release", "paper", settings).sweep)
-    table = grid.candidates(load_config("table2_release", "paper").sweep)
+    (first,) = grid.cells(load_config("table2_release", "paper", settings).sweep)
+    table = grid.cells(load_config("table2_release", "paper").sweep)
     assert (first.subject, first.method, first.train) in [(x.subject, x.method, x.train) for x in table]

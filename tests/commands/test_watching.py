@@ -4,7 +4,6 @@ import json
 import re
 from importlib.metadata import version
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -32,7 +31,7 @@ def halfway(base, tmp_path, monkeypatch):
     first, second, third = plan.trials
     tiny.run(store, [*plan.arenas[0].work, *first.work, *second.trainings])
     with pytest.raises(ZeroDivisionError):
-        loop.train(third.trainings[0].job, lambda step, *_: 1 / (6 - step))
+        loop.train(third.trainings[0].trained, store, lambda step, *_: 1 / (6 - step))
     return store, plan
 
 
@@ -40,19 +39,20 @@ def test_the_time_left_follows_the_pace_so_far_and_does_not_start_again_with_a_r
     now = [100.0]
     monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
 
-    def graph(**seconds):
-        return SimpleNamespace(pending={x: SimpleNamespace(cost=Cost(pass_flops=y)) for x, y in seconds.items()})
+    def costs(**seconds):
+        return {name: Cost(pass_flops=amount) for name, amount in seconds.items()}
 
-    (tally := Tally(Rates(1, 1))).expect(graph(a=200, b=80, c=50), later=Cost(pass_flops=320))
+    tally = Tally(Rates(1, 1), at_most=Cost(pass_flops=650))
+    tally.expect(costs(a=200, b=80, c=50))
     tally.count(Failed("c", "it diverged"))
     tally.count(Stepped("a", 5, 10, {"loss": 1}))
     now[0] += 220  # about twice as slow as planned
-    assert tally.progress()[1] == "16% done, about 15 min left"
+    assert tally.progress()[1] == "16% done, up to 15 min left"
     for name in ("a", "b", "b", "stored long ago"):
         tally.count(Done(name))
     now[0] += 360
-    assert tally.progress()[1] == "46% done, about 10 min left"
-    tally.expect(graph(d=200), later=Cost(pass_flops=120))
+    assert tally.progress()[1] == "46% done, up to 10 min left"
+    tally.expect(costs(d=320))
     assert tally.progress()[1] == "46% done, about 10 min left"
 
 

@@ -6,14 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 import tiny
-from arena_ray.work.backlog import Backlog, Order
+from arena_ray.work.backlog import GPU_BATCH_TOKENS, Backlog, Order
 from arena_ray.work.generate import Generation
 from arena_ray.work.grade import Grading
-from arena_ray.work.work import GPU_BATCH_TOKENS
 
 
 def order(point, division):
-    return Order(SimpleNamespace(point=point, division=division), None)
+    return Order(SimpleNamespace(point=point, division=division))
 
 
 def backlog_of(orders):

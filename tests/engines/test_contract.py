@@ -13,7 +13,7 @@ from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import Batch, update
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.rollout_engine import RolloutEngine
 
@@ -155,7 +155,7 @@ def test_after_an_update_and_a_sync_the_engine_is_the_trainer(sampler, name):
     before = learner.logprobs(batch)
     for step in (1, 2):
         rollouts.sync(f"before {step}")
-        SftObjective(learner, lambda row: [batch[row]]).step(step, range(8), 1e-2)
+        update(learner, [Batch.of(batch)], 1e-2)
     rollouts.metrics.clear()
     rollouts.sync("1")
     scores = [x.logprobs for x in sampler.engine.score([one.tokens for one in batch])]

@@ -16,7 +16,7 @@ from arena_ray import InputError, apply_variant, export, read_updates
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.models.source import Source
 from arena_ray.training import loop
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import Batch, update
 
 
 @pytest.fixture(autouse=True)
@@ -173,10 +173,10 @@ def in_nf4(base):
 @pytest.mark.parametrize("name", ["lora", "dora", "adalora", "oft", "vera", "ia3"])
 def test_qloras_loss_is_that_of_stock_peft_with_bitsandbytes(base, tmp_path, name):
     methods = [{"name": name, **tiny.method(name).model_dump(exclude_unset=True)}]
-    (job,) = tiny.jobs(tiny.sweep(base, tmp_path, methods=methods), tmp_path / "store", "train.quantize=nf4")
-    learner, batch = loop.new_learner(job, 10), tiny.transcripts((3, 20, 5))
+    (ready,) = tiny.runs(tiny.sweep(base, tmp_path, methods=methods), tmp_path / "store", "train.quantize=nf4")
+    learner, batch = loop.new_learner(ready.run, ready.store, 10), tiny.transcripts((3, 20, 5))
     learner.method.write_checkpoint(tiny.perturb(learner.model), [], Source(str(base)), tmp_path)
-    found = SftObjective(learner, lambda row: [batch[row]]).step(1, range(3), 1e-3)["loss"]
+    found = update(learner, [Batch.of(batch)], 1e-3)["loss"]
     losses = []
     for model in (in_nf4(base), tiny.stock(base)):
         model = peft.PeftModel.from_pretrained(model, tmp_path)

@@ -49,9 +49,7 @@ def test_sft_grpo_and_evaluation_make_the_same_prompt_with_one_bos(base, tmp_pat
     described = tiny.sweep(base, tmp_path, data=one, target=[one], algorithm=["sft", "grpo"])
     settings = "train.batch_size=1", f"chat.template={template}", "chat.system=Be brief."
     monkeypatch.setattr(TrainingSet, "apart_from", lambda rows, _: rows)  # so that one row can be in all three
-    sft, grpo = (
-        transcripts_of(x.store.read_table(x.examples), 0)[0] for x in tiny.jobs(described, tmp_path / "s", *settings)
-    )
+    sft, grpo = (transcripts_of(x.rows(), 0)[0] for x in tiny.runs(described, tmp_path / "s", *settings))
     store, plan = tiny.prepared(described, tmp_path / "s", *settings)
     (generation,) = plan.arenas[0].work[0].needs
     generator = Generator(generation.model.engine)

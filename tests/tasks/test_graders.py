@@ -9,7 +9,7 @@ import pytest
 
 import tiny
 from arena_ray.tasks.graders import Grader
-from arena_ray.tasks.graders.batch import grade_all
+from arena_ray.tasks.graders.grader import UsersGrader
 from arena_ray.tasks.grading_pool import GradingError, GradingPool
 from arena_ray.tasks.row import Row
 
@@ -161,7 +161,7 @@ def test_a_runaway_is_ended_on_time_and_counted_apart_from_a_wrong_answer():
             pool.submit(pow, 9, 9**9).result()
     assert time.monotonic() - started < 10
     with GradingPool(1, seconds=60) as pool:
-        graded = grade_all(pool, grader, ["x", "no", "yes"], [{}, {"answer": "yes"}, {"answer": "yes"}])
+        graded = grader.grade_all(pool, ["x", "no", "yes"], [{}, {"answer": "yes"}, {"answer": "yes"}])
     assert [(verdict.score, bool(error)) for verdict, error in graded] == [(0, True), (0, False), (1, False)]
 
 
@@ -169,4 +169,4 @@ def test_a_slow_import_does_not_count_against_the_limit(tmp_path, monkeypatch):
     (tmp_path / "slow.py").write_text("import time\ntime.sleep(1)\ndef grade(response, row):\n    return True\n")
     monkeypatch.syspath_prepend(tmp_path)
     with GradingPool(1, seconds=0.5) as pool:
-        assert pool.submit(Grader("slow:grade", "").score, "", {}).result() == 1
+        assert pool.submit(UsersGrader("slow:grade", "").score, "", {}).result() == 1

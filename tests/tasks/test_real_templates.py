@@ -155,7 +155,7 @@ def test_chats_with_tool_calls_go_from_one_file_to_an_export_that_scores_what_th
     assert best.target.value == pytest.approx(100 * sum(right) / 20) and best.target.value >= 50
 
     (training,) = tiny.pieces(plan, Training)
-    held_out, trained = store.read_table(training.job.validation), tiny.stock(best.checkpoint)
+    held_out, trained = store.read_table(training.trained.held_out.name), tiny.stock(best.checkpoint)
     transcripts = [one for row in range(10) for one in transcripts_of(held_out, row)]
     logprobs = [
         tiny.stock_logprobs(trained, one.tokens)[[place - 1 for place in one.supervised]] for one in transcripts

@@ -13,16 +13,18 @@ from arena_ray import InputError, load_results
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import METHODS
 from arena_ray.models.chat import Renderer
+from arena_ray.models.message import Message
+from arena_ray.planning import teachers
 from arena_ray.report.naming import full_name
 from arena_ray.report.rivals import anchor_costs
 from arena_ray.store.files import Store
-from arena_ray.training import head, loop
+from arena_ray.training import head
 from arena_ray.training.distillation import DistillationRow, Teacher
 from arena_ray.training.distillation_tables import distillation_row
 from arena_ray.training.settings import Sft
-from arena_ray.training.sft import AnchorTerm, SftObjective
+from arena_ray.training.sft import Batch, update
 from arena_ray.updates.variants import Interpolate
-from arena_ray.work.teach import Teaching
+from arena_ray.work.teach import Conversations, Teaching
 from arena_ray.work.train import Training
 
 LESSONS = {"count": 16, "prompt_tokens": 6, "reply_tokens": 8, "top_k": 8}
@@ -63,8 +65,8 @@ def test_the_gradient_is_that_of_a_float64_formula(base, k, budget, monkeypatch)
     learner = tiny.learner(base, "full", Sft(micro_batch_tokens=budget, max_grad_norm=1e9))
     learner.model.load_state_dict(model.state_dict())
     monkeypatch.setattr(learner.optimizer, "zero_grad", lambda: None)
-    term = AnchorTerm(lambda step: lessons or list(map(DistillationRow, GENERAL)), 3.0)
-    metrics = SftObjective(learner, lambda row: [TASK[row]], term).step(1, range(4), 1e-3)
+    anchor_rows = [[row] for row in lessons or map(DistillationRow, GENERAL)]
+    metrics = update(learner, [Batch.of(TASK), Batch(anchor_rows, 3.0, "anchor_loss")], 1e-3)
     assert (metrics["loss"], metrics["anchor_loss"]) == pytest.approx((task.item(), anchor.item()), rel=1e-4)
     for name, parameter in model.named_parameters():
         found = learner.model.get_parameter(name).grad.cpu().double()
@@ -74,13 +76,13 @@ def test_the_gradient_is_that_of_a_float64_formula(base, k, budget, monkeypatch)
 def trained(described, storage, *overrides):
     store, plan = tiny.prepared(described, storage, *overrides)
     tiny.run(store, trainings := tiny.pieces(plan, Training))
-    return [training.job for training in trainings]
+    return [tiny.Ready(training.trained, store) for training in trainings]
 
 
 def test_no_weight_is_a_plain_run_and_a_tiny_weight_is_close_to_one(base, tmp_path):
     anchors = ["none", {"weight": [0, 1e-7, 1]}]
     described = sweep(base, tmp_path, anchors, methods=[{"name": "lora", "rank": 4, "dropout": 0.0}])
-    plain, *anchored = (tiny.weights(job.checkpoint()) for job in trained(described, tmp_path / "store"))
+    plain, *anchored = (tiny.weights(ready.checkpoint()) for ready in trained(described, tmp_path / "store"))
     none, tiny_weight, whole = (tiny.distance(plain, weights) for weights in anchored)
     assert none == 0 and tiny_weight < 1e-2 * whole
 
@@ -92,16 +94,17 @@ def test_an_anchored_run_resumes_exactly(base, tmp_path, anchor):
     store, plan = tiny.prepared(described, tmp_path / "broken", "train.checkpoint_every=5")
     (training,) = tiny.pieces(plan, Training)
     tiny.run(store, training.needs)
+    broken = tiny.Ready(training.trained, store)
 
     def fail(step, *_):
         if step == 7:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        loop.train(training.job, fail)
+        broken.train(fail)
     steps = []
-    loop.train(training.job, lambda step, *_: steps.append(step))
-    assert steps[0] == 6 and tiny.distance(*(tiny.weights(x.checkpoint()) for x in (whole, training.job))) == 0
+    broken.train(lambda step, *_: steps.append(step))
+    assert steps[0] == 6 and tiny.distance(*(tiny.weights(x.checkpoint()) for x in (whole, broken))) == 0
 
 
 def lessons_of(described, storage, *overrides):
@@ -132,15 +135,22 @@ def test_the_base_writes_lessons_once_for_every_method_and_kind(tmp_path, instru
         torch.testing.assert_close(one.teacher.probabilities, with_rest, atol=1e-5, rtol=1e-4)
 
 
-def test_the_base_never_asks_a_benchmarks_question_whatever_the_limit(base, tmp_path):
+def test_the_base_never_asks_a_built_in_question_and_no_benchmark_renames_its_text(base, tmp_path, monkeypatch):
     described = sweep(base, tmp_path)
+    key = tiny.plan(described, tmp_path).trials[0].checkpoints[0].key
+    assert tiny.plan(described, tmp_path, "general=[facts]", "eval.limit=1").trials[0].checkpoints[0].key == key
+    suite = tiny.inputs(described, "general=[facts_large, puzzles_large, instructions_large, everyday]")
+    asked = {
+        x.question for group in suite.benchmarks["custom"].values() for y in group if y.synthetic for x in y.questions
+    }
+    assert len(asked) > 500 and asked <= {chat[0].content for chat in teachers.built_in_questions().chats}
+
     _, prompts = lessons_of(described, tmp_path / "store")
-    asked = [{"prompt": x.removeprefix("<|bos|>u:").removesuffix("<|end|>a:"), "answer": 1} for x in prompts[:5]]
-    described["target"].append(tiny.write_rows(tmp_path / "asked.jsonl", asked))
-    assert lessons_of(described, tmp_path / "store")[1] == prompts  # stored text stays, so nothing is trained again
-    _, later = lessons_of(described, tmp_path / "new", "eval.limit=1")
-    assert set(prompts) - set(later) == set(prompts[:5])
-    assert len({tiny.plan(described, tmp_path, f"eval.limit={n}").trials[0].key for n in (1, 9)}) == 1
+    texts = [prompt.removeprefix("<|bos|>u:").removesuffix("<|end|>a:") for prompt in prompts[:5]]
+    monkeypatch.setattr(
+        teachers, "built_in_questions", lambda: Conversations(tuple((Message("user", x),) for x in texts))
+    )
+    assert set(prompts) - set(lessons_of(described, tmp_path / "store")[1]) == set(prompts[:5])
 
 
 def test_given_data_keeps_its_replies_gets_the_bases_where_it_has_none_and_loses_benchmark_rows(base, tmp_path):
@@ -163,11 +173,11 @@ def test_with_every_method_an_anchor_and_a_repair_lower_the_kl_on_the_bases_less
         described | {"repair": repair}, tmp_path / "store", f"train.lr={rate}", "lessons.top_k=999"
     )
     tiny.run(store, trainings := tiny.pieces(plan, Training)[:3])
-    table, teacher, found = store.read_table(*trainings[2].job.anchor), tiny.stock(base), []
+    table, teacher, found = tiny.Ready(trainings[2].trained, store).rows(term=1), tiny.stock(base), []
     texts = [distillation_row(table, row).transcript for row in range(len(table))]
     for training in trainings:
         model = tiny.stock(base)
-        model.load_state_dict(tiny.weights(training.job.checkpoint()), strict=False)
+        model.load_state_dict(tiny.weights(training.trained.checkpoint(store)), strict=False)
         pairs = [(distributions(teacher, one), distributions(model, one)) for one in texts]
         found.append(sum((p.exp() * (p - q)).sum().item() for p, q in pairs))
     plain, repaired, anchored = found
@@ -202,8 +212,8 @@ def test_the_grid_the_column_and_the_table(base, tmp_path):
     ],
 )
 def test_ways_to_write_an_anchor(base, tmp_path, anchor, overrides, expected):
-    candidates = tiny.inputs(sweep(base, tmp_path, anchor), *overrides).candidates
-    assert [x.anchor and (x.anchor.kind, x.anchor.weight) for x in candidates] == expected
+    cells = tiny.inputs(sweep(base, tmp_path, anchor), *overrides).cells
+    assert [x.anchor and (x.anchor.kind, x.anchor.weight) for x in cells] == expected
 
 
 @pytest.mark.parametrize(
@@ -234,10 +244,10 @@ STOCK = [(name, {}) for name in ("dora", "pissa", "adalora", "oft", "miss", "ver
 def test_a_repair_starts_at_a_stock_checkpoint_and_ends_as_one(base, tmp_path, name, options):
     tiny.stock_checkpoint(base, tmp_path / "tuned", name, **options)
     described = sweep(base, tmp_path, "none", methods=[], checkpoints=[str(tmp_path / "tuned")], repair={"steps": 3})
-    (job,) = trained(described, tmp_path / "store")
-    repaired = Checkpoint.open(job.checkpoint().source.location)
+    (ready,) = trained(described, tmp_path / "store")
+    repaired = Checkpoint.open(ready.checkpoint().source.location)
     assert repaired.manifest["history"][0]["loss"] == pytest.approx(0, abs=1e-4) and repaired.anchor == "repair"
-    assert 0 < tiny.distance(tiny.weights(repaired), tiny.weights(job.start)) < 0.05
+    assert 0 < tiny.distance(tiny.weights(repaired), tiny.weights(ready.run.start.checkpoint)) < 0.05
     folder = repaired.source.location
     loaded = tiny.stock(folder) if name == "full" else peft.PeftModel.from_pretrained(tiny.stock(base), folder)
     repaired.load_into(merged := tiny.stock(base), Interpolate())
@@ -260,8 +270,8 @@ def test_a_repair_starts_at_pissa_whose_last_singular_value_ties_with_the_next(b
         (first,) = trained(described, tmp_path / "first", "train.dtype=bfloat16")
         tuned = first.checkpoint().source.location
     described = sweep(tied, tmp_path, "none", methods=[], checkpoints=[str(tuned)], repair={"steps": 3})
-    (job,) = trained(described, tmp_path / "store")
-    history = Checkpoint.open(job.checkpoint().source.location).manifest["history"]
+    (ready,) = trained(described, tmp_path / "store")
+    history = Checkpoint.open(ready.checkpoint().source.location).manifest["history"]
     assert history[0]["loss"] == pytest.approx(0, abs=1e-4)
 
 
@@ -283,8 +293,8 @@ def test_a_repair_never_trains_on_the_questions_that_report_it(base, tmp_path, l
 
 def test_the_repair_command_exports_its_winner_and_says_which_it_is(base, tmp_path, cli):
     described = sweep(base, tmp_path, "none")
-    (job,) = trained(described, tmp_path / "first", "train.steps=30")
-    shutil.copytree(job.checkpoint().source.location, tmp_path / "tuned")
+    (ready,) = trained(described, tmp_path / "first", "train.steps=30")
+    shutil.copytree(ready.checkpoint().source.location, tmp_path / "tuned")
     prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"say {n}"} for n in range(50, 70)])
     general = json.dumps(described["general"][0])
     sets = [f"lessons={json.dumps(LESSONS)}", "eval.max_tokens=6", "resources={cpus: 0.5, engines: 1}"]
@@ -319,8 +329,8 @@ def test_a_repair_goes_on_with_the_few_prompts_that_fit_and_is_refused_if_none_d
     rows = [{"prompt": f"tell {n}" + "!" * 2000 * (n > 2)} for n in range(10)]
     repair = {"steps": 2, "prompts": tiny.write_rows(tmp_path / "prompts.jsonl", rows)}
     described = sweep(base, tmp_path, "none", methods=[], checkpoints=[str(tmp_path / "tuned")], repair=repair)
-    (job,) = trained(described, tmp_path / "store")
-    assert job.is_done() and len(job.store.read_table(job.examples)) == 3
+    (ready,) = trained(described, tmp_path / "store")
+    assert ready.is_done() and len(ready.rows()) == 3
     tiny.write_rows(tmp_path / "prompts.jsonl", rows[3:])
     with pytest.raises(InputError, match="7 of the 7 rows"):
         tiny.prepared(described, tmp_path / "store")
@@ -331,5 +341,6 @@ def test_only_the_text_that_training_reads_is_written_and_a_repair_shares_it(bas
     described["eval"]["max_tokens"] = 40
     for steps, pages in ((12, 1), (40, 3)):
         anchored, repair = tiny.pieces(tiny.plan(described, tmp_path, f"train.steps={steps}"), Training)
-        assert [page.count for page in anchored.needs] == [128] * pages and repair.job.anchor == anchored.job.anchor[:1]
+        assert [page.count for page in anchored.needs] == [128] * pages
+        assert repair.needs[-1] == anchored.needs[0]
     assert repair.needs[1].settings.reply_tokens == 40  # the tuned model's replies

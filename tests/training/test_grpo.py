@@ -11,13 +11,13 @@ from arena_ray.engines.engine import Request
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
-from arena_ray.training import loop, rollout
+from arena_ray.training import rollout
 from arena_ray.training.grpo import PolicyUpdate, Sample
 from arena_ray.training.learner import StoppedError
 from arena_ray.training.policy_loss import advantages
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import Batch, update
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.rollout_engine import RolloutEngine
 
@@ -96,16 +96,16 @@ def test_equal_rewards_give_exactly_zero(reward):
     assert all(advantages([reward] * size) == [0.0] * size for size in range(2, 17))
 
 
-def grpo_job(base, folder, *overrides, **changes):
+def ready_grpo(base, folder, *overrides, **changes):
     described = tiny.sweep(base, folder, algorithm="grpo", **changes)
     store, plan = tiny.prepared(described, folder / "store", "grpo.reward=own_graders:digits", *overrides)
     tiny.run(store, (training := plan.trials[0].trainings[0]).needs)
-    return training.job
+    return tiny.Ready(training.trained, store)
 
 
-def history(job, sampler):
+def history(ready, sampler):
     steps = []
-    loop.train(job, lambda step, total, metrics: steps.append(metrics), sampler=sampler)
+    ready.train(lambda step, total, metrics: steps.append(metrics), sampler=sampler)
     return steps
 
 
@@ -113,9 +113,9 @@ def history(job, sampler):
 def test_every_method_runs_on_policy_from_its_own_sft_checkpoint(base, tmp_path, name):
     settings = "grpo.start=sft", "grpo.kl=0.1", "grpo.temperature=0.6", "grpo.steps=2", "sft.steps=3", "train.lr=5e-3"
     settings += ("grpo.reward=own_graders:checksum",)  # whatever SFT has taught, a group's rewards differ
-    job = grpo_job(base, tmp_path, *settings, methods=[{"name": name, **tiny.SETTINGS.get(name, {})}])
-    first, second = history(job, engine(base))
-    assert getattr(job.method, "dropout", 0) == 0
+    ready = ready_grpo(base, tmp_path, *settings, methods=[{"name": name, **tiny.SETTINGS.get(name, {})}])
+    first, second = history(ready, engine(base))
+    assert getattr(ready.run.method, "dropout", 0) == 0
     assert first["grad_norm"] > 0 and first["kl"] < 1e-9 < second["kl"]
     assert max(first["logprob_gap"], second["logprob_gap"]) < 1e-4
     logged = {"reward", "response_length", "truncated", "equal_reward_groups", "clip_fraction", "entropy", "sync_bytes"}
@@ -127,11 +127,11 @@ def test_every_method_runs_on_policy_from_its_own_sft_checkpoint(base, tmp_path,
 def test_a_start_under_another_scale_or_method_is_refused(base, tmp_path):
     tiny.stock_checkpoint(base, tmp_path / "sft", "lora", lora_alpha=1)
     with pytest.raises(InputError, match="do not reproduce"):
-        history(grpo_job(base, tmp_path, f"grpo.start={tmp_path / 'sft'}"), engine(base))
+        history(ready_grpo(base, tmp_path, f"grpo.start={tmp_path / 'sft'}"), engine(base))
     with pytest.raises(InputError, match="oft cannot continue"):
-        grpo_job(base, tmp_path, f"grpo.start={tmp_path / 'sft'}", methods="oft")
+        ready_grpo(base, tmp_path, f"grpo.start={tmp_path / 'sft'}", methods="oft")
     with pytest.raises(InputError, match="top_p"):
-        grpo_job(base, tmp_path, "grpo.top_p=0.9")
+        ready_grpo(base, tmp_path, "grpo.top_p=0.9")
 
 
 def test_a_resumed_run_is_an_unbroken_one(base, tmp_path):
@@ -142,10 +142,10 @@ def test_a_resumed_run_is_an_unbroken_one(base, tmp_path):
         "grpo.kl=0.1",
         "grpo.max_response_tokens=12",
     )
-    whole, broken = (grpo_job(base, tmp_path / name, *settings) for name in "ab")
+    whole, broken = (ready_grpo(base, tmp_path / name, *settings) for name in "ab")
     history(whole, engine(base))
     with pytest.raises(ZeroDivisionError):
-        loop.train(broken, lambda step, *_: 1 / (step - 3), sampler=engine(base))
+        broken.train(lambda step, *_: 1 / (step - 3), sampler=engine(base))
     assert len(history(broken, engine(base))) == 2
     assert tiny.distance(tiny.weights(whole.checkpoint()), tiny.weights(broken.checkpoint())) < 1e-6
 
@@ -157,12 +157,12 @@ def test_an_engine_with_stale_weights_stops_the_run(base, tmp_path, monkeypatch)
         sampler, "load_adapter", lambda parcel, version: parcels.append(parcel) or load(parcels[0], version)
     )
     with pytest.raises(StoppedError, match="max_logprob_gap"):
-        history(grpo_job(base, tmp_path, "train.lr=0.1", "grpo.max_response_tokens=12"), sampler)
+        history(ready_grpo(base, tmp_path, "train.lr=0.1", "grpo.max_response_tokens=12"), sampler)
 
 
 def test_a_reward_that_always_fails_stops_the_run(base, tmp_path):
     with pytest.raises(StoppedError, match="no verdict"):
-        history(grpo_job(base, tmp_path, "grpo.reward=own_graders:broken"), engine(base))
+        history(ready_grpo(base, tmp_path, "grpo.reward=own_graders:broken"), engine(base))
 
 
 def test_a_thousand_syncs_in_bf16_leave_both_bases_bit_identical(tmp_path):
@@ -172,7 +172,7 @@ def test_a_thousand_syncs_in_bf16_leave_both_bases_bit_identical(tmp_path):
         engine(base, "bfloat16"),
     )
     rollouts, start = Rollouts(learner, sampler, Weights.of_model(base), torch.bfloat16), dict(Weights.of_model(base))
-    SftObjective(learner, lambda row: [BATCH[row]]).step(1, range(8), 5e-2)
+    update(learner, [Batch.of(BATCH)], 5e-2)
     rollouts.sync("first")
     first = {name: x.clone() for name, x in sampler.engine.model.named_parameters()}
     sampler.begin_load()

@@ -8,13 +8,13 @@ from peft.optimizers import create_loraplus_optimizer
 import tiny
 from arena_ray.models.source import Source
 from arena_ray.training.settings import Sft
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import Batch, update
 
 BATCH = tiny.transcripts()
 
 
 def step(learner, rate):
-    return SftObjective(learner, lambda row: [BATCH[row]]).step(1, range(len(BATCH)), rate)
+    return update(learner, [Batch.of(BATCH)], rate)
 
 
 def stock_loss(model, batch=BATCH):

@@ -22,14 +22,14 @@ from arena_ray.training import head, loop
 from arena_ray.training.batches import micro_batches, rows_of_step
 from arena_ray.training.learner import StoppedError
 from arena_ray.training.settings import Sft
-from arena_ray.training.sft import SftObjective
+from arena_ray.training.sft import Batch, update
 from arena_ray.updates.variants import Interpolate
 
 BATCH = tiny.transcripts()
 
 
 def step(learner, rate=1e-2):
-    return SftObjective(learner, lambda row: [BATCH[row]]).step(1, range(len(BATCH)), rate)
+    return update(learner, [Batch.of(BATCH)], rate)
 
 
 def quietly(*_):
@@ -180,13 +180,13 @@ def test_adaloras_penalty_is_pefts_and_reaches_the_gradients(base):
     )
 
 
-def interrupted(job, at):
+def interrupted(ready, at):
     def stop(step, *_):
         if step == at:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        loop.train(job, stop)
+        ready.train(stop)
 
 
 @pytest.mark.parametrize("name", [*METHODS, "own_method:RandomRow"])
@@ -194,16 +194,16 @@ def test_a_resumed_run_is_an_unbroken_one_and_its_checkpoint_is_the_live_model(b
     """Dropout is on. An epoch has four steps, so the states lie within an epoch and at the end of one."""
     described = tiny.sweep(base, tmp_path, methods=[{"name": name, **tiny.SETTINGS.get(name, {})}])
     (whole,), (broken,) = (
-        tiny.jobs(described, tmp_path / x, "train.checkpoint_every=2", "train.steps=10") for x in "ab"
+        tiny.runs(described, tmp_path / x, "train.checkpoint_every=2", "train.steps=10") for x in "ab"
     )
     learners, make = [], loop.new_learner
     monkeypatch.setattr(loop, "new_learner", lambda *arguments: learners.append(make(*arguments)) or learners[-1])
-    loop.train(whole, quietly)
+    whole.train()
     for at in (3, 4, 9):
         interrupted(broken, at)
-        assert broken.store.names(f"resume/{broken.key}") == [f"{at // 2 * 2:09}"]
+        assert broken.store.names(f"resume/{broken.run.key}") == [f"{at // 2 * 2:09}"]
     resumed = []
-    loop.train(broken, lambda step, *_: resumed.append(step))
+    broken.train(lambda step, *_: resumed.append(step))
     assert resumed == [9, 10] and not broken.store.names("resume")
     assert tiny.distance(tiny.weights(whole.checkpoint()), tiny.weights(broken.checkpoint())) < 1e-6
     torch.manual_seed(99)
@@ -223,10 +223,10 @@ def test_a_resumed_run_is_an_unbroken_one_and_its_checkpoint_is_the_live_model(b
 def test_a_base_model_learns_to_stop_with_its_own_eos(tmp_path):
     base = tiny.save_model(tmp_path / "base", instruct=False, tied=False)
     data = tiny.write_rows(tmp_path / "one.jsonl", [{"prompt": "say 100", "response": "yes"}] * 4)
-    (job,) = tiny.jobs(tiny.sweep(base, tmp_path, data=data), tmp_path / "store", "train.steps=30")
-    loop.train(job, quietly)
-    engine, renderer = TransformersEngine(EngineSetup(str(base))), Renderer(job.chat)
-    engine.load(job.checkpoint().merge(Interpolate()), "tuned")
+    (ready,) = tiny.runs(tiny.sweep(base, tmp_path, data=data), tmp_path / "store", "train.steps=30")
+    ready.train()
+    engine, renderer = TransformersEngine(EngineSetup(str(base))), Renderer(ready.run.chat)
+    engine.load(ready.checkpoint().merge(Interpolate()), "tuned")
     (reply,) = engine.generate([Request(renderer.prompt([Message("user", "say 100")]), 12, renderer.stop)])
     assert reply.tokens[3:] == (tiny.EOS,) and not reply.truncated
 
@@ -234,30 +234,30 @@ def test_a_base_model_learns_to_stop_with_its_own_eos(tmp_path):
 def test_rows_past_the_limit_are_dropped_unless_over_a_tenth_are(base, tmp_path):
     rows = [{"prompt": f"say {100 + n}", "response": "7" + "." * n} for n in range(16)]  # of 15 + n tokens
     described = tiny.sweep(base, tmp_path, data=tiny.write_rows(tmp_path / "rows.jsonl", rows))
-    (job,) = tiny.jobs(described, tmp_path / "store", "train.max_length=29")
-    assert len(job.store.read_table(job.examples)) == 15
+    (ready,) = tiny.runs(described, tmp_path / "store", "train.max_length=29")
+    assert len(ready.rows()) == 15
     with pytest.raises(InputError, match="2 of its 16 rows are longer"):
-        tiny.jobs(described, tmp_path / "store", "train.max_length=28")
+        tiny.runs(described, tmp_path / "store", "train.max_length=28")
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_with_no_checkpoint(base, tmp_path):
-    (job,) = tiny.jobs(tiny.sweep(base, tmp_path, methods="oft"), tmp_path / "store", "train.lr=1e12")
+    (ready,) = tiny.runs(tiny.sweep(base, tmp_path, methods="oft"), tmp_path / "store", "train.lr=1e12")
     with pytest.raises(StoppedError, match="diverged"):
-        loop.train(job, quietly)
-    assert not job.is_done()
+        ready.train()
+    assert not ready.is_done()
 
 
 def test_one_of_our_checkpoints_refuses_another_base(base, tmp_path):
-    (job,) = tiny.jobs(tiny.sweep(base, tmp_path), tmp_path / "store", "train.steps=1")
-    loop.train(job, quietly)
+    (ready,) = tiny.runs(tiny.sweep(base, tmp_path), tmp_path / "store", "train.steps=1")
+    ready.train()
     with pytest.raises(InputError, match="does not hold the weights"):
-        Checkpoint.open(job.checkpoint().source.location, str(tiny.save_model(tmp_path / "other", seed=5))).verify()
+        Checkpoint.open(ready.checkpoint().source.location, str(tiny.save_model(tmp_path / "other", seed=5))).verify()
 
 
 def test_steps_go_on_while_a_state_is_uploaded_and_a_run_resumes_from_it(base, tmp_path, s3, monkeypatch):
     """The upload of the fourth step's state cannot end before the sixth step has."""
     described = tiny.sweep(base, tmp_path)
-    (job,), (unbroken,) = (tiny.jobs(described, x, "train.checkpoint_every=4") for x in (s3, tmp_path / "unbroken"))
+    (ready,), (unbroken,) = (tiny.runs(described, x, "train.checkpoint_every=4") for x in (s3, tmp_path / "unbroken"))
     sixth, copy, steps = threading.Event(), pyarrow.fs.copy_files, []
 
     def held_copy(*arguments, **options):
@@ -271,8 +271,8 @@ def test_steps_go_on_while_a_state_is_uploaded_and_a_run_resumes_from_it(base, t
 
     monkeypatch.setattr(pyarrow.fs, "copy_files", held_copy)
     with pytest.raises(KeyboardInterrupt):
-        loop.train(job, stop_at_the_sixth)
-    loop.train(job, lambda step, *_: steps.append(step))
-    loop.train(unbroken, lambda *_: None)
-    assert steps == list(range(5, 13)) and not job.store.sizes("resume")
-    assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(unbroken.checkpoint())) < 1e-6
+        ready.train(stop_at_the_sixth)
+    ready.train(lambda step, *_: steps.append(step))
+    unbroken.train()
+    assert steps == list(range(5, 13)) and not ready.store.sizes("resume")
+    assert tiny.distance(tiny.weights(ready.checkpoint()), tiny.weights(unbroken.checkpoint())) < 1e-6

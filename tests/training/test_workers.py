@@ -8,7 +8,6 @@ from ray.train.torch import TorchTrainer
 import tiny
 from arena_ray.checkpoints.checkpoint import MANIFEST
 from arena_ray.methods import METHODS
-from arena_ray.training import loop
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.rollout_engine import RolloutEngine
 
@@ -37,23 +36,23 @@ CASES |= {
 }
 
 
-def make_jobs(base, folder):
+def make_runs(base, folder):
     found = {}
     for number, (case, (name, _, overrides)) in enumerate(CASES.items()):
         described = tiny.sweep(base, folder, methods=[{"name": name, **tiny.method(name).content()}])
-        (found[case],) = tiny.jobs(described, folder / str(number), *SFT, *overrides)
+        (found[case],) = tiny.runs(described, folder / str(number), *SFT, *overrides)
     return found
 
 
 @pytest.fixture(scope="module")
 def trained(cluster, base, tmp_path_factory):
     pytest.importorskip("deepspeed")
-    alone, together = (make_jobs(base, tmp_path_factory.mktemp(name)) for name in ("alone", "together"))
+    alone, together = (make_runs(base, tmp_path_factory.mktemp(name)) for name in ("alone", "together"))
     stages = {case: stage for case, (_, stage, _) in CASES.items()}
 
-    def run(job, zero=0):
-        spec = EngineSpec("transformers", "float32", job.base, True, 512)
-        loop.train(job, lambda *_: None, zero, RolloutEngine(spec) if job.settings.algorithm == "grpo" else None)
+    def run(ready, zero=0):
+        spec = EngineSpec("transformers", "float32", ready.run.base, True, 512)
+        ready.train(lambda *_: None, zero, RolloutEngine(spec) if ready.run.settings.algorithm == "grpo" else None)
 
     def work():
         import deepspeed
@@ -66,33 +65,35 @@ def trained(cluster, base, tmp_path_factory):
             return initialize(model=model, config=config, **others)
 
         deepspeed.initialize = initialize
-        for case, job in together.items():
-            run(job, stages[case])
+        for case, ready in together.items():
+            run(ready, stages[case])
             torch.distributed.barrier()
 
-    for case, job in together.items():
+    for case, ready in together.items():
         if case.startswith("zero"):  # these go on from a state that one process left
             with pytest.raises(ZeroDivisionError):
-                loop.train(job, lambda step, *_: 1 / (step - 2))
+                ready.train(lambda step, *_: 1 / (step - 2))
     scaling = ray.train.ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5})
     TorchTrainer(
         work, scaling_config=scaling, run_config=ray.train.RunConfig(storage_path=str(tmp_path_factory.mktemp("ray")))
     ).fit()
-    for job in alone.values():
-        run(job)
+    for ready in alone.values():
+        run(ready)
     return alone, together
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_two_workers_reach_the_weights_of_one(trained, base, case):
-    alone, together = (jobs[case] for jobs in trained)
+    alone, together = (runs[case] for runs in trained)
     expected, found = tiny.weights(alone.checkpoint()), tiny.weights(together.checkpoint())
     start = dict(tiny.stock(base).named_parameters())
     moved, apart = (
         sum(float((expected[name] - x[name]).detach().norm()) ** 2 for name in start) ** 0.5 for x in (start, found)
     )
     assert apart < (0.1 if "bf16" in case else 2e-3) * moved
-    histories = [job.store.read_json_in(job.checkpoint_name(), MANIFEST)["history"] for job in (alone, together)]
+    histories = [
+        ready.store.read_json_in(ready.run.checkpoint_name(), MANIFEST)["history"] for ready in (alone, together)
+    ]
     for one, two in zip(*histories, strict=True):
         for name in {"loss", "grad_norm", "reward"} & one.keys():
             assert two[name] == pytest.approx(one[name], rel=0.03 if "bf16" in case else 1e-3, abs=1e-6)

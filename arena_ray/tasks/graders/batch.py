@@ -1,4 +1,4 @@
-"""Grading many replies at once."""
+"""From many verdicts to one score."""
 
 import json
 from collections import Counter
@@ -7,32 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from arena_ray.tasks.graders import Grader, Verdict
 from arena_ray.tasks.graders.verdict import FIELD
-from arena_ray.tasks.grading_pool import GradingError, GradingPool
 
 MOST_EXTRAS = 50
 MOST_UNGRADED = 0.05
 """If a grader fails on a larger share of the replies, the rest give no score."""
-
-
-def grade_all(
-    pool: GradingPool, grader: Grader, responses: Sequence[str], golds: Sequence[dict[str, Any]]
-) -> list[tuple[Verdict, str | None]]:
-    """Each response's verdict. One that the grader failed on scores 0 and carries the cause."""
-    if (graded := grader.grade_many(responses, golds)) is not None:
-        return graded
-    pairs = zip(responses, golds, strict=True)
-    futures = [pool.submit(grader.for_question(gold).grade, response, gold) for response, gold in pairs]
-    verdicts, errors = [], list[str | None]()
-    for future in futures:
-        try:
-            verdicts.append(future.result())
-            errors.append(None)
-        except GradingError as error:
-            verdicts.append(Verdict(0.0))
-            errors.append(str(error))
-    return list(zip(verdicts, errors, strict=True))
 
 
 def grading_failure(grader: str, errors: Sequence[str | None]) -> str | None:

@@ -16,8 +16,8 @@ import numpy as np
 from arena_ray.errors import InputError
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader, Verdict
+from arena_ray.tasks.graders.kinds import HARNESS
 
-HARNESS = "harness"
 _GRADES_BY = (
     "process_results",
     "doc_to_target",
@@ -36,6 +36,8 @@ class NoShareError(InputError):
 
 @dataclass(frozen=True)
 class HarnessGrader(Grader):
+    """Grades by a task of lm-evaluation-harness."""
+
     tasks: Mapping[str, tuple[bytes, str, str]] = field(default_factory=dict, compare=False, repr=False)
     """By name: the task without its data, pickled for the grading process; its metric; and its filter."""
 
@@ -43,8 +45,8 @@ class HarnessGrader(Grader):
     def of(cls, tasks: Mapping[str, Any], metric: str | None) -> "HarnessGrader":
         chosen = {name: _metric_of(task, metric) for name, task in tasks.items()}
         rules = {name: [task.dump_config().get(key) for key in _GRADES_BY] for name, task in tasks.items()}
-        key = key_of(HARNESS, version("lm-eval"), chosen, json.dumps(rules, default=_source, sort_keys=True))
-        name = f"{HARNESS} {next(iter(chosen.values()))[0]}"
+        key = key_of("harness", version("lm-eval"), chosen, json.dumps(rules, default=_source, sort_keys=True))
+        name = f"{HARNESS}{next(iter(chosen.values()))[0]}"
         return cls(name, key, tasks={name: (_pickled(task), *chosen[name]) for name, task in tasks.items()})
 
     def for_question(self, gold: dict[str, Any]) -> Grader:

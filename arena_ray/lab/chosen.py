@@ -5,38 +5,40 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, count
-from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 
-from arena_ray.config.grid import Candidate
+from arena_ray.config.cell import Cell
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import Inputs
 from arena_ray.store.files import Store
 from arena_ray.tasks.in_memory import SCRATCH_PREFIX
-from arena_ray.training.settings import Train
 from arena_ray.updates.variants import Variant
 
-_CHOSEN_ANEW = {"name", "methods", "sft", "grpo", "search", "trials", "budget", "domains", "demo"}
+_CHOSEN_ANEW = {"name", "methods", "sft", "grpo", "search", "trials", "budget", "halving", "domains", "demo"}
 
 
-def save_chosen(finder: Finder, inputs: Inputs, candidates: Sequence[Candidate], store: Store) -> list[str]:
+def save_chosen(finder: Finder, inputs: Inputs, cells: Sequence[Cell], store: Store) -> list[str]:
     """Returns their addresses. Each model, domain and algorithm has its own settings, and so its own file."""
     sweep, groups, names = inputs.config.sweep, defaultdict(list), []
-    for candidate in candidates:
-        groups[tuple(candidate.subject.model_dump(exclude={"seed"}).items())].append(candidate)
+    for cell in cells:
+        groups[tuple(cell.subject.model_dump(exclude={"seed"}).items())].append(cell)
     for number, (subject, group) in enumerate(groups.items(), 1):
-        stem, domain = "chosen" + f"-{number}" * (len(groups) > 1), finder.domain(group[0].subject.domain)
+        stem = f"chosen-{number}" if len(groups) > 1 else "chosen"
+        domain = finder.domain(group[0].subject.domain)
         methods = {x.label: {"name": x.method_name} | _given(x.method) | _runs(x) for x in group}
         document = {"name": f"{sweep.name[:90]}-{stem}", **dict(subject), "methods": list(methods.values())}
+        document["unanchored_run"] = False  # if there was one, it is among the methods
         document |= {key: x for key, x in _given(sweep).items() if key not in (*_CHOSEN_ANEW, *document)}
         document["data"] = _given(finder.task(domain.data).settings) if domain.data else None
         document["target"] = [_target(finder, settings) for settings in domain.target] or None
-        if sweep.searches_alpha:
-            document["variants"] = _listed(inputs.variants)
-        (yaml := YAML(pure=True)).default_flow_style = None
-        yaml.dump(_findable(document, finder, store), text := io.StringIO())
+        document["variants"] = _listed(inputs.variants)
+        document["eval"] = _given(sweep.eval) | sweep.eval.model_dump(include={"race", "probabilities"})
+        document["analysis"] = _given(sweep.analysis) | {"spectra": sweep.analysis.spectra}
+        yaml, text = YAML(pure=True), io.StringIO()
+        yaml.default_flow_style = None
+        yaml.dump(_findable(document, finder, store), text)
         heading = f"# What the sweep {sweep.name} chose, under the profile {inputs.config.profile}.\n"
         names.append(_write_beside(store, f"sweeps/{sweep.name}/{stem}", (heading + text.getvalue()).encode()))
     return names
@@ -54,10 +56,14 @@ def _given(settings: Any) -> dict[str, Any]:
     return settings.model_dump(mode="json", exclude_unset=True)
 
 
-def _runs(candidate: Candidate) -> dict[str, Any]:
-    runs: list[Train] = [run for run in (candidate.sft_start, candidate.train) if run]
-    own = {"variants": _listed(candidate.variants)} if candidate.variants else {}
-    return {run.algorithm: _given(run) for run in runs} | own
+def _runs(cell: Cell) -> dict[str, Any]:
+    """The file names its data, so it must say if it has no anchor."""
+    sections: dict[str, Any] = {train.algorithm: _given(train) for train in (cell.sft_start, cell.train) if train}
+    if "sft" in sections and not cell.anchor:
+        sections["sft"]["anchor"] = "none"
+    if cell.variants:
+        sections["variants"] = _listed(cell.variants)
+    return sections
 
 
 def _listed(variants: Sequence[Variant]) -> list[dict[str, Any]]:
@@ -76,9 +82,10 @@ def _findable(value: Any, finder: Finder, store: Store, key: str = "") -> Any:
         }
     if isinstance(value, list):
         return [_findable(entry, finder, store, key) for entry in value]
-    if key not in ("path", "model", "base", "tokenizer", "start") or not (found := finder.config.locations.find(value)):
+    path = finder.config.locations.find(value) if key in ("path", "model", "base", "tokenizer", "start") else None
+    if path is None:
         return value
-    if found.is_relative_to(tempfile.gettempdir()) and found.parent.name.startswith(SCRATCH_PREFIX):
-        store.write(f"sweeps/{finder.sweep.name}/given-{found.name}", Path(found).read_bytes())
-        return f"given-{found.name}"
-    return str(found.resolve())
+    if path.is_relative_to(tempfile.gettempdir()) and path.parent.name.startswith(SCRATCH_PREFIX):
+        store.write(f"sweeps/{finder.sweep.name}/given-{path.name}", path.read_bytes())
+        return f"given-{path.name}"
+    return str(path.resolve())

@@ -1,0 +1,88 @@
+"""Successive halving: train every run for a few steps, keep the better half, and double the steps.
+
+These are pure functions of the pilots' results, so they can be tested without a model.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+FIRST_STEPS = 16
+"""No pilot is shorter, unless its whole run is."""
+SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
+"""Of a run's steps. Ranking runs at a twentieth of their length is known to keep the winner, and earlier is not."""
+CLEAR_ERRORS = 2
+LEARNT_LOSS = 0.1
+"""In nats a reply. Below it the model gives nine held-out replies in ten exactly, and little is left to gain."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How well a pilot fits the held-out rows, and how far it has drifted from the base."""
+
+    losses: np.ndarray
+    """The loss of each held-out row, summed over its reply."""
+    tokens: int
+    drift: float
+    """How much worse it predicts the base's own text than the base does, in nats a token."""
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.sum()) / self.tokens
+
+    @property
+    def has_diverged(self) -> bool:
+        return not math.isfinite(self.loss + self.drift)
+
+    @property
+    def total(self) -> float:
+        """Pilots are ranked by this sum, since loss alone would pick the rate that forgets most."""
+        return math.inf if self.has_diverged else self.loss + self.drift
+
+    @property
+    def is_learnt(self) -> bool:
+        return bool(self.losses.mean() < LEARNT_LOSS)
+
+
+DIVERGED = Fit(np.array([math.inf]), 1, math.inf)
+
+
+def rungs(steps: int) -> list[float]:
+    """Returns the shares of their length at which runs are compared, when the shortest has so many steps."""
+    return [share for share in SHARES if share * steps >= FIRST_STEPS] or [min(1, FIRST_STEPS / steps)]
+
+
+def standard_error(first: Fit, second: Fit) -> float:
+    """Returns the standard error of the difference of two losses, in nats a token. Rows are paired if they agree."""
+    if first.has_diverged or second.has_diverged:
+        return 0.0
+    if (len(first.losses), first.tokens) == (len(second.losses), second.tokens):
+        return float((first.losses - second.losses).std()) * math.sqrt(len(first.losses)) / first.tokens
+    return math.hypot(*(float(fit.losses.std()) * math.sqrt(len(fit.losses)) / fit.tokens for fit in (first, second)))
+
+
+def are_tied(first: Fit, second: Fit, errors: float = CLEAR_ERRORS) -> bool:
+    """Says whether the totals of two pilots lie within so many standard errors."""
+    return abs(first.total - second.total) <= errors * standard_error(first, second)
+
+
+def survivors(fits: Sequence[Fit], rates: Sequence[float], count: int) -> list[int]:
+    """Returns the places of the best so many pilots of one method. One that diverged never survives.
+
+    Short runs flatter a high rate. So of the pilots within one standard error of the best, the lowest rate goes first.
+    """
+    left = [place for place, fit in enumerate(fits) if not fit.has_diverged]
+    kept: list[int] = []
+    while left and len(kept) < count:
+        best = min((fits[place] for place in left), key=lambda fit: fit.total)
+        as_good = [place for place in left if are_tied(fits[place], best, errors=1)]
+        kept.append(min(as_good, key=lambda place: (rates[place], fits[place].total)))
+        left.remove(kept[-1])
+    return kept
+
+
+def has_clearly_fallen(shorter: Fit, longer: Fit) -> bool:
+    """Says whether a longer pilot's held-out loss is below a shorter one's by more than noise."""
+    return shorter.loss - longer.loss > CLEAR_ERRORS * standard_error(shorter, longer)

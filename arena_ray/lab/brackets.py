@@ -1,0 +1,184 @@
+"""Brackets: the runs among which successive halving picks one. `analysis/halving.py` has the rules.
+
+A cell with `lr: auto` is a bracket of a few rates. With `halving`, all the cells that can be compared share one.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from arena_ray.analysis.halving import FIRST_STEPS, Fit, are_tied, has_clearly_fallen, rungs, survivors
+from arena_ray.config.cell import Cell
+from arena_ray.errors import ArenaError
+from arena_ray.lab.entrants import Entrant, entrants_of
+from arena_ray.lab.schedule import Schedule
+from arena_ray.planning.inputs import Inputs
+from arena_ray.planning.plan import Pilot
+from arena_ray.planning.runs import Place
+from arena_ray.training.run import Run
+
+GOES_ON, CHOSEN = "goes on", "chosen"
+
+
+class PlacedRun(NamedTuple):
+    """A run, with the model and the domain that it is for."""
+
+    place: Place
+    run: Run
+
+
+@dataclass(frozen=True)
+class Bracket:
+    """Its entrants are those that are left. Each method returns the bracket as it stands afterwards."""
+
+    entrants: tuple[Entrant, ...]
+    shares: tuple[float, ...] = ()
+    """The shares of their length at which the entrants are compared. After the last of these, one is left."""
+    rung: int = 0
+    """How many pilots each entrant has run."""
+    stop: tuple[int, str] | None = None
+    """If a run with `steps: auto` ends early, these are its steps and the reason."""
+    records: Mapping[str, Pilot] = field(default_factory=dict)
+    """Every pilot so far, by its key."""
+    verdicts: tuple[str, ...] = ()
+    """How the methods compared, in words."""
+
+    @property
+    def place(self) -> Place:
+        return self.entrants[0].cell.place
+
+    @property
+    def is_open(self) -> bool:
+        if len(self.entrants) > 1:
+            return True
+        (entrant,) = self.entrants
+        has_reached = entrant.pilots and entrant.pilots[-1].steps == entrant.steps
+        return entrant.finds_steps and entrant.steps > FIRST_STEPS and not (self.stop or has_reached)
+
+    def next_pilots(self) -> list[PlacedRun]:
+        return [PlacedRun(self.place, self._pilot_of(entrant)) for entrant in self.entrants] if self.is_open else []
+
+    def _pilot_of(self, entrant: Entrant) -> Run:
+        """Past the last comparison, a run that is still finding its steps goes to its full length."""
+        assert entrant.run is not None
+        share = self.shares[self.rung] if self.rung < len(self.shares) else 1
+        return entrant.run.until(max(1, round(share * entrant.steps)))
+
+    def after(self, fits: Mapping[str, Fit]) -> "Bracket":
+        """Takes in how the next pilots ended, by their keys."""
+        if not self.is_open:
+            return self
+        pilots = [self._pilot_of(entrant) for entrant in self.entrants]
+        entrants = [entrant.after(pilot, fits[pilot.key]) for entrant, pilot in zip(self.entrants, pilots, strict=True)]
+        judged = replace(self, entrants=tuple(entrants), rung=self.rung + 1)
+        if len(entrants) > 1 or judged.rung == 1:
+            judged = judged._cut(to_one=judged.rung >= len(self.shares))
+        return judged._with_steps_checked()._recorded()
+
+    def out_of_time(self) -> "Bracket":
+        """Picks the winner from the pilots so far."""
+        if not self.is_open:
+            return self
+        ended = self._cut(to_one=True)
+        (winner,) = ended.entrants
+        stop = (winner.pilots[-1].steps, "more would not fit the budget") if winner.finds_steps else None
+        return replace(ended, stop=stop)._recorded()
+
+    def _cut(self, to_one: bool) -> "Bracket":
+        """Each method keeps its better half, so that it finds its own rate. Methods meet once each has one run left."""
+        by_method = defaultdict(list)
+        for entrant in self.entrants:
+            by_method[entrant.cell.method_name].append(entrant)
+        kept = []
+        for group in by_method.values():
+            count = 1 if to_one else math.ceil(len(group) / 2)
+            places = survivors([entrant.fit for entrant in group], [entrant.rate for entrant in group], count)
+            kept += [group[place] for place in places]
+        if not kept:
+            label = self.entrants[0].cell.first.label
+            raise ArenaError(f"every pilot run of {label} diverged: set train.lr, or try train.dtype: float32")
+        reasons = {entrant: "another run of its method did better" for entrant in self.entrants if entrant not in kept}
+        verdicts = []
+        if to_one or len(by_method) == len(self.entrants):
+            best, *others = kept = sorted(kept, key=lambda entrant: entrant.fit.total)
+            kept = kept[: 1 if to_one else math.ceil(len(kept) / 2)]
+            for loser in others[len(kept) - 1 :]:
+                relation = "ties with" if are_tied(best.fit, loser.fit) else "loses to"
+                reasons[loser] = f"it {relation} {best.cell.method_name}"
+                verdicts.append(_verdict(loser, relation, best))
+        records = {
+            entrant.pilots[-1].key: _record(entrant, -1, f"dropped, as {why}") for entrant, why in reasons.items()
+        }
+        return replace(
+            self, entrants=tuple(kept), records={**self.records, **records}, verdicts=(*self.verdicts, *verdicts)
+        )
+
+    def _with_steps_checked(self) -> "Bracket":
+        """The steps of the last entrant double for as long as its held-out loss clearly falls."""
+        entrant = self.entrants[0]
+        if len(self.entrants) > 1 or not entrant.finds_steps:
+            return self
+        if len(entrant.fits) > 1 and not has_clearly_fallen(*entrant.fits[-2:]):
+            better = entrant.pilots[-1 if entrant.fit.total < entrant.fits[-2].total else -2]
+            return replace(self, stop=(better.steps, "the held-out loss had stopped falling"))
+        if entrant.fit.is_learnt:
+            return replace(self, stop=(entrant.pilots[-1].steps, "the held-out replies were learnt"))
+        return self
+
+    def _recorded(self) -> "Bracket":
+        records = dict(self.records)
+        for entrant in self.entrants:
+            last = entrant.pilots[-1].steps
+            chosen_at = None if self.is_open else (self.stop or (last,))[0]
+            for place, pilot in enumerate(entrant.pilots):
+                outcome = CHOSEN if pilot.steps == chosen_at else GOES_ON
+                if chosen_at and pilot.steps > chosen_at:
+                    outcome = "dropped, as the shorter run did better"
+                records[pilot.key] = _record(entrant, place, outcome)
+        return replace(self, records=records)
+
+    def winner(self) -> Cell:
+        (entrant,) = self.entrants
+        return entrant.settled(self.stop[0] if self.stop else entrant.steps)
+
+    def choices(self) -> list[str]:
+        """Returns what it has chosen, in words, once it is closed."""
+        if self.is_open:
+            return []
+        (entrant,) = self.entrants
+        cell, parts = entrant.cell.first, []
+        if "lr" in cell.automatic:
+            tried = sorted({entrant.rate} | {x.rate for x in self.records.values() if x.label == cell.label})
+            parts.append(f"the rate {entrant.rate:g}, having tried {', '.join(f'{rate:g}' for rate in tried)}")
+        if entrant.finds_steps:
+            steps, reason = self.stop or (entrant.steps, entrant.why_no_longer)
+            parts.append(f"{steps} steps, as {reason}")
+        if parts:
+            return [*self.verdicts, f"{cell.label} takes {', and '.join(parts)}"]
+        return [*self.verdicts, f"{cell.label} is trained to its end"] if self.records else []
+
+
+def brackets_of(inputs: Inputs, schedule: Schedule, cells: Sequence[Cell]) -> list[Bracket]:
+    """Without `halving`, each cell is a bracket of its own, and so none is ever dropped."""
+    groups: dict[object, list[Entrant]] = defaultdict(list)
+    for number, cell in enumerate(cells):
+        groups[cell.subject if inputs.config.sweep.halving else number] += entrants_of(inputs, schedule, cell)
+    return [Bracket(tuple(group), tuple(rungs(min(x.steps for x in group)))) for group in groups.values()]
+
+
+def _record(entrant: Entrant, place: int, outcome: str) -> Pilot:
+    fit = entrant.fits[place]
+    record = Pilot(
+        label=entrant.cell.first.label, rate=entrant.rate, steps=entrant.pilots[place].steps, outcome=outcome
+    )
+    if fit.has_diverged:
+        return record.model_copy(update={"outcome": "dropped, as it diverged"})
+    return record.model_copy(update={"loss": fit.loss, "drift": fit.drift})
+
+
+def _verdict(loser: Entrant, relation: str, best: Entrant) -> str:
+    names = f"{loser.cell.method_name} {relation} {best.cell.method_name}"
+    totals = f"their held-out loss and drift add up to {loser.fit.total:.3f} and {best.fit.total:.3f}"
+    return f"{names} after {loser.pilots[-1].steps} steps, and is dropped: {totals}"

@@ -1,0 +1,189 @@
+"""The lab turns a sweep's requests into keyed work, has a runner do what the store lacks, and returns values."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from arena_ray.analysis.halving import DIVERGED, Fit
+from arena_ray.config.cell import Cell
+from arena_ray.errors import ArenaError
+from arena_ray.lab.alphas import next_alpha
+from arena_ray.lab.brackets import Bracket, PlacedRun
+from arena_ray.lab.leftovers import delete_unclaimed, folders_of
+from arena_ray.lab.rounds import Questions, decisions, work_for
+from arena_ray.lab.schedule import Deadline
+from arena_ray.planning.inputs import Inputs
+from arena_ray.planning.plan import Pilot, Plan
+from arena_ray.planning.planner import make_plan
+from arena_ray.planning.preflight import Preflight
+from arena_ray.planning.runs import Place, run_of, validation_of
+from arena_ray.scoring.scorer import Scorer
+from arena_ray.store.files import Store
+from arena_ray.store.keys import key_of, keys_in
+from arena_ray.training.run import Run
+from arena_ray.updates.variants import Interpolate
+from arena_ray.work.cost import Cost
+from arena_ray.work.graph import Graph, Outcomes, keys_used_by
+from arena_ray.work.train import Training
+from arena_ray.work.validate import Validation
+from arena_ray.work.work import Work
+
+
+class Perform(Protocol):
+    def __call__(self, plan: Plan, graph: Graph, costs: Mapping[str, Cost], /) -> None:
+        """Has a runner do the graph. `plan` is the sweep so far, and `costs` has an entry for each pending piece."""
+
+
+class Lab:
+    """It keeps the record of one sweep: the cells that have become trials, the pilots, and what was chosen."""
+
+    def __init__(
+        self, inputs: Inputs, store: Store, deadline: Deadline, perform: Perform, say: Callable[[str], None]
+    ) -> None:
+        self.store, self.schedule = store, deadline.schedule
+        self.inputs = inputs.with_first_questions(self.schedule.questions) if self.schedule.questions else inputs
+        self.cells: list[Cell] = []
+        self.choices: list[str] = []
+        self.outcomes: Outcomes = {}
+        self.uses = set(deadline.uses)
+        """The keys of what the sweep keeps in the store beside its trials' work."""
+        self.preflight = Preflight(self.inputs, store, say)
+        self._deadline, self._perform, self._say = deadline, perform, say
+        self._trials: Plan | None = None
+        self._pilots: dict[Place, dict[str, Pilot]] = defaultdict(dict)
+        self._pilot_folders: set[str] = set()
+        self._steps_shared: dict[str | None, int] = {}
+        """By a run's `shared_key`, how many steps a pilot has taken for it."""
+        self._alphas_added = 0
+        if limit := self.schedule.questions:
+            self.choose(f"to fit the budget, each benchmark with no size of its own is cut to {limit} questions")
+
+    @property
+    def plan(self) -> Plan:
+        """The sweep as far as it has come."""
+        self._trials = self._trials or make_plan(self.inputs, self.store, self.cells)
+        arenas = [
+            arena.model_copy(update={"pilots": list(self._pilots[arena.model, arena.domain].values())})
+            for arena in self._trials.arenas
+        ]
+        uses = {*self.uses, *self.inputs.migration.uses, *keys_in(" ".join(self._pilot_folders))}
+        return self._trials.model_copy(update={"arenas": arenas, "uses": sorted(uses)})
+
+    def choose(self, words: str) -> None:
+        """Tells the user of a choice, once."""
+        if words not in self.choices:
+            self.choices.append(words)
+            self._say(f"chosen: {words}")
+
+    def has_time_for(self, part: str) -> bool:
+        return self._deadline.allows(part)
+
+    def has_time_for_pilots(self, pilots: Sequence[PlacedRun]) -> bool:
+        return self.has_time_for(f"the pilots {key_of([pilot.key for _, pilot in pilots])}")
+
+    def enter(self, cells: Sequence[Cell]) -> None:
+        """Makes trials of the cells. They are trained when their points are first scored."""
+        if cells:
+            self.cells += cells
+            self._trials = None
+
+    def validate(self, pilots: Sequence[PlacedRun]) -> dict[str, Fit]:
+        """Trains the pilots, and returns how well each fits the held-out rows, by its key."""
+        runs = {pilot.key: pilot for _, pilot in pilots}
+        validations = {pilot.key: validation_of(self.inputs, self.store, place, pilot) for place, pilot in pilots}
+        work = [piece for validation in validations.values() for piece in (validation, validation.of_base)]
+        self.uses |= keys_used_by(work) - runs.keys()
+        self._pilot_folders.update(*map(folders_of, runs.values()))
+        self._do(work)
+        for pilot in runs.values():
+            is_trained_now = pilot.checkpoint_name() in self.outcomes
+            if pilot.shared_key and (is_trained_now or self.store.names(f"resume/{pilot.shared_key}")):
+                self._steps_shared[pilot.shared_key] = pilot.settings.stable_steps(pilot.steps)
+        return {key: self._fit(runs[key], validation) for key, validation in validations.items()}
+
+    def _fit(self, pilot: Run, validation: Validation) -> Fit:
+        """A pilot that diverged has lost. Any other failure stops the sweep, since it says nothing of the pilot."""
+        if fit := validation.read_fit(self.store):
+            return fit
+        if validation.model.made_by[0].stored_failure(self.store):
+            self.uses.add(pilot.key)
+            return DIVERGED
+        cause = self.outcomes.get(validation.name) or self.outcomes.get(validation.of_base.name)
+        raise ArenaError(f"the {pilot.label} failed: {cause}")
+
+    def follow(self, brackets: Sequence[Bracket]) -> None:
+        """Records how the brackets stand, and deletes the pilots of the runs that were dropped."""
+        needed: set[str] = set()
+        for bracket in brackets:
+            self._pilots[bracket.place] |= bracket.records
+            needed.update(*(folders_of(pilot) for entrant in bracket.entrants for pilot in entrant.pilots))
+            for words in bracket.choices():
+                self.choose(words)
+        self.delete_pilots(keeping=needed)
+
+    def delete_pilots(self, keeping: Iterable[str] = ()) -> None:
+        """Deletes pilots' checkpoints and states, other than the given folders and any that is a trial's checkpoint."""
+        if not (doomed := self._pilot_folders.difference(keeping)):
+            return
+        self._pilot_folders -= doomed
+        of_trials = {run_of(self.inputs, cell.first).checkpoint_name() for cell in self.cells}
+        delete_unclaimed(self.store, self.inputs.config.sweep.name, doomed - of_trials)
+
+    def rounds(self) -> Iterator[Questions]:
+        """Yields the questions that the race wants answered next, until it wants no others."""
+        before = None
+        while (questions := self._wanted_questions()) != before:
+            yield questions
+            before = questions
+
+    def _wanted_questions(self) -> Questions:
+        by_arena = decisions(self.store, self.plan, self.outcomes)
+        return {(arena, point): rung for arena in by_arena for point, rung in by_arena[arena].asked.items()}
+
+    def score(self, questions: Questions) -> None:
+        """Trains the trials, has their points answer the questions, and analyses them. It is all one graph."""
+        self._do(work_for(self.plan, questions))
+
+    def next_alpha(self) -> float | None:
+        """Returns an alpha that `alpha: auto` should score next, if there is one and there is time for it."""
+        sweep, plan = self.inputs.config.sweep, self.plan
+        if not sweep.searches_alpha or self._alphas_added >= self.schedule.alphas * len(plan.arenas):
+            return None
+        new_alphas = (x for x in self._wanted_alphas(plan) if x and Interpolate(alpha=x) not in self.inputs.variants)
+        alpha = next(new_alphas, None)
+        return alpha if alpha and self.has_time_for(f"the alpha number {self._alphas_added + 1}") else None
+
+    def _wanted_alphas(self, plan: Plan) -> Iterable[float | None]:
+        experiments = {run_of(self.inputs, cell).experiment for cell in self.cells if not cell.variants}
+        return (next_alpha(Scorer(self.store, arena).read_all(), plan, experiments) for arena in plan.arenas)
+
+    def add_alpha(self, alpha: float) -> None:
+        variant = Interpolate(alpha=alpha)
+        self.inputs = replace(self.inputs, variants=(*self.inputs.variants, variant))
+        self._trials = None
+        self._alphas_added += 1
+        self.choose(f"{variant.label} is scored too, as a stronger point clearly forgets")
+
+    def _do(self, work: Iterable[Work[Any]]) -> None:
+        graph = Graph(self.store, work, self.outcomes)
+        if not graph:
+            return
+        plan, costs = self.plan, self._costs(graph.pending.values())
+        self.preflight.prepare(plan, graph)
+        total = sum(costs.values(), Cost())
+        self._deadline.begin(total)
+        started = time.monotonic()
+        self._perform(plan, graph, costs)
+        self._deadline.count(total, time.monotonic() - started)
+
+    def _costs(self, work: Iterable[Work[Any]]) -> dict[str, Cost]:
+        """A run that goes on from a pilot does not take that pilot's steps again."""
+        costs = {}
+        for piece in work:
+            share = 1.0
+            if isinstance(piece, Training) and self._steps_shared:
+                share = max(0, 1 - self._steps_shared.get(piece.trained.shared_key, 0) / piece.trained.steps)
+            costs[piece.name] = piece.cost * share
+        return costs

@@ -1,0 +1,196 @@
+"""A grader as an object. `Grader` serves the built-in rules, and a subclass changes what its own kind does otherwise.
+
+Two more subclasses need libraries of their own: `HarnessGrader`, and the `Judge` in `work/judge.py`.
+"""
+
+import importlib
+import json
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from importlib.metadata import version
+from math import isfinite
+from numbers import Real
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from arena_ray import plugins
+from arena_ray.errors import InputError
+from arena_ray.models.thinking import after_thinking
+from arena_ray.store.keys import key_of
+from arena_ray.tasks.graders.kinds import Kind, kind_of
+from arena_ray.tasks.graders.verdict import FIELD, Verdict
+from arena_ray.tasks.grading_pool import GradingError, GradingPool
+from arena_ray.tasks.row import Row
+
+TIME_LIMIT = 20.0
+RELEASE_RECIPE = 1
+
+Gold = dict[str, Any]
+"""What a grader needs to know of a question."""
+Graded = tuple[Verdict, str | None]
+"""A verdict, or a score of 0 with the reason why there is none."""
+StoredReply = Mapping[str, Any]
+"""A row of a table of generations."""
+
+
+def _module(name: str) -> ModuleType:
+    """A grader's module is imported when it is first used, as some take seconds."""
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+@dataclass(frozen=True)
+class Grader:
+    """Grades a reply by the rule in the module of its name."""
+
+    name: str
+    key: str
+    """It changes whenever a verdict could."""
+
+    of_release = False
+    """Whether it follows the rule of the paper's release, and not ours."""
+
+    @staticmethod
+    def named(name: str, of_release: bool = False) -> "Grader":
+        """`name` is a built-in grader's, or `module:function`."""
+        kind = kind_of(name)
+        if kind.needs_whole_row:
+            if not callable(plugins.resolve(name)):
+                raise InputError(f"the grader '{name}' is not a function")
+            return UsersGrader(name, key_of(name.partition(":")[2], plugins.source_of(name)))
+        if kind.is_likelihood:
+            return Likelihood(name, "")
+        key = key_of(name, kind.version, [version(library) for library in kind.libraries])
+        if of_release and kind.has_release_rule:
+            return ReleaseGrader(name, key_of(key, "release", RELEASE_RECIPE))
+        return Behaviour(name, key) if kind.shows_behaviour else Grader(name, key)
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.name)
+
+    @property
+    def reward_key(self) -> str:
+        """It changes whenever training on its rewards must be repeated."""
+        return key_of(self.name, self.kind.reward_version, [version(library) for library in self.kind.libraries])
+
+    def counterpart(self) -> "Grader | None":
+        """Returns the same grader under the other protocol. It takes the same gold."""
+        return Grader.named(self.name, not self.of_release) if self.kind.has_release_rule else None
+
+    def of_the_file(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """Returns the cells that each row's `gold` needs to know of the others, such as the file's labels."""
+        read = getattr(_module(self.name), "of_the_file", None)
+        return read(rows) if read else {}
+
+    def gold(self, row: Row) -> Gold:
+        return _module(self.name).gold(row)
+
+    def for_question(self, gold: Gold) -> "Grader":
+        """Returns as little of itself as has to travel to a grading process."""
+        return self
+
+    def prepare(self) -> None:
+        """Imports all that grading needs, which on a cold disk can take longer than the time limit."""
+        if library := getattr(_module(self.name), "library", None):
+            library()
+
+    def grade(self, response: str, gold: Gold) -> Verdict:
+        """A row whose right reply is a tool call is graded by its calls, whatever the others are."""
+        rule = _module("tool_call" if gold.keys() == {"calls"} else self.name)
+        return rule.grade(after_thinking(response), gold)
+
+    def score(self, response: str, gold: Gold) -> float:
+        return self.grade(response, gold).score
+
+    def reward(self, pool: GradingPool, response: str, gold: Gold) -> Future[float]:
+        return pool.submit(self.score, response, gold)
+
+    def grade_all(self, pool: GradingPool, responses: Sequence[str], golds: Sequence[Gold]) -> list[Graded]:
+        """Grades each response in one of the pool's processes. One that fails scores 0 and carries the cause."""
+        pairs = zip(responses, golds, strict=True)
+        futures = [pool.submit(self.for_question(gold).grade, response, gold) for response, gold in pairs]
+        graded: list[Graded] = []
+        for future in futures:
+            try:
+                graded.append((future.result(), None))
+            except GradingError as error:
+                graded.append((Verdict(0.0), str(error)))
+        return graded
+
+    def grade_stored(self, pool: GradingPool, replies: Sequence[StoredReply], golds: Sequence[Gold]) -> list[Graded]:
+        """Grades a point's replies to a shard, once all that `needs` names is stored."""
+        return self.grade_all(pool, [reply["response"] for reply in replies], golds)
+
+    def needs(self, replies: Any, of_base: Any) -> tuple[Any, ...]:
+        """Returns the work that it needs beside a point's replies. It is given that generation, and the base's."""
+        return ()
+
+    def overruled(self, responses: Sequence[str], of_base: Sequence[str], prompts: Sequence[str]) -> dict[int, Verdict]:
+        """Returns other verdicts, by their places, for replies that are wrong only beside the rest of their shard."""
+        return {}
+
+
+class ReleaseGrader(Grader):
+    """Grades as the paper's release does, with its faults."""
+
+    of_release = True
+
+    def grade(self, response: str, gold: Gold) -> Verdict:
+        if gold.keys() == {"calls"}:
+            return super().grade(response, gold)
+        return _module("release").RULES[self.name](response, gold)
+
+
+class Behaviour(Grader):
+    """Judges replies to prompts that have no right answer. The base's reply shows what a prompt calls for."""
+
+    def needs(self, replies: Any, of_base: Any) -> tuple[Any, ...]:
+        return () if replies.name == of_base.name else (of_base,)
+
+    def overruled(self, responses: Sequence[str], of_base: Sequence[str], prompts: Sequence[str]) -> dict[int, Verdict]:
+        own, base = ([after_thinking(reply) for reply in replies] for replies in (responses, of_base))
+        return _module(self.name).stock_replies(own, base, prompts)
+
+
+class Likelihood(Grader):
+    """Grades no text. The engine has scored the given replies already."""
+
+    @property
+    def reward_key(self) -> str:
+        return self.key
+
+    def of_the_file(self, rows: Sequence[Row]) -> dict[str, Any]:
+        return {}
+
+    def grade_stored(self, pool: GradingPool, replies: Sequence[StoredReply], golds: Sequence[Gold]) -> list[Graded]:
+        return [(Verdict(reply["mean_logprob"]), None) for reply in replies]
+
+
+class UsersGrader(Grader):
+    """Calls `function(response, row)`, which returns a bool, a number, a mapping of numbers, or None for no answer."""
+
+    @property
+    def reward_key(self) -> str:
+        return self.key
+
+    def of_the_file(self, rows: Sequence[Row]) -> dict[str, Any]:
+        return {}
+
+    def gold(self, row: Row) -> Gold:
+        return json.loads(json.dumps(dict(row), default=str))
+
+    def prepare(self) -> None:
+        plugins.watch_files()
+        plugins.resolve(self.name)
+
+    def grade(self, response: str, gold: Gold) -> Verdict:
+        score = plugins.resolve(self.name)(after_thinking(response), Row(gold))
+        fields = dict(score) if isinstance(score, Mapping) and score else {"score": 0 if score is None else score}
+        if not all(isinstance(value, Real | np.bool_) and isfinite(value) for value in fields.values()):
+            raise TypeError(f"{self.name} returned {score!r}, not a number or a mapping of numbers")
+        overall = fields.pop("score") if "score" in fields else np.mean(list(fields.values()))
+        extras = {f"{FIELD}{name}": float(value) for name, value in fields.items()}
+        return Verdict(float(overall), score is not None, extras, files=plugins.files_read())

@@ -1,0 +1,101 @@
+"""What each grader needs, and what its score means. Code elsewhere asks for these traits, and never for a name."""
+
+from dataclasses import dataclass, replace
+
+from arena_ray.errors import unknown
+
+BEHAVIOUR, JUDGE, LIKELIHOOD = "behaviour", "judge", "likelihood"
+HARNESS = "harness "
+"""A harness task's grader is named by this and its metric."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The traits of a grader. A stored plan has only a grader's name, so they follow from that."""
+
+    version: int = 1
+    """It names verdicts, and any fix raises it."""
+    libraries: tuple[str, ...] = ()
+    """Those that decide a verdict."""
+    reward_version: int = 1
+    """It names GRPO's checkpoints, and a fix raises it only if the fault made training wrong."""
+
+    needs_answers: bool = True
+    """Whether a row must give its right answer."""
+    needs_own_columns: bool = False
+    """Whether its rows have columns of a form that only it reads, such as IFEval's instructions."""
+    needs_whole_row: bool = False
+    needs_a_judge: bool = False
+    """Then a reply with no verdict says nothing of the model, and has no part in the score."""
+    may_run_long: bool = False
+    """Whether even a right answer must be graded in a process of its own, under a time limit."""
+    reply_for_answer: str = "{}"
+    """How a bare answer is put as a reply."""
+
+    is_likelihood: bool = False
+    """Then nothing is generated, and a question's score is the mean log-probability of its given replies."""
+    shows_behaviour: bool = False
+    """Then a prompt has no right answer, and the score says whether the reply broke."""
+    of_free_text: bool = False
+    of_bare_answers: bool = False
+    """Then a good reply is the answer itself. Other graders leave room for reasoning."""
+    of_labels: bool = False
+    """Then each verdict names the label that the reply gave, and confusions can be counted."""
+    has_alternatives: bool = False
+    """Whether several right answers are stored as a list."""
+    can_list_answers: bool = False
+    """Whether an engine can give the probability of the right answer."""
+    is_of_the_harness: bool = False
+    """Then its verdicts hold that probability, and its right answers are the places of options."""
+    has_release_rule: bool = False
+    """Whether the paper's release grades it by a rule of its own."""
+
+    @property
+    def unit(self) -> int:
+        """What a verdict is multiplied by to give a question's score: percent, or nats as they are."""
+        return 1 if self.is_likelihood else 100
+
+    def spread(self, samples: int) -> float:
+        """Returns about how far two points' scores on a question lie apart when they differ; 0 if unknown."""
+        return 0 if self.is_likelihood else 100 / samples**0.5
+
+
+_BARE = Kind(of_bare_answers=True)
+_FREE = Kind(of_free_text=True)
+
+KINDS = {
+    "math": Kind(2, ("math-verify", "latex2sympy2_extended", "sympy"), may_run_long=True, has_release_rule=True),
+    "choice": Kind(2, can_list_answers=True, has_release_rule=True),
+    "label": replace(_BARE, version=3, of_labels=True, can_list_answers=True),
+    "labels": replace(_BARE, version=2),
+    "exact": replace(_BARE, has_alternatives=True),
+    "json": _BARE,
+    "fields": _BARE,
+    "tool_call": replace(_BARE, needs_own_columns=True),
+    "chrf": replace(_FREE, libraries=("sacrebleu",)),
+    "rouge": replace(_FREE, version=2, libraries=("rouge-score",)),
+    "f1": replace(_FREE, version=2),
+    JUDGE: replace(_FREE, version=2, needs_a_judge=True),
+    "nq": Kind(has_alternatives=True, has_release_rule=True),
+    "bbh": Kind(2, reply_for_answer="The answer is {}", has_release_rule=True),
+    "ifeval": Kind(
+        1, ("lm-eval", "nltk", "langdetect"), needs_answers=False, needs_own_columns=True, has_release_rule=True
+    ),
+    "short_answer": Kind(2, needs_own_columns=True, has_alternatives=True),
+    "instruction": Kind(needs_answers=False, needs_own_columns=True),
+    BEHAVIOUR: Kind(2, ("langdetect",), needs_answers=False, shows_behaviour=True),
+    LIKELIHOOD: Kind(needs_answers=False, is_likelihood=True),
+}
+"""The built-in graders. Each but `likelihood` is a module with `gold(row)` and `grade(response, gold)`."""
+_OF_A_USER = Kind(needs_answers=False, needs_whole_row=True)
+_OF_THE_HARNESS = Kind(is_of_the_harness=True)
+
+
+def kind_of(name: str) -> Kind:
+    if name.startswith(HARNESS):
+        return _OF_THE_HARNESS
+    if ":" in name:
+        return _OF_A_USER
+    if name not in KINDS:
+        raise unknown("grader", name, KINDS)
+    return KINDS[name]

@@ -1,0 +1,137 @@
+"""Successive halving in a whole sweep, on a tiny model."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import tiny
+from arena_ray import InputError, load_results, plan
+from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.errors import ArenaError
+from arena_ray.events import Stepped
+from arena_ray.work.graph import Graph
+from arena_ray.work.train import Training
+
+LESSONS = {"count": 32, "prompt_tokens": 6, "reply_tokens": 4}
+
+
+@pytest.fixture
+def described(base, tmp_path):
+    rows = [{"prompt": f"say {n}", "response": "abcdefg"[n % 7] + str(n % 10)} for n in range(100, 180)]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    train = {"steps": 64, "batch_size": 4}
+    return tiny.sweep(base, tmp_path, data=data, train=train, lessons=LESSONS, variants="interpolate")
+
+
+@pytest.fixture
+def steps_taken(monkeypatch):
+    taken, tell = [], Graph.tell
+
+    def counting(graph, event):
+        taken.extend([event.step] if isinstance(event, Stepped) else [])
+        tell(graph, event)
+
+    monkeypatch.setattr(Graph, "tell", counting)
+    return taken
+
+
+def runs_in(done):
+    return [piece.trained for piece in done if isinstance(piece, Training)]
+
+
+def test_methods_get_their_own_rates_and_one_wins_and_the_results_say_why_the_others_were_dropped(described, cli):
+    Path("tiny.yaml").write_text(json.dumps(described))
+    status, said = cli("sweep", "tiny.yaml", "--method", "lora,ia3")
+    assert status == 0, said
+    loser, winner = re.search(r"chosen: (\w+) (?:ties with|loses to) (\w+) after 32 steps", said).groups()
+    assert [row["method"] for row in load_results("tiny").to_pylist()] == ["base", winner]
+    pilots = load_results("tiny", table="pilots").to_pylist()
+    rates = {name: {x["rate"] for x in pilots if x["label"].startswith(name)} for name in ("lora", "ia3")}
+    assert len(rates["lora"]) == len(rates["ia3"]) == 4 and max(rates["ia3"]) > max(rates["lora"])
+    assert Counter((x["steps"], x["outcome"].partition(",")[0]) for x in pilots) == {
+        (16, "goes on"): 4,
+        (16, "dropped"): 4,
+        (32, "dropped"): 3,
+        (32, "chosen"): 1,
+    }
+    (beaten,) = [x for x in pilots if x["outcome"].endswith(winner)]
+    assert beaten["label"].startswith(loser) and beaten["outcome"] in said
+    assert beaten["outcome"] in Path("arena-results/sweeps/tiny/report.html").read_text()
+    assert len(list(Path("arena-results").glob("checkpoints/*"))) == 1
+    assert "everything is stored already" in cli("sweep", "tiny.yaml", "--method", "lora,ia3")[1]
+    assert "nothing to delete" in cli("clean", "--yes")[1]
+    assert "everything is stored already" in cli("sweep", "arena-results/sweeps/tiny/chosen.yaml")[1]
+
+
+@pytest.mark.parametrize("method", ["lora", "adalora"])
+def test_the_winner_goes_on_from_its_pilots_and_is_the_ordinary_run(described, tmp_path, method, steps_taken):
+    grid = described | {"methods": [{"name": method, "rank": 4}], "halving": True, "seed": [0, 1]}
+    settings = "train.anchor=kl", "train.lr=[1e-6, 1e-5, 1e-4, 1e-2]"
+    priced = plan(grid, overrides={"train.anchor": "kl", "train.lr": [1e-6, 1e-5, 1e-4, 1e-2]}, storage=tmp_path / "a")
+    results, done = tiny.swept(grid, tmp_path / "a", *settings)
+    assert [(trial.params["lr"], trial.seed) for trial in results.arena.trials] == [(1e-2, 0), (1e-2, 1)]
+    assert len(steps_taken) == 4 * 16 + (2 * 20 + 39 if method == "lora" else 2 * 32 + 64) + 64
+    a_step = runs_in(done)[0].objective
+    assert priced["totals"]["train_tokens"] == pytest.approx(
+        len(steps_taken) * sum(x.trained_tokens for x in a_step), abs=1
+    )
+    listed = "train={lr: 1e-2, schedule: wsd, warmup: 4, validation_rows: 64}", "halving=false", "seed=0"
+    alone, _ = tiny.swept(grid, tmp_path / "b", settings[0], *listed)
+    assert alone.rows[1].point == results.rows[1].point
+    assert tiny.distance(*(tiny.weights(Checkpoint.open(x.rows[1].checkpoint)) for x in (alone, results))) == 0
+
+
+def test_listed_trials_are_never_dropped_and_each_finds_its_own_rate(described, tmp_path):
+    results, _ = tiny.swept(described, tmp_path / "store", "methods=[{name: lora, rank: [1, 4]}]", "train.steps=8")
+    assert [trial.params["rank"] for trial in results.arena.trials] == [1, 4]
+    assert [pilot.outcome for pilot in results.arena.pilots].count("chosen") == 2
+
+
+def test_a_full_fine_tune_leaves_one_model_and_spares_another_sweeps_trial(described, tmp_path):
+    store, full = tmp_path / "store", described | {"methods": ["full"]}
+    short = "train={lr: 1e-4, steps: 16, schedule: wsd, warmup: 4, validation_rows: 64}"
+    other, _ = tiny.swept(full | {"name": "other"}, store, short)
+    results, done = tiny.swept(full, store, "train.steps=auto")
+    assert len(runs_in(done)) == 3 + 2 + 1  # one of the first four pilots is the other sweep's trial
+    assert {str(path) for path in store.glob("checkpoints/*")} == {x.rows[1].checkpoint for x in (other, results)}
+    assert not list(store.glob("resume/*"))
+
+
+def test_a_run_that_diverged_is_a_stored_result(described, tmp_path):
+    grid = described | {"methods": [{"name": "oft", "block_size": 8}]}
+    settings = "train.lr=[1e-3, 1e12]", "train.steps=8"
+    for halving, statuses in (("true", ["ok"]), ("false", ["ok", "failed"])):
+        for attempt in range(2):
+            results, done = tiny.swept(grid, tmp_path / "store", *settings, f"halving={halving}", may_fail=True)
+            assert [row.status for row in results.rows[1:]] == statuses and bool(done) == (attempt == 0)
+    assert "diverged at update" in results.rows[2].error
+    with pytest.raises(ArenaError, match=r"every pilot run of oft .* diverged"):
+        tiny.swept(grid, tmp_path / "store", "train.lr=[1e12, 1e13]", "train.steps=8", "halving=true")
+
+
+def test_a_pilot_that_crashes_stops_the_sweep_and_is_tried_again(described, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ArenaError, match=r"pilot lora .* failed: ZeroDivisionError"):
+        patch.setattr("arena_ray.work.train.train", lambda *_: 1 / 0)
+        tiny.swept(described, tmp_path / "store", "train.steps=4")
+    assert tiny.swept(described, tmp_path / "store", "train.steps=4")[0].rows[1].status == "ok"
+
+
+def test_a_search_halves_each_batch_of_suggestions_and_resumes(described, tmp_path):
+    search = described | {"search": "optuna", "trials": 10, "halving": True}
+    settings = "train.lr={low: 1e-5, high: 3e-2, log: true}", "train.steps=4"
+    results, _ = tiny.swept(search, tmp_path / "store", *settings)
+    assert len(results.arena.trials) == 2 and len(results.arena.pilots) == 10
+    assert not tiny.swept(search, tmp_path / "store", *settings)[1]
+
+
+def test_grpo_has_no_held_out_loss_to_halve_by_but_its_sft_start_has(described, tmp_path):
+    staged = described | {"algorithm": "grpo", "sft": {"steps": 4}}
+    settings = "grpo={start: sft, steps: 1, lr: [1e-4, 1e-3], reward: 'own_graders:digits'}"
+    with pytest.raises(InputError, match="GRPO has none"):
+        tiny.inputs(staged, settings, "halving=true")
+    results, done = tiny.swept(staged, tmp_path / "store", settings)
+    assert len(results.arena.pilots) == 4 and len({trial.params["sft_lr"] for trial in results.arena.trials}) == 1
+    assert sorted(run.algorithm for run in runs_in(done) if not run.pilot_of) == ["grpo", "grpo", "sft"]
