@@ -13,10 +13,10 @@ run: install
 install: .venv/installed
 
 test: .venv/tools
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test-cluster: .venv/tools
-	$(BIN)/pytest -m cluster
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m cluster
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -20,6 +20,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 for name in ("ARENA_PROFILE", "ARENA_STORAGE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # or a background job's children would ignore Ctrl-C too
+LONGEST = {"ray start", "test_faults", "test_on_ray", "test_slots", "test_runners", "test_families"}
 torch.set_num_threads(1)  # tiny models gain nothing from more, and on a busy machine threads wait for each other
 
 
@@ -34,9 +35,11 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Run in parallel, a file's tests share a process, and with it their fixtures."""
+    """Run in parallel, a file's tests share a process, and with it their fixtures. The longest are handed out first."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.stem))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    items.sort(key=lambda item: item.get_closest_marker("xdist_group").args[0] not in LONGEST)
 
 
 @pytest.fixture(scope="session")

@@ -255,6 +255,10 @@ class Nodes:
         family = psutil.Process(self._keeper.pid).children()
         return next(x for x in family if x.name() == "raylet" and f"--node_id={node}" in x.cmdline())
 
+    def processes(self, title):
+        family = psutil.Process(self._keeper.pid).children(recursive=True)
+        return [member for member in family if running([member]) and " ".join(member.cmdline()).startswith(title)]
+
     def remove(self, node):
         print("remove", node, file=self._keeper.stdin, flush=True)
         _reply(self._keeper)

@@ -15,7 +15,7 @@ SMALL = [
     "domain=math",
     "eval={limit: 2, max_tokens: 2, probe_prompts: 0}",
     "general=[facts]",
-    "data={name: word_problems, limit: 8}",
+    "domains.math.data={name: word_problems, limit: 8}",
 ]
 SMALL += ["analysis={layers: [0], modules: [o_proj]}", "train={batch_size: 2, steps: 2, max_length: 512}"]
 SMALL += ["grpo={max_response_tokens: 2, group_size: 2, reward: 'own_graders:checksum'}"]

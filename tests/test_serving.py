@@ -49,10 +49,10 @@ def store(tmp_path_factory):
         "model": MODEL,
         "data": {"path": str(SHIPPED / "support_tickets.csv"), "holdout": 48},
         "methods": ["lora"],
-        "train": {"lr": 3e-3, "steps": 24},
+        "train": {"lr": 3e-3, "steps": 24, "anchor": "none"},
+        "variants": ["interpolate"],
         "general": [{"name": "facts", "limit": 2, "max_tokens": 2}],
-        "eval": {"max_tokens": 12, "everyday": False, "probe_prompts": 0, "probabilities": False},
-        "analysis": {"spectra": False},
+        "eval": {"max_tokens": 12, "everyday": False, "probe_prompts": 0},
     }
     torch.set_num_threads(2)
     run_sweep(sweep, storage=(folder := tmp_path_factory.mktemp("serving")), runner="local")

@@ -44,25 +44,25 @@ def assert_as_unbroken(sweep, folder):
     assert steps == list(range(1, job.run.settings.steps + 1))
 
 
-def test_trainers_nodes_drivers_and_an_engine_are_killed_within_an_epoch_and_at_its_end(base, tmp_path):
+def test_a_trainer_a_node_a_trial_a_driver_and_an_engine_are_killed_within_an_epoch_and_at_its_end(base, tmp_path):
     sweep = described(base, tmp_path)
     with nodes.cluster(tmp_path) as (cluster, wires):
         cluster.add()
-        wires.set(*(f"hold-{update}" for update in (3, 5, 7, 9, 11, 13)), "engine-16")
+        kills = 3, 5, 7, 9
+        wires.set(*(f"hold-{update}" for update in kills), "engine-16")
         driver = nodes.Driver(sweep, tmp_path)
-        for update in (3, 5):
-            os.kill(wires.reached(update, driver)["pid"], signal.SIGKILL)
-        for update in (7, 9):
-            cluster.remove(wires.reached(update, driver)["node"])
-            cluster.add()
-        for update in (11, 13):
-            worker = psutil.Process(wires.reached(update, driver)["pid"])
-            driver.process.kill()
-            worker.wait(60)
-            driver = nodes.Driver(sweep, tmp_path)
-        driver.finish()
-    redone = (3, 5, 7, 9, 11, 13)  # each kill costs only what came after the last state
-    assert [entry["update"] for entry in wires.log()] == sorted([*range(1, 17), *redone])
+        os.kill(wires.reached(3, driver)["pid"], signal.SIGKILL)
+        cluster.remove(wires.reached(5, driver)["node"])
+        cluster.add()
+        wires.reached(7, driver)
+        (trial,) = cluster.processes("ray::ImplicitFunc")
+        trial.kill()
+        worker = psutil.Process(wires.reached(9, driver)["pid"])
+        driver.process.kill()
+        worker.wait(60)
+        nodes.Driver(sweep, tmp_path).finish()
+    # Each kill costs only what came after the last state.
+    assert [entry["update"] for entry in wires.log()] == sorted([*range(1, 17), *kills])
     assert len(list(wires.folder.glob("engine-died-*"))) == 1
     assert_as_unbroken(sweep, tmp_path)
 

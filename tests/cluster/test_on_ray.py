@@ -42,15 +42,6 @@ def test_grpo_goes_on_from_a_local_sft_with_two_workers_and_gives_the_local_tabl
     tiny.assert_same_tables(tmp_path / "local", tmp_path / "ray")
 
 
-def test_a_search_that_ray_began_goes_on_locally_and_gives_the_local_tables(base, tmp_path):
-    described = tiny.sweep(base, tmp_path, search="optuna", resources={"cpus": 1, "engines": 1, "trials": 2})
-    described["train"] |= {"lr": {"low": 1e-3, "high": 5e-2, "log": True}}
-    for storage, first in (("ray", "ray"), ("local", "local")):
-        run_sweep(described | {"trials": 2}, storage=tmp_path / storage, runner=first)
-        assert len(run_sweep(described | {"trials": 3}, storage=tmp_path / storage, runner="local")) == 1 + 3 * 2
-    tiny.assert_same_tables(tmp_path / "local", tmp_path / "ray")
-
-
 @pytest.mark.parametrize(("engine", "zero"), [("transformers", 2), ("vllm", 3)])
 def test_full_grpo_under_zero_with_each_engine_for_rollouts_and_evaluation(base, tmp_path, engine, zero):
     pytest.importorskip(engine)

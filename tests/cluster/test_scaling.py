@@ -7,14 +7,14 @@ import pytest
 
 import nodes
 import tiny
-from arena_ray import load_results
+from arena_ray import load_results, run_sweep
 
 pytestmark = pytest.mark.cluster
 
 COMMANDS = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 
 
-def test_a_search_gives_work_to_a_node_that_joins_and_resumes_with_a_larger_budget(base, tmp_path):
+def test_a_search_gives_work_to_a_node_that_joins_and_goes_on_locally_as_a_local_one_would(base, tmp_path):
     methods = [{"name": "nodes:Tripwire", "rank": {"low": 1, "high": 8}}]
     sweep = tiny.sweep(base, tmp_path, methods=methods, search="optuna", trials=2, resources={"cpus": 1, "engines": 1})
     sweep["train"] |= {"lr": {"low": 1e-3, "high": 5e-2, "log": True}}
@@ -28,12 +28,15 @@ def test_a_search_gives_work_to_a_node_that_joins_and_resumes_with_a_larger_budg
         wires.release(3)
         driver.finish()
         before = load_results("tiny", storage=tmp_path / "store").to_pylist()
-        nodes.Driver(sweep | {"trials": 3}, tmp_path).finish()
+        assert len(wires.log()) == 2 * 12
+    for storage, counts in (("store", [3]), ("local", [2, 3])):
+        for trials in counts:
+            run_sweep(sweep | {"trials": trials}, storage=tmp_path / storage, runner="local")
+    tiny.assert_same_tables(tmp_path / "store", tmp_path / "local")
     after = load_results("tiny", storage=tmp_path / "store").to_pylist()
     assert [(x["params"], x["target"]) for x in after[:5]] == [(x["params"], x["target"]) for x in before]
     rates = {json.loads(row["params"])["lr"] for row in after[1:]}
     assert len(after) == 7 and len(rates) == 3 and all(1e-3 <= rate <= 5e-2 for rate in rates)
-    assert len(wires.log()) == 3 * 12
 
 
 def test_an_elastic_job_grows_beside_a_busy_engine_and_keeps_its_batches(base, tmp_path):
@@ -60,6 +63,7 @@ def test_an_elastic_job_grows_beside_a_busy_engine_and_keeps_its_batches(base, t
     assert tiny.distance(tiny.weights(job.checkpoint()), tiny.weights(grown.checkpoint())) < 1e-5
 
 
+@pytest.mark.xdist_group("ray start")
 def test_rays_autoscaler_adds_a_node_for_a_submitted_job_and_removes_it(base, tmp_path):
     provider = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
     head_type = "ray.head.default"  # the provider's name for it; under another, the autoscaler adds a second head

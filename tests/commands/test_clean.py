@@ -20,7 +20,8 @@ def shared_store(base, tmp_path_factory):
         base, folder, variants="interpolate", lessons={"count": 4, "prompt_tokens": 3, "reply_tokens": 3}
     )
     common["train"] |= {"steps": 2}
-    analysed = {"analysis": {"layers": [0], "modules": ["up_proj"]}, "eval": {"max_tokens": 3, "probe_prompts": 1}}
+    analysed = {"analysis": {"spectra": True, "layers": [0], "modules": ["up_proj"]}}
+    analysed["eval"] = {"max_tokens": 3, "probe_prompts": 1}
     anchored = {"name": "lora", "rank": 4, "train": {"anchor": "kl"}}
     sweeps = {
         "a": common | analysed | {"name": "a", "methods": [*common["methods"], anchored]},

@@ -168,12 +168,12 @@ def test_plan_gives_each_trials_schedule_and_a_time_for_this_machine(cli, base, 
     assert next(line for line in said.splitlines() if "lora" in line).split()[3:6] == ["0.02", "12", "4"]
 
 
-def test_plan_prices_a_race_as_a_race_and_leaves_out_no_repair_anchor_or_probe(cli, base, tmp_path):
+def test_plan_prices_a_race_at_its_most_and_leaves_out_no_repair_anchor_or_probe(cli, base, tmp_path):
     target = tiny.write_rows("many.jsonl", [{"prompt": f"tell {n}", "answer": 7} for n in range(1024)])
     variants = [{"name": "interpolate", "alpha": [x / 10 for x in range(1, 11)]}]
     Path("tiny.yaml").write_text(json.dumps(tiny.sweep(base, tmp_path, target=[target], variants=variants)))
     whole = plan(cli, "tiny.yaml")["totals"]
-    assert plan(cli, "tiny.yaml", "eval.race=true")["totals"]["generated_tokens"] < 0.6 * whole["generated_tokens"]
+    assert plan(cli, "tiny.yaml", "eval.race=true")["totals"]["generated_tokens"] == whole["generated_tokens"]
     for setting in ("repair=true", "train.anchor=kl", "eval.probe_prompts=8"):
         assert plan(cli, "tiny.yaml", setting)["totals"]["gpu_hours"] > 1.001 * whole["gpu_hours"], setting
 
