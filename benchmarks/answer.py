@@ -34,7 +34,7 @@ def one_round(folder):
         "target": [{"path": test, "max_tokens": REPLY_TOKENS}],
         "general": general,
         "methods": [{"name": name, "train": {"lr": rate}, **options[name]} for name, rate in RATES.items()],
-        "train": TRAINING,
+        "train": TRAINING | {"anchor": "none"},
         "variants": [{"name": "interpolate", "alpha": ALPHAS}],
         "eval": only_scores,
         "analysis": {"spectra": False},
