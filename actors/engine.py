@@ -16,7 +16,8 @@ class EngineActor:
     """Holds one engine in one slot, and serves the batches that the pool hands it."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._toolbox = store, Toolbox(store)
+        self._store = store
+        self._toolbox = Toolbox(store)
 
     def ping(self) -> None:
         """Returns once it has its slot."""

@@ -1,7 +1,8 @@
-"""Freeing the slots of drivers that have died.
+"""Freeing the slots of drivers and trials that have died.
 
 Ray removes a job's placement groups once, as the job ends. A Train controller that outlives its driver by a moment
 can reserve another, which Ray then keeps for good: it blocks every later sweep, and keeps its node from scaling down.
+The controller of a trial that was killed leaves its group too, which Ray Train removes only if it has a dashboard.
 """
 
 import time
@@ -17,10 +18,14 @@ ROUNDS_AFTER_THE_END = 30
 
 
 def remove_orphans() -> None:
-    """By Ray's own rule: a group that is not detached lasts until both its job and the actor that made it are dead."""
-    groups, jobs, actors = ray_internals.groups(), ray_internals.jobs(), ray_internals.actors()
+    """Removes each group that is not detached, once its maker is dead and was Ray Train's or a dead job's."""
+    groups = ray_internals.groups()
+    jobs = ray_internals.jobs()
+    actors = ray_internals.actors()
     for group in groups:
-        if group.job in jobs and jobs[group.job].dead and not group.detached and group.creator not in actors:
+        if group.detached or group.creator in actors:
+            continue
+        if (group.job in jobs and jobs[group.job].dead) or ray_internals.is_dead_train_controller(group.creator):
             remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.id)))
 
 
@@ -47,6 +52,7 @@ class Janitor:
 def start_janitor() -> None:
     """One for each job, beside its driver."""
     context = ray.get_runtime_context()
-    job, here = context.get_job_id(), {"ray.io/node-id": context.get_node_id()}
+    job = context.get_job_id()
+    here = {"ray.io/node-id": context.get_node_id()}
     options = {"name": f"arena-ray-janitor-{job}", "get_if_exists": True, "lifetime": "detached"}
     ray.get(ray.remote(Janitor).options(num_cpus=0, label_selector=here, **options).remote(job).ready.remote())

@@ -42,7 +42,8 @@ class EnginePool:
         self._backlogs: dict[Hashable, Backlog] = defaultdict(lambda: Backlog(bool(slot.gpus)))
         self._engines: dict[asyncio.Task[None], Hashable] = {}
         self._placed: set[Any] = set()
-        self._bad_nodes, self._failed_starts = BadNodes(slot), Counter[Hashable]()
+        self._bad_nodes = BadNodes(slot)
+        self._failed_starts = Counter[Hashable]()
         self._say = lambda text: events.put(Note(f"scoring {text}"))
         self._homes: dict[Any, str | None] = {}
         self._may_linger = False
@@ -107,7 +108,8 @@ class EnginePool:
         options = self._slot.options() | {"label_selector": self._bad_nodes.selector()}
         if home := fullest_node(self._slot, Counter(filter(None, self._homes.values())), self._bad_nodes.nodes):
             options["scheduling_strategy"] = preferring(home)
-        actor, failure = ray.remote(EngineActor).options(**options).remote(self._store), None
+        actor = ray.remote(EngineActor).options(**options).remote(self._store)
+        failure = None
         self._homes[actor] = home
         try:
             failure = await self._start_and_serve(actor, kind)
@@ -131,7 +133,8 @@ class EnginePool:
                 return None
             await placed
             self._placed.add(actor)
-            self._homes[actor], began = node_of(actor), time.monotonic()
+            self._homes[actor] = node_of(actor)
+            began = time.monotonic()
             if not backlog:
                 return None
             started = actor.start.remote(backlog.any_work)

@@ -129,7 +129,8 @@ def score(
     from arena_ray.commands import score as command
     from arena_ray.commands.storage import open_store
 
-    settings, store = {**(judge or {}), "rubric": rubric}, open_store(_text(storage))
+    settings = {**(judge or {}), "rubric": rubric}
+    store = open_store(_text(storage))
     with _with_files({"rows": file}) as given:
         return command.run(grader, Path(given["rows"]), Path(out) if out else None, protocol, settings, store)
 

@@ -5,13 +5,22 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tiny
 from arena_ray import InputError, load_results, plan
+from arena_ray.analysis.halving import DIVERGED, Fit
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.errors import ArenaError
 from arena_ray.events import Stepped
+from arena_ray.lab.brackets import brackets_of
+from arena_ray.lab.lab import Lab
+from arena_ray.lab.program import race
+from arena_ray.lab.schedule import Deadline, Schedule
+from arena_ray.planning.runs import run_of
+from arena_ray.runners.local import LocalRunner
+from arena_ray.store.files import Store
 from arena_ray.work.graph import Graph
 from arena_ray.work.train import Training
 
@@ -110,6 +119,30 @@ def test_a_run_that_diverged_is_a_stored_result(described, tmp_path):
     assert "diverged at update" in results.rows[2].error
     with pytest.raises(ArenaError, match=r"every pilot run of oft .* diverged"):
         tiny.swept(grid, tmp_path / "store", "train.lr=[1e12, 1e13]", "train.steps=8", "halving=true")
+
+
+def test_if_the_runs_that_went_on_diverge_the_best_of_the_others_comes_back(described):
+    inputs = tiny.inputs(described)
+    (bracket,) = brackets_of(inputs, Schedule(), inputs.cells)
+    rates = sorted(entrant.rate for entrant in bracket.entrants)
+    bracket = bracket.after({x.key: Fit(np.ones(4) / x.rate, 4, 0.0) for _, x in bracket.next_pilots()})
+    assert sorted(entrant.rate for entrant in bracket.entrants) == rates[2:]
+    bracket = bracket.after({x.key: DIVERGED for _, x in bracket.next_pilots()})
+    assert not bracket.is_open and bracket.winner().train.lr == rates[1]
+
+
+def test_a_pilot_that_was_deleted_is_trained_again_if_it_becomes_a_trial(described, tmp_path):
+    settings = "train={lr: 1e-2, steps: 16, schedule: wsd, warmup: 4, validation_rows: 8}"
+    store, inputs = Store(str(tmp_path / "store")), tiny.inputs(described, settings, "halving=true")
+    (cell,) = inputs.cells
+    with LocalRunner(store) as runner:
+        lab = Lab(inputs, store, Deadline(), lambda plan, graph, costs: runner.run(graph), print)
+        lab.validate([(cell.place, run_of(inputs, cell).until(16))])
+        lab.delete_pilots()
+        assert not store.names("checkpoints")
+        lab.enter([cell])
+        race(lab)
+    assert not any(lab.outcomes.values()) and len(store.names("checkpoints")) == 1
 
 
 def test_a_pilot_that_crashes_stops_the_sweep_and_is_tried_again(described, tmp_path, monkeypatch):

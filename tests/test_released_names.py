@@ -196,3 +196,20 @@ def test_a_search(plan):
 def test_what_was_computed_from_an_update_rounded_to_nearest_is_not_taken_for_a_result(plan):
     assert "9ad619c3bd7a54c6d83b78d1" not in str(names_of(plan("engine_dtype=bfloat16")))
     assert checkpoint_of(plan("engine_dtype=bfloat16", "algorithm=grpo")) != ROUNDED_TO_NEAREST
+
+
+def test_a_fix_to_training_sets_the_earlier_checkpoints_aside(plan, monkeypatch):
+    monkeypatch.setattr("arena_ray.training.run.RECIPE", 99)
+    assert checkpoint_of(plan()) != CHECKPOINTS["lora", "sft"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ("train.anchor=kl", "checkpoints/9b60483d3588af9b8d299494"),
+        ("algorithm=grpo; grpo.start=sft; seed=1", "checkpoints/66dc0d680065a80c75b94547"),
+    ],
+)
+def test_the_names_of_todays_runs(plan, settings, name):
+    """A new setting changes them. Once a release has stored them, the migration must first learn to find them."""
+    assert checkpoint_of(plan(*settings.split("; "))) == name

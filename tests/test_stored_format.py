@@ -9,6 +9,8 @@ import pytest
 
 import tiny
 from arena_ray import compare, export, load_results
+from arena_ray.lab.entrants import entrants_of
+from arena_ray.lab.schedule import Schedule
 from arena_ray.planning.plan import Plan
 from arena_ray.store.files import Store
 from arena_ray.work.constants import ConstantGrading
@@ -117,6 +119,11 @@ def test_the_third_store_opens_whole_and_resumes_twice_with_no_training(third, c
         assert not [piece for piece in done if isinstance(piece, Training | Teaching)]
         assert [(row.point, row.status) for row in results.rows] == [(row["point"], "ok") for row in stored]
         assert cli("clean", "--yes", "--storage", store)[0] == 0
+
+
+def test_the_short_run_without_an_anchor_is_not_taken_for_a_choice_of_steps(third):
+    inputs = tiny.inputs(str(third / "automatic.yaml"), "train.anchor=none", storage=third / "store")
+    assert len(entrants_of(inputs, Schedule(), inputs.cells[0])) == 4
 
 
 def test_the_third_stores_checkpoints_export_as_they_did_and_its_pilots_states_are_freed(third, cli):

@@ -60,7 +60,9 @@ class Checkpoint:
         if not is_checkpoint(folder) and (steps := saved_steps(folder)):
             source = Source(str(folder := steps[max(steps)]))
         if (folder / "config.json").exists() and is_checkpoint(adapter := folder / VERLS_ADAPTER):
-            source, base, folder = Source(str(adapter)), str(folder), adapter
+            source = Source(str(adapter))
+            base = str(folder)
+            folder = adapter
         manifest = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
         if manifest:
             check_format(manifest["format"], name)
@@ -69,7 +71,8 @@ class Checkpoint:
         elif (folder / ADAPTER_CONFIG).exists():
             method_name, method = identify(read_json(folder / ADAPTER_CONFIG))
         elif (folder / "config.json").exists():
-            method_name, method = "full", Full()
+            method_name = "full"
+            method = Full()
         else:
             raise InputError(
                 f"{name} is not a checkpoint: it has no {ADAPTER_CONFIG}, no config.json and no checkpoint-N"
@@ -183,7 +186,8 @@ class Checkpoint:
         if base.vocabulary:
             model.resize_token_embeddings(base.vocabulary, mean_resizing=False)
         if base.tied and not self.is_tied():
-            head, model.config.tie_word_embeddings = model.get_output_embeddings(), False
+            head = model.get_output_embeddings()
+            model.config.tie_word_embeddings = False
             head.weight = torch.nn.Parameter(head.weight.detach().clone())
         tensors = {base.naming.renamed(name): tensor for name, tensor in model.state_dict().items()}
         tensors |= {name: tensors[name].T for name in base.layout.transposed if name in tensors}

@@ -32,7 +32,8 @@ def write_adapter(checkpoint: Checkpoint, variant: Variant, chat: Chat, folder: 
 
 def write_model(checkpoint: Checkpoint, variant: Variant, chat: Chat, dtype: str | None, folder: Path) -> float:
     """Returns the noise of rounding to the dtype, as a share of the update. By default that is the base's."""
-    base, merge = checkpoint.base_weights(), checkpoint.merge(variant, getattr(torch, dtype) if dtype else None)
+    base = checkpoint.base_weights()
+    merge = checkpoint.merge(variant, getattr(torch, dtype) if dtype else None)
     save_model(base.on_disk(checked(merge, base.shapes)), folder)
     a_matrix = base[max(filter(base.is_needed, base), key=lambda name: len(base.shapes[name]) == 2)]
     dtype = dtype or str(a_matrix.dtype).removeprefix("torch.")

@@ -52,7 +52,8 @@ def write_gguf(model: Path, quantisation: str, renderer: Renderer, context: int,
 
 class LlamaServer:
     def __init__(self, port: int) -> None:
-        self._address, self._opener = f"http://127.0.0.1:{port}", build_opener(ProxyHandler({}))
+        self._address = f"http://127.0.0.1:{port}"
+        self._opener = build_opener(ProxyHandler({}))
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         content = None if body is None else json.dumps(body).encode()

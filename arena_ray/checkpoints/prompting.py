@@ -28,7 +28,8 @@ _AS_PARTS = """\
 
 def save_chat(chat: Chat, folder: Path) -> None:
     """The tokenizer's files as they are, the template in use, and a generation config that names the stop tokens."""
-    model, tokenizer = chat.model.folder(weights=False), chat.tokenizer.folder(weights=False)
+    model = chat.model.folder(weights=False)
+    tokenizer = chat.tokenizer.folder(weights=False)
     for source, patterns in ((model, ("generation_config.json", *PROCESSOR_FILES)), (tokenizer, TOKENIZER_FILES)):
         for file in matching(source, patterns):
             (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
@@ -44,7 +45,8 @@ def save_as_scored(chat: Chat, folder: Path) -> None:
     save_chat(chat, folder)
     if not chat.tokenizer.has_tokenizer():
         return
-    renderer, path = Renderer(chat), folder / "generation_config.json"
+    renderer = Renderer(chat)
+    path = folder / "generation_config.json"
     ids = {key: value for key, value in read_json(path).items() if key.endswith("_token_id")}
     stops = list(dict.fromkeys([renderer.end, *renderer.stop]))
     write_json(ids | {"eos_token_id": stops, "do_sample": False}, path)

@@ -53,19 +53,30 @@ def groups() -> list[Group]:
             amounts: Counter[str] = Counter()
             for bundle in group.bundles:
                 amounts.update(dict(bundle.unit_resources))
-            job, creator = group.creator_job_id.hex(), group.creator_actor_id.hex()
+            job = group.creator_job_id.hex()
+            creator = group.creator_actor_id.hex()
             placed = group.state == group.CREATED
             found.append(Group(group.placement_group_id, job, dict(amounts), placed, group.is_detached, creator))
     return found
 
 
 def actors() -> dict[str, Actor]:
-    found, tables = {}, ray._private.state.state._connect_and_get_accessor()
+    found = {}
+    tables = ray._private.state.state._connect_and_get_accessor()
     for entry in (*tables.get_actor_table(None, "ALIVE"), *tables.get_actor_table(None, "RESTARTING")):
         actor = ActorTableData.FromString(entry)
         amounts = {} if actor.HasField("placement_group_id") else dict(actor.required_resources)
         found[actor.actor_id.hex()] = Actor(actor.job_id.hex(), amounts, actor.owner_address.worker_id.hex())
     return found
+
+
+def is_dead_train_controller(actor_id: str) -> bool:
+    tables = ray._private.state.state._connect_and_get_accessor()
+    entry = tables.get_actor_info(ray.ActorID.from_hex(actor_id))
+    if entry is None:
+        return False
+    actor = ActorTableData.FromString(entry)
+    return actor.class_name == "TrainController" and actor.state == actor.DEAD
 
 
 def jobs() -> dict[str, RayJob]:
@@ -92,7 +103,8 @@ def declare_in_use(owner: str, bundles: list[Amounts], seconds: float) -> None:
     """Ray Train sizes an elastic job by every slot that its coordinator has not been told is taken."""
     from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator as coordination
 
-    coordinator, first = coordination.get_or_create_autoscaling_coordinator(), coordination.ResourceRequestPriority.HIGH
+    coordinator = coordination.get_or_create_autoscaling_coordinator()
+    first = coordination.ResourceRequestPriority.HIGH
     coordinator.request_resources.remote(owner, bundles, seconds, priority=first)
 
 

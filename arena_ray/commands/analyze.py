@@ -62,7 +62,8 @@ def run(
 
 def _decompositions(checkpoint: Checkpoint, layers: list[int] | None, kinds: list[str]) -> list[Decomposition]:
     checkpoint.verify()
-    digest, layout = checkpoint.base.digest(), ModelLayout.of_config(checkpoint.base.config()).require_supported()
+    digest = checkpoint.base.digest()
+    layout = ModelLayout.of_config(checkpoint.base.config()).require_supported()
     keyed = KeyedCheckpoint(key_of(digest, checkpoint.digest()), checkpoint)
     return [Decomposition(keyed, digest, module) for module in layout.select(layers, kinds)]
 

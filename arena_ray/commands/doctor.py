@@ -24,7 +24,10 @@ HERE = "this machine"
 def run(profile: str | None, overrides: Sequence[str], data_dir: Path | None, store: Store) -> bool:
     """Returns whether every check passed."""
     config = load_config({"name": "doctor", "methods": ["lora"]}, profile, overrides, data_dir)
-    sweep, finder, models, findings = config.sweep, Finder(config), [], list[Finding]()
+    sweep = config.sweep
+    finder = Finder(config)
+    models = []
+    findings: list[Finding] = []
     train = grid.cells(sweep, grid.extremes)[0].train
     store.create()
     with Terminal() as terminal:

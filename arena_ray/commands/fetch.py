@@ -12,15 +12,19 @@ from arena_ray.planning.finder import Finder
 
 
 def run(config: Config) -> None:
-    sweep, finder, data_dir = config.sweep, Finder(config), config.locations.data_dir
+    sweep = config.sweep
+    finder = Finder(config)
+    data_dir = config.locations.data_dir
     assert data_dir is not None
-    subjects, trials = grid.subjects(sweep), grid.cells(sweep, grid.extremes)
+    subjects = grid.subjects(sweep)
+    trials = grid.cells(sweep, grid.extremes)
     tasks = [task for domain in dict.fromkeys(x.domain for x in subjects) for task in finder.tasks(domain)]
     repairs = [repair for repair, _ in grid.repairs(sweep)]
     anchors = [x.anchor for x in trials] + [repair.anchor for repair in repairs]
     taught = [anchor.data for anchor in anchors if anchor] + [repair.prompts for repair in repairs]
     tasks += map(finder.task, {repr(data): data for data in taught if data}.values())
-    checkpoints, models = finder.external(), tuple(dict.fromkeys(x.model for x in subjects))
+    checkpoints = finder.external()
+    models = tuple(dict.fromkeys(x.model for x in subjects))
     for entry in checkpoints:  # a copy has only the files that are read, so it could not show that others exist
         finder.checkpoint(entry, models)[0].verify()
     for path, model in dict.fromkeys((x.start_path, x.subject.model) for x in trials if x.start_path):

@@ -16,7 +16,9 @@ from arena_ray.store.usage import KINDS, Usage, is_scratch, is_starting, stored_
 
 
 def list_sweeps(store: Store) -> None:
-    usage, terminal, rows = Usage(store), Terminal(), []
+    usage = Usage(store)
+    terminal = Terminal()
+    rows = []
     for sweep in filter(usage.of, usage.claims):
         plan = stored_plan(store, sweep) or {"arenas": []}
         trials = [trial for arena in plan["arenas"] for trial in arena["trials"]]

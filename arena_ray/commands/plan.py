@@ -75,7 +75,8 @@ def run(config: Config, store: Store, as_json: bool) -> None:
     found = estimate(Finder(config), store)
     if as_json:
         return print(json.dumps(asdict(found)))
-    trials, terminal = found.trials, Terminal()
+    trials = found.trials
+    terminal = Terminal()
     columns = _COLUMNS | (_OF_GPUS if config.sweep.resources.gpu else _OF_THIS_MACHINE)
     axes = [key for key in Subject.model_fields if len({getattr(trial, key) for trial in trials}) > 1]
     rows = [

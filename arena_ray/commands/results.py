@@ -40,7 +40,8 @@ def _computed(store: Store, sweep: str, table: str) -> pa.Table:
     if table == "pilots":
         rows = [PilotRow(model=x.model, domain=x.domain, **dict(pilot)) for x in plan.arenas for pilot in x.pilots]
         return to_table(PilotRow, rows)
-    arenas, size = collect(store, plan), plan.evaluation.shard_size
+    arenas = collect(store, plan)
+    size = plan.evaluation.shard_size
     if table == "replies":
         return to_table(ReplyRow, (row for results in arenas for row in reply_rows(store, results, size)))
     if table == "history":

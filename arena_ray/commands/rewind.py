@@ -43,7 +43,8 @@ def describe(
     """
     command = "check" if max_drop is None else "rewind" if repair is None else "repair"
     checkpoint = Checkpoint.open(path, base, data_dir)
-    chat, profile = checkpoint.chat(), profile or os.environ.get("ARENA_PROFILE")
+    chat = checkpoint.chat()
+    profile = profile or os.environ.get("ARENA_PROFILE")
     gpu = profile is None and torch.cuda.is_available()
     sweep: dict[str, Any] = {
         "name": f"{command}-{key_of(checkpoint.source.path)[:8]}",

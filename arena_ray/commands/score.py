@@ -51,7 +51,9 @@ def run(
     rubric = of_judge.pop("rubric", None)
     if protocol not in ("arena", "release"):
         raise unknown("protocol", protocol, ("arena", "release"))
-    grader, rows, replies = Grader.named(name, protocol == "release"), list(read_rows(file)), []
+    grader = Grader.named(name, protocol == "release")
+    rows = list(read_rows(file))
+    replies = []
     if protocol == "release" and not grader.of_release:
         of_release = ", ".join(other for other in KINDS if KINDS[other].has_release_rule)
         raise InputError(f"the paper's code has no grader for {name}, only for {of_release}")

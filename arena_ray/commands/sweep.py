@@ -59,7 +59,8 @@ def run(config: Config, store: Store, runner: str | None = None, out: Path | Non
 
 def compute(config: Config, store: Store, terminal: Terminal, runner_name: str | None = None) -> Plan:
     """Reads a sweep's inputs, runs its program in a lab, and saves its plan."""
-    began, finder = time.monotonic(), Finder(config)
+    began = time.monotonic()
+    finder = Finder(config)
     cells = checked_cells(finder)
     where = choose_runner(runner_name, config.sweep.resources)
     terminal.say(_opening(config, store, where))

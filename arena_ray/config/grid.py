@@ -120,7 +120,8 @@ def repairs(sweep: Sweep) -> list[tuple[Repair, dict[str, Any]]]:
     shared = {key: sweep.sft[key] for key in _SHARED_WITH_REPAIRS if not isinstance(sweep.sft.get(key, []), list)}
     default = {"anchor": Repair.model_fields["anchor"].default.model_dump(exclude_defaults=True)}
     values = merge({"sft": shared | default}, {"sft": given})["sft"]
-    found, varying = _trains(Repair, values, "repair"), list(_axes(Repair, {**given, "anchor": None}, "repair"))
+    found = _trains(Repair, values, "repair")
+    varying = list(_axes(Repair, {**given, "anchor": None}, "repair"))
     if any(repair.anchor is None or not repair.anchor.weight for repair in found):
         raise InputError("repair.anchor: its weight must be above 0, or the repair would change nothing")
     for key in {"eval_steps", "max_length", "quantize"} & set(given):
@@ -178,7 +179,8 @@ def subjects(sweep: Sweep, choose: Choose = every_value) -> list[Subject]:
 
 def cells(sweep: Sweep, choose: Choose = every_value) -> list[Cell]:
     found: list[Cell] = []
-    chosen, per_trial = subjects(sweep, choose), len(variants(sweep))
+    chosen = subjects(sweep, choose)
+    per_trial = len(variants(sweep))
     points = len(sweep.checkpoints) * len({subject.domain for subject in chosen}) * per_trial
     require_small(points)
     for number in choose("methods", list(range(len(sweep.methods)))) if sweep.methods else ():
@@ -196,7 +198,8 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
     own = {key: values.pop(key) for key in ("train", *ALGORITHMS) if key in values}
     listed = validate(_OwnVariants, spelt_out({"variants": values.pop("variants", [])}), where).variants
     own_variants = tuple(_variants(listed))
-    sections, overrides = merge({"sft": sweep.sft, "grpo": sweep.grpo}, own), merge({}, own)[algorithm]
+    sections = merge({"sft": sweep.sft, "grpo": sweep.grpo}, own)
+    overrides = merge({}, own)[algorithm]
     try:
         kind = method_class(name)
     except InputError as error:
@@ -219,7 +222,8 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
     if section.get("quantize", "none") != "none":
         varying.append("quantize")
     shown = tuple(key for key in dict.fromkeys(varying) if key not in unshown)
-    methods, settings = _expand(kind, values, where, choose), trains(algorithm)
+    methods = _expand(kind, values, where, choose)
+    settings = trains(algorithm)
     require_small(len(group) * len(methods) * len(settings))
     for train in settings:
         starts: list[Any] = trains("sft") if isinstance(train, Grpo) and train.start == "sft" else [None]

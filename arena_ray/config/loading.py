@@ -68,7 +68,8 @@ def load_config(
     if data_dir and not data_dir.is_dir():
         raise InputError(f"--data-dir {data_dir} is not a folder")
     named = profile or os.environ.get("ARENA_PROFILE")
-    profile, has_gpu = named or "cpu", torch.cuda.is_available()
+    profile = named or "cpu"
+    has_gpu = torch.cuda.is_available()
     profile_path = _locate(profile, SHIPPED / "profiles", "profile", Path.cwd())
     path, document = _document_of(sweep)
     document.setdefault("name", re.sub(r"[^\w.-]+", "_", path.stem).lstrip(".-")[:100] or "sweep")
@@ -79,7 +80,8 @@ def load_config(
         of_profile = merge(of_profile, {"resources": {"gpu": True}})
     layers = list(_layers(sweeps, [file.stem for file, _ in profiles]))
     merged = _laid(of_profile, layers, overrides)
-    given_sft, demo = merged["sft"], _mapping(merged.get("demo"), "demo")
+    given_sft = merged["sft"]
+    demo = _mapping(merged.get("demo"), "demo")
     if not _names_its_data(merged):
         of_profile = merge(of_profile, {name: demo.get(name) for name in ALGORITHMS})
     elif merged.get("protocol") != "release":
@@ -153,7 +155,8 @@ def _is_a_file(task: Any) -> bool:
 
 
 def _named_domains(merged: Layer) -> list[Layer]:
-    names, domains = merged.get("domain", []), _mapping(merged.get("domains"), "domains")
+    names = merged.get("domain", [])
+    domains = _mapping(merged.get("domains"), "domains")
     named = (domains.get(str(name)) for name in (names if isinstance(names, list) else [names]))
     return [spelt_out(domain) for domain in named if isinstance(domain, dict)]
 

@@ -50,7 +50,8 @@ def _stock_logprobs(model: Any, row: Transcript) -> Tensor:
 
 def check_training(method: Method, settings: Train, zero: int = 0) -> Measured:
     """Against stock transformers and peft, a row at a time. Every rank of a process group calls this together."""
-    learner, reference = new_learner(method, settings, zero), random_model()
+    learner = new_learner(method, settings, zero)
+    reference = random_model()
     learner.method.prepare(reference, 1)
     tokens = min(settings.micro_batch_tokens, MOST_TOKENS[reference.device.type])
 
@@ -61,7 +62,8 @@ def check_training(method: Method, settings: Train, zero: int = 0) -> Measured:
     step(learner, batch(0, learner.ranks.size), rate=1e-3)  # an adapter that has not moved hides its mistakes
     for name, tensor in learner.optimizer.weights():
         reference.get_parameter(name).data.copy_(tensor)
-    rows, tolerance = batch(-1, 1), TOLERANCES[settings.dtype]
+    rows = batch(-1, 1)
+    tolerance = TOLERANCES[settings.dtype]
     expected = torch.cat([_stock_logprobs(reference, row) for row in rows])
     expected.mean().backward()
     norm = float(torch.nn.utils.get_total_norm([x.grad for x in reference.parameters() if x.grad is not None]))
@@ -89,7 +91,8 @@ def _small_updates(base: Weights) -> dict[str, LowRank]:
 
 def check_merge(folder: Path, dtype: str) -> Measured:
     """The device must serve all of a small update, and the same weights that an export on a CPU writes."""
-    base, merged = Weights.of_model(folder), dict[str, Tensor]()
+    base = Weights.of_model(folder)
+    merged: dict[str, Tensor] = {}
     merge_on = partial(Merge, base, {**_small_updates(base)}, getattr(torch, dtype))
     merge = merge_on(default_device())
     seconds = seconds_of(lambda: merged.update(merge))
@@ -101,9 +104,11 @@ def check_merge(folder: Path, dtype: str) -> Measured:
 
 
 def check_spectrum(folder: Path) -> Measured:
-    base, found = Weights.of_model(folder), []
+    base = Weights.of_model(folder)
+    found = []
     name = "model.layers.0.mlp.down_proj.weight"
-    weight, update = base[name].to(default_device()).float(), _small_updates(base)[name]
+    weight = base[name].to(default_device()).float()
+    update = _small_updates(base)[name]
     seconds = seconds_of(lambda: found.append(spectrum(update, weight, Basis.of(weight), name)))
     right = torch.linalg.svd(weight.double(), full_matrices=False).Vh
     expected = (update.delta(weight.double()) @ right.T).norm(dim=0).cpu()

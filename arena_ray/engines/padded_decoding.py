@@ -18,7 +18,8 @@ class PaddedDecoder:
         from transformers import GenerationConfig
 
         model.generation_config = GenerationConfig()  # no penalties or stop tokens from the model's folder
-        self._model, self._mixes_lengths = model, ignores_left_padding(model)
+        self._model = model
+        self._mixes_lengths = ignores_left_padding(model)
 
     def batches(self, requests: Sequence[Request], budget: int) -> Iterator[list[int]]:
         """A row that has ended runs on with the others, so all have one limit, which none of them can then pass."""
@@ -31,7 +32,8 @@ class PaddedDecoder:
 
     @torch.inference_mode()
     def decode(self, requests: list[Request]) -> Iterator[tuple[int, list[int], list[float]]]:
-        sampler, device = TokenSampler(requests), self._model.device
+        sampler = TokenSampler(requests)
+        device = self._model.device
 
         def force_our_draw(_: Tensor, scores: Tensor) -> Tensor:
             live = [index for index in range(len(requests)) if not sampler.has_ended(index)]

@@ -49,7 +49,8 @@ class KeyValueCache:
 
     def keep(self, live: list[int]) -> list[int]:
         """Fill the gaps that ended rows leave with the last rows, and return the old row of each new one."""
-        movers, stays = [row for row in live if row >= len(live)], set(live)
+        movers = [row for row in live if row >= len(live)]
+        stays = set(live)
         order = [row if row in stays else movers.pop() for row in range(len(live))]
         for new, old in enumerate(order):
             if new != old:
@@ -73,7 +74,8 @@ def _batches(sizes: Sequence[int], order: Iterable[int], budget: int) -> Iterato
 
 class TransformersEngine(Engine):
     def __init__(self, setup: EngineSetup) -> None:
-        self.device, self.dtype = default_device(), getattr(torch, setup.dtype)
+        self.device = default_device()
+        self.dtype = getattr(torch, setup.dtype)
         self.model = load_decoder(setup.folder, self.dtype, self.device, **setup.config).requires_grad_(False)
         is_tied = self.model.get_output_embeddings().weight is self.model.get_input_embeddings().weight
         if is_tied and setup.config.get("tie_word_embeddings") is False:
@@ -124,7 +126,8 @@ class TransformersEngine(Engine):
         pack = Pack([request.prompt for request in requests], self.device)
         cache = KeyValueCache(pack, max(len(request.prompt) + request.max_tokens for request in requests))
         hidden = run_layers(self.model, pack.tokens, pack.positions, cache)[0, [int(path[-1]) for path in pack.paths]]
-        sampler, live = TokenSampler(requests), list(range(len(requests)))
+        sampler = TokenSampler(requests)
+        live = list(range(len(requests)))
         while True:
             tokens = sampler.draw(self._logits(hidden), live)
             yield from ((index, *sampler.replies[index]) for index in live if sampler.has_ended(index))
@@ -162,12 +165,15 @@ def _judge(scores: Tensor, tokens: Tensor, top_k: int) -> tuple[Tensor, ...]:
 
 def _packs(sequences: Sequence[Sequence[int]], budget: int) -> Iterator[list[int]]:
     """In sorted order, in which a prefix that neighbours share is computed and counted once."""
-    batch, size = list[int](), 0
+    batch: list[int] = []
+    size = 0
     for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
         added = len(sequences[index]) - (shared_prefix(sequences[batch[-1]], sequences[index]) if batch else 0)
         if batch and size + added > budget:
             yield batch
-            batch, size, added = [], 0, len(sequences[index])
+            batch = []
+            size = 0
+            added = len(sequences[index])
         batch, size = [*batch, index], size + added
     if batch:
         yield batch

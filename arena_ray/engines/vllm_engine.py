@@ -49,7 +49,8 @@ class VllmEngine(Engine):
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         from vllm import LLM
 
-        self.device, self.dtype = default_device(), getattr(torch, setup.dtype)
+        self.device = default_device()
+        self.dtype = getattr(torch, setup.dtype)
         self.max_length = setup.context()
         self._sleeps = setup.shares_gpu and self.device.type == "cuda"
         self._asleep = False
@@ -183,7 +184,9 @@ class VllmEngine(Engine):
 
         If that token is all that is scored, the prefix cache serves too. `prompt_logprobs` would turn it off.
         """
-        endings, requests, places = defaultdict(set), list[Any](), dict[Any, int]()
+        endings = defaultdict(set)
+        requests: list[Any] = []
+        places: dict[Any, int] = {}
         for sequence, start in zip(sequences, starts, strict=True):
             endings[tuple(sequence[:-1]), start].add(sequence[-1])
         for (stem, start), tokens in endings.items():
@@ -193,7 +196,8 @@ class VllmEngine(Engine):
                 requests.append(
                     (stem, {"logprob_token_ids": asked, "prompt_logprobs": 1 if start < len(stem) else None})
                 )
-        outputs, tables = self._read(requests), []
+        outputs = self._read(requests)
+        tables = []
         for sequence, start in zip(sequences, starts, strict=True):
             output = outputs[places[tuple(sequence), start]]
             rows = [*(output.prompt_logprobs or ())[start:], *output.outputs[0].logprobs]

@@ -38,6 +38,7 @@ class Bracket:
     """The shares of their length at which the entrants are compared. After the last of these, one is left."""
     rung: int = 0
     """How many pilots each entrant has run."""
+    dropped: tuple[Entrant, ...] = ()
     stop: tuple[int, str] | None = None
     """If a run with `steps: auto` ends early, these are its steps and the reason."""
     records: Mapping[str, Pilot] = field(default_factory=dict)
@@ -92,28 +93,40 @@ class Bracket:
         for entrant in self.entrants:
             by_method[entrant.cell.method_name].append(entrant)
         kept = []
-        for group in by_method.values():
+        verdicts = []
+        for method, group in by_method.items():
             count = 1 if to_one else math.ceil(len(group) / 2)
             places = survivors([entrant.fit for entrant in group], [entrant.rate for entrant in group], count)
             kept += [group[place] for place in places]
-        if not kept:
+            if not places and len(by_method) > 1:
+                verdicts.append(f"{method} diverges, and is dropped")
+        reasons = {entrant: "another run of its method did better" for entrant in self.entrants if entrant not in kept}
+        if kept and (to_one or len(by_method) == len(self.entrants)):
+            ranked = sorted(kept, key=lambda entrant: entrant.fit.total)
+            count = 1 if to_one else math.ceil(len(ranked) / 2)
+            kept = ranked[:count]
+            for loser in ranked[count:]:
+                relation = "ties with" if are_tied(kept[0].fit, loser.fit) else "loses to"
+                reasons[loser] = f"it {relation} {kept[0].cell.method_name}"
+                verdicts.append(_verdict(loser, relation, kept[0]))
+        records = dict(self.records)
+        for entrant, reason in reasons.items():
+            records[entrant.pilots[-1].key] = _record(entrant, -1, f"dropped, as {reason}")
+        return replace(
+            self,
+            entrants=tuple(kept or [self._best_dropped()]),
+            dropped=(*self.dropped, *reasons),
+            records=records,
+            verdicts=(*self.verdicts, *verdicts),
+        )
+
+    def _best_dropped(self) -> Entrant:
+        """If all that went on have diverged, the run that lasted longest and did best takes their place."""
+        finite = [entrant for entrant in self.dropped if not entrant.fit.has_diverged]
+        if not finite:
             label = self.entrants[0].cell.first.label
             raise ArenaError(f"every pilot run of {label} diverged: set train.lr, or try train.dtype: float32")
-        reasons = {entrant: "another run of its method did better" for entrant in self.entrants if entrant not in kept}
-        verdicts = []
-        if to_one or len(by_method) == len(self.entrants):
-            best, *others = kept = sorted(kept, key=lambda entrant: entrant.fit.total)
-            kept = kept[: 1 if to_one else math.ceil(len(kept) / 2)]
-            for loser in others[len(kept) - 1 :]:
-                relation = "ties with" if are_tied(best.fit, loser.fit) else "loses to"
-                reasons[loser] = f"it {relation} {best.cell.method_name}"
-                verdicts.append(_verdict(loser, relation, best))
-        records = {
-            entrant.pilots[-1].key: _record(entrant, -1, f"dropped, as {why}") for entrant, why in reasons.items()
-        }
-        return replace(
-            self, entrants=tuple(kept), records={**self.records, **records}, verdicts=(*self.verdicts, *verdicts)
-        )
+        return min(finite, key=lambda entrant: (-len(entrant.fits), entrant.fit.total))
 
     def _with_steps_checked(self) -> "Bracket":
         """The steps of the last entrant double for as long as its held-out loss clearly falls."""

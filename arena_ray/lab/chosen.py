@@ -21,7 +21,9 @@ _CHOSEN_ANEW = {"name", "methods", "sft", "grpo", "search", "trials", "budget", 
 
 def save_chosen(finder: Finder, inputs: Inputs, cells: Sequence[Cell], store: Store) -> list[str]:
     """Returns their addresses. Each model, domain and algorithm has its own settings, and so its own file."""
-    sweep, groups, names = inputs.config.sweep, defaultdict(list), []
+    sweep = inputs.config.sweep
+    groups = defaultdict(list)
+    names = []
     for cell in cells:
         groups[tuple(cell.subject.model_dump(exclude={"seed"}).items())].append(cell)
     for number, (subject, group) in enumerate(groups.items(), 1):
@@ -36,7 +38,8 @@ def save_chosen(finder: Finder, inputs: Inputs, cells: Sequence[Cell], store: St
         document["variants"] = _listed(inputs.variants)
         document["eval"] = _given(sweep.eval) | sweep.eval.model_dump(include={"race", "probabilities"})
         document["analysis"] = _given(sweep.analysis) | {"spectra": sweep.analysis.spectra}
-        yaml, text = YAML(pure=True), io.StringIO()
+        yaml = YAML(pure=True)
+        text = io.StringIO()
         yaml.default_flow_style = None
         yaml.dump(_findable(document, finder, store), text)
         heading = f"# What the sweep {sweep.name} chose, under the profile {inputs.config.profile}.\n"
@@ -57,10 +60,12 @@ def _given(settings: Any) -> dict[str, Any]:
 
 
 def _runs(cell: Cell) -> dict[str, Any]:
-    """The file names its data, so it must say if it has no anchor."""
+    """The file names its data, so it must say where it departs from the defaults of such a sweep."""
     sections: dict[str, Any] = {train.algorithm: _given(train) for train in (cell.sft_start, cell.train) if train}
     if "sft" in sections and not cell.anchor:
         sections["sft"]["anchor"] = "none"
+    if "sft" in sections and not cell.first.train.steps:
+        sections["sft"]["epochs"] = cell.first.train.epochs or 1
     if cell.variants:
         sections["variants"] = _listed(cell.variants)
     return sections

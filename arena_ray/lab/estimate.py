@@ -41,7 +41,8 @@ class Estimate:
 
 def estimate(finder: Finder, store: Store) -> Estimate:
     """It fetches no weights, and goes on without data that is out of reach. It refuses what the sweep would."""
-    sweep, cells = finder.sweep, checked_cells(finder)
+    sweep = finder.sweep
+    cells = checked_cells(finder)
     rates = Rates.load(store, sweep, cells[0].train.dtype if cells else "float32")
     trials = list(outlined(finder, cells))
     outline = Estimate(

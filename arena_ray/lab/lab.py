@@ -130,6 +130,9 @@ class Lab:
         self._pilot_folders -= doomed
         of_trials = {run_of(self.inputs, cell.first).checkpoint_name() for cell in self.cells}
         delete_unclaimed(self.store, self.inputs.config.sweep.name, doomed - of_trials)
+        for folder in doomed - of_trials:  # a later batch of a search may want the same run again
+            self.outcomes.pop(folder, None)
+            self._steps_shared.pop(folder.removeprefix("resume/"), None)
 
     def rounds(self) -> Iterator[Questions]:
         """Yields the questions that the race wants answered next, until it wants no others."""
@@ -170,7 +173,8 @@ class Lab:
         graph = Graph(self.store, work, self.outcomes)
         if not graph:
             return
-        plan, costs = self.plan, self._costs(graph.pending.values())
+        plan = self.plan
+        costs = self._costs(graph.pending.values())
         self.preflight.prepare(plan, graph)
         total = sum(costs.values(), Cost())
         self._deadline.begin(total)

@@ -113,7 +113,9 @@ class _UnscoredSearch(Search):
 
     def sample(self) -> Iterable[list[Cell]]:
         """Yields the stored suggestions and a limited number of new ones, and sets the lab's scale to match."""
-        lab, stored, count = self._lab, len(self._tried), 0
+        lab = self._lab
+        stored = len(self._tried)
+        count = 0
         assert isinstance(lab, Pricing)
         for cells in self.batches():
             if count >= stored + self._most:

@@ -78,7 +78,8 @@ class Search:
         return replace(cell, suggestion=number)
 
     def _extend(self, count: int) -> None:
-        objectives, judged = self.objectives(), len(self._tried)
+        objectives = self.objectives()
+        judged = len(self._tried)
         for _ in range(count):
             self._tried.append(self._suggest(objectives, judged))
 

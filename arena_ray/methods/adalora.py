@@ -87,7 +87,8 @@ class AdaLora(Lora):
         return means | {f"kept/{name}": torch.tensor(mask) for name, mask in kept.items()}
 
     def restore(self, model: nn.Module, state: Mapping[str, Tensor]) -> None:
-        tuner, kept = _tuner(model), {}
+        tuner = _tuner(model)
+        kept = {}
         for key, tensor in state.items():
             kind, name = key.split("/")
             if kind == "kept":

@@ -25,7 +25,8 @@ def read_factors(site: Site) -> LowRank:
     if "lora_embedding_A" in site.parts:
         b, a = site.take("lora_embedding_A").T, site.take("lora_embedding_B").T
     else:
-        b, a = site.take("lora_B.weight"), site.take("lora_A.weight")
+        b = site.take("lora_B.weight")
+        a = site.take("lora_A.weight")
     rank = _for_module(site, "rank_pattern", "r")
     if not len(a) == b.shape[1] == rank:
         raise InputError(f"adapter_config.json gives {site.module} rank {rank}, but its tensors have rank {len(a)}")
@@ -40,7 +41,8 @@ def _gain(site: Site, rank: float, stack: str = "") -> float:
 
 def _read_experts(site: Site) -> Updates:
     """peft wraps the module once for each stack that it adapts, the first stack innermost."""
-    targets, updates = site.config.get("target_parameters") or (), dict[str, Update]()
+    targets = site.config.get("target_parameters") or ()
+    updates: dict[str, Update] = {}
     stacks = {
         x: x.name.removeprefix(site.module) for x in site.base.layout.experts if x.name.startswith(f"{site.module}.")
     }
@@ -50,7 +52,8 @@ def _read_experts(site: Site) -> Updates:
         rank = int(_for_module(site, "rank_pattern", "r", stacks[experts]))
         if not len(a) == b.shape[1] == rank * experts.count:
             raise InputError(f"the base does not fit: the adapter is not for {experts.count} experts of rank {rank}")
-        a, b = a.unflatten(0, (experts.count, rank)), b.unflatten(1, (rank, experts.count)).permute(2, 0, 1)
+        a = a.unflatten(0, (experts.count, rank))
+        b = b.unflatten(1, (rank, experts.count)).permute(2, 0, 1)
         left, right = (a.mT, b.mT) if experts.transposed else (b, a)
         updates[experts.name] = PerExpert(left, right, _gain(site, rank, stacks[experts]))
     return updates

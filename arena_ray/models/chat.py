@@ -130,7 +130,8 @@ class Renderer:
         self.instruct = closing in own
         self.end: int = closing if closing is not None and self.instruct else own[0]
         self.stop = tuple(sorted({*own, closing if closing is not None else self.end}))
-        whole, bare = self.tokenizer.encode("?"), self._encode_bare("?")
+        whole = self.tokenizer.encode("?")
+        bare = self._encode_bare("?")
         self.start = tuple(whole[: whole.index(bare[0])])
         """What the tokenizer puts before any text."""
 
@@ -191,7 +192,8 @@ class Renderer:
 
     def _turn(self, history: Sequence[Message], message: Message) -> tuple[tuple[int, ...], tuple[int, ...]]:
         text, answer, end = self._written_after_its_prompt(history, message)
-        prompt, joined = self._encode(text), self._encode(text + answer)
+        prompt = self._encode(text)
+        joined = self._encode(text + answer)
         # Where a token spans the boundary, no model could generate it after this prompt.
         reply = (joined[len(prompt) :] if joined[: len(prompt)] == prompt else self._encode_bare(answer)) + (end,)
         if _visible(self.decode(reply)) != _visible(answer):
@@ -205,7 +207,8 @@ class Renderer:
         are put back.
         """
         template, marks = self.template, self.template.marks
-        prompt, content = template.text(history), template.cleaned(message.content)
+        prompt = template.text(history)
+        content = template.cleaned(message.content)
         content = marks.standardised(content) if marks.close in content or marks.lead.strip() else content
         inline, said = split_thinking(content, marks.opening_in(prompt).strip() == marks.open)
         if reasoning := "\n\n".join(filter(None, [message.fields().get("reasoning_content"), inline])):
@@ -216,7 +219,8 @@ class Renderer:
             return prompt, *self._up_to_its_stop(whole[len(prompt) :])
         if not ((opening := marks.opening_in(prompt)) or message.details) and marks.open == OPEN:
             turn, reasoning = message.changed(content=content), ""  # a block in its text stays as it was written
-        start, is_open = prompt.removesuffix(opening), bool(opening) and marks.close not in opening
+        start = prompt.removesuffix(opening)
+        is_open = bool(opening) and marks.close not in opening
         said, end = self._without_a_block(history, turn.changed(reasoning_content=None), bool(reasoning))
         if not reasoning and marks.open in said and opening:  # it has a block of its own, in some other place
             return start, said, end

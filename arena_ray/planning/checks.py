@@ -28,7 +28,8 @@ def check_variants(variants: Sequence[Variant], method: Method, layout: ModelLay
 def checked_cells(finder: Finder) -> list[Cell]:
     """Returns the grid's cells, or for a search the corners of its space."""
     sweep = finder.config.sweep
-    subjects, variants = grid.subjects(sweep), grid.variants(sweep)
+    subjects = grid.subjects(sweep)
+    variants = grid.variants(sweep)
     cells = grid.cells(sweep, grid.extremes if sweep.searches else grid.every_value)
     if not (sweep.methods or sweep.checkpoints):
         raise InputError("the sweep has no `methods` and no `checkpoints`, so there is nothing to compare")

@@ -57,7 +57,8 @@ class Finder:
 
     def _pinned(self, name: str) -> str:
         """Where it lies, or its Hub id at the pinned revision. A fetched copy is checked when it is read."""
-        located, data_dir = self._located(name), self._locations.data_dir
+        located = self._located(name)
+        data_dir = self._locations.data_dir
         revision = self.sweep.revisions.get(_repository(name))
         is_fetched = data_dir is not None and (data_dir / "models" / name).is_dir()
         return f"{name}@{revision}" if revision and located == name and "@" not in name and not is_fetched else located
@@ -128,7 +129,8 @@ class Finder:
 
     def tasks(self, domain: str) -> list[Task | HarnessTask]:
         """Their names and paths are checked; their rows are not read."""
-        chosen, targets = self.domain(domain), self._targets(domain)
+        chosen = self.domain(domain)
+        targets = self._targets(domain)
         if self.sweep.methods and not (chosen.data and targets):
             raise InputError(
                 f"the domain '{domain}' has no {'target' if chosen.data else 'data'}: set it in the sweep file"

@@ -43,7 +43,8 @@ class Load:
         """The bytes for a step on rows so long, with every layer recomputed, and for an engine."""
         resources, width = self.sweep.resources, getattr(torch, self.sweep.engine_dtype).itemsize
         workers = resources.workers if isinstance(resources.workers, int) else resources.workers[1]
-        count, zero = count_trainable(self.method, self.layout), self.method.zero_stage(resources.zero)
+        count = count_trainable(self.method, self.layout)
+        zero = self.method.zero_stage(resources.zero)
         tokens = max(self.train.micro_batch_tokens, row_tokens)
         needs = memory.footprint(self.layout, self.method, self.train, count, tokens, zero, workers)
         if not resources.gpu:

@@ -158,7 +158,8 @@ def read_inputs(finder: Finder, cells: Sequence[Cell], store: Store, downloads: 
     """This digests the weights. Without `downloads`, a model whose weights are elsewhere gets a digest that names
     nothing stored, and such a checkpoint is left out.
     """
-    sweep, subjects = finder.config.sweep, grid.subjects(finder.config.sweep)
+    sweep = finder.config.sweep
+    subjects = grid.subjects(finder.config.sweep)
     models = tuple(dict.fromkeys(subject.model for subject in subjects))
     entries = [x for x in finder.external() if downloads or finder.checkpoint(x, models)[0].has_weights()]
     external = tuple(_read_external(finder, entry, models) for entry in entries)
@@ -194,7 +195,7 @@ def read_inputs(finder: Finder, cells: Sequence[Cell], store: Store, downloads: 
         repairs,
         _read_materials(finder, domains, cells, [repair for repair, _ in repairs]),
         finder.revisions,
-        Migration(store, sweep.name, sweep.content(), keeps_anchor_text="near" not in sweep.lessons.model_fields_set),
+        Migration(store, sweep.name, sweep.content(), sweep.lessons.model_fields_set),
     )
     return _with_judge(inputs, finder, store, downloads)
 
@@ -269,14 +270,16 @@ def _read_external(
     checkpoint.verify(may_be_unchanged=is_earlier)
     count = checkpoint.manifest.get("trainable_params")
     count = count or checkpoint.method.count_in_checkpoint(checkpoint.source, finder.layout(base))
-    digest, earlier = checkpoint.digest(), {}
+    digest = checkpoint.digest()
+    earlier = {}
     if entry.trajectory:
         if not (steps := saved_steps(finder.source(entry.path).folder(weights=False))):
             raise InputError(f"{entry.path} has no trajectory of earlier checkpoints: it holds no checkpoint-N folder")
         entries = {step: CheckpointSettings(path=str(path), base=base) for step, path in steps.items() if step}
         saved = {step: _read_external(finder, x, models, is_earlier=True) for step, x in entries.items()}
         earlier = {step: external for step, external in saved.items() if external.digest != digest}
-    chat, vocabulary = finder.chat(checkpoint.chat()), checkpoint.base_weights().vocabulary
+    chat = finder.chat(checkpoint.chat())
+    vocabulary = checkpoint.base_weights().vocabulary
     tied = checkpoint.is_tied()
     return External(entry, checkpoint, base, digest, tied, chat, count, vocabulary, earlier, checkpoint.method)
 

@@ -64,7 +64,8 @@ def outlined(finder: Finder, cells: Sequence[Cell]) -> Iterator[TrialCost]:
 
 
 def remarks(finder: Finder, cells: Sequence[Cell], trials: Sequence[TrialCost]) -> Iterator[str]:
-    sweep, variants = finder.sweep, grid.variants(finder.sweep)
+    sweep = finder.sweep
+    variants = grid.variants(finder.sweep)
     card = card_bytes(sweep.resources) or H100_BYTES
     for cell, trial in zip(cells, trials, strict=True):
         for name in {x.name for x in variants} - {x.name for x in suited(variants, cell.method)}:

@@ -182,7 +182,9 @@ class Arena(_Frozen):
 
     def with_trials(self, trials: list[Trial]) -> Self:
         """One that it has already stays as it is. Experiments that read alike are numbered."""
-        by_key, labels, taken = dict[str, Trial](), dict[str, str](), set[tuple[str, str]]()
+        by_key: dict[str, Trial] = {}
+        labels: dict[str, str] = {}
+        taken: set[tuple[str, str]] = set()
         for trial in (*self.trials, *trials):
             if trial.experiment not in labels:
                 numbered = chain([trial.label], (f"{trial.label} #{number}" for number in count(2)))

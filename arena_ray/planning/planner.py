@@ -88,7 +88,8 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     for name, count in Counter(benchmark.name for benchmark in benchmarks).items():
         if count > 1:
             raise InputError(f"two benchmarks are called '{name}': give one another `name`")
-    modules, probes = base.layout.select(analysis.layers, analysis.modules), None
+    modules = base.layout.select(analysis.layers, analysis.modules)
+    probes = None
     if settings.probe_prompts:
         prompts = {str(role): probe_prompts(by_role[role], settings.probe_prompts) for role in ROLES if by_role[role]}
         probes = ProbeSet(
@@ -148,7 +149,8 @@ def plan_trials(inputs: Inputs, store: Store, arena: Arena, cell: Cell) -> list[
 
 def _plan_external(inputs: Inputs, store: Store, arena: Arena, external: External) -> list[Trial]:
     """Returns the trial of a checkpoint from elsewhere, and those of its repairs."""
-    checkpoint, keyed = external.checkpoint, inputs.keyed(external)
+    checkpoint = external.checkpoint
+    keyed = inputs.keyed(external)
     engine = replace(inputs.engine(external.base), tied=external.tied, vocabulary=external.vocabulary)
     checkpoints: dict[int | None, KeyedCheckpoint] = {None: keyed}
     checkpoints.update((step, inputs.keyed(earlier)) for step, earlier in external.earlier.items())
@@ -217,7 +219,8 @@ def _points(
 ) -> tuple[list[Point], list[Work[Any]]]:
     """A trial's points, and all the work that follows from its checkpoints."""
     digest, shards = inputs.bases[arena.model].digest, [x.shard for x in arena.work if isinstance(x, Grading)]
-    points, work = [], list[Work[Any]]()
+    points = []
+    work: list[Work[Any]] = []
     for step, keyed in checkpoints.items():
         for variant in suited([Interpolate()], keyed.checkpoint.method) if step else variants:
             model = PointModel.of(digest, engine, chat, (keyed, variant))

@@ -33,7 +33,9 @@ class Preflight:
 
     def __init__(self, inputs: Inputs, store: Store, say: Callable[[str], None], is_dry: bool = False) -> None:
         self._inputs, self._sweep, self._store, self._say = inputs, inputs.config.sweep, store, say
-        self._is_dry, self._renderers, self._arenas = is_dry, dict[str, Renderer](), set[str]()
+        self._is_dry = is_dry
+        self._renderers: dict[str, Renderer] = {}
+        self._arenas: set[str] = set()
         self._said: set[str] = set()
         self._rows: dict[tuple[str, Examples], int] = {}
         """How many can be trained on, by the base's digest and the training set."""
@@ -77,7 +79,8 @@ class Preflight:
         sweep, base = self._sweep, self._inputs.bases[arena.model]
         if sweep.engine == "vllm":
             self._require("vllm", "engine: vllm")
-        renderer, context = self._renderer(base.chat), min(sweep.eval.max_length, base.layout.context or 2**30)
+        renderer = self._renderer(base.chat)
+        context = min(sweep.eval.max_length, base.layout.context or 2**30)
         if arena.warning:
             self._say(f"warning: {arena.warning}")
         for benchmark in self._benchmarks(arena):
@@ -149,7 +152,9 @@ class Preflight:
 
     def _tokenize(self, run: Run, examples: Examples) -> int:
         """Returns how many rows are left to train on."""
-        data, limit, context = self._data(examples), examples.limit, self._context(run)
+        data = self._data(examples)
+        limit = examples.limit
+        context = self._context(run)
         if isinstance(data.grader, Judge):
             self._check_judge(data.grader, data.name, data.rows)
         doubtful = _may_be_refused(data, min(limit, context or limit)) if self._is_dry else data
@@ -162,7 +167,8 @@ class Preflight:
                 f"{data.name}: {too_long:,} of its {len(data.rows):,} rows are longer than {limit:,} tokens, "
                 f"and at most a tenth may be dropped: shorten them, or {remedy}"
             )
-        counts, samples = Counter(cause for cause, _ in data.dropped), dict(reversed(data.dropped))
+        counts = Counter(cause for cause, _ in data.dropped)
+        samples = dict(reversed(data.dropped))
         dropped = [f"{count} {cause} ({samples[cause]})" for cause, count in counts.items()]
         if too_long:
             dropped.append(f"{too_long} longer than {limit} tokens")

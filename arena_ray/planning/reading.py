@@ -36,7 +36,8 @@ def readings(inputs: Inputs, renderer: Renderer | None) -> Iterator[Reading]:
         for role, group in by_role.items():
             for x in group:
                 graders = dict.fromkeys([x.grader.name, *("tool_call" for y in x.questions if y.calls_tools)])
-                grader, example = ", ".join(graders), shown(x.posed(x.questions[0]))
+                grader = ", ".join(graders)
+                example = shown(x.posed(x.questions[0]))
                 yield Reading(domain, x.name, role, len(x.questions), x.dropped, grader, x.unused, example)
 
 

@@ -48,7 +48,8 @@ def resolutions(finder: Finder, domains: Collection[str]) -> list[Resolution]:
 
 
 def require_resolvable_limits(finder: Finder, domain: str) -> None:
-    settings, by_role = finder.sweep.eval, finder.benchmarks(domain)
+    settings = finder.sweep.eval
+    by_role = finder.benchmarks(domain)
     if settings.max_drop is not None and not by_role["general"]:
         raise InputError("max_drop limits the general score, and `general` has only prompts with no answers")
     limits = [(x.max_drop, [x]) for group in by_role.values() for x in group] + [

@@ -41,7 +41,8 @@ class BenchmarkChange:
 
 class Changes:
     def __init__(self, store: Store, results: ArenaResults, shard_size: int) -> None:
-        self._scorer, self._stored = results.scorer, StoredReplies(store, results.scorer, shard_size)
+        self._scorer = results.scorer
+        self._stored = StoredReplies(store, results.scorer, shard_size)
         self._benchmarks = {x.name: x for x in results.arena.benchmarks}
         self._of_base = cache(lambda name: self._stored.of(results.arena.base.key, self._benchmarks[name]))
         self._base = results.scorer.by_question(results.arena.base.key)

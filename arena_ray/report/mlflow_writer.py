@@ -114,7 +114,8 @@ class MlflowWriter:
 
         texts = {name: str(value)[:MAX_PARAM_LENGTH] for name, value in run.params.items()}
         stored = self._stored(run, texts)
-        run_id, now = stored.info.run_id, int(time.time() * 1000)
+        run_id = stored.info.run_id
+        now = int(time.time() * 1000)
         params = [Param(k, v) for k, v in texts.items() if k not in stored.data.params]
         tags = {**run.tags, **({"mlflow.parentRunId": self._ids[run.parent]} if run.parent else {})}
         if EXPORT_TAG in tags:

@@ -63,7 +63,8 @@ def number(value: float | None, form: str = ".1f") -> str:
 
 
 def interval(change: Change) -> str:
-    low, high = number(change.lo, "+.1f"), number(change.hi, "+.1f")
+    low = number(change.lo, "+.1f")
+    high = number(change.hi, "+.1f")
     return f"[{low}, {high}]" if low else ""
 
 

@@ -84,7 +84,8 @@ def _as_text(value: Any) -> Any:
 
 def page(store: Store, plan: Plan, sections: Sequence[Section], overview: Sequence[Table], config: str) -> str:
     """Only its own script may run, and it may fetch nothing."""
-    script, parts = (files("arena_ray.report") / "assets/report.js").read_text(encoding="utf-8"), []
+    script = (files("arena_ray.report") / "assets/report.js").read_text(encoding="utf-8")
+    parts = []
     for section in sections:
         changes = Changes(store, section.results, plan.evaluation.shard_size)
         parts.append((section, _points(store, plan, section, changes), _example(section, changes)))

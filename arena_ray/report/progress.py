@@ -33,7 +33,8 @@ class Tally:
 
     def __init__(self, rates: Rates, at_most: Cost) -> None:
         """`at_most` is the cost of all that the sweep may still ask for."""
-        self._rates, self._started = rates, time.monotonic()
+        self._rates = rates
+        self._started = time.monotonic()
         self._seconds: dict[str, float] = {}
         self._left: dict[str, float] = {}
         self._done = 0.0
@@ -69,7 +70,9 @@ class LiveProgress:
     """Bars in a terminal, and plain lines in a log."""
 
     def __init__(self, store: Store, sweep: str, terminal: Terminal, rates: Rates, at_most: Cost) -> None:
-        self._store, self._sweep, self._tally = store, sweep, Tally(rates, at_most)
+        self._store = store
+        self._sweep = sweep
+        self._tally = Tally(rates, at_most)
         self._terminal, self._say = terminal, terminal.say
         self._has_bars = terminal.console.file.isatty()
         columns = BarColumn(16), TextColumn("{task.description}", markup=False)
@@ -79,8 +82,10 @@ class LiveProgress:
         self._bars: dict[str, TaskID] = {}
         self._said_at: dict[str, float] = {}
         self._scorers: dict[str, Scorer] = {}
-        self._failures, self._unshown = set[tuple[str, str]](), list[tuple[Arena, Any, str]]()
-        self._ended, self._beating = threading.Event(), threading.Thread(target=self._keep_beating, daemon=True)
+        self._failures: set[tuple[str, str]] = set()
+        self._unshown: list[tuple[Arena, Any, str]] = []
+        self._ended = threading.Event()
+        self._beating = threading.Thread(target=self._keep_beating, daemon=True)
 
     def __enter__(self) -> Self:
         if self._has_bars:

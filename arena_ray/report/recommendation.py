@@ -59,7 +59,8 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     if decision.best is None or decision.outcome.best is None:
         return replace(common, meaning=_why_none_is_eligible(plan, results))
     trial, point = decision.best
-    row, pooled = results.row_of(trial, point), results.pooled_row(decision.entrants[decision.outcome.best])
+    row = results.row_of(trial, point)
+    pooled = results.pooled_row(decision.entrants[decision.outcome.best])
     name = seed_name(row, results.arena)
     if decision.recommended is None:
         result = "is clearly worse on the task" if row.target.rest_delta.hi < 0 else "shows no clear gain"

@@ -83,7 +83,9 @@ def _wide(
     labels = list(dict.fromkeys(key for rows in found for key in rows))
     if len(labels) < 2:
         return None
-    header, rows, counted = ["method", "variant" if with_point else "training"], [list(key) for key in labels], set()
+    header = ["method", "variant" if with_point else "training"]
+    rows = [list(key) for key in labels]
+    counted = set()
     several = len({results.arena.model for results in arenas}) > 1
     for results, by_label in zip(arenas, found, strict=True):
         model = f"{results.arena.model.rpartition('/')[2]} " if several else ""

@@ -19,7 +19,8 @@ RESUMES = "what was finished is stored, and the same command resumes from there"
 
 class Terminal:
     def __init__(self, is_quiet: bool = False) -> None:
-        self._stack, self._is_quiet = ExitStack(), is_quiet
+        self._stack = ExitStack()
+        self._is_quiet = is_quiet
         self.console = _console(sys.stdout, is_quiet)
         self._log: Path | None = None
 

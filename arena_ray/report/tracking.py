@@ -179,14 +179,16 @@ class View:
         return Run(key, name, parent, params={**own, **params}, tags=tags, metrics=_numbers(row))
 
     def _runs(self, results: ArenaResults) -> Iterator[Run]:
-        base, by_trial = results.rows[0], defaultdict(list)
+        base = results.rows[0]
+        by_trial = defaultdict(list)
         for row in results.rows:
             by_trial[row.trial].append(row)
         if base.status == "ok":
             params = {"model": base.model, "domain": base.domain, "algorithm": base.algorithm, "method": base.method}
             yield self._point_run(base, SWEEP, params)
         for trial in results.arena.trials:
-            rows, run = by_trial[trial.key], _trial_run(results.arena, trial)
+            rows = by_trial[trial.key]
+            run = _trial_run(results.arena, trial)
             scored = [row for row in rows if row.status == "ok"]
             best = next((_numbers(row) for row in scored if row.chosen), {})
             metrics = {f"best/{name}": best[name] for name in ("alpha", *ROLES) if name in best}

@@ -12,7 +12,8 @@ _METRICS = {"step": "step", "time_total_s": "total time (s)", "loss": "loss", "r
 def trials_table(event: TrialsTable) -> Table:
     trials = event.trials
     names = dict.fromkeys(name for trial in trials for name in trial.config if name not in _NOT_SETTINGS)
-    settings = [name for name in names if name == "lr" or len({str(x.config.get(name)) for x in trials}) > 1]
+    values = {name: {str(trial.config[name]) for trial in trials if name in trial.config} for name in names}
+    settings = [name for name in names if name == "lr" or len(values[name]) > 1]
     metrics = [name for name in _METRICS if any(name in trial.result for trial in trials)]
     rows = [
         [

@@ -23,12 +23,15 @@ from arena_ray.store.usage import is_a_sweeps_file
 
 def write_report(store: Store, plan: Plan, arenas: Sequence[ArenaResults]) -> dict[str, bytes]:
     """Returns the files that were written beside the Parquet ones, by name."""
-    folder, stored, files = f"sweeps/{plan.name}", as_tables(arenas), dict[str, bytes]()
+    folder = f"sweeps/{plan.name}"
+    stored = as_tables(arenas)
+    files: dict[str, bytes] = {}
     for name, table in stored.items():
         store.write_table(f"{folder}/{name}.parquet", table, replace=True)
     if "spectra" not in stored:
         store.remove_file(f"{folder}/spectra.parquet")
-    sections, overview = [_section(store, plan, results) for results in arenas], list(_overview(plan, arenas))
+    sections = [_section(store, plan, results) for results in arenas]
+    overview = list(_overview(plan, arenas))
     for number, section in enumerate(sections, 1):
         results, arena = section.results, section.results.arena
         prefix = re.sub(r"[^\w.-]", "_", f"{number}-{arena.model.rpartition('/')[2]}-{arena.domain}-")
@@ -60,7 +63,8 @@ def _section(store: Store, plan: Plan, results: ArenaResults) -> Section:
     verdict = recommend(store, plan, results)
     if len(results.pooled) < 2:
         return Section(results, verdict)
-    charts, of_spectra = list(Curves(results, verdict.point).charts()), results.spectra
+    charts = list(Curves(results, verdict.point).charts())
+    of_spectra = results.spectra
     details = tables.labels(results), tables.fields(results), two_gradings(plan, results), tables.pilots(results.arena)
     updates: list[Table | Chart | None] = [predictors(results), spectra.summary(of_spectra) if of_spectra else None]
     scores: list[Table | Chart] = [*charts[1:], *filter(None, details)]

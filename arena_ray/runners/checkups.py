@@ -57,7 +57,8 @@ def check_cluster(checkup: Checkup, say: Callable[[str], None]) -> Iterator[tupl
         slot, remark = find_slot(resources, fewest(resources.workers))
     except InputError as error:
         yield CLUSTER, [failed("slots", error)]
-        slot, remark = Slot(resources.cpus or 1, int(resources.gpu)), None
+        slot = Slot(resources.cpus or 1, int(resources.gpu))
+        remark = None
     if remark:
         say(remark)
     most = resources.workers if isinstance(resources.workers, int) else resources.workers[1]

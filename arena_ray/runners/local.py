@@ -28,7 +28,8 @@ class LocalRunner:
     """Of what is ready, it grades first, then generates, then trains, then analyses. So scores show early."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._toolbox = store, Toolbox(store)
+        self._store = store
+        self._toolbox = Toolbox(store)
         self._released = time.monotonic()
 
     def __enter__(self) -> Self:

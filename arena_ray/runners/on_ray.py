@@ -52,7 +52,8 @@ class RayRunner:
         trainings: list[Any] = [piece for piece in graph.pending.values() if piece.runs_on == "workers"]
         workers = [fewest(workers_for(training.trained.method, self._resources)) for training in trainings]
         self._choose_slot(graph, max(workers, default=1))
-        self._graph, self._ended = graph, Flag()
+        self._graph = graph
+        self._ended = Flag()
         self._tasks: list[Work[Any]] = []
         self._untrained = {piece.name for piece in trainings}
         context = Context(self._store, self._slot, self._resources, self._mail, self._fit)
@@ -128,7 +129,8 @@ class RayRunner:
 
     def _leave_room(self) -> None:
         """An engine that took one slot of a job's would idle the others, so engines get whole jobs' worth."""
-        resources, workers = self._resources, fewest(self._resources.workers)
+        resources = self._resources
+        workers = fewest(self._resources.workers)
         spare = most_slots(self._slot) - workers * min(len(self._untrained), resources.trials)
         if self._untrained:
             self._pool.limit.remote(int(min(resources.engines, max(workers, spare))), spare >= workers)

@@ -31,7 +31,9 @@ def _run(threads: int, store: Store, work: Sequence[Work[Any]]) -> None:
 
 def run_tasks(store: Store, slot: Slot, work: Iterable[Work[Any]]) -> Iterator[Done | Failed]:
     """Ray starts a new process for every task that takes a GPU, so there each slot gets one long task."""
-    task, bad_nodes, by_tools = ray.remote(**slot.options())(_run), BadNodes(slot), defaultdict(list)
+    task = ray.remote(**slot.options())(_run)
+    bad_nodes = BadNodes(slot)
+    by_tools = defaultdict(list)
     waiting: dict[ray.ObjectRef, Sequence[Work[Any]]] = {}
 
     def start(pieces: Sequence[Work[Any]]) -> None:

@@ -52,7 +52,8 @@ class TrialErred:
 
 def _drive(context: Context) -> None:
     """Runs in a trial's own process. The driver has left its training in a mailbox."""
-    mail, box = context.mail, tune.get_context().get_trial_id()
+    mail = context.mail
+    box = tune.get_context().get_trial_id()
     training = ray.get(*mail.take(box))
     name = training.name
 
@@ -132,7 +133,9 @@ class Trials(Searcher):
 
     def run(self) -> None:
         """Returns when every trial has ended."""
-        shared, store, at_once = ray.put(self._context), self._context.store, self._context.resources.trials
+        shared = ray.put(self._context)
+        store = self._context.store
+        at_once = self._context.resources.trials
         experiment = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid4().hex[:4]}"
 
         def train(config: dict[str, Any]) -> None:

@@ -90,7 +90,8 @@ def compare(store: Store, a: Side, b: Side) -> Comparison:
 
 def _identities(store: Store, benchmark: PlannedBenchmark) -> dict[tuple[str, int], int]:
     """Each question's place, by its content and which repeat of that it is. The first release stored no questions."""
-    seen, found = Counter[str](), dict[tuple[str, int], int]()
+    seen = Counter[str]()
+    found: dict[tuple[str, int], int] = {}
     for shard in benchmark.shards:
         if (questions := stored_questions(store, shard)) is None:
             return {}
@@ -109,7 +110,8 @@ def _pairs(store: Store, a: Side, b: Side) -> Iterator[_Pair]:
             if theirs.shards == ours.shards:
                 shared = [(place, place) for place in range(len(ours.weights))]
             else:
-                here, there = _identities(store, ours), _identities(store, theirs)
+                here = _identities(store, ours)
+                there = _identities(store, theirs)
                 shared = [(place, there[identity]) for identity, place in here.items() if identity in there]
             if shared:
                 in_a, in_b = np.array(shared).T
@@ -139,9 +141,13 @@ def _differences(pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[Differenc
         [read(x.scorer, *x.keys) for x in (a, b)] for read in (Scorer.by_question, Scorer.probabilities)
     )
     for role in get_args(Role):
-        of_a, of_b, terms, rows = dict[str, np.ndarray](), dict[str, np.ndarray](), [], []
+        of_a: dict[str, np.ndarray] = {}
+        of_b: dict[str, np.ndarray] = {}
+        terms = []
+        rows = []
         for pair in (pair for pair in pairs if pair.benchmarks[0].role == role):
-            (whole,), (own, other) = a.scorer.terms(pair.benchmarks[:1]), pair.aligned(*answers)
+            (whole,) = a.scorer.terms(pair.benchmarks[:1])
+            (own, other) = pair.aligned(*answers)
             terms.append(term := whole.of_questions(pair.places[0]))
             of_a, of_b = {**of_a, **own}, {**of_b, **other}
             rows.append(_row(role, pair.name, "score", own, other, [term]))

@@ -72,7 +72,8 @@ def scores_when_served(
     server: LlamaServer, renderer: Renderer, benchmark: PlannedBenchmark, half: Sequence[Graded]
 ) -> tuple[float, float]:
     """In percent: as stored, and from the server."""
-    grader, scores = Grader.named(benchmark.grader), []
+    grader = Grader.named(benchmark.grader)
+    scores = []
     grader.prepare()
     for exchange, gold, _ in half:
         prompt = server.prompt(*exchange.as_arguments(renderer))

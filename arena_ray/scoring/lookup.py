@@ -53,12 +53,14 @@ def look_up(store: Store, reference: str) -> Side:
 def find_point(store: Store, reference: str) -> ScoredPoint:
     """A trial stands for its best point, and a sweep for its recommended one. Seeds are pooled unless one is named."""
     sweep, _, text = reference.partition(":")
-    words, sweeps = re.findall(r"[^\s,]+", text), store.names("sweeps")
+    words = re.findall(r"[^\s,]+", text)
+    sweeps = store.names("sweeps")
     if sweep not in sweeps and re.fullmatch("[0-9a-f]{24}", reference):
         holders = [
             name for name in sweeps if f'"{reference}"'.encode() in (store.read(f"sweeps/{name}/sweep.json") or b"")
         ]
-        sweep, words = next(iter(holders), sweep), [reference]
+        sweep = next(iter(holders), sweep)
+        words = [reference]
     if (plan := Plan.load(store, sweep) if sweep in sweeps else None) is None:
         raise store.unknown_sweep(sweep)
     by_seed = POOLED not in words and any(re.fullmatch(r"seed=.*|[0-9a-f]{24}", word) for word in words)

@@ -55,7 +55,8 @@ class StoredReplies:
     ) -> list[GradedReply]:
         """To the questions of these numbers, or to all that it has answered."""
         wanted = set(range(len(benchmark.weights)) if numbers is None else numbers)
-        shards, digest = sorted({number // self._shard_size for number in wanted}), self._scorer.digest(point_key)
+        shards = sorted({number // self._shard_size for number in wanted})
+        digest = self._scorer.digest(point_key)
         found = (reply for shard in shards for reply in self._of_shard(point_key, digest, benchmark, shard))
         return [reply for reply in found if reply.number in wanted]
 

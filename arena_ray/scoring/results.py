@@ -125,12 +125,15 @@ def history_table(store: Store, results: Sequence[ArenaResults]) -> pa.Table:
 def _collect(store: Store, plan: Plan, arena: Arena) -> ArenaResults:
     scorer = Scorer(store, arena).read_all()
     histories = dict(store.each(lambda trial: (trial.key, read_history(store, trial)), arena.trials))
-    decision, has_base = decide(scorer, plan), scorer.score(arena.base.key).complete
-    rows, points = dict[Place, PointRow](), dict[Place, Point]()
+    decision = decide(scorer, plan)
+    has_base = scorer.score(arena.base.key).complete
+    rows: dict[Place, PointRow] = {}
+    points: dict[Place, Point] = {}
     for trial in (None, *arena.trials):
         for point in trial.points if trial else [arena.base]:
             row = describe_point(store, arena, trial, point, len(histories[trial.key]) or None if trial else None)
-            result, asked = scorer.score(point.key), decision.asked.get(point.key)
+            result = scorer.score(point.key)
+            asked = decision.asked.get(point.key)
             is_done = result.complete or (has_base and asked is not None and scorer.has_answered(point.key, asked))
             if error := result.failure if is_done else plan.errors.get(row.trial if has_base else arena.key):
                 row = replace(row, status="failed", error=error)
@@ -190,8 +193,10 @@ def _pooled(scorer: Scorer, rows: Mapping[Place, PointRow]) -> Iterator[tuple[Po
 def _benchmark_rows(scorer: Scorer, row: PointRow, unfit: Mapping[str, str]) -> Iterator[BenchmarkRow]:
     answers = scorer.by_question(row.point)
     for benchmark in scorer.arena.benchmarks:
-        verdicts, terms = scorer.verdicts(row.point)[benchmark.name], scorer.terms([benchmark])
-        constant, (score, delta) = scorer.constant(benchmark), scorer.level([row.point], answers, terms)
+        verdicts = scorer.verdicts(row.point)[benchmark.name]
+        terms = scorer.terms([benchmark])
+        constant = scorer.constant(benchmark)
+        (score, delta) = scorer.level([row.point], answers, terms)
         yield BenchmarkRow(
             labels=Labels.of(row),
             point=row.point,

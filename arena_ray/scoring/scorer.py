@@ -124,7 +124,8 @@ class Scorer:
     def verdicts(self, point_key: str) -> Mapping[str, Verdicts]:
         """By benchmark."""
         if point_key not in self._read:
-            digest, benchmarks = self.digest(point_key), self.arena.benchmarks
+            digest = self.digest(point_key)
+            benchmarks = self.arena.benchmarks
             settled = self._settled.get((point_key, digest))
             found = settled or {x.name: read_verdicts(self._store, x, point_key, digest) for x in benchmarks}
             if all(x.answered.all() and not x.rates.grader_errors for x in found.values()):
@@ -145,9 +146,12 @@ class Scorer:
 
     def by_question(self, *point_keys: str) -> QuestionScores:
         """Of the seeds of one point. A question that the base has not answered counts as unanswered."""
-        seeds, base, found = list(map(self.verdicts, point_keys)), self.verdicts(self.arena.base.key), {}
+        seeds = list(map(self.verdicts, point_keys))
+        base = self.verdicts(self.arena.base.key)
+        found = {}
         for benchmark in self.arena.benchmarks:
-            own, of_base = np.stack([seed[benchmark.name].values for seed in seeds]), base[benchmark.name].values
+            own = np.stack([seed[benchmark.name].values for seed in seeds])
+            of_base = base[benchmark.name].values
             found[benchmark.name] = own - of_base if benchmark.kind.is_likelihood else own + 0 * of_base
         return found
 
@@ -209,7 +213,8 @@ class Scorer:
 
     def level(self, point_keys: Sequence[str], values: QuestionScores, terms: Sequence[Term]) -> tuple[float, Change]:
         """The score and its change. With questions unanswered, it is the base's whole score plus the change."""
-        score, change = mean_of(values, terms), self.change(point_keys, values, terms)
+        score = mean_of(values, terms)
+        change = self.change(point_keys, values, terms)
         if np.isnan(score) or not any(np.isnan(values[term.name]).any() for term in terms):
             return score, change
         base = mean_of(self.by_question(self.arena.base.key), terms)
@@ -218,7 +223,8 @@ class Scorer:
 
     def _score_role(self, role: Role, point_keys: Sequence[str], values: QuestionScores, complete: bool) -> RoleScore:
         benchmarks = self.arena.of_role(role)
-        every, selection = self.terms(benchmarks), self.terms(benchmarks, "selection")
+        every = self.terms(benchmarks)
+        selection = self.terms(benchmarks, "selection")
         rest = self.terms(benchmarks, "rest") if complete else []
         value, delta = self.level(point_keys, values, every)
         if np.isnan(value):  # a mean of the other benchmarks would be another score

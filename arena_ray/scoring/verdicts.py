@@ -67,15 +67,19 @@ class Verdicts:
 
 def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, digest: str | None) -> Verdicts:
     """From whatever shards there are."""
-    values, tables = np.full(len(benchmark.weights), nan), []
-    probabilities, cut_off, ungraded = values.copy(), values.copy(), np.zeros(len(values), bool)
+    values = np.full(len(benchmark.weights), nan)
+    tables = []
+    probabilities = values.copy()
+    cut_off = values.copy()
+    ungraded = np.zeros(len(values), bool)
     columns = [*_COLUMNS, "gold", "label"] if benchmark.kind.of_labels else _COLUMNS
     for number, shard in enumerate(benchmark.shards):
         if (table := store.read_table(verdicts_name(point_key, shard), columns, digest)) is not None:
             means = table["score"].to_numpy().reshape(-1, benchmark.samples).mean(1)
             is_last = number == len(benchmark.shards) - 1  # all others are of one size
             start = len(values) - len(means) if is_last else number * len(means)
-            part, by_question = slice(start, start + len(means)), (-1, benchmark.samples)
+            part = slice(start, start + len(means))
+            by_question = (-1, benchmark.samples)
             values[part] = means * benchmark.kind.unit
             is_cut_off = (table["stop_reason"].to_numpy() == "length") & (table["score"].to_numpy() == 0)
             cut_off[part] = is_cut_off.reshape(by_question).mean(1)
@@ -84,7 +88,8 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
             probabilities[part] = _probabilities(store, benchmark, table, point_key, shard, digest)
     if not tables:
         return Verdicts(values, cut_off, ungraded)
-    table, weights = pa.concat_tables(tables, promote_options="default"), np.array(benchmark.weights)[~np.isnan(values)]
+    table = pa.concat_tables(tables, promote_options="default")
+    weights = np.array(benchmark.weights)[~np.isnan(values)]
     graded = table["error"].null_count
     if benchmark.kind.needs_a_judge and (scored := ~np.isnan(values) & ~ungraded).any():
         values[ungraded] = values[scored].mean()  # which leaves the score as it is without them
@@ -94,12 +99,15 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
         grader_errors=100 * (1 - graded / len(table)),
     )
     failure = grading_failure(benchmark.grader, table["error"].to_pylist())
-    tokens, rounding_error = float(table["tokens"].to_numpy().mean()), table["rounding_error"][0].as_py()
-    extras, confused = _extras(table, benchmark, weights), list[Confusion]()
+    tokens = float(table["tokens"].to_numpy().mean())
+    rounding_error = table["rounding_error"][0].as_py()
+    extras = _extras(table, benchmark, weights)
+    confused: list[Confusion] = []
     if benchmark.kind.of_labels:
         golds = [json.loads(gold).get("answer") for gold in table["gold"].to_pylist()]  # a tool call has none
         pairs = [(gold, given) for gold, given in zip(golds, table["label"].to_pylist(), strict=True) if gold]
-        extras["macro_f1"], confused = macro_f1(pairs) if pairs else nan, confusions(pairs)
+        extras["macro_f1"] = macro_f1(pairs) if pairs else nan
+        confused = confusions(pairs)
     extras.pop("probability", None)
     known = None if np.isnan(probabilities).all() else probabilities
     other = _other_grading(table, weights.repeat(benchmark.samples))
@@ -121,7 +129,8 @@ def read_constant(store: Store, benchmark: PlannedBenchmark) -> np.ndarray | Non
 def _other_grading(table: pa.Table, weights: np.ndarray) -> OtherGrading:
     if "other_score" not in table.column_names or table["other_score"].null_count == len(table):
         return OtherGrading()
-    own, other = table["score"].to_numpy(), table["other_score"].to_numpy()
+    own = table["score"].to_numpy()
+    other = table["other_score"].to_numpy()
     both = ~np.isnan(other) & table["error"].is_null().to_numpy()
     score = 100 * float(np.average(np.where(both, other, own), weights=weights))  # one that failed shows no difference
     return OtherGrading(score, int(both.sum()), int((own != other)[both].sum()))
@@ -142,7 +151,8 @@ def _probabilities(
 
 
 def _extras(table: pa.Table, benchmark: PlannedBenchmark, weights: np.ndarray) -> dict[str, float]:
-    samples, scores = benchmark.samples, table["score"].to_numpy().reshape(-1, benchmark.samples)
+    samples = benchmark.samples
+    scores = table["score"].to_numpy().reshape(-1, benchmark.samples)
     extras = {"mean_logprob": float(scores.mean())} if benchmark.kind.is_likelihood else {}
     extras |= mean_extras([json.loads(text) for text in table["extras"].to_pylist()], weights.repeat(samples).tolist())
     for k in sorted(k for k in {1, 4, 16, samples} if k <= samples > 1):

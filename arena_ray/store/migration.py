@@ -6,7 +6,7 @@ runs asks here whether it was trained before. The formulas below are pinned by `
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -17,6 +17,8 @@ from arena_ray.store.usage import stored_plan
 
 Content = dict[str, Any]
 
+SAME_RECIPE = 2
+"""The recipe of training that computes what those releases did. After a fix raises it, no old checkpoint serves."""
 LATER_SETTINGS = {"anchor": None, "quantize": "none", "loss": "tokens"}
 """The training settings that the first release lacked. Each entered a key only where it differed from this value."""
 LATER_METHOD_SETTINGS = {"rslora": False, "experts": False, "lr_ratio": 1.0, "prune": True}
@@ -27,13 +29,13 @@ ROW_LIMITS = 1024, 4096, 8192
 class Migration:
     """Answers for one sweep, from the store as it was before the sweep wrote to it."""
 
-    def __init__(self, store: Store, sweep: str, config: Content, keeps_anchor_text: bool = True) -> None:
-        """Without `keeps_anchor_text`, the user has asked for a kind of text that 91fea0e did not write."""
+    def __init__(self, store: Store, sweep: str, config: Content, given_lessons: Collection[str]) -> None:
+        """`given_lessons` are the settings of `lessons` that the user names. 91fea0e wrote no `near` rows."""
         self._store = store
         self._config = config
         self._checkpoints = set(store.names("checkpoints"))
         self._plan = stored_plan(store, sweep) or {"config": {}, "arenas": []}
-        self._used = set(self._plan.get("uses", ())) if keeps_anchor_text else set()
+        self._used = set() if "near" in given_lessons else set(self._plan.get("uses", ()))
         self._row_counts: dict[str, int] = {}
         self.uses: set[str] = set()
         """The keys that the sweep's next plan must name, so that the same checkpoints are found again."""
@@ -48,6 +50,8 @@ class Migration:
 
     def earlier_keys(self, run: Content, context: int | None = None) -> Iterator[str]:
         """Yields each key that a release may have given to the run with this content."""
+        if run["recipe"] != SAME_RECIPE:
+            return
         first, *anchors = run["objective"]
         settings = _without(run["settings"], LATER_SETTINGS)
         anchor_keys = list(self._text_keys(anchors[0]["distil"])) if anchors else [None]
@@ -111,7 +115,13 @@ class Migration:
 
         def asked(config: Content) -> object:
             sft = config.get("sft", {})
-            return config.get("methods"), config.get("budget"), sft.get("lr"), sft.get("steps")
+            return (
+                config.get("methods"),
+                config.get("budget"),
+                sft.get("lr"),
+                sft.get("steps"),
+                sft.get("anchor", "none"),
+            )
 
         if asked(self._plan["config"]) != asked(self._config):
             return []

@@ -111,7 +111,8 @@ class Usage:
     """Of the files that sweeps make, other than MLflow's."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self.sizes = store, dict[str, int]()
+        self._store = store
+        self.sizes: dict[str, int] = {}
         for kind in KINDS:
             sizes = store.sizes(kind).items()
             self.sizes |= {file: size for file, size in sizes if is_a_sweeps_file(file) or _DRAFT.fullmatch(file)}

@@ -42,7 +42,8 @@ def name_of(path: str) -> str:
 
 def read_rows(path: Path, named: Collection[str] = ()) -> Iterator[Row]:
     """`named` are columns that it is said to have, which helps to find its header."""
-    suffix, facts = suffix_of(path), FileFacts(pads_records=suffix_of(path) in COLUMNAR)
+    suffix = suffix_of(path)
+    facts = FileFacts(pads_records=suffix_of(path) in COLUMNAR)
     if suffix not in SUFFIXES:
         raise InputError(f"{path}: the name must end in one of {', '.join(SUFFIXES)}")
     try:
@@ -144,9 +145,13 @@ def _json(text: str, path: Path, facts: FileFacts) -> Records:
 
 def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """Each with the line that it starts on."""
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    decoder = json.JSONDecoder()
+    line = 1
+    start = 0
+    end = 0
     while opening := re.compile(r"[^\s\ufeff]").search(text, end):
-        line, start = line + text.count("\n", start, opening.start()), opening.start()
+        line = line + text.count("\n", start, opening.start())
+        start = opening.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:

@@ -40,7 +40,8 @@ class _Process:
                 stdout=subprocess.PIPE,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},
             )
-        calls, results = cast(IO[bytes], self._child.stdin), cast(IO[bytes], self._child.stdout)
+        calls = cast(IO[bytes], self._child.stdin)
+        results = cast(IO[bytes], self._child.stdout)
         started = time.monotonic()
         try:
             calls.write(pickle.dumps((seconds, function, arguments)))

@@ -39,7 +39,8 @@ def groups_of(examples: Sequence[Example], ids: Sequence[Sequence[Hashable]]) ->
         {*_marks(example, question, history, asked, len(examples)), *((x, np.inf) for x in own)}
         for example, question, history, own in zip(examples, questions, histories, ids, strict=True)
     ]
-    counts, firsts = Counter(mark for own in marks for mark in own), dict[Mark, int]()
+    counts = Counter(mark for own in marks for mark in own)
+    firsts: dict[Mark, int] = {}
     links = [(row, firsts.setdefault(x, row)) for row, own in enumerate(marks) for x in own if 1 < counts[x] <= x[1]]
     rows, others = np.array([(0, 0), *links, *_near_duplicates(questions)]).T
     graph = coo_array((np.ones(len(rows)), (rows, others)), shape=(len(examples),) * 2)
@@ -59,7 +60,8 @@ def _histories(chat: Sequence[Message]) -> list[tuple[str, int]]:
     turns, found, said, count = [turn for turn in chat if turn.role != "system"], [], "", 0
     for turn, following in zip(turns, [*turns[1:], None], strict=True):
         if following or turn.role != "assistant":
-            said, count = key_of(said, words := _words(turn)), count + len(words) * (turn.role == "user")
+            said = key_of(said, words := _words(turn))
+            count = count + len(words) * (turn.role == "user")
         if turn.role != "assistant" and (following is None or following.role == "assistant"):
             found.append((said, count))
     return found
@@ -100,7 +102,8 @@ def _near_duplicates(questions: Sequence[Words]) -> Iterator[tuple[int, int]]:
     ordered = np.sort(counts)  # The commonest terms cost the most products and add the least, so they may be left out.
     vectors.data[counts[vectors.indices] > ordered[np.cumsum(ordered**2) <= MOST_PRODUCTS][-1]] = 0
     vectors.eliminate_zeros()
-    pairs, rows = sp_matmul_topn(vectors, vectors.T.tocsr(), top_n=8, threshold=SIMILARITY), list(distinct.values())
+    pairs = sp_matmul_topn(vectors, vectors.T.tocsr(), top_n=8, threshold=SIMILARITY)
+    rows = list(distinct.values())
     return ((rows[a], rows[b]) for a, b in zip(*pairs.nonzero(), strict=True) if a != b)
 
 

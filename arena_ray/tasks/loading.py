@@ -38,9 +38,12 @@ class Task:
     ) -> None:
         """`of_release` asks and grades as the paper's release does. `guesses` finds columns by what they hold."""
         self._guesses = guesses and settings.path is not None
-        self.settings, self._source, self._of_release = settings, RowSource(settings, locations), of_release
+        self.settings = settings
+        self._source = RowSource(settings, locations)
+        self._of_release = of_release
         self.name = settings.name or name_of(settings.paths[0])
-        self._entry, self._holdout = self._source.entry, getattr(settings, "holdout", None)
+        self._entry = self._source.entry
+        self._holdout = getattr(settings, "holdout", None)
         if settings.grader:
             Grader.named(settings.grader)
 
@@ -99,7 +102,8 @@ class Task:
             examples = {place: example for place, example in examples.items() if place not in self._held_out}
         rows = self._asked(examples.values(), marking) if marking else list(examples.values())
         rows = sample(rows, self.settings.limit) if self.settings.limit else rows
-        grader, unused = marking.grader if marking else None, self._unused(examples, marking)
+        grader = marking.grader if marking else None
+        unused = self._unused(examples, marking)
         return TrainingSet(
             name=self.name,
             rows=tuple(rows),
@@ -115,11 +119,15 @@ class Task:
 
     def benchmark(self, caps: Caps) -> Benchmark:
         """Its own settings win over the sweep's caps. Of `data`, it is the held-out rows."""
-        entry, settings, marking = self._entry, self.settings, self._marking(None)
+        entry = self._entry
+        settings = self.settings
+        marking = self._marking(None)
         limit = caps.limit or (None if settings.path or caps.takes_all else entry.limit or caps.default_limit)
         places: Sequence[int] = range(len(self.rows))
         if isinstance(settings, DataSettings):
-            settings, limit, places = BenchmarkSettings(name=f"{self.name}_holdout"), None, sorted(self._held_out)
+            settings = BenchmarkSettings(name=f"{self.name}_holdout")
+            limit = None
+            places = sorted(self._held_out)
         assert isinstance(settings, BenchmarkSettings)
         if (grader := marking.grader).kind.is_likelihood:
             chats, _ = self._with_replies()
@@ -188,14 +196,16 @@ class Task:
         self, places: Sequence[int], marking: Marking, drops_odd_answers: bool = False
     ) -> tuple[Examples, Dropped]:
         """They end before the reply, and have what the grader needs."""
-        entry, odd = self._entry, list[str]()
+        entry = self._entry
+        odd: list[str] = []
 
         def read(place: int) -> Example:
             row, chats = self.rows[place], self._chats[0] if self._holdout or marking.of_replies else {}
             if marking.of_replies and place not in chats:
                 raise BlankError("its reply is empty")
             if marking.of_replies:
-                messages, question = marking.asked(chats[place].messages), chats[place].question
+                messages = marking.asked(chats[place].messages)
+                question = chats[place].question
             else:
                 messages, question = self.schema.conversation(row, with_reply=False)
             if self._of_release and entry.release_turn and not self.settings.prompt:
@@ -267,7 +277,8 @@ class Task:
         return unused
 
     def _groups(self, examples: Examples) -> dict[str, list[int]]:
-        places, rows = list(examples), [self.rows[place] for place in examples]
+        places = list(examples)
+        rows = [self.rows[place] for place in examples]
         ids = [[(x, str(row[x])) for x in self.schema.groups if not is_blank(row.get(x))] for row in rows]
         groups = groups_of(list(examples.values()), ids)
         return {key: [places[number] for number in group] for key, group in groups.items()}
@@ -346,7 +357,8 @@ def sample(examples: Iterable[Example], limit: int | None) -> list[Example]:
         key = key_of(as_data(example.messages))
         return example.group or key, key
 
-    seen, turns = Counter[str](), []
+    seen = Counter[str]()
+    turns = []
     for example in sorted(examples, key=place):
         turns.append((seen[example.stratum], example))
         seen[example.stratum] += 1

@@ -111,7 +111,8 @@ def _takes_replies(rows: Sequence[Row], schema: Schema, grader: str | None, is_h
 
 def _grader_of_replies(texts: Sequence[Row], chats: Sequence[Example]) -> str:
     """`texts` are the rows that call no tool."""
-    name, share_of_calls = grader_for(texts, of_replies=True), 1 - len(texts) / len(chats)
+    name = grader_for(texts, of_replies=True)
+    share_of_calls = 1 - len(texts) / len(chats)
     if share_of_calls >= (SHARE_OF_CALLS if name == LIKELIHOOD else 0.5 if name == "exact" else 1):
         return "tool_call"
     if name != LIKELIHOOD:

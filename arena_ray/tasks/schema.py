@@ -66,7 +66,8 @@ class Schema:
 
     @classmethod
     def infer(cls, rows: Sequence[Row], settings: TaskSettings, template: str | None = None) -> Self:
-        shapes, is_users = list({frozenset(row): row for row in rows}.values()), settings.path is not None
+        shapes = list({frozenset(row): row for row in rows}.values())
+        is_users = settings.path is not None
         named: dict[str, str] = {str(role): column for role, column in settings.columns.items()}
         for column in (*named.values(), *filter(None, [settings.group_by]), *settings.ignore):
             if not any(column in row for row in shapes):
@@ -133,7 +134,8 @@ class Schema:
         cells = {role: row.get(column) for role, column in self.named.items()}
         if options := self.answer.options:
             cells["options"] = options.listed(row)
-        own, answer = next((x for x in self.answer.columns if x in row), None), self.answer.of(row)
+        own = next((x for x in self.answer.columns if x in row), None)
+        answer = self.answer.of(row)
         is_as_it_lies = own in ("answer_idx", *names.ANSWERS, "answers") and row[own] == answer
         if self.answer.columns and not is_as_it_lies:
             cells["answer_idx" if own == "answer_idx" else "answer"] = answer
@@ -172,7 +174,8 @@ class Schema:
     def _turns(self, row: Row, with_reply: bool) -> list[Message]:
         if with_reply and self.taught_prompt:
             return [Message("user", as_text(row.any_of(*self.taught_prompt), "question"))]
-        how, prompt = (row.file.pads_records, self.is_users), row.any_of(*self.prompt)
+        how = (row.file.pads_records, self.is_users)
+        prompt = row.any_of(*self.prompt)
         if any(column in row for column in self.chat) or (self.chat and prompt is None):
             turns = read_turns(as_structure(row.any_of(*self.chat)), *how)
         elif are_turns(asked := as_structure(prompt)):

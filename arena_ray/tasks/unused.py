@@ -65,7 +65,8 @@ def _why_it_matters(column: str, filled: Sequence[tuple[Any, Example]], schema: 
         if column != "rejected" and {value.strip().casefold() for value in values} <= TRUTH.keys():
             return f"it looks like a verdict on each reply: `columns: {{keep: {column}}}` takes the good ones"
         return "it looks like a verdict on each reply: delete the rows whose reply should not be learnt"
-    outcomes, told_apart = defaultdict(set), defaultdict(set)
+    outcomes = defaultdict(set)
+    told_apart = defaultdict(set)
     for cell, example in filled:
         outcomes[example.question].add(outcome := example.taught or example.answer)
         told_apart[example.question, str(cell)].add(outcome)

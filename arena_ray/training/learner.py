@@ -67,7 +67,8 @@ class Learner:
     ) -> None:
         """`model` comes from `load_decoder`. `start` sets its first values once the method is attached."""
         self.model, self.method, self.settings = model, method, settings
-        self.ranks, self.layout = Ranks(), ModelLayout.of_model(model)
+        self.ranks = Ranks()
+        self.layout = ModelLayout.of_model(model)
         self.temperature = getattr(settings, "temperature", 1.0)
         self.updates = 0
         method.prepare(model, updates)

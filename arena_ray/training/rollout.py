@@ -54,7 +54,8 @@ class Sampler(Protocol):
 class Rollouts:
     def __init__(self, learner: Learner, sampler: Sampler, base: Weights, dtype: torch.dtype) -> None:
         self._learner, self._sampler, self._base, self._dtype = learner, sampler, base, dtype
-        self._lost, self._sent_frozen = False, frozenset[str]()
+        self._lost = False
+        self._sent_frozen = frozenset[str]()
         self.metrics: dict[str, float] = {}
 
     def collect(
@@ -67,7 +68,8 @@ class Rollouts:
         for _ in range(ATTEMPTS):
             if self._lost:
                 self._sampler.restart()
-                self._lost, self._sent_frozen = False, frozenset()
+                self._lost = False
+                self._sent_frozen = frozenset()
             with self._timed("sync_seconds"):
                 self.sync(version)
             waiting = [index for index in range(len(requests)) if index not in done]

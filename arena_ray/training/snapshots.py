@@ -50,7 +50,8 @@ class Snapshots:
 
     def after_step(self, history: History, steps: int) -> None:
         """Saves whatever is due after the last step of the history, in a run of so many steps."""
-        run, step = self._run, len(history)
+        run = self._run
+        step = len(history)
         if step in run.settings.eval_steps:
             self.save_checkpoint(history, step)
         has_a_longer_run = run.pilot_of is not None and run.pilot_of > steps

@@ -73,7 +73,8 @@ class EngineSpec:
             for name in (base.embedding, base.head):
                 model.get_parameter(name).data = base[name].to(engine.dtype)
         with torch.no_grad():
-            pack, head = lay_out(model, [_PROMPT + reply.tokens[:-1]]), model.get_output_embeddings()
+            pack = lay_out(model, [_PROMPT + reply.tokens[:-1]])
+            head = model.get_output_embeddings()
             scores = logits(model.config, hidden_states(model, pack)[len(_PROMPT) - 1 :], head.weight, head.bias)
         expected = scores.log_softmax(-1).gather(1, torch.tensor(reply.tokens)[:, None])[:, 0]
         gap = float((torch.tensor(reply.logprobs) - expected).abs().mean())

@@ -42,7 +42,8 @@ class Generator:
     """An engine that loads one point after another."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        self.engine, self.base = spec.start(), Weights.of_model(spec.base.folder())
+        self.engine = spec.start()
+        self.base = Weights.of_model(spec.base.folder())
         self.rounding_error, self._is_checked = 0.0, False
         self._renderers: dict[str, Renderer] = {}
 
@@ -61,7 +62,8 @@ class Generator:
         """Each question's samples. A seed follows from its question, and not from what is asked beside it."""
         requests = []
         for question, shard in asked:
-            prompt, stop = question.prompt(renderer), question.stop(renderer)
+            prompt = question.prompt(renderer)
+            stop = question.stop(renderer)
             seeds = (seed_of("evaluation", shard.seed, as_data(question.messages), x) for x in range(shard.samples))
             requests.append([Request(prompt, shard.max_tokens, stop, shard.temperature, seed) for seed in seeds])
         completions = iter(self.engine.generate([request for samples in requests for request in samples]))
@@ -146,7 +148,8 @@ class Generation(ShardWork):
 
     @staticmethod
     def run_parts(store: Store, tools: Generator, parts: Sequence[tuple["Generation", range]]) -> list[pa.Table]:
-        renderer, asked = tools.load(parts[0][0].model), []
+        renderer = tools.load(parts[0][0].model)
+        asked = []
         for work, numbers in parts:
             questions = work.shard.questions(store)
             asked += [(work.shard.posed(questions[number]), work.shard) for number in numbers]

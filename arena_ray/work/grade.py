@@ -86,12 +86,14 @@ class Grading(Work[GradingPool]):
         return GradingPool(self.processes, TIME_LIMIT)
 
     def run(self, store: Store, tools: GradingPool) -> None:
-        generation, digest = self.needs[0], self.model.digest(store)
+        generation = self.needs[0]
+        digest = self.model.digest(store)
         earlier = store.read_table(self.name, digest=digest)
         replies = earlier if earlier is not None else store.read_table(generation.name, digest=digest)
         if replies is None:
             raise ArenaError(f"{store.address(generation.name)} is missing or damaged")
-        rows, questions = replies.to_pylist(), self.shard.questions(store)
+        rows = replies.to_pylist()
+        questions = self.shard.questions(store)
         if not all(math.isfinite(row["mean_logprob"]) for row in rows):
             raise ArenaError("the model's log-probabilities are not finite")
         ungraded = rows if earlier is None else [rows[place] for place in self._to_grade_again(earlier)]

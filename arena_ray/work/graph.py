@@ -17,7 +17,8 @@ Outcomes = dict[str, str | None]
 
 def with_needs(work: Iterable[Work[Any]]) -> list[Work[Any]]:
     """The pieces, and all that they need in turn, once each."""
-    pieces, waiting = dict[str, Work[Any]](), list(work)
+    pieces: dict[str, Work[Any]] = {}
+    waiting = list(work)
     while waiting:
         piece = waiting.pop()
         if (name := piece.name) not in pieces:

@@ -32,7 +32,8 @@ class AnswerProbability(ShardWork):
         return Cost.of_engine(self.model.engine.parameters, self.shard.size * self.shard.read_tokens, 0)
 
     def run(self, store: Store, tools: Generator) -> None:
-        renderer, questions = tools.load(self.model), self.shard.questions(store)
+        renderer = tools.load(self.model)
+        questions = self.shard.questions(store)
         groups = [_replies(question, renderer, tools.engine.max_length) for question in questions]
         found = [
             _probability(np.array([sum(scored.logprobs) for scored in scores]), question.gold)

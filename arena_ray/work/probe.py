@@ -119,7 +119,8 @@ class Probing(Work[ProbeTools]):
     @contextmanager
     def tools(self, store: Store) -> Iterator[ProbeTools]:
         """The text is each prompt with the start of the base's greedy reply."""
-        spec, renderer = self.model.engine, Renderer(self.model.chat)
+        spec = self.model.engine
+        renderer = Renderer(self.model.chat)
         engine = replace(spec, kind="transformers").start()
         base = self.model.starts_from(Weights.of_model(spec.base.folder()))
         assert isinstance(engine, TransformersEngine)
@@ -133,7 +134,9 @@ class Probing(Work[ProbeTools]):
         yield ProbeTools(engine, base, by_role)
 
     def run(self, store: Store, tools: ProbeTools) -> None:
-        updates, measures, by_prompt = self.model.updates(tools.base), dict[str, float](), {}
+        updates = self.model.updates(tools.base)
+        measures: dict[str, float] = {}
+        by_prompt = {}
         self.model.load_into(tools.engine, tools.base, updates)
         for role, probe in tools.by_role.items():
             means, of_prompts = probe.measure(updates, tools.base)

@@ -16,7 +16,8 @@ from arena_ray.work.engines import EngineSpec
 
 class RolloutEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        self.engine, self.takes_disk_form = spec.start(shares_gpu=True), spec.takes_disk_form
+        self.engine = spec.start(shares_gpu=True)
+        self.takes_disk_form = spec.takes_disk_form
         self._base = Weights.of_model(spec.base.folder())
         spec.require_faithful(self.engine, self._base)
         self._tensors: dict[str, Tensor] = {}

@@ -74,7 +74,9 @@ def stored_questions(store: Store, key: str) -> list[StoredQuestion] | None:
 
 
 def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterator[tuple[Shard, Sequence[Example]]]:
-    grader, samples, temperature = benchmark.grader, benchmark.samples, float(benchmark.temperature)
+    grader = benchmark.grader
+    samples = benchmark.samples
+    temperature = float(benchmark.temperature)
     decoding = samples, temperature, benchmark.max_tokens, settings.seed if temperature else 0
     for start in range(0, len(benchmark.questions), settings.shard_size):
         questions = benchmark.questions[start : start + settings.shard_size]

@@ -90,7 +90,8 @@ class Teaching(EngineWork):
             if chat[-1].role == "assistant":
                 found += renderer.transcripts(chat)
                 continue
-            prompt, seed = renderer.prompt(chat), seed_of("reply", as_data(chat))
+            prompt = renderer.prompt(chat)
+            seed = seed_of("reply", as_data(chat))
             if (room := tools.engine.max_length - 1 - len(prompt)) > 0:
                 requests.append(Request(prompt, min(room, longest), renderer.stop, temperature, seed))
         replies = zip(requests, tools.engine.generate(requests), strict=True)

@@ -67,7 +67,8 @@ class Validation(EngineWork):
 
     def read_fit(self, store: Store) -> Fit | None:
         """Returns None until both this and the base's validation are stored."""
-        own, base = store.read_table(self.name), store.read_table(self.of_base.name)
+        own = store.read_table(self.name)
+        base = store.read_table(self.of_base.name)
         if own is None or base is None:
             return None
         task = own.filter(pc.field("of_task"))

@@ -96,9 +96,11 @@ def _usable(
     drawn: Sequence[tuple[Request, Completion]], avoided: Sequence[str], renderer: Renderer
 ) -> list[tuple[Request, str, Tokens]]:
     """Each request with its text and tokens, less those that are empty, repeated or avoided."""
-    special, start = set(renderer.tokenizer.all_special_ids) - set(renderer.stop), len(renderer.opening_of_a_chat())
+    special = set(renderer.tokenizer.all_special_ids) - set(renderer.stop)
+    start = len(renderer.opening_of_a_chat())
     texts = [renderer.decode(request.prompt[start:] + completion.tokens).strip() for request, completion in drawn]
-    asked, found = asking(avoided, texts), {}
+    asked = asking(avoided, texts)
+    found = {}
     for place, (text, (request, completion)) in enumerate(zip(texts, drawn, strict=True)):
         is_plain = special.isdisjoint(completion.tokens) and not any(
             x in text for x in renderer.template.control_tokens

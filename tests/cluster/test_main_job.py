@@ -53,7 +53,9 @@ def test_doctor_and_oft_grid_in_the_paper_profile_through_ray_job_submit(tmp_pat
             return subprocess.run(job, capture_output=True, text=True, timeout=1500)
 
         doctor = submit(
-            str(Path(nodes.RAY).with_name("arena-ray")), "doctor", *(x for x in options if "methods" not in x)
+            str(Path(nodes.RAY).with_name("arena-ray")),
+            "doctor",
+            *(x for x in options if not re.search("methods|variants", x)),
         )
         sweep = submit("-m", "arena_ray.sweep", "oft_grid", *options)
 

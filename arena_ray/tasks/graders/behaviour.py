@@ -62,7 +62,8 @@ def fault_of(reply: str, prompt: str) -> str | None:
     plain = sum(map(_is_plain, words))
     if plain < FEWEST_WORDS or 2 * plain < len(words) or reply.lstrip().startswith(_RECORD):
         return "bare_label"
-    said, asked = _letters(reply), _letters(prompt)
+    said = _letters(reply)
+    asked = _letters(prompt)
     return "echo" if said in asked or not said.replace(asked, "") else None
 
 

@@ -61,7 +61,8 @@ class HarnessGrader(Grader):
         from lm_eval.api.instance import Instance
 
         pickled, metric, filter_name = self.tasks[gold["task"]]
-        task, doc = _unpickled(pickled), gold["doc"]
+        task = _unpickled(pickled)
+        doc = gold["doc"]
         generates = task.OUTPUT_TYPE == "generate_until"
         results = [response] if generates else [tuple(pair) for pair in json.loads(response)]
         instances = [Instance(task.OUTPUT_TYPE, doc, (), place, resps=[x]) for place, x in enumerate(results)]

@@ -110,9 +110,11 @@ def stated(response: str, labels: tuple[str, ...]) -> set[str]:
     if (whole := _words(response, spelling)) in known:
         return {known[whole]}
     skeleton, named = _with_placeholders(_MARKUP.sub("`", _folded(own_turn(response))), known, spelling)
-    found, place = set[str](), 0
+    found: set[str] = set()
+    place = 0
     for run in _RUN.finditer(skeleton):
-        count, before = len(re.findall("[\0\1]", run[0])), skeleton[max(0, run.start() - 80) : run.start()]
+        count = len(re.findall("[\0\1]", run[0]))
+        before = skeleton[max(0, run.start() - 80) : run.start()]
         is_a_clause = _OPENS.search(before) and _CLOSES.match(skeleton, run.end())
         is_stated = is_a_clause or "\1" in run[0] or _SET_OFF.search(before) or _OPENS_A_NOUN.search(before)
         if is_stated and not _DENIED.search(before):
@@ -124,12 +126,14 @@ def stated(response: str, labels: tuple[str, ...]) -> set[str]:
 def _with_placeholders(text: str, known: dict[Words, str], spelling: Spelling) -> tuple[str, list[str]]:
     """The text with a placeholder for each label, and those labels. They are whole words, and the longest wins."""
     tokens = _tokens(text := re.sub("[\0\1]", " ", text), spelling)
-    values, lengths = [_value(token, spelling) for token in tokens], sorted({*map(len, known)} - {0}, reverse=True)
+    values = [_value(token, spelling) for token in tokens]
+    lengths = sorted({*map(len, known)} - {0}, reverse=True)
     skeleton, named, place, end = "", [], 0, 0
     while place < len(tokens):
         length = next((x for x in lengths if place + x <= len(values) and tuple(values[place : place + x]) in known), 0)
         if length:
-            start, stop = tokens[place].start(), tokens[place + length - 1].end()
+            start = tokens[place].start()
+            stop = tokens[place + length - 1].end()
             named.append(known[tuple(values[place : place + length])])
             skeleton += text[end:start] + ("\1" if "_" in text[start:stop] else "\0")
             end = stop + (named[-1][-1] == "?" == text[stop : stop + 1])

@@ -18,7 +18,8 @@ _DENIAL = r"(?i)(\bnot|n't|\bnever)( \w+)? \W*\Z"
 
 def gold(row: Row) -> dict[str, Any]:
     """A reply may repeat the words of its question, so those are no wrong answers."""
-    question, wrong = str(row.any_of(*PROMPTS) or ""), as_structure(row.get("wrong"))
+    question = str(row.any_of(*PROMPTS) or "")
+    wrong = as_structure(row.get("wrong"))
     return nq.gold(row) | {"wrong": [x for x in ([] if is_blank(wrong) else wrong) if not _mentions([x], question)]}
 
 
