@@ -11,7 +11,6 @@ from contextlib import redirect_stdout
 import mlflow
 import pyarrow.parquet as pq
 import pytest
-import torch
 from transformers import AutoTokenizer, pipeline
 
 import tiny
@@ -54,9 +53,8 @@ def store(tmp_path_factory):
         "general": [{"name": "facts", "limit": 2, "max_tokens": 2}],
         "eval": {"max_tokens": 12, "everyday": False, "probe_prompts": 0},
     }
-    torch.set_num_threads(2)
-    run_sweep(sweep, storage=(folder := tmp_path_factory.mktemp("serving")), runner="local")
-    torch.set_num_threads(1)
+    folder = tmp_path_factory.mktemp("serving")
+    run_sweep(sweep, storage=folder, runner="local")
     return folder
 
 

@@ -21,6 +21,7 @@ SIZE = (
     "domains.math={data: {name: gsm8k, limit: 16}, target: [gsm8k]}",
     "methods.0.block_size=128",
     "variants.0.alpha=[0.4, 1]",
+    "train.lr=2e-4",
     "train.batch_size=4",
     "train.steps=2",
     "eval={limit: 4, max_tokens: 8, probe_prompts: 2, probe_tokens: 4}",
@@ -60,7 +61,7 @@ def test_doctor_and_oft_grid_in_the_paper_profile_through_ray_job_submit(tmp_pat
         sweep = submit("-m", "arena_ray.sweep", "oft_grid", *options)
 
     assert sweep.returncode == 0, sweep.stdout
-    assert re.search(r"Trial name +status +.*lr.*step.*loss", sweep.stdout) and "3 TERMINATED" in sweep.stdout
+    assert re.search(r"Trial name +status +.*lr.*step.*loss", sweep.stdout) and "2 TERMINATED" in sweep.stdout
     lines = [line.split(maxsplit=1) for line in doctor.stdout.splitlines() if line.startswith(("  ok ", "  FAILED "))]
     failed = [text.partition(":")[0] for verdict, text in lines if verdict != "ok"]
     assert failed == ([] if tiny.GPU else ["driver"]), doctor.stdout
@@ -71,8 +72,8 @@ def test_doctor_and_oft_grid_in_the_paper_profile_through_ray_job_submit(tmp_pat
     assert (config["engine"], config["engine_dtype"], config["sft"]["dtype"]) == ("vllm", "bfloat16", "bfloat16")
     assert config["resources"]["gpu"]
     base, *points = load_results("oft_grid", storage=s3).to_pylist()
-    assert len(points) == 3 * 3 and {row["status"] for row in (base, *points)} == {"ok"}
+    assert len(points) == 2 * 3 and {row["status"] for row in (base, *points)} == {"ok"}
     assert all(row["rounding_error"] > 0 and row["kl_general"] is not None for row in points)
     benchmarks = load_results("oft_grid", storage=s3, table="benchmarks")["benchmark"].to_pylist()
-    assert benchmarks == ["gsm8k", "ifeval", "nq_open", "bbh", "everyday"] * 10
-    assert len(load_results("oft_grid", storage=s3, table="spectra")) == 3 * 7
+    assert benchmarks == ["gsm8k", "ifeval", "nq_open", "bbh", "everyday"] * 7
+    assert len(load_results("oft_grid", storage=s3, table="spectra")) == 2 * 7

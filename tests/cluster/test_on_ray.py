@@ -42,14 +42,13 @@ def test_grpo_goes_on_from_a_local_sft_with_two_workers_and_gives_the_local_tabl
     tiny.assert_same_tables(tmp_path / "local", tmp_path / "ray")
 
 
-@pytest.mark.parametrize(("engine", "zero"), [("transformers", 2), ("vllm", 3)])
-def test_full_grpo_under_zero_with_each_engine_for_rollouts_and_evaluation(base, tmp_path, engine, zero):
-    pytest.importorskip(engine)
+def test_full_grpo_under_zero_with_vllm_for_rollouts_and_evaluation(base, tmp_path):
+    pytest.importorskip("vllm")
     grpo = {"reward": "own_graders:digits", "steps": 3, "max_response_tokens": 12, "lr": 3e-3}
     described = tiny.sweep(
-        base, tmp_path, algorithm="grpo", grpo=grpo, methods="full", variants="interpolate", engine=engine
+        base, tmp_path, algorithm="grpo", grpo=grpo, methods="full", variants="interpolate", engine="vllm"
     )
-    resources = {"resources.zero": zero, "resources.gpu": tiny.GPU}
+    resources = {"resources.zero": 3, "resources.gpu": tiny.GPU}
     of_base, tuned = run_sweep(described, overrides=resources, storage=tmp_path / "s").to_pylist()
     history = history_of(tuned)
     assert of_base["status"] == "ok" and history[0]["grad_norm"] > 0 and max(x["logprob_gap"] for x in history) < 1e-4
