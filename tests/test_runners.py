@@ -43,7 +43,7 @@ def test_both_give_the_same_tables_for_sft_a_repair_and_a_race_and_tune_has_the_
         assert not [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
     tiny.assert_same_tables(tmp_path / "local", tmp_path / "ray")
     assert [row["partial"] for row in local].count(True) and local[-1]["anchor"] == "repair"
-    assert re.search(r"Trial name +status.*\n.*\n +lora rank=4 +TERMINATED +0.02 .* 12 ", capfd.readouterr().out)
+    assert re.search(r"Trial name +status.*\n.*\n +lora rank=4 +TERMINATED .* 0.02 .* 12 ", capfd.readouterr().out)
     (experiment,) = (tmp_path / "ray/sweeps/tiny/tune").iterdir()
     trials = {trial.config["name"]: trial for trial in ExperimentAnalysis(experiment).trials}
     assert [trials["lora rank=4"].config[name] for name in ("method", "rank", "lr", "steps")] == ["lora", 4, 0.02, 12]

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from peft import PeftModel
 
 import tiny
 from arena_ray import load_results
@@ -73,7 +74,8 @@ def test_the_readme_and_then_ones_own_data(follow):
     write_tickets("tickets.csv", range(1000, 1100))
     assert blocks("README.md")[0][1].partition("  ")[0] in (ROOT / "docs/automatic.md").read_text()
     names = follow("docs/automatic.md")
-    rows = load_results("tickets").to_pylist()
+    assert len(set(load_results("tickets")["method"].to_pylist()) - {"base"}) == 1  # the winner of `--method`
+    rows = load_results("tickets.2").to_pylist()
     assert {row["method"] for row in rows} == {"base", "lora", "oft"} and max(row["target"] for row in rows) > 90
     asked = [{"role": "user", "content": "no 1234 bill"}]
     assert names["route"](asked)[0]["generated_text"][-1]["content"] == "twice"
@@ -89,7 +91,8 @@ def test_a_checkpoint_that_one_already_has(follow, base):
     small = "--set=eval.limit=32", "--set=eval.everyday=false"
     follow("docs/checkpoints.md", until="## Python", rewind=small, repair=(*small, "--steps=2"))
     assert Path("rewound/README.md").exists()
-    before, *after = (tiny.logits(tiny.stock(x)) for x in (base, "rewound", "repaired", "gentler-adapter"))
+    before, *after = (tiny.logits(tiny.stock(x)) for x in (base, "rewound", "repaired"))
+    after.append(tiny.logits(PeftModel.from_pretrained(tiny.stock(base), "gentler-adapter")))
     assert not any(logits.equal(before) for logits in after)
 
 

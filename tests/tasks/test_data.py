@@ -143,7 +143,7 @@ def test_empty_cells_drop_their_row_and_chats_without_answers_are_scored_by_like
         )
     )
     assert (len(found.questions), found.dropped) == (2, 2)
-    assert benchmark(path=tiny.write_rows(tmp_path / "b.jsonl", [{"messages": TURNS}])).grader.is_likelihood
+    assert benchmark(path=tiny.write_rows(tmp_path / "b.jsonl", [{"messages": TURNS}])).grader.kind.is_likelihood
 
 
 def overlap(data, benchmark):

@@ -139,7 +139,9 @@ def test_the_base_never_asks_a_built_in_question_and_no_benchmark_renames_its_te
     described = sweep(base, tmp_path)
     key = tiny.plan(described, tmp_path).trials[0].checkpoints[0].key
     assert tiny.plan(described, tmp_path, "general=[facts]", "eval.limit=1").trials[0].checkpoints[0].key == key
-    suite = tiny.inputs(described, "general=[facts_large, puzzles_large, instructions_large, everyday]")
+    suite = tiny.inputs(
+        described, "general=[facts_large, puzzles_large, instructions_large, everyday]", "demo.limit=null"
+    )
     asked = {
         x.question for group in suite.benchmarks["custom"].values() for y in group if y.synthetic for x in y.questions
     }
