@@ -20,7 +20,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 for name in ("ARENA_PROFILE", "ARENA_STORAGE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # or a background job's children would ignore Ctrl-C too
-LONGEST = {"ray start", "test_faults", "test_on_ray", "test_slots", "test_runners", "test_families"}
+LONGEST = {"ray start", "test_faults", "test_on_ray", "test_slots", "test_scaling", "test_serving", "test_runners"}
 torch.set_num_threads(1)  # tiny models gain nothing from more, and on a busy machine threads wait for each other
 
 

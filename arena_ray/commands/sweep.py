@@ -79,8 +79,9 @@ def compute(config: Config, store: Store, terminal: Terminal, runner_name: str |
         if operator.runner is None:
             terminal.say("everything is stored already")
         plan = save_plan(store, plan.with_errors(lab.outcomes), terminal.say)
-        for address in save_chosen(finder, lab.inputs, lab.cells, store) if lab.choices else ():
-            terminal.say(f"these choices as a sweep file: {address}")
+        if lab.choices:
+            for address in save_chosen(finder, lab.inputs, lab.cells, store):
+                terminal.say(f"these choices as a sweep file: {address}")
         return plan
 
 

@@ -103,8 +103,11 @@ def load_config(
     for override in overrides:
         _require_effect(override.partition("=")[0].strip(), checked)
     _require_sft(given_sft, checked)
-    flags = [("--profile", profile)] if profile != "cpu" or (has_gpu and named) else []
-    flags += [("--set", override) for override in overrides] + ([("--data-dir", str(data_dir))] if data_dir else [])
+    flags = [("--set", override) for override in overrides]
+    if profile != "cpu" or (has_gpu and named):
+        flags.insert(0, ("--profile", profile))
+    if data_dir:
+        flags.append(("--data-dir", str(data_dir)))
     command = ("sweep", sweep, *chain(*flags)) if isinstance(sweep, str) else ()
     return Config(checked, profile_path.stem, Locations(folders, data_dir, checked.revisions), command)
 
@@ -113,8 +116,9 @@ def _document_of(sweep: str | Layer) -> tuple[Path, Layer]:
     """With the file that it is, or would be."""
     if not isinstance(sweep, str):
         return Path("sweep").absolute(), copy.deepcopy(sweep)
-    if not _is_data(path := Path(sweep).expanduser()):
-        return (path := _locate(sweep, SHIPPED, "sweep", Path.cwd())), _read(path)
+    if not _is_data(Path(sweep).expanduser()):
+        path = _locate(sweep, SHIPPED, "sweep", Path.cwd())
+        return path, _read(path)
     return Path(f"{name_of(sweep)}.yaml").absolute(), {"data": {"path": sweep}}
 
 
@@ -122,13 +126,16 @@ def _is_data(path: Path) -> bool:
     """JSON is also YAML, so a small object with a sweep's keys is a sweep."""
     if path.suffix == ".json" and path.is_file() and path.stat().st_size <= MAX_CHARACTERS:
         with suppress(ValueError):
-            keys = found.keys() if isinstance(found := json.loads(path.read_bytes()), dict) else ()
-            return {"data", "methods", "checkpoints", "extends"}.isdisjoint(keys) or _holds_rows(found)
+            document = json.loads(path.read_bytes())
+            if not isinstance(document, dict):
+                return True
+            return {"data", "methods", "checkpoints", "extends"}.isdisjoint(document) or _holds_rows(document)
     return suffix_of(path) in SUFFIXES or (path.is_dir() and not (SHIPPED / f"{path}.yaml").exists())
 
 
 def _holds_rows(document: Layer) -> bool:
-    return isinstance(rows := document.get("data"), list) and any(isinstance(row, dict) for row in rows)
+    rows = document.get("data")
+    return isinstance(rows, list) and any(isinstance(row, dict) for row in rows)
 
 
 def _layers(sweeps: Sequence[tuple[Path, Layer]], profiles: Sequence[str]) -> Iterator[Layer]:
@@ -151,7 +158,8 @@ def _laid(merged: Layer, layers: Sequence[Layer], overrides: Sequence[str]) -> L
 
 
 def _is_a_file(task: Any) -> bool:
-    return isinstance(task, list) or (isinstance(task := spelt_task(task), dict) and bool(task.get("path")))
+    task = spelt_task(task)
+    return isinstance(task, list) or (isinstance(task, dict) and bool(task.get("path")))
 
 
 def _named_domains(merged: Layer) -> list[Layer]:
@@ -228,8 +236,8 @@ def _lineage(path: Path, document: Layer, shipped: Path, seen: tuple[Path, ...] 
     if path in seen:
         raise InputError(f"{path} extends itself")
     if parent := document.pop("extends", None):
-        found = _locate(str(parent), shipped, f"{path}: extends", path.parent)
-        yield from _lineage(found, _read(found), shipped, (*seen, path))
+        extended = _locate(str(parent), shipped, f"{path}: extends", path.parent)
+        yield from _lineage(extended, _read(extended), shipped, (*seen, path))
     yield path, document
 
 
@@ -313,7 +321,7 @@ def spelt_out(layer: Layer) -> Layer:
     each("target", spelt_task)
     each("general", spelt_task)
     for key in (key for key in ("target", "general") if layer.get(key)):
-        layer[key] = [one for entry in layer[key] for one in _members(entry)]
+        layer[key] = [member for entry in layer[key] for member in _members(entry)]
     for key, field in (("methods", "name"), ("variants", "name"), ("checkpoints", "path")):
         each(key, lambda entry, field=field: {field: entry} if isinstance(entry, str) else entry)
     if "data" in layer:

@@ -59,7 +59,9 @@ class Bracket:
         return entrant.finds_steps and entrant.steps > FIRST_STEPS and not (self.stop or has_reached)
 
     def next_pilots(self) -> list[PlacedRun]:
-        return [PlacedRun(self.place, self._pilot_of(entrant)) for entrant in self.entrants] if self.is_open else []
+        if not self.is_open:
+            return []
+        return [PlacedRun(self.place, self._pilot_of(entrant)) for entrant in self.entrants]
 
     def _pilot_of(self, entrant: Entrant) -> Run:
         """Past the last comparison, a run that is still finding its steps goes to its full length."""
@@ -170,7 +172,9 @@ class Bracket:
             parts.append(f"{steps} steps, as {reason}")
         if parts:
             return [*self.verdicts, f"{cell.label} takes {', and '.join(parts)}"]
-        return [*self.verdicts, f"{cell.label} is trained to its end"] if self.records else []
+        if self.records:
+            return [*self.verdicts, f"{cell.label} is trained to its end"]
+        return []
 
 
 def brackets_of(inputs: Inputs, schedule: Schedule, cells: Sequence[Cell]) -> list[Bracket]:

@@ -145,4 +145,4 @@ def _widenings(inputs: Inputs, limits: Sequence[int]) -> Iterator[tuple[str, Seq
     yield "questions", [None]
     yield "alphas", range(1, BISECTIONS + 1)
     yield "unanchored_run", [True]
-    yield "steps", steps_between(usual, LONGER_ON_A_BUDGET * usual) if usual else []
+    yield "steps", steps_between(usual, LONGER_ON_A_BUDGET * usual)

@@ -63,7 +63,7 @@ def entrants_of(inputs: Inputs, schedule: Schedule, cell: Cell) -> list[Entrant]
     first = cell.first.with_seed(inputs.cells[0].subject.seed)
     usual = usual_steps(inputs, cell)
     steps = min(schedule.steps, LONGER_ON_A_BUDGET * usual) if schedule.steps else usual
-    is_cut = steps < LONGER_ON_A_BUDGET * usual and schedule.steps
+    is_cut = schedule.steps is not None and steps < LONGER_ON_A_BUDGET * usual
     why_no_longer = "more would not fit the budget" if is_cut else "that is the most for so many rows"
     entrants = []
     for rate in _rates(inputs, first)[: schedule.rates]:
@@ -106,7 +106,9 @@ def _settled(cell: Cell, rate: float, steps: int) -> Cell:
 
 def _as_chosen_before(inputs: Inputs, cell: Cell) -> Cell:
     """A cell keeps the settings of its trial, if the store's migration has found one."""
-    for rate, steps, checkpoints in inputs.migration.chosen_settings if cell.automatic else ():
+    if not cell.automatic:
+        return cell
+    for rate, steps, checkpoints in inputs.migration.chosen_settings:
         if steps or "steps" not in cell.automatic:
             settled = _settled(cell, rate, steps)
             if run_of(inputs, settled).stored_as in checkpoints:

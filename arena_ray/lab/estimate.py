@@ -133,8 +133,9 @@ def _of_trial(finder: Finder, lab: Pricing, rates: Rates, arena: Arena, trial: T
 
 
 def _out_of_reach(finder: Finder, inputs: Inputs, store: Store) -> Iterator[str]:
-    for name in inputs.bases if store.names("checkpoints") else ():
-        if not finder.source(name).has_weights():
+    has_checkpoints = bool(store.names("checkpoints"))
+    for name in inputs.bases:
+        if has_checkpoints and not finder.source(name).has_weights():
             yield f"the weights of {name} are not on this machine, so nothing counts as stored"
     if left_out := len(finder.external()) - len(inputs.external):
         yield f"{left_out} checkpoints are not on this machine, and are not counted"

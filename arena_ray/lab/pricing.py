@@ -99,9 +99,9 @@ class Pricing(Lab):
         return questions
 
     def _wanted_alphas(self, plan: Plan) -> Iterable[float | None]:
-        if not self.lacking:
+        if not (self.lacking and self.cells):
             return super()._wanted_alphas(plan)
-        return [1 - 0.5**bisections for bisections in range(1, self.schedule.alphas + 1)] if self.cells else []
+        return [1 - 0.5**bisections for bisections in range(1, self.schedule.alphas + 1)]
 
 
 class _UnscoredSearch(Search):

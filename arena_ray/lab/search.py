@@ -44,8 +44,9 @@ class Search:
         shards = [shard for x in arena["benchmarks"] if x["role"] in ROLES for shard in x["shards"]]
         cell = self._lab.inputs.cells[0]
         data = self._lab.inputs.training_set(cell.subject.domain, cell.train)
-        halving = ["halving"] if config.get("halving") else []
-        return key_of(space, arena["base"]["key"], shards, data.digest, *halving)
+        if config.get("halving"):
+            space["halving"] = True
+        return key_of(space, arena["base"]["key"], shards, data.digest)
 
     def batches(self) -> Iterator[list[Cell]]:
         """Yields the stored suggestions, and then new ones for as long as there are trials and time left."""

@@ -226,7 +226,8 @@ def _points(
             model = PointModel.of(digest, engine, chat, (keyed, variant))
             points.append(_point(model.key, variant, step))
             work += _scoring(inputs, model, inputs.base_model(arena.model), shards)
-            work += [Probing(model, arena.probes)] if arena.probes else []
+            if arena.probes:
+                work.append(Probing(model, arena.probes))
         work += [Decomposition(keyed, digest, module) for module in arena.modules]
     return points, work
 

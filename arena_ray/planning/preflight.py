@@ -47,8 +47,10 @@ class Preflight:
                 self._arenas.add(arena.key)
                 self._prepare_arena(arena)
         for piece in graph.pending.values():
-            for training in (piece, *(piece.needs if isinstance(piece, Validation) else ())):
-                if isinstance(training, Training):
+            if isinstance(piece, Training):
+                self._prepare_run(piece.trained)
+            elif isinstance(piece, Validation):  # whose pilot may be stored without its held-out rows
+                for training in piece.model.made_by:
                     self._prepare_run(training.trained)
 
     def steps_of(self, run: Run) -> int:
@@ -101,17 +103,18 @@ class Preflight:
                 self._check_judge(benchmark.grader, benchmark.name, benchmark.questions)
             elif not benchmark.grader.of_release:  # whose faults are kept
                 check_own_answers(benchmark, renderer)
-            for shard, questions in () if self._is_dry else shards_of(benchmark, sweep.eval, base.chat):
-                save_questions(self._store, shard.key, questions)
+            if not self._is_dry:
+                for shard, questions in shards_of(benchmark, sweep.eval, base.chat):
+                    save_questions(self._store, shard.key, questions)
         for material in (x for (domain, *_), x in self._inputs.materials.items() if domain == arena.domain):
             chats = material.conversations.chats if material.is_read else ()
             if too_long := sum(bool(renderer.tokens_past(context - 1, chat)) for chat in chats):
-                found = (
+                problem = (
                     f"{too_long} of the {len(chats)} rows for an anchor or a repair do not fit the context of {context}"
                 )
                 if too_long == len(chats):
-                    raise InputError(found)
-                self._say(f"warning: {found}, and are left out")
+                    raise InputError(problem)
+                self._say(f"warning: {problem}, and are left out")
             if not self._is_dry:
                 material.conversations.save(self._store)
             if material.remark:

@@ -42,7 +42,9 @@ class Migration:
 
     def stored_key(self, run: Content, eval_steps: tuple[int, ...], context: int | None) -> str | None:
         """Returns the key under which all the checkpoints of a run were stored, if they were."""
-        for key in self.earlier_keys(run, context) if self._checkpoints else ():
+        if not self._checkpoints:
+            return None
+        for key in self.earlier_keys(run, context):
             names = [key, *(f"{key}-{step}" for step in eval_steps)]
             if self._checkpoints.issuperset(names):
                 return key
@@ -97,7 +99,9 @@ class Migration:
     def _row_limits(self, examples: Content, context: int | None) -> Iterator[int]:
         """A run under an earlier default limit is the same run, if that dropped no row."""
         yield examples["limit"]
-        for limit in () if examples["are_prompts"] else ROW_LIMITS:
+        if examples["are_prompts"]:
+            return
+        for limit in ROW_LIMITS:
             key = _examples_key(examples, limit)
             if key not in self._row_counts:
                 table = self._store.read_table(f"examples/{key}.parquet", ["spans"])

@@ -111,9 +111,11 @@ class Snapshots:
         run, store = self._run, self._store
         owed = [step for step in run.settings.eval_steps if not store.has_folder(run.checkpoint_name(step))]
         states = {int(name): f"resume/{run.key}/{name}" for name in store.names(f"resume/{run.key}")}
-        for name in store.names(f"resume/{run.shared_key}") if run.shared_key else ():
-            if int(name) <= run.settings.stable_steps(steps):
-                states[int(name)] = f"resume/{run.shared_key}/{name}"
+        if run.shared_key:
+            of_pilots = {
+                int(name): f"resume/{run.shared_key}/{name}" for name in store.names(f"resume/{run.shared_key}")
+            }
+            states |= {step: name for step, name in of_pilots.items() if step <= run.settings.stable_steps(steps)}
         usable = [states[step] for step in sorted(states, reverse=True) if all(step < later for later in owed)]
         last = self._learner.ranks.gather(next(filter(store.has_folder, usable), None))[0]
         if last is None:

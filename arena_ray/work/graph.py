@@ -35,8 +35,13 @@ def keys_used_by(work: Iterable[Work[Any]]) -> set[str]:
 
 def trainings_behind(piece: Work[Any]) -> Iterator[str]:
     """The names of the runs whose weights it is computed from. A checkpoint, once trained, stands by itself."""
-    for need in piece.needs if piece.runs_on != "workers" else ():
-        yield from [need.name] if need.runs_on == "workers" else trainings_behind(need)
+    if piece.runs_on == "workers":
+        return
+    for need in piece.needs:
+        if need.runs_on == "workers":
+            yield need.name
+        else:
+            yield from trainings_behind(need)
 
 
 class Graph:
@@ -55,8 +60,9 @@ class Graph:
             needs.intersection_update([need for need in needs if need in self.pending])
         self._ready = [name for name, needs in self._waits_for.items() if not needs]
         for need, cause in list(self.outcomes.items()):
-            for name in self._needed_by[need] if cause else ():
-                self.tell(Failed(name, str(cause)))
+            if cause:
+                for name in self._needed_by[need]:
+                    self.tell(Failed(name, cause))
 
     def _find_lacking(self, store: Store, wanted: list[Work[Any]]) -> None:
         """Training need not repeat bit for bit, so whatever follows from a lost checkpoint is lacking too."""
@@ -97,7 +103,9 @@ class Graph:
             self.listener(event)
         except Exception:
             traceback.print_exc()
-        for name in self._needed_by[event.work] if isinstance(event, Done | Failed) else ():
+        if not isinstance(event, Done | Failed):
+            return
+        for name in self._needed_by[event.work]:
             self._waits_for[name].discard(event.work)
             if isinstance(event, Failed):
                 self.tell(Failed(name, event.cause))

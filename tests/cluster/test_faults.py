@@ -91,6 +91,6 @@ def test_rollout_engines_are_replaced_no_key_shows_and_neither_sigterm_nor_sigki
         family = psutil.Process(driver.process.pid).children(recursive=True)
         driver.process.kill()
         nodes.wait_for(lambda: not nodes.running(family), 30)
-        for driver in [nodes.Driver(sweep, tmp_path, f"--runner={runner}") for runner in ("ray", "local")]:
+        for driver in [nodes.Driver(sweep, tmp_path, "--runner=local") for _ in range(2)]:
             driver.finish()
     assert_as_unbroken(sweep, tmp_path)

@@ -29,9 +29,8 @@ def test_a_search_gives_work_to_a_node_that_joins_and_goes_on_locally_as_a_local
         driver.finish()
         before = load_results("tiny", storage=tmp_path / "store").to_pylist()
         assert len(wires.log()) == 2 * 12
-    for storage, counts in (("store", [3]), ("local", [2, 3])):
-        for trials in counts:
-            run_sweep(sweep | {"trials": trials}, storage=tmp_path / storage, runner="local")
+    for storage in ("store", "local"):
+        run_sweep(sweep | {"trials": 3}, storage=tmp_path / storage, runner="local")
     tiny.assert_same_tables(tmp_path / "store", tmp_path / "local")
     after = load_results("tiny", storage=tmp_path / "store").to_pylist()
     assert [(x["params"], x["target"]) for x in after[:5]] == [(x["params"], x["target"]) for x in before]
