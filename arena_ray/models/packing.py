@@ -102,9 +102,14 @@ class Pack:
         )
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        at_once = has_varlen_kernel(value) and not (rule.softcap or rule.dropout)
         query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # [slots, heads, width]
-        return (self._attend_at_once if at_once else self._attend_in_blocks)(query, key, value, rule)[None]
+        if has_varlen_kernel(value) and not (rule.softcap or rule.dropout):
+            return self._attend_at_once(query, key, value, rule)[None]
+        if value.is_cpu and value.dtype == torch.bfloat16:
+            # On a CPU, torch's attention takes three times as long in bf16 as in fp32.
+            with torch.autocast("cpu", enabled=False):
+                return self._attend_in_blocks(query.float(), key.float(), value.float(), rule)[None].bfloat16()
+        return self._attend_in_blocks(query, key, value, rule)[None]
 
     def _attend_at_once(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """One call. A path's queries are the slots that it adds, and the kernel lines them up with its last keys."""
