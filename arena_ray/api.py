@@ -206,6 +206,19 @@ def export(
     return Path(out)
 
 
+def predict(
+    model: StrPath, rows: Any, *, out: StrPath | None = None, column: str | None = None, base: StrPath | None = None
+) -> list[dict[str, Any]]:
+    """Apply an exported model to a file, a DataFrame or a list of dicts, as `arena-ray predict` does.
+
+    Each row comes back with its `prediction`, and for a label with its `probability`.
+    """
+    from arena_ray.commands.predict import run
+
+    with _with_files({"rows": rows}) as given:
+        return run(Path(model), Path(given["rows"]), Path(out) if out else None, column, _text(base), print)
+
+
 def _text(path: StrPath | None) -> str | None:
     return None if path is None else fspath(path)
 

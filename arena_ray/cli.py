@@ -55,6 +55,10 @@ Methods = Annotated[
     str | None,
     Option(help="Methods that compete, such as lora,oft,dora. Each gets its own rates, and the best is trained whole."),
 ]
+Instruction = Annotated[
+    str | None,
+    Option(help="A system prompt that marks the task's prompts. Without it, the model answers as the base does."),
+]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 
 
@@ -64,11 +68,10 @@ def _config(sweep: str, profile: str | None, sets: list[str] | None, data_dir: P
     return load_config(sweep, profile, sets or (), data_dir)
 
 
-def _with_flags(sets: list[str] | None, model: str | None, method: str | None, budget: str | None) -> list[str]:
+def _with_flags(sets: list[str] | None, method: str | None, **settings: Any) -> list[str]:
     """Returns the flags as `--set` would give them, followed by the `--set`s themselves."""
     from arena_ray.config.loading import method_entries
 
-    settings: dict[str, Any] = {"model": model, "budget": budget}
     if method:
         settings |= {"methods": method_entries(method.replace(",", " ").split()), "halving": True}
     return [*(f"{key}={json.dumps(value)}" for key, value in settings.items() if value), *(sets or ())]
@@ -110,6 +113,7 @@ def sweep(
     model: Model = None,
     method: Methods = None,
     budget: TimeBudget = None,
+    instruction: Instruction = None,
     profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
@@ -122,7 +126,9 @@ def sweep(
     """
     from arena_ray.commands.sweep import run
 
-    config = _config(name, profile, _with_flags(sets, model, method, budget), data_dir)
+    config = _config(
+        name, profile, _with_flags(sets, method, model=model, budget=budget, instruction=instruction), data_dir
+    )
     raise typer.Exit(0 if run(config, _store(storage), runner, out) else 1)
 
 
@@ -133,6 +139,7 @@ def plan(
     model: Model = None,
     method: Methods = None,
     budget: TimeBudget = None,
+    instruction: Instruction = None,
     profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
@@ -141,7 +148,13 @@ def plan(
     """Show what a sweep would run and cost, without running it."""
     from arena_ray.commands.plan import run
 
-    run(_config(name, profile, _with_flags(sets, model, method, budget), data_dir), _store(storage), as_json)
+    run(
+        _config(
+            name, profile, _with_flags(sets, method, model=model, budget=budget, instruction=instruction), data_dir
+        ),
+        _store(storage),
+        as_json,
+    )
 
 
 @app.command()
@@ -388,6 +401,23 @@ def export(
     options = {key: parse(value, f"--set {key}") for key, _, value in pairs}
     how = base, data_dir, dtype, adapter, format, quantize, register
     Export(out, _store(storage), lambda text: print(printable(text)), *how).named(name, variant, options)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, Argument(help="An exported model or adapter.")],
+    file: Annotated[Path, Argument(help="A file of new rows, with the columns that asked in training.")],
+    out: Annotated[Path, Option(help="The file to write: .csv, .tsv or .jsonl.")],
+    column: Annotated[str | None, Option(help="The column of prompts. [default: as in training]")] = None,
+    base: Base = None,
+) -> None:
+    """Apply an exported model to a file.
+
+    For labels it always gives a valid one, with its probability.
+    """
+    from arena_ray.commands.predict import run
+
+    run(model, file, out, column, base, lambda text: print(printable(text)))
 
 
 @app.command()

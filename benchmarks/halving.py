@@ -6,14 +6,45 @@ With ARENA_STORAGE set it resumes.
 
 import json
 import os
+import random
 import tempfile
+from pathlib import Path
 
 from arena_ray import load_results, run_sweep
-from benchmarks.automatic import flops, write_files
+from arena_ray.config.loading import load_config
+from arena_ray.lab.pricing import price
+from arena_ray.lab.schedule import Deadline, Schedule
+from arena_ray.planning.checks import checked_cells
+from arena_ray.planning.finder import Finder
+from arena_ray.planning.inputs import read_inputs
+from arena_ray.store.files import Store
+from arena_ray.work.generate import ShardWork
+from benchmarks import inputs
 
 RATES = {"lora": [2e-4, 7e-4, 2e-3, 6e-3], "oft": [9e-5, 3e-4, 8e-4, 2e-3]}
 """Those that `lr: auto` tries on this model."""
 METHODS = [{"name": "lora", "dropout": 0}, {"name": "oft"}]
+
+
+def write_files(folder):
+    """Returns a file of 1,000 tickets with 20 intents, and one of 200 others."""
+    tickets = inputs.tickets(every=4)
+    random.Random(0).shuffle(tickets)
+    parts = {"labels": tickets[:1000], "labels_test": tickets[1000:1200]}
+    return [
+        inputs.write_csv(Path(folder, f"{name}.csv"), ("customer_message", "queue"), x) for name, x in parts.items()
+    ]
+
+
+def flops(sweep, scoring=True):
+    """Returns the FLOP of a whole sweep by its own reckoning."""
+    finder = Finder(load_config(sweep, "cpu"))
+    with tempfile.TemporaryDirectory() as empty:
+        store = Store(empty)
+        schedule = Schedule(alphas=0)
+        lab = price(read_inputs(finder, checked_cells(finder), store), store, Deadline(schedule))
+    costs = [cost for piece, cost in lab.asked.values() if scoring or not isinstance(piece, ShardWork)]
+    return sum(cost.pass_flops + cost.decoding_flops for cost in costs)
 
 
 def test_scores(sweep, storage):
@@ -27,15 +58,14 @@ def test_scores(sweep, storage):
 def run(rounds):
     with tempfile.TemporaryDirectory() as scratch:
         storage = os.environ.get("ARENA_STORAGE", scratch)
-        data, test = write_files("labels", storage)
+        data, test = write_files(storage)
         common = {
             "data": {"path": data, "holdout": "auto"},
             "target": [{"path": test, "name": "test"}],
             "general": [{"name": "facts", "limit": 2}],
             "train": {"steps": 128, "schedule": "wsd", "warmup": 4},
             "variants": ["interpolate"],
-            "unanchored_run": False,
-            "eval": {"everyday": False, "race": False, "probe_prompts": 0},
+            "eval": {"everyday": False, "race": False, "rivals": False, "probe_prompts": 0},
         }
         halving = common | {"name": "halving", "methods": METHODS, "halving": True}
         grid = common | {"name": "grid", "methods": [x | {"train": {"lr": RATES[x["name"]]}} for x in METHODS]}

@@ -191,12 +191,11 @@ def sweep(base, folder, **changes):
         "train": {"lr": 2e-2, "steps": 12, "batch_size": 4},
         "grpo": {"max_response_tokens": 4, "group_size": 4},
         "variants": [{"name": "interpolate", "alpha": [0.5, 1.0]}],
-        "unanchored_run": False,
         "eval": {"max_tokens": 6, "probe_prompts": 0},
         "analysis": {"spectra": False},
         "resources": {"cpus": 0.5, "engines": 1},
     } | changes
-    listed = {"everyday": False, "race": False, "probabilities": True}
+    listed = {"everyday": False, "rivals": False, "race": False, "probabilities": True}
     return described | {
         "train": {"anchor": "none"} | described["train"],
         "eval": listed | described["eval"],

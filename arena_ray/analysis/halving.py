@@ -6,6 +6,7 @@ These are pure functions of the pilots' results, so they can be tested without a
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,8 @@ FIRST_STEPS = 16
 SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 """Of a run's steps. Ranking runs at a twentieth of their length is known to keep the winner, and earlier is not."""
 CLEAR_ERRORS = 2
-LEARNT_LOSS = 0.1
-"""In nats a reply. Below it the model gives nine held-out replies in ten exactly, and little is left to gain."""
+PATIENT_STEPS = 128
+"""Before so many steps, a loss that does not fall says little: a model first learns how common each reply is."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Fit:
 
     @property
     def is_learnt(self) -> bool:
-        return bool(self.losses.mean() < LEARNT_LOSS)
+        """Whether every held-out reply is likelier than not, so that greedy decoding writes each one exactly."""
+        return bool(self.losses.max() < math.log(2))
 
 
 DIVERGED = Fit(np.array([math.inf]), 1, math.inf)
@@ -68,17 +70,17 @@ def are_tied(first: Fit, second: Fit, errors: float = CLEAR_ERRORS) -> bool:
     return abs(first.total - second.total) <= errors * standard_error(first, second)
 
 
-def survivors(fits: Sequence[Fit], rates: Sequence[float], count: int) -> list[int]:
+def survivors(fits: Sequence[Fit], preferences: Sequence[Any], count: int) -> list[int]:
     """Returns the places of the best so many pilots of one method. One that diverged never survives.
 
-    Short runs flatter a high rate. So of the pilots within one standard error of the best, the lowest rate goes first.
+    Of the pilots within one standard error of the best, the one that is lowest in `preferences` goes first.
     """
     left = [place for place, fit in enumerate(fits) if not fit.has_diverged]
     kept: list[int] = []
     while left and len(kept) < count:
         best = min((fits[place] for place in left), key=lambda fit: fit.total)
         as_good = [place for place in left if are_tied(fits[place], best, errors=1)]
-        kept.append(min(as_good, key=lambda place: (rates[place], fits[place].total)))
+        kept.append(min(as_good, key=lambda place: (preferences[place], fits[place].total)))
         left.remove(kept[-1])
     return kept
 

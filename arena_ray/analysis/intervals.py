@@ -18,7 +18,27 @@ RESAMPLES = 1000
 TWO_SIDED = 0.025
 
 QuestionScores = Mapping[str, np.ndarray]
-"""One point's values by benchmark, as [seeds, questions]. A question that it has not answered is NaN."""
+"""One point's values by benchmark, as [seeds, questions]. A question that it has not answered is NaN.
+
+For a benchmark whose score is an F1, it also has each reply's number of items, under `items_of` that name.
+"""
+
+
+def items_of(benchmark: str) -> str:
+    return f"{benchmark} (items)"
+
+
+def _linearised(point: QuestionScores, name: str, places: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A micro-averaged F1 is a ratio of two sums. This gives values whose mean and variance are that ratio's."""
+    if items_of(name) not in point:
+        return point[name]
+    values = point[name].copy()
+    for seed, items in zip(values, point[items_of(name)][:, places], strict=True):
+        if items.any():
+            shares = items / (items @ weights)
+            ratio = (shares * seed[places]) @ weights
+            seed[places] = ratio + shares * (seed[places] - ratio)
+    return values
 
 
 @dataclass(frozen=True)
@@ -84,21 +104,23 @@ class Standings:
         self._by_seed = [np.zeros((count, 0)) for count in self._seeds]
         self._seed_scores = [np.zeros(count) for count in self._seeds]
         self._sizes: list[float] = []
-        parts = [self._add(term, [point[term.name] for point in points], len(terms)) for term in terms]
+        parts = [self._add(term, points, len(terms)) for term in terms]
         self._residuals = np.hstack([np.zeros((len(points), 0)), *parts])
         sizes = np.maximum(2, self._sizes)
         variances = np.array([term.share for term in terms]) ** 2 / sizes
         self._freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum() if terms else nan  # Satterthwaite's
 
-    def _add(self, term: Term, points: Sequence[np.ndarray], terms: int) -> np.ndarray:
+    def _add(self, term: Term, scores: Sequence[QuestionScores], terms: int) -> np.ndarray:
         """Returns [points, questions]: what each question adds to a score's error."""
-        values = np.stack([seeds[0] if len(seeds) == 1 else seeds.mean(0) for seeds in points])
-        shared = np.flatnonzero((term.weights > 0) & ~np.isnan(values).any(0))
+        is_unanswered = np.isnan(np.vstack([point[term.name] for point in scores])).any(0)
+        shared = np.flatnonzero((term.weights > 0) & ~is_unanswered)
         if not len(shared):
             self.scores += nan
             self._sizes.append(0)
-            return values[:, :0]
-        values, weights = values[:, shared], term.shares_of(shared)
+            return np.zeros((len(scores), 0))
+        weights = term.shares_of(shared)
+        points = [_linearised(point, term.name, shared, weights) for point in scores]
+        values = np.stack([seeds[0] if len(seeds) == 1 else seeds.mean(0) for seeds in points])[:, shared]
         means = values @ weights
         (of_groups,) = term.by_group(weights[None], shared)
         size = len(shared) if term.groups is None else 1 / (of_groups @ of_groups)  # Kish's effective number

@@ -7,13 +7,14 @@ from statistics import fmean
 
 Pairs = Sequence[tuple[str, str | None]]
 
-MOST_CONFUSIONS = 5
+MOST_CONFUSIONS = 20
 
 
 @dataclass(frozen=True)
 class Confusion:
     gold: str
-    given: str
+    given: str | None
+    """None if the reply named no label."""
     count: int
 
 
@@ -26,5 +27,5 @@ def macro_f1(pairs: Pairs) -> float:
 
 def confusions(pairs: Pairs) -> list[Confusion]:
     """The commonest first."""
-    counts = Counter(sorted((gold, given) for gold, given in pairs if given is not None and given != gold))
+    counts = Counter(sorted(((gold, given) for gold, given in pairs if given != gold), key=str))
     return [Confusion(gold, given, count) for (gold, given), count in counts.most_common(MOST_CONFUSIONS)]

@@ -68,7 +68,7 @@ def race(rules: Rules, rungs: Sequence[Rung], base: Entrant, entrants: Sequence[
 class _Race:
     def __init__(self, rules: Rules, rungs: Sequence[Rung], base: Entrant, entrants: Sequence[Entrant]) -> None:
         self._rules, self._rungs, self._base, self._entrants = rules, rungs, base, entrants
-        self._every = {name: values.shape[1] for name, values in base.by_question.items()}
+        self._every = {name: base.by_question[name].shape[1] for name in rungs[0]}
         self._rate = ERROR_RATE / (len(rungs) * max(2, len(entrants)))
         self.asked, self.barred = [rungs[0]] * len(entrants), dict[int, Bar]()
         self._checked: dict[int, int | None] = {}

@@ -12,6 +12,7 @@ from arena_ray.checkpoints import gguf
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.export import remove_local_paths, require_dtype, write_adapter, write_model
 from arena_ray.checkpoints.fidelity import count_same_replies
+from arena_ray.checkpoints.task_file import TaskFile
 from arena_ray.commands.outputs import drafted, require_exportable
 from arena_ray.config.grid import one_variant
 from arena_ray.config.schema import Evaluation
@@ -138,6 +139,8 @@ class Export:
                 gguf.write_gguf(folder, self._quantisation, Renderer(chat), _context(checkpoint, scored), draft)
                 rmtree(folder)
                 self._check_gguf(draft / gguf.FILE, Renderer(chat), scored)
+            else:
+                _task_file(next(iter(told.values())), scored).write(draft)
             card = Card(self.out.resolve().name, form, dtype, checkpoint, variant, chat, told, scored)
             (draft / "README.md").write_text(card.text(), encoding="utf-8")
         for sentence, turns in what_to_send(told):
@@ -194,6 +197,15 @@ class Export:
                 f"{self._quantisation} in llama.cpp scores {after:.1f} on the test half of {benchmark.name} "
                 f"({len(half)} questions), against {before:.1f} before quantising: {after - before:+.1f} points"
             )
+
+
+def _task_file(instruction: Instruction, scored: ScoredPoint | None) -> TaskFile:
+    task = TaskFile(system=instruction.system, template=instruction.template)
+    for target in scored.results.arena.of_role("target")[:1] if scored else ():
+        task.prompt_column = target.prompt_column
+        task.labels = target.labels
+        task.max_tokens = target.greedy_tokens or task.max_tokens
+    return task
 
 
 def _context(checkpoint: Checkpoint, scored: ScoredPoint | None) -> int:

@@ -9,7 +9,7 @@ from arena_ray.planning.plan import Plan
 from arena_ray.report import tables
 from arena_ray.report.contrast import contrast
 from arena_ray.report.recommendation import recommend
-from arena_ray.report.rivals import anchor_costs
+from arena_ray.report.standing import anchor_costs
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
 from arena_ray.report.writing import write_report

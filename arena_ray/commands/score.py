@@ -66,7 +66,7 @@ def run(
     if not any("response" in row for row in rows):
         raise InputError(f"{rows[0].origin}: it has no column 'response', only {', '.join(rows[0])}")
     schema = Schema.infer(rows, BenchmarkSettings(path=str(file), grader=name))
-    shared = marking_of(rows, schema, name, is_held_out=False, chats=dict).shared
+    shared = marking_of(rows, schema, name, "general", chats=dict).shared
     for row in rows:
         try:
             reply = row.get("response")
@@ -96,10 +96,9 @@ def run(
     weights = [
         0 if error and kind.needs_a_judge else weight_of(gold) for (_, gold), error in zip(replies, errors, strict=True)
     ]
-    summary: dict[str, Any] = {
-        "n": len(rows),
-        "accuracy": 100 * np.average([x.score for x in verdicts], weights=weights),
-    }
+    items = [verdict.items or 0 for verdict in verdicts]
+    accuracy = 100 * np.average([x.score for x in verdicts], weights=items if any(items) else weights)
+    summary: dict[str, Any] = {"n": len(rows), "accuracy": accuracy}
     if name == "bbh" and all("task" in row for row in rows):
         by_task = defaultdict(list)
         for row, verdict in zip(rows, verdicts, strict=True):

@@ -33,8 +33,7 @@ Layer = dict[str, Any]
 ON_OWN_DATA: Layer = {
     "sft": {"lr": "auto", "steps": "auto", "anchor": "kl"},
     "variants": [{"name": "interpolate", "alpha": "auto"}],
-    "unanchored_run": True,
-    "eval": {"race": True, "probabilities": False},
+    "eval": {"race": True, "rivals": True, "probabilities": False},
     "analysis": {"spectra": False},
 }
 """The defaults of every sweep that names its data. A sweep on a profile's own domains has the paper's."""

@@ -79,7 +79,10 @@ class Evaluation(Settings):
     shard_size: PositiveInt = 256
     """How many questions are stored together. A race starts with one such shard of each benchmark."""
     everyday: bool = True
-    """Also ask the built-in everyday prompts, to see whether replies break."""
+    """Also ask the built-in everyday prompts, and some that only look like the task, to see whether replies break."""
+    rivals: bool = False
+    """Also score what needs no fine-tune: a lookup among the training rows, and the base with examples in its prompt.
+    A sweep that names its `data` does so by default."""
     task_only: bool = False
     """Only the task matters: recommend the point that gains most, whatever it forgets."""
     max_drop: NonNegativeFloat | None = None
@@ -120,7 +123,8 @@ class LessonSettings(Settings):
     """The most conversations that a teacher writes or reads. The base writes only as many as training takes, and
     with `near` rows, which are short, up to twice as many."""
     near: NonNegativeInt = 7
-    """For each conversation that the base starts from nothing, so many short ones start like a prompt of the task."""
+    """For each conversation that the base starts from nothing, so many short ones lie near the task. They are
+    everyday prompts, or start like a prompt of the task."""
     prompt_tokens: PositiveInt = 128
     """The longest prompt that the base writes, in tokens."""
     reply_tokens: PositiveInt = 256
@@ -236,8 +240,7 @@ class Sweep(Settings):
     halving: bool = False
     """Drop the worse half of the trials after a few steps, again and again, and train only the best to its end."""
     unanchored_run: bool = False
-    """If every trial has an anchor, also train for 16 steps without one, to show what the anchor keeps. A sweep that
-    names its `data` does so by default."""
+    """If every trial has an anchor, also train for 16 steps without one, to show what the anchor keeps."""
 
     domains: dict[str, Domain] = Field(default_factory=dict)
     """Named pairs of `data` and `target`, to compare several tasks in one sweep."""
@@ -245,6 +248,8 @@ class Sweep(Settings):
     """The training set. It replaces the domain's."""
     target: tuple[BenchmarkSettings, ...] | None = None
     """The benchmarks of your task. They replace the domain's."""
+    instruction: str | None = Field(None, pattern=r"\S")
+    """A system prompt for the data and the targets alone. Without it, an anchored model answers as the base does."""
     general: Benchmarks
     """The benchmarks that should not get worse, and any files of prompts alone. The profile gives a default."""
     judge: JudgeSettings | None = None

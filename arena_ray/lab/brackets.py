@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from arena_ray.analysis.halving import FIRST_STEPS, Fit, are_tied, has_clearly_fallen, rungs, survivors
+from arena_ray.analysis.halving import PATIENT_STEPS, Fit, are_tied, has_clearly_fallen, rungs, survivors
 from arena_ray.config.cell import Cell
 from arena_ray.errors import ArenaError
 from arena_ray.lab.entrants import Entrant, entrants_of
@@ -20,6 +20,9 @@ from arena_ray.planning.runs import Place
 from arena_ray.training.run import Run
 
 GOES_ON, CHOSEN = "goes on", "chosen"
+OUT_OF_TIME = "more would not fit the budget"
+LEAST_GROWTH = 1 / 4
+"""A pilot is worth its decay only if it is so much longer than the last."""
 
 
 class PlacedRun(NamedTuple):
@@ -41,6 +44,8 @@ class Bracket:
     dropped: tuple[Entrant, ...] = ()
     stop: tuple[int, str] | None = None
     """If a run with `steps: auto` ends early, these are its steps and the reason."""
+    most_steps: int | None = None
+    """Where a deadline has refused a whole doubling, the steps that are tried in its place."""
     records: Mapping[str, Pilot] = field(default_factory=dict)
     """Every pilot so far, by its key."""
     verdicts: tuple[str, ...] = ()
@@ -55,8 +60,8 @@ class Bracket:
         if len(self.entrants) > 1:
             return True
         (entrant,) = self.entrants
-        has_reached = entrant.pilots and entrant.pilots[-1].steps == entrant.steps
-        return entrant.finds_steps and entrant.steps > FIRST_STEPS and not (self.stop or has_reached)
+        has_reached = entrant.pilots and entrant.pilots[-1].steps == (self.most_steps or entrant.steps)
+        return entrant.finds_steps and not (self.stop or has_reached)
 
     def next_pilots(self) -> list[PlacedRun]:
         if not self.is_open:
@@ -64,10 +69,11 @@ class Bracket:
         return [PlacedRun(self.place, self._pilot_of(entrant)) for entrant in self.entrants]
 
     def _pilot_of(self, entrant: Entrant) -> Run:
-        """Past the last comparison, a run that is still finding its steps goes to its full length."""
+        """Once a run is alone, each of its pilots is twice as long as the last."""
         assert entrant.run is not None
-        share = self.shares[self.rung] if self.rung < len(self.shares) else 1
-        return entrant.run.until(max(1, round(share * entrant.steps)))
+        if len(self.entrants) == 1 and entrant.pilots:
+            return entrant.run.until(min(2 * entrant.pilots[-1].steps, self.most_steps or entrant.steps))
+        return entrant.run.until(max(1, round(self.shares[self.rung] * entrant.planned_steps)))
 
     def after(self, fits: Mapping[str, Fit]) -> "Bracket":
         """Takes in how the next pilots ended, by their keys."""
@@ -80,14 +86,26 @@ class Bracket:
             judged = judged._cut(to_one=judged.rung >= len(self.shares))
         return judged._with_steps_checked()._recorded()
 
-    def out_of_time(self) -> "Bracket":
-        """Picks the winner from the pilots so far."""
+    def hurried(self) -> "Bracket":
+        """Its next pilots do not fit the budget. So it picks its winner now, or tries half as many further steps."""
         if not self.is_open:
             return self
-        ended = self._cut(to_one=True)
-        (winner,) = ended.entrants
-        stop = (winner.pilots[-1].steps, "more would not fit the budget") if winner.finds_steps else None
-        return replace(ended, stop=stop)._recorded()
+        if len(self.entrants) > 1:
+            return self._cut(to_one=True)._recorded()
+        last = self.entrants[0].pilots[-1].steps
+        further = (self._pilot_of(self.entrants[0]).steps - last) // 2
+        if further >= LEAST_GROWTH * last:
+            return replace(self, most_steps=last + further)
+        return replace(self, stop=(last, OUT_OF_TIME))._recorded()
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether a deadline ended it while the held-out loss was clearly falling, or before that could be seen."""
+        is_out_of_time = self.stop[1] == OUT_OF_TIME if self.stop else self.most_steps is not None
+        if self.is_open or not is_out_of_time:
+            return False
+        entrant = self.entrants[0]
+        return entrant.halfway is None or has_clearly_fallen(entrant.fits[entrant.halfway], entrant.fit)
 
     def _cut(self, to_one: bool) -> "Bracket":
         """Each method keeps its better half, so that it finds its own rate. Methods meet once each has one run left."""
@@ -98,7 +116,7 @@ class Bracket:
         verdicts = []
         for method, group in by_method.items():
             count = 1 if to_one else math.ceil(len(group) / 2)
-            places = survivors([entrant.fit for entrant in group], [entrant.rate for entrant in group], count)
+            places = survivors([entrant.fit for entrant in group], [(x.preference, x.rate) for x in group], count)
             kept += [group[place] for place in places]
             if not places and len(by_method) > 1:
                 verdicts.append(f"{method} diverges, and is dropped")
@@ -131,15 +149,21 @@ class Bracket:
         return min(finite, key=lambda entrant: (-len(entrant.fits), entrant.fit.total))
 
     def _with_steps_checked(self) -> "Bracket":
-        """The steps of the last entrant double for as long as its held-out loss clearly falls."""
+        """The steps of the last entrant double until its replies are learnt, or its held-out loss stops falling."""
         entrant = self.entrants[0]
         if len(self.entrants) > 1 or not entrant.finds_steps:
             return self
-        if len(entrant.fits) > 1 and not has_clearly_fallen(*entrant.fits[-2:]):
-            better = entrant.pilots[-1 if entrant.fit.total < entrant.fits[-2].total else -2]
-            return replace(self, stop=(better.steps, "the held-out loss had stopped falling"))
+        last = entrant.pilots[-1].steps
         if entrant.fit.is_learnt:
-            return replace(self, stop=(entrant.pilots[-1].steps, "the held-out replies were learnt"))
+            return replace(self, stop=(last, "the held-out replies were learnt"))
+        if len(entrant.fits) < 2:
+            return self
+        before = entrant.fits[-2]
+        has_worsened = has_clearly_fallen(entrant.fit, before)
+        if entrant.fit.has_diverged or (last >= PATIENT_STEPS and has_worsened):
+            return replace(self, stop=(entrant.pilots[-2].steps, "more made the held-out loss worse"))
+        if last >= PATIENT_STEPS and not self.most_steps and not has_clearly_fallen(before, entrant.fit):
+            return replace(self, stop=(last, "the held-out loss had stopped falling"))
         return self
 
     def _recorded(self) -> "Bracket":
@@ -156,7 +180,7 @@ class Bracket:
 
     def winner(self) -> Cell:
         (entrant,) = self.entrants
-        return entrant.settled(self.stop[0] if self.stop else entrant.steps)
+        return entrant.settled(self.stop[0] if self.stop else self.most_steps or entrant.steps)
 
     def choices(self) -> list[str]:
         """Returns what it has chosen, in words, once it is closed."""
@@ -168,7 +192,8 @@ class Bracket:
             tried = sorted({entrant.rate} | {x.rate for x in self.records.values() if x.label == cell.label})
             parts.append(f"the rate {entrant.rate:g}, having tried {', '.join(f'{rate:g}' for rate in tried)}")
         if entrant.finds_steps:
-            steps, reason = self.stop or (entrant.steps, entrant.why_no_longer)
+            why_no_longer = OUT_OF_TIME if self.most_steps else "that is the most for so many rows"
+            steps, reason = self.stop or (self.most_steps or entrant.steps, why_no_longer)
             parts.append(f"{steps} steps, as {reason}")
         if parts:
             return [*self.verdicts, f"{cell.label} takes {', and '.join(parts)}"]
@@ -182,7 +207,7 @@ def brackets_of(inputs: Inputs, schedule: Schedule, cells: Sequence[Cell]) -> li
     groups: dict[object, list[Entrant]] = defaultdict(list)
     for number, cell in enumerate(cells):
         groups[cell.subject if inputs.config.sweep.halving else number] += entrants_of(inputs, schedule, cell)
-    return [Bracket(tuple(group), tuple(rungs(min(x.steps for x in group)))) for group in groups.values()]
+    return [Bracket(tuple(group), tuple(rungs(min(x.planned_steps for x in group)))) for group in groups.values()]
 
 
 def _record(entrant: Entrant, place: int, outcome: str) -> Pilot:

@@ -12,7 +12,7 @@ from arena_ray.analysis.halving import FIRST_STEPS
 from arena_ray.errors import InputError
 from arena_ray.lab.entrants import LONGER_ON_A_BUDGET, usual_steps
 from arena_ray.lab.pricing import Decided, price
-from arena_ray.lab.schedule import BISECTIONS, RATE_FACTORS, Deadline, Schedule
+from arena_ray.lab.schedule import BISECTIONS, RATE_FACTORS, Deadline, Part, Schedule, scorings_of
 from arena_ray.planning.inputs import Inputs
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
@@ -22,7 +22,6 @@ OUTSIDE_SECONDS = 45
 """For starting, the report and the export."""
 PLANNED_SHARE = 0.9
 """A schedule leaves some of the time unplanned, so that a slightly slow machine needs no cut."""
-QUESTION_LIMITS = 16, 32, 64
 TRUSTED_SHARE = 0.02
 """The assumed pace counts as much as the pace that is measured over this share of the budget."""
 
@@ -54,14 +53,17 @@ class Budget(Deadline):
         # Starting again, and work that an interruption lost, do not count. They would change the result.
         self._started = time.monotonic() - stored["spent_seconds"] if stored else started or time.monotonic()
 
-    def allows(self, part: str) -> bool:
-        """A part is allowed if the sweep can still end in time with it, at the pace so far, and with no other."""
-        if part not in self.decisions:
-            with_it = Decided(self, self.decisions | {part: True}, otherwise=False)
-            needed = self._pace * self._rates.seconds(price(self._inputs, self._store, with_it).cost_left)
-            self.decisions[part] = time.monotonic() - self._started + needed + OUTSIDE_SECONDS <= self._seconds
+    def allows(self, part: Part) -> bool:
+        """A part is allowed if, at the pace so far, the sweep can end in time with it and all that goes before it."""
+        if part.name not in self.decisions:
+            with_it = Decided(self, self.decisions | {part.name: True}, lambda other: _rank(other) < _rank(part))
+            needed = self.seconds_for(price(self._inputs, self._store, with_it).cost_left)
+            self.decisions[part.name] = time.monotonic() - self._started + needed + OUTSIDE_SECONDS <= self._seconds
             self._save()
-        return self.decisions[part]
+        return self.decisions[part.name]
+
+    def seconds_for(self, cost: Cost) -> float:
+        return self._pace * self._rates.seconds(cost)
 
     @property
     def _pace(self) -> float:
@@ -93,6 +95,13 @@ class Budget(Deadline):
         self._store.write_json(self._name, record)
 
 
+def _rank(part: Part) -> int:
+    """The planned steps come first, then the rest of the schedule, and then whatever else there is time for."""
+    if not part.is_planned:
+        return 2
+    return 0 if part.adds_steps else 1
+
+
 def choose_schedule(inputs: Inputs, store: Store, rates: Rates) -> Schedule:
     """Starts from the least that the sweep can do, and widens one thing at a time as far as the budget allows."""
     sweep = inputs.config.sweep
@@ -101,8 +110,8 @@ def choose_schedule(inputs: Inputs, store: Store, rates: Rates) -> Schedule:
     def seconds(schedule: Schedule) -> float:
         return rates.seconds(price(inputs, store, Deadline(schedule)).cost_left)
 
-    limits = _question_limits(inputs)
-    schedule = Schedule(min(limits, default=None), FIRST_STEPS, 1, 0, False, 1 if sweep.searches else None)
+    trials = 1 if sweep.searches else None
+    schedule = Schedule(steps=FIRST_STEPS, scoring=0, rates=1, alphas=0, unanchored_run=False, trials=trials)
     if seconds(schedule) + OUTSIDE_SECONDS > sweep.budget_seconds:
         minutes = math.ceil((seconds(schedule) + OUTSIDE_SECONDS) / 60)
         raise InputError(
@@ -110,39 +119,30 @@ def choose_schedule(inputs: Inputs, store: Store, rates: Rates) -> Schedule:
             f"budget: give it --budget {minutes + 1}m or more, or take a smaller model"
         )
     planned = PLANNED_SHARE * (sweep.budget_seconds - OUTSIDE_SECONDS)
-    for setting, values in _widenings(inputs, limits):
+    for setting, values in _widenings(inputs):
         allowed = max(planned, seconds(schedule))
         wider = [replace(schedule, **{setting: value}) for value in values]
         if fitting := bisect_left(wider, True, key=lambda option: seconds(option) > allowed):
             schedule = wider[fitting - 1]
+        if setting == "steps" and fitting < len(wider):
+            break
     return schedule
 
 
-def _question_limits(inputs: Inputs) -> list[int]:
-    """Returns the limits that would cut anything. A `max_drop` needs every question."""
-    settings = inputs.config.sweep.eval
-    benchmarks = [x for by_role in inputs.benchmarks.values() for group in by_role.values() for x in group]
-    if settings.max_drop is not None or any(benchmark.max_drop is not None for benchmark in benchmarks):
-        return []
-    largest = max((len(benchmark.questions) for benchmark in benchmarks if not benchmark.has_own_size), default=0)
-    return [limit for limit in QUESTION_LIMITS if limit < largest]
-
-
-def _widenings(inputs: Inputs, limits: Sequence[int]) -> Iterator[tuple[str, Sequence[Any]]]:
-    """Yields settings of a schedule, each with ever dearer values. What makes a better model comes first."""
+def _widenings(inputs: Inputs) -> Iterator[tuple[str, Sequence[Any]]]:
+    """Yields settings of a schedule, each with ever dearer values. Nothing else is bought until the steps are."""
     usual = max((usual_steps(inputs, cell) for cell in inputs.cells if "steps" in cell.automatic), default=0)
+    scorings = range(1, len(scorings_of(inputs)))
 
     def steps_between(low: int, high: int) -> list[int]:
-        return [2**power for power in range(low.bit_length(), high.bit_length())]
+        doublings = [2**power for power in range(low.bit_length(), high.bit_length())]
+        return [steps for doubled in doublings for steps in (3 * doubled // 4, doubled)]
 
-    yield "steps", steps_between(FIRST_STEPS, min(64, usual))
-    yield "rates", [2]
-    yield "steps", steps_between(64, min(128, usual))
-    yield "rates", range(3, len(RATE_FACTORS) + 1)
-    yield "questions", limits[1:]
+    yield "steps", steps_between(FIRST_STEPS, usual)
+    yield "scoring", scorings[:2]
+    yield "rates", range(2, len(RATE_FACTORS) + 1)
     yield "trials", range(2, (inputs.config.sweep.trials or 0) + 1)
-    yield "steps", steps_between(128, usual)
-    yield "questions", [None]
+    yield "scoring", scorings[2:]
     yield "alphas", range(1, BISECTIONS + 1)
     yield "unanchored_run", [True]
     yield "steps", steps_between(usual, LONGER_ON_A_BUDGET * usual)

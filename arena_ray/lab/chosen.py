@@ -16,7 +16,19 @@ from arena_ray.store.files import Store
 from arena_ray.tasks.in_memory import SCRATCH_PREFIX
 from arena_ray.updates.variants import Variant
 
-_CHOSEN_ANEW = {"name", "methods", "sft", "grpo", "search", "trials", "budget", "halving", "domains", "demo"}
+_CHOSEN_ANEW = {
+    "name",
+    "methods",
+    "sft",
+    "grpo",
+    "search",
+    "trials",
+    "budget",
+    "halving",
+    "domains",
+    "demo",
+    "unanchored_run",
+}
 
 
 def save_chosen(finder: Finder, inputs: Inputs, cells: Sequence[Cell], store: Store) -> list[str]:
@@ -31,12 +43,11 @@ def save_chosen(finder: Finder, inputs: Inputs, cells: Sequence[Cell], store: St
         domain = finder.domain(group[0].subject.domain)
         methods = {x.label: {"name": x.method_name} | _given(x.method) | _runs(x) for x in group}
         document = {"name": f"{sweep.name[:90]}-{stem}", **dict(subject), "methods": list(methods.values())}
-        document["unanchored_run"] = False  # if there was one, it is among the methods
         document |= {key: x for key, x in _given(sweep).items() if key not in (*_CHOSEN_ANEW, *document)}
         document["data"] = _given(finder.task(domain.data).settings) if domain.data else None
         document["target"] = [_target(finder, settings) for settings in domain.target] or None
         document["variants"] = _listed(inputs.variants)
-        document["eval"] = _given(sweep.eval) | sweep.eval.model_dump(include={"race", "probabilities"})
+        document["eval"] = _given(sweep.eval) | sweep.eval.model_dump(include={"race", "rivals", "probabilities"})
         document["analysis"] = _given(sweep.analysis) | {"spectra": sweep.analysis.spectra}
         yaml = YAML(pure=True)
         text = io.StringIO()

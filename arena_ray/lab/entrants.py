@@ -13,10 +13,9 @@ from arena_ray.planning.runs import run_of
 from arena_ray.training.run import Run
 
 USUAL_WIDTH = 512
-USUAL_STEPS, EPOCHS = 128, 2
-"""A run with `steps: auto` takes at most whichever is more."""
-SMALL_FILE_STEPS, SMALL_FILE_EPOCHS = 64, 4
-"""A file is small if the usual steps would pass so many epochs."""
+LEAST_STEPS, EPOCHS = 64, 4
+SMALL_FILE_STEPS, SMALL_FILE_EPOCHS = 256, 6
+"""A small file may take more epochs, up to so many steps."""
 LONGER_ON_A_BUDGET = 4
 
 
@@ -27,7 +26,10 @@ class Entrant:
     cell: Cell
     run: Run | None = None
     """Its first run at full length, with the sweep's first seed. A cell that needs no pilots has none."""
-    why_no_longer: str = ""
+    planned_steps: int = 1
+    """Its pilots are compared at shares of these."""
+    preference: int = 0
+    """The place of its rate among those that `lr: auto` tries."""
     pilots: tuple[Run, ...] = ()
     fits: tuple[Fit, ...] = ()
 
@@ -47,6 +49,12 @@ class Entrant:
     def fit(self) -> Fit:
         return self.fits[-1]
 
+    @property
+    def halfway(self) -> int | None:
+        """The place of its longest pilot with at most half of the last one's steps."""
+        places = [place for place, pilot in enumerate(self.pilots) if 2 * pilot.steps <= self.pilots[-1].steps]
+        return max(places, default=None)
+
     def after(self, pilot: Run, fit: Fit) -> "Entrant":
         return replace(self, pilots=(*self.pilots, pilot), fits=(*self.fits, fit))
 
@@ -62,15 +70,14 @@ def entrants_of(inputs: Inputs, schedule: Schedule, cell: Cell) -> list[Entrant]
             return [Entrant(cell)]
     first = cell.first.with_seed(inputs.cells[0].subject.seed)
     usual = usual_steps(inputs, cell)
-    steps = min(schedule.steps, LONGER_ON_A_BUDGET * usual) if schedule.steps else usual
-    is_cut = schedule.steps is not None and steps < LONGER_ON_A_BUDGET * usual
-    why_no_longer = "more would not fit the budget" if is_cut else "that is the most for so many rows"
+    most = LONGER_ON_A_BUDGET * usual if inputs.config.sweep.budget else usual
     entrants = []
-    for rate in _rates(inputs, first)[: schedule.rates]:
-        run = run_of(inputs, _settled(first, rate, steps))
+    for preference, rate in enumerate(_rates(inputs, first)[: schedule.rates]):
+        run = run_of(inputs, _settled(first, rate, most))
         if run.held_out is None:
             raise InputError(f"{cell.label}: pilot runs need held-out rows, and there are none: set train.lr and steps")
-        entrants.append(Entrant(cell, replace(run, label=f"{first.label} at {rate:g}"), why_no_longer))
+        planned = min(usual, schedule.steps or usual) if "steps" in cell.automatic else run.steps
+        entrants.append(Entrant(cell, replace(run, label=f"{first.label} at {rate:g}"), planned, preference))
     return entrants
 
 
@@ -78,8 +85,8 @@ def usual_steps(inputs: Inputs, cell: Cell) -> int:
     """Returns the most steps that `steps: auto` takes without a budget. It is a power of two, since pilots double."""
     train = cell.first.train
     epoch = len(inputs.training_set(cell.subject.domain, train).rows) // train.batch_size
-    least = SMALL_FILE_STEPS if SMALL_FILE_EPOCHS * epoch < USUAL_STEPS else USUAL_STEPS
-    return 2 ** math.floor(math.log2(max(least, EPOCHS * epoch)))
+    most = max(LEAST_STEPS, min(SMALL_FILE_EPOCHS * epoch, SMALL_FILE_STEPS), EPOCHS * epoch)
+    return 2 ** math.floor(math.log2(most))
 
 
 def _rates(inputs: Inputs, cell: Cell) -> list[float]:

@@ -1,5 +1,6 @@
 """The lab turns a sweep's requests into keyed work, has a runner do what the store lacks, and returns values."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,8 +14,8 @@ from arena_ray.lab.alphas import next_alpha
 from arena_ray.lab.brackets import Bracket, PlacedRun
 from arena_ray.lab.leftovers import delete_unclaimed, folders_of
 from arena_ray.lab.rounds import Questions, decisions, work_for
-from arena_ray.lab.schedule import Deadline
-from arena_ray.planning.inputs import Inputs
+from arena_ray.lab.schedule import Deadline, Part, Scoring, scorings_of
+from arena_ray.planning.inputs import HELD_OUT_FACTOR, Inputs
 from arena_ray.planning.plan import Pilot, Plan
 from arena_ray.planning.planner import make_plan
 from arena_ray.planning.preflight import Preflight
@@ -43,7 +44,7 @@ class Lab:
         self, inputs: Inputs, store: Store, deadline: Deadline, perform: Perform, say: Callable[[str], None]
     ) -> None:
         self.store, self.schedule = store, deadline.schedule
-        self.inputs = inputs.with_first_questions(self.schedule.questions) if self.schedule.questions else inputs
+        self.inputs = inputs
         self.cells: list[Cell] = []
         self.choices: list[str] = []
         self.outcomes: Outcomes = {}
@@ -57,17 +58,19 @@ class Lab:
         self._steps_shared: dict[str | None, int] = {}
         """By a run's `shared_key`, how many steps a pilot has taken for it."""
         self._alphas_added = 0
-        if limit := self.schedule.questions:
-            self.choose(f"to fit the budget, each benchmark with no size of its own is cut to {limit} questions")
+        self._shortfalls: dict[Place, str] = {}
+        if inputs.config.sweep.searches and self.schedule.scoring is not None:
+            self._score_by(scorings_of(inputs)[self.schedule.scoring])
 
     @property
     def plan(self) -> Plan:
         """The sweep as far as it has come."""
         self._trials = self._trials or make_plan(self.inputs, self.store, self.cells)
-        arenas = [
-            arena.model_copy(update={"pilots": list(self._pilots[arena.model, arena.domain].values())})
-            for arena in self._trials.arenas
-        ]
+        arenas = []
+        for arena in self._trials.arenas:
+            place = arena.model, arena.domain
+            record = {"pilots": list(self._pilots[place].values()), "shortfall": self._shortfalls.get(place)}
+            arenas.append(arena.model_copy(update=record))
         uses = {*self.uses, *self.inputs.migration.uses, *keys_in(" ".join(self._pilot_folders))}
         return self._trials.model_copy(update={"arenas": arenas, "uses": sorted(uses)})
 
@@ -78,10 +81,38 @@ class Lab:
             self._say(f"chosen: {words}")
 
     def has_time_for(self, part: str) -> bool:
-        return self._deadline.allows(part)
+        return self._deadline.allows(Part(part))
 
-    def has_time_for_pilots(self, pilots: Sequence[PlacedRun]) -> bool:
-        return self.has_time_for(f"the pilots {key_of([pilot.key for _, pilot in pilots])}")
+    def has_time_for_pilots(self, brackets: Sequence[Bracket]) -> bool:
+        pilots = [pilot for bracket in brackets for _, pilot in bracket.next_pilots()]
+        name = f"the pilots {key_of([pilot.key for pilot in pilots])}"
+        if any(len(bracket.entrants) > 1 for bracket in brackets):
+            return self._deadline.allows(Part(name))
+        is_planned = all(pilot.steps <= (self.schedule.steps or pilot.steps) for pilot in pilots)
+        return self._deadline.allows(Part(name, is_planned, adds_steps=True))
+
+    def fit_scoring(self) -> None:
+        """Training has had its share of a budget. The points are scored as thoroughly as the rest allows.
+
+        A search has scored its trials already, as its schedule said.
+        """
+        if self.schedule.scoring is None or self.inputs.config.sweep.searches:
+            return
+        scorings = scorings_of(self.inputs)
+        place = len(scorings) - 1
+        while place and not self._deadline.allows(Part(str(scorings[place]), place <= self.schedule.scoring)):
+            place -= 1
+        self._score_by(scorings[place])
+
+    def _score_by(self, scoring: Scoring) -> None:
+        self.inputs = scoring.applied_to(self.inputs)
+        self.preflight.follow(self.inputs)
+        self._trials = None
+        if scoring.questions:
+            held_out = f"held-out rows to {HELD_OUT_FACTOR * scoring.questions}"
+            self.choose(f"to fit the budget, a benchmark is cut to {scoring.questions} questions, and {held_out}")
+        if not scoring.few_shot:
+            self.choose("to fit the budget, the base with examples is not among the rivals")
 
     def enter(self, cells: Sequence[Cell]) -> None:
         """Makes trials of the cells. They are trained when their points are first scored."""
@@ -121,7 +152,22 @@ class Lab:
             needed.update(*(folders_of(pilot) for entrant in bracket.entrants for pilot in entrant.pilots))
             for words in bracket.choices():
                 self.choose(words)
+            if bracket.was_cut_short:
+                self._shortfalls[bracket.place] = self._what_time_would_buy(bracket)
         self.delete_pilots(keeping=needed)
+
+    def _what_time_would_buy(self, bracket: Bracket) -> str:
+        (entrant,) = bracket.entrants
+        pilot, loss = entrant.pilots[-1], entrant.fit.loss
+        seconds = self._deadline.seconds_for(Training(pilot, self.inputs.engine(bracket.place[0])).cost)
+        more = f"A budget that is about {math.ceil(seconds / 60)} min longer would buy twice the steps"
+        if entrant.halfway is None:
+            return f"Time ran out after only {pilot.steps} steps. {more}."
+        before, steps_before = entrant.fits[entrant.halfway].loss, entrant.pilots[entrant.halfway].steps
+        return (
+            f"Time ran out while the held-out loss was still falling, from {before:.2f} after {steps_before} steps to "
+            f"{loss:.2f} after {pilot.steps}. {more}, and at that pace a loss of {loss**2 / before:.2f}."
+        )
 
     def delete_pilots(self, keeping: Iterable[str] = ()) -> None:
         """Deletes pilots' checkpoints and states, other than the given folders and any that is a trial's checkpoint."""

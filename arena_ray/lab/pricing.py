@@ -15,7 +15,7 @@ from arena_ray.lab.brackets import PlacedRun
 from arena_ray.lab.lab import Lab
 from arena_ray.lab.program import sweep
 from arena_ray.lab.rounds import Questions, decisions
-from arena_ray.lab.schedule import Deadline
+from arena_ray.lab.schedule import Deadline, Part
 from arena_ray.lab.search import Search
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.plan import Plan
@@ -136,14 +136,14 @@ class _UnscoredSearch(Search):
 
 
 class Decided(Deadline):
-    """A deadline whose answers are given."""
+    """A deadline that repeats the given answers, and has a rule for any other part."""
 
-    def __init__(self, deadline: Deadline, answers: Mapping[str, bool], otherwise: bool) -> None:
+    def __init__(self, deadline: Deadline, answers: Mapping[str, bool], otherwise: Callable[[Part], bool]) -> None:
         super().__init__(deadline.schedule)
         self._answers, self._otherwise = answers, otherwise
 
-    def allows(self, part: str) -> bool:
-        return self._answers.get(part, self._otherwise)
+    def allows(self, part: Part) -> bool:
+        return self._answers.get(part.name, self._otherwise(part))
 
 
 def price(inputs: Inputs, store: Store, deadline: Deadline, warn: Callable[[str], None] | None = None) -> Pricing:
@@ -165,5 +165,5 @@ def price(inputs: Inputs, store: Store, deadline: Deadline, warn: Callable[[str]
 def price_at_most(
     inputs: Inputs, store: Store, deadline: Deadline, warn: Callable[[str], None] | None = None
 ) -> Pricing:
-    """Prices the sweep with every part that its deadline has not yet refused."""
-    return price(inputs, store, Decided(deadline, deadline.decisions, otherwise=True), warn)
+    """Prices the sweep with every planned part that its deadline has not yet refused."""
+    return price(inputs, store, Decided(deadline, deadline.decisions, lambda part: part.is_planned), warn)

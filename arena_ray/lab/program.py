@@ -16,6 +16,7 @@ def sweep(lab: Lab, batches: Iterable[Sequence[Cell]]) -> Plan:
     """Trains and scores a sweep. A grid is one batch of cells, and a search suggests several in turn."""
     for cells in batches:
         lab.enter(halve(lab, cells))
+    lab.fit_scoring()
     lab.enter(unanchored_cells(lab))
     race(lab)
     while alpha := lab.next_alpha():
@@ -29,11 +30,11 @@ def halve(lab: Lab, cells: Sequence[Cell]) -> list[Cell]:
     brackets = brackets_of(lab.inputs, lab.schedule, cells)
     while pilots := [pilot for bracket in brackets for pilot in bracket.next_pilots()]:
         is_first_rung = not any(bracket.rung for bracket in brackets)
-        if is_first_rung or lab.has_time_for_pilots(pilots):
+        if is_first_rung or lab.has_time_for_pilots(brackets):
             fits = lab.validate(pilots)
             brackets = [bracket.after(fits) for bracket in brackets]
         else:
-            brackets = [bracket.out_of_time() for bracket in brackets]
+            brackets = [bracket.hurried() for bracket in brackets]
         lab.follow(brackets)
     return [bracket.winner() for bracket in brackets]
 

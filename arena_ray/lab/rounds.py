@@ -27,15 +27,11 @@ def decisions(store: Store, plan: Plan, outcomes: Outcomes) -> dict[str, Decisio
 
 
 def work_for(plan: Plan, questions: Questions) -> Iterator[Work[Any]]:
-    """Yields all of the plan's work, less the shards that no point is asked yet.
-
-    A target's likelihood is a share of the best point's gain, so every point answers all of it.
-    """
+    """Yields all of the plan's work, less the shards that no point is asked yet."""
     size = plan.evaluation.shard_size
     for arena in plan.arenas:
         yield from arena.work
-        raced = [x for x in arena.benchmarks if not (x.role == "target" and x.kind.is_likelihood)]
-        starts = {shard: (x.name, number * size) for x in raced for number, shard in enumerate(x.shards)}
+        starts = {shard: (x.name, number * size) for x in arena.benchmarks for number, shard in enumerate(x.shards)}
         for piece in (piece for trial in arena.trials for piece in trial.work):
             asked = questions.get((arena.key, piece.point))
             if asked and isinstance(piece, Grading | ShardWork) and piece.shard.key in starts:

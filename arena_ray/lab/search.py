@@ -98,7 +98,7 @@ class Search:
         return {number: gain_and_loss(self._scorer, plan, trial) for number, trial in trials.items()}
 
     def _suggest(self, objectives: Objectives, judged: int) -> Choices:
-        """The study is made anew each time, since a new trial can change the scale of a likelihood for all of them."""
+        """The study is made anew each time from the stored choices and scores."""
         import optuna
 
         sampler = optuna.samplers.TPESampler(seed=(int(self.key[:7], 16) + len(self._tried)) % 2**32)

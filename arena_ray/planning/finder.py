@@ -1,8 +1,10 @@
 """Finding what a sweep names: its models, data and checkpoints from elsewhere. Each is read once, when asked for."""
 
+import math
 import os
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from heapq import nlargest
 from pathlib import Path
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
@@ -17,8 +19,10 @@ from arena_ray.models.template import PLAIN
 from arena_ray.planning.plan import ROLES, Role
 from arena_ray.tasks.catalog import BENCHMARKS
 from arena_ray.tasks.harness import HarnessTask
-from arena_ray.tasks.loading import Task, with_validation, without_questions
+from arena_ray.tasks.loading import Task, with_validation
+from arena_ray.tasks.lookalikes import lookalikes_of
 from arena_ray.tasks.open_ended import replies_to_show
+from arena_ray.tasks.ordering import without_questions
 from arena_ray.tasks.task import (
     Benchmark,
     BenchmarkSettings,
@@ -43,7 +47,7 @@ class Finder:
         self._tasks: dict[tuple[type, str], Task] = {}
         self.revisions: dict[str, str] = {}
         """By Hub id, the commit of each model and dataset that has been read."""
-        for name in ("source", "layout", "_renderer", "training_set", "checkpoint"):
+        for name in ("source", "layout", "_renderer", "benchmarks", "training_set", "checkpoint"):
             setattr(self, name, cache(getattr(self, name)))
 
     def _located(self, name: str) -> str:
@@ -147,7 +151,10 @@ class Finder:
         if (key := (type(settings), settings.model_dump_json())) not in self._tasks:
             own = (self.sweep.data, *(self.sweep.target or ()))
             guesses = settings in own and not self.sweep.grpo.get("reward")
-            self._tasks[key] = Task(settings, self._locations, self.sweep.protocol == "release", guesses)
+            of_domains = [task for domain in self.sweep.domains.values() for task in (domain.data, *domain.target)]
+            is_the_task = settings in (*own, *of_domains)
+            instruction = self.sweep.instruction if is_the_task else None
+            self._tasks[key] = Task(settings, self._locations, self.sweep.protocol == "release", guesses, instruction)
         return self._tasks[key]
 
     def conversations(self, settings: DataSettings) -> list[Example]:
@@ -161,9 +168,22 @@ class Finder:
             benchmark = self._task(settings).benchmark(caps)
             if isinstance(settings, DataSettings) and self.sweep.methods:
                 benchmark = without_questions(benchmark, partial(self._is_too_long, benchmark))
+            if caps.is_target and not (caps.max_tokens or getattr(settings, "max_tokens", None)):
+                benchmark = self._with_fitting_limit(benchmark, domain)
             self._benchmarks[key] = benchmark
             self.revisions |= benchmark.revisions
         return self._benchmarks[key]
+
+    def _with_fitting_limit(self, target: Benchmark, domain: str) -> Benchmark:
+        """A reply that is half as long again as any of the file's is no good one, so nothing waits for its end."""
+        may_think = not self.sweep.methods or self.sweep.chat.arguments.get("enable_thinking")
+        if may_think or not (target.grader.kind.is_like_its_answer and self._models):
+            return target
+        data = self.domain(domain).data
+        texts = nlargest(16, (question.answer for question in target.questions), key=len)
+        texts += self.task(data).longest_replies if data else []
+        longest = max(len(self._renderer(model).encode_text(text)) for model in self._models for text in texts)
+        return replace(target, max_tokens=min(target.max_tokens, 32 * math.ceil(1.5 * longest / 32)))
 
     def context(self, model: str) -> int:
         """Returns how many tokens the model's engine takes."""
@@ -188,7 +208,7 @@ class Finder:
         given, demo = self.sweep.eval, self.sweep.demo
         max_drops = getattr(settings, "max_drop", None), given.max_drop if role == "general" else None
         takes_all = max_drops != (None, None) and given.max_drop_of == "bound"
-        caps = Caps(given.limit, given.max_tokens, given.samples, demo.limit, takes_all)
+        caps = Caps(given.limit, given.max_tokens, given.samples, demo.limit, takes_all, is_target=role == "target")
         if not settings.path:
             return replace(caps, max_tokens=given.max_tokens or demo.max_tokens if role == "target" else None)
         data, has_limit = self.domain(domain).data, given.max_tokens or getattr(settings, "max_tokens", None)
@@ -210,6 +230,9 @@ class Finder:
             found["shown"] += filter(None, [replies_to_show(target)] if target.grader.kind.is_likelihood else [])
         for benchmark in (self._benchmark(settings, "general", domain) for settings in general):
             found["behaviour" if benchmark.grader.kind.shows_behaviour else "general"].append(benchmark)
+        data = self.domain(domain).data
+        if self.sweep.eval.everyday and data and data.path and found["target"] and found["target"][0].is_a_greedy_chat:
+            found["shown"].append(lookalikes_of(found["target"][0], self.sweep.instruction))
         return found
 
     def training_set(self, domain: str, use: Use) -> TrainingSet:
@@ -221,11 +244,14 @@ class Finder:
         if self.sweep.protocol != "release":
             scored = (benchmark for role in ROLES for benchmark in self.benchmarks(domain)[role])
             data = data.apart_from(example.question for benchmark in scored for example in benchmark.questions)
-        if not data.validation:
-            return with_validation(data, use.validation_rows) if use.validation_rows else data
-        holdout = self.benchmarks(domain)["target"][0]
-        choosing = {x.question for x in holdout.questions[: selection_half(len(holdout.questions), holdout.groups)]}
-        return replace(data, validation=tuple(row for row in data.validation if row.question in choosing))
+        if data.validation:
+            holdout = self.benchmarks(domain)["target"][0]
+            choosing = {x.question for x in holdout.questions[: selection_half(len(holdout.questions), holdout.groups)]}
+            data = replace(data, validation=tuple(row for row in data.validation if row.question in choosing))
+        elif use.validation_rows:
+            data = with_validation(data, use.validation_rows)
+        may_balance = data.is_users and not use.is_rewarded and self.sweep.protocol != "release"
+        return data.balanced() if may_balance and getattr(task.settings, "balance", False) else data
 
     def checkpoint(self, entry: CheckpointSettings, models: tuple[str, ...]) -> tuple[Checkpoint, str]:
         """The checkpoint and its base's name: the entry's, else the one it names, else the sweep's only model."""

@@ -24,12 +24,13 @@ from arena_ray.planning.finder import Finder
 from arena_ray.planning.judges import find_judge
 from arena_ray.planning.plan import Role
 from arena_ray.planning.resolution import require_resolvable_limits
-from arena_ray.planning.teachers import Material, anchor_material, task_prompts
+from arena_ray.planning.rivals import training_exchanges
+from arena_ray.planning.teachers import Material, anchor_material, bare_prompts, task_prompts
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.store.migration import Migration
 from arena_ray.tasks.graders import Grader
-from arena_ray.tasks.loading import first_questions
+from arena_ray.tasks.ordering import first_questions, middle_questions
 from arena_ray.tasks.task import Benchmark, DataSettings, TrainingSet
 from arena_ray.training.settings import Repair, Train, Use
 from arena_ray.updates.variants import Variant
@@ -39,6 +40,7 @@ from arena_ray.work.teach import Conversations
 from arena_ray.work.train import KeyedCheckpoint
 
 THINKING_TOKENS = 1024
+HELD_OUT_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ class Inputs:
     materials: Mapping[tuple[str, str, str], Material]
     revisions: Mapping[str, str]
     migration: Migration
+    few_shot: bool = True
+    """Whether the base with examples is among the rivals. A tight budget leaves it out."""
 
     def keyed(self, external: External) -> KeyedCheckpoint:
         return KeyedCheckpoint(key_of(self.bases[external.base].digest, external.digest), external.checkpoint)
@@ -140,10 +144,23 @@ class Inputs:
     def task_prompts(self, domain: str, prompts: DataSettings | None) -> Conversations:
         return self.materials[domain, "task", repr(prompts)].conversations
 
+    def bare_prompts(self, domain: str) -> Conversations:
+        """Returns the task's prompts without the sweep's instruction."""
+        return self.materials[domain, "bare", ""].conversations
+
+    def training_exchanges(self, domain: str) -> Conversations:
+        return self.materials[domain, "rivals", ""].conversations
+
     def with_first_questions(self, limit: int) -> "Inputs":
-        """Cuts the benchmarks as `eval.limit` would."""
+        """Cuts the benchmarks as `eval.limit` would. Held-out rows keep more, as they give the result."""
+
+        def cut(benchmark: Benchmark) -> Benchmark:
+            if benchmark.is_held_out:
+                return middle_questions(benchmark, HELD_OUT_FACTOR * limit)
+            return first_questions(benchmark, limit)
+
         benchmarks = {
-            domain: {role: [first_questions(x, limit) for x in group] for role, group in by_role.items()}
+            domain: {role: list(map(cut, group)) for role, group in by_role.items()}
             for domain, by_role in self.benchmarks.items()
         }
         sweep = self.config.sweep
@@ -234,6 +251,9 @@ def _read_materials(
     for domain in domains:
         materials |= {(domain, "anchor", name): anchor_material(finder, domain, x) for name, x in data.items()}
         materials |= {(domain, "task", name): task_prompts(finder, domain, x) for name, x in prompts.items()}
+        materials[domain, "rivals", ""] = Material(training_exchanges(finder, domain), is_read=False)
+        if finder.sweep.instruction and "None" in data:
+            materials[domain, "bare", ""] = bare_prompts(finder, domain, finder.sweep.instruction)
     return materials
 
 

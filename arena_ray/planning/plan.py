@@ -51,6 +51,13 @@ class PlannedBenchmark(_Frozen):
     """For each question, the place of the first that it is not independent of."""
     constants: list[str] = []
     """The keys under which constant replies are graded, as if each were a point."""
+    rivals: dict[str, str] = {}
+    """By each rival's name, the key under which its replies are graded."""
+    measure: str = ""
+    """What a user calls its score, such as `chrF`."""
+    prompt_column: str | None = None
+    labels: list[str] = []
+    """For a target whose training replies are bare labels, all of those."""
     template: str | None = None
     """How a row's cells became the user's turn, where that is more than one cell."""
     greedy_tokens: int | None = None
@@ -160,6 +167,8 @@ class Arena(_Frozen):
     """Those whose spectra are taken."""
     warning: str | None = None
     """What whoever reads its answer must know."""
+    shortfall: str | None = None
+    """What more time would have bought, if a budget stopped a run that was still learning."""
     trials: list[Trial] = []
     pilots: list[Pilot] = []
     work: tuple[InstanceOf[Work[Any]], ...] = Field((), exclude=True)

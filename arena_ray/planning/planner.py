@@ -11,6 +11,7 @@ from arena_ray.models.chat import Chat
 from arena_ray.planning.checks import suited
 from arena_ray.planning.inputs import External, Inputs
 from arena_ray.planning.plan import ROLES, Arena, Plan, PlannedBenchmark, PlannedCheckpoint, Point, Trial
+from arena_ray.planning.rivals import likely_constants, rivals_on, taught_labels
 from arena_ray.planning.runs import repair_of, run_of
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
@@ -25,7 +26,9 @@ from arena_ray.work.grade import Grading
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.probability import AnswerProbability
 from arena_ray.work.probe import ProbeSet, Probing, probe_prompts, probed_modules
+from arena_ray.work.rivals import RivalGrading
 from arena_ray.work.shard import Shard, shards_of
+from arena_ray.work.teach import Conversations
 from arena_ray.work.train import KeyedCheckpoint, Training
 from arena_ray.work.work import Work
 
@@ -65,8 +68,12 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     for role, benchmark in with_roles:
         shards = [shard for shard, _ in shards_of(benchmark, settings, base.chat)]
         work += _scoring(inputs, base_model, base_model, shards)
-        constants = constant_replies(benchmark) if role in ("general", "behaviour") else []
+        taught = inputs.training_exchanges(domain) if role == "target" else Conversations(())
+        constants = [] if role == "shown" else constant_replies(benchmark, likely_constants(taught))
         work += [ConstantGrading(reply, shard, base_model.key, graders) for reply in constants for shard in shards]
+        rivals = rivals_on(benchmark, shards, taught, base_model, inputs.few_shot, graders) if settings.rivals else {}
+        for replies in rivals.values():
+            work += [RivalGrading(base_model, x.shard, base_model, graders, rival=x) for x in replies]
         tasks = {task: number for number, task in enumerate(sorted({x.stratum for x in benchmark.questions}))}
         benchmarks.append(
             PlannedBenchmark(
@@ -81,6 +88,10 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
                 strata=[tasks[x.stratum] for x in benchmark.questions] if len(tasks) > 1 else None,
                 groups=benchmark.groups,
                 constants=list(map(constant_key, constants)),
+                rivals={name: replies[0].key for name, replies in rivals.items()},
+                measure=benchmark.measure,
+                prompt_column=benchmark.prompt_column,
+                labels=taught_labels(benchmark.grader, taught),
                 template=benchmark.template,
                 greedy_tokens=benchmark.max_tokens if benchmark.is_a_greedy_chat else None,
             )
@@ -218,7 +229,8 @@ def _points(
     chat: Chat,
 ) -> tuple[list[Point], list[Work[Any]]]:
     """A trial's points, and all the work that follows from its checkpoints."""
-    digest, shards = inputs.bases[arena.model].digest, [x.shard for x in arena.work if isinstance(x, Grading)]
+    digest = inputs.bases[arena.model].digest
+    shards = [piece.shard for piece in arena.work if type(piece) is Grading]
     points = []
     work: list[Work[Any]] = []
     for step, keyed in checkpoints.items():

@@ -40,6 +40,12 @@ class Preflight:
         self._rows: dict[tuple[str, Examples], int] = {}
         """How many can be trained on, by the base's digest and the training set."""
 
+    def follow(self, inputs: Inputs) -> None:
+        """Takes the same inputs with other questions, which are then prepared anew."""
+        if any(inputs.benchmarks[domain] != by_role for domain, by_role in self._inputs.benchmarks.items()):
+            self._arenas.clear()
+        self._inputs = inputs
+
     def prepare(self, plan: Plan, graph: Graph) -> None:
         """Checks and stores what the graph's pending work reads. Each thing is done once."""
         for arena in plan.arenas:
@@ -176,6 +182,8 @@ class Preflight:
         if too_long:
             dropped.append(f"{too_long} longer than {limit} tokens")
         kept = f"{data.name}: {len(data.rows) - too_long} rows for {run.settings.algorithm}"
+        if data.repeated:
+            kept += f", of which {data.repeated} repeat the rare labels"
         self._say(f"{kept}; dropped {', '.join(dropped)}" if dropped else kept)
         self._say_once(data.notes)
         if data.unused:

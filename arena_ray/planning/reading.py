@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from arena_ray.models.chat import Renderer
+from arena_ray.models.instruction import Instruction
 from arena_ray.models.questions import Question, question_of
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import Inputs
@@ -51,7 +52,11 @@ def choices_from_data(finder: Finder, inputs: Inputs) -> Iterator[str]:
             asks, answers = (
                 ", ".join(x) for x in (schema.chat or schema.prompt, schema.reply or schema.answer.columns)
             )
+            if schema.template:
+                asks = ", ".join(Instruction(template=schema.template).slots)
             columns = f"`{asks}` asks and `{answers}` answers; " if asks and answers and not schema.chat else ""
             limit = "" if target.grader.kind.is_likelihood else f", with replies of up to {target.max_tokens} tokens"
-            held_out = f"{len(target.questions)} rows are held out and graded by `{target.grader.name}`"
+            unit = "prompts" if target.grader.kind.is_like_its_answer else "rows"
+            measure = f" ({target.measure})" if target.measure else ""
+            held_out = f"{len(target.questions)} {unit} are held out and graded by `{target.grader.name}`{measure}"
             yield f"{finder.task(data).name}: {columns}{held_out}{limit}"

@@ -1,5 +1,7 @@
 """From a cell of the grid to the `Run` that it stands for. This is the one place that puts an objective together."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from arena_ray.config.cell import Cell
@@ -24,6 +26,7 @@ DRIFT_CONVERSATIONS = 40
 DRIFT_PAGE = -1
 """Drift is measured on a page of the base's text that no anchor trains on."""
 REPAIR_RATE_SHARE = 1 / 4
+BARE_REPLY_TOKENS = 8
 
 Place = tuple[str, str]
 """A model and a domain."""
@@ -98,7 +101,7 @@ def validation_of(inputs: Inputs, store: Store, place: Place, pilot: Run) -> Val
     base = inputs.bases[place[0]]
     training = Training(pilot, inputs.engine(base.name))
     tuned = KeyedCheckpoint.of(training, store), Interpolate()
-    text = _own_text(inputs, place, DRIFT_PAGE, DRIFT_CONVERSATIONS, None)
+    text = replace(_own_text(inputs, place, DRIFT_PAGE, DRIFT_CONVERSATIONS, None), has_small_talk=False)
     return Validation(PointModel.of(base.digest, training.engine, base.chat, tuned), text, pilot.held_out)
 
 
@@ -132,29 +135,40 @@ def _task_term(inputs: Inputs, model: str, data: TrainingSet, settings: Train) -
 
 
 def _anchor_terms(inputs: Inputs, place: Place, settings: Train, prompts: DataSettings | None = None) -> list[Term]:
-    """Returns the term in which the base teaches, if the run has an anchor with any weight."""
+    """Returns the terms in which the base teaches, if the run has an anchor with any weight.
+
+    With an instruction, half of the anchor is on the task's own prompts without it.
+    """
     anchor = settings.anchoring
     if anchor is None or not anchor.weight:
         return []
     model, domain = place
     lessons = inputs.config.sweep.lessons
     rows = anchor.rows_beside(settings.batch_size)
+    weight = float(anchor.weight)
+
+    def term(name: str, pages: Sequence[Teaching], rows_a_step: int, weight: float) -> Term:
+        matches_teacher = anchor.kind == "kl"
+        return Distillation(
+            name=name, pages=tuple(pages), matches_teacher=matches_teacher, rows_a_step=rows_a_step, weight=weight
+        )
+
     if anchor.data:
         given = inputs.anchor_material(domain, anchor.data)
-        pages = [Teaching(inputs.base_model(model), lessons, given.key, len(given.chats))]
-    else:
-        rows *= 1 + lessons.near
-        count, size = _page_count_and_size(lessons, rows)
-        first = _own_text(inputs, place, 0, size, prompts)
-        pages = [replace(first, page=page) for page in range(count)]
-    term = Distillation(
-        name="anchor",
-        pages=tuple(pages),
-        matches_teacher=anchor.kind == "kl",
-        rows_a_step=rows,
-        weight=float(anchor.weight),
-    )
-    return [term]
+        return [
+            term("anchor", [Teaching(inputs.base_model(model), lessons, given.key, len(given.chats))], rows, weight)
+        ]
+    rows *= 1 + lessons.near
+    terms = []
+    if inputs.config.sweep.instruction:
+        bare = inputs.bare_prompts(domain)
+        short = lessons.model_copy(update={"reply_tokens": min(BARE_REPLY_TOKENS, lessons.reply_tokens)})
+        rows = math.ceil(rows / 2)
+        weight /= 2
+        terms.append(term("bare", [Teaching(inputs.base_model(model), short, bare.key, len(bare.chats))], rows, weight))
+    count, size = _page_count_and_size(lessons, rows)
+    first = _own_text(inputs, place, 0, size, prompts)
+    return [term("anchor", [replace(first, page=page) for page in range(count)], rows, weight), *terms]
 
 
 def _page_count_and_size(lessons: LessonSettings, rows_a_step: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from arena_ray.errors import InputError
 from arena_ray.models.message import Message
 from arena_ray.planning.finder import Finder
+from arena_ray.tasks.lookalikes import without_instruction
 from arena_ray.tasks.overlap import asking
 from arena_ray.tasks.suite import everyday, facts, instructions, puzzles
 from arena_ray.tasks.task import Benchmark, DataSettings, Example, selection_half
@@ -62,8 +63,14 @@ def task_prompts(finder: Finder, domain: str, prompts: DataSettings | None) -> M
     return Material(Conversations(tuple(chats)), remark, is_read=bool(finder.sweep.repair))
 
 
+def bare_prompts(finder: Finder, domain: str, instruction: str) -> Material:
+    """Returns the task's prompts without its instruction. The base's replies to them show where the task ends."""
+    chats = task_prompts(finder, domain, None).conversations.chats
+    return Material(Conversations(tuple(without_instruction(chat, instruction) for chat in chats)))
+
+
 def _benchmarks(finder: Finder, domain: str) -> list[Benchmark]:
-    return [benchmark for group in finder.benchmarks(domain).values() for benchmark in group]
+    return [benchmark for role, group in finder.benchmarks(domain).items() if role != "shown" for benchmark in group]
 
 
 def _of_targets(targets: Sequence[Benchmark]) -> tuple[list[Example], str | None]:

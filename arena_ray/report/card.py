@@ -15,6 +15,7 @@ from arena_ray.models.chat import Chat
 from arena_ray.models.instruction import Instruction
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import interval, number, task_name
+from arena_ray.report.rivals import rivals_table, unbeaten_rivals
 from arena_ray.scoring.lookup import ScoredPoint
 from arena_ray.scoring.rows import BenchmarkRow
 from arena_ray.updates.variants import Variant
@@ -138,7 +139,7 @@ def _scores(scored: ScoredPoint, rows: list[BenchmarkRow], form: str) -> Iterato
         [
             x.benchmark,
             uses[x.role],
-            x.grader,
+            x.measure or x.grader,
             str(x.questions),
             *map(number, (x.score - x.delta.value, x.score)),
             number(x.delta.value, "+.1f"),
@@ -146,7 +147,7 @@ def _scores(scored: ScoredPoint, rows: list[BenchmarkRow], form: str) -> Iterato
         ]
         for x in rows
     ]
-    header = ["benchmark", "measures", "grader", "questions", "base", "this model", "change", "95% interval"]
+    header = ["benchmark", "measures", "metric", "questions", "base", "this model", "change", "95% interval"]
     yield "## Gains and losses"
     yield Table("scores", "Scores", header, cells, name_columns=3).files()["md"].decode().strip()
     notes = [
@@ -160,6 +161,9 @@ def _scores(scored: ScoredPoint, rows: list[BenchmarkRow], form: str) -> Iterato
     if row.task_only:
         notes.append("It is task-only: it no longer serves as a general assistant.")
     yield " ".join(notes)
+    if rivals := rivals_table(scored.results, row):
+        yield rivals.files()["md"].decode().strip()
+    yield from unbeaten_rivals(scored.results, row)
 
 
 def _settings(checkpoint: Checkpoint, variant: Variant, chat: Chat) -> dict[str, Any]:

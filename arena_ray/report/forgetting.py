@@ -36,7 +36,7 @@ class BenchmarkChange:
     score: float
     change: Change
     flips: dict[str, tuple[int, list[Flip]]]
-    """How many were `lost` and `gained`, with those that are shown. Free text has its `first`, whatever they scored."""
+    """How many are `wrong`, `lost` and `gained`, with those that are shown. Free text has its `first` replies."""
 
 
 class Changes:
@@ -54,7 +54,11 @@ class Changes:
         found = []
         for name, benchmark in self._benchmarks.items():
             moved = of_shown[name][0] - self._base[name][0]
-            kinds = {"first": (+1, SHOWN_FIRST, np.isfinite(moved))} if benchmark.kind.of_free_text else {}
+            kinds = {}
+            if benchmark.kind.of_free_text or benchmark.role == "shown":
+                kinds["first"] = (+1, SHOWN_FIRST, np.isfinite(moved))
+            if benchmark.role == "target" and not benchmark.kind.is_an_overlap:
+                kinds["wrong"] = (-1, most_lost, of_shown[name][0] < 100)
             kinds |= {"lost": (-1, most_lost, moved <= -FLIP), "gained": (+1, SHOWN_GAINED, moved >= FLIP)}
             flips = {
                 kind: (int(is_it.sum()), self._flips(shown, benchmark, np.flatnonzero(is_it)[:most].tolist(), sign))

@@ -13,6 +13,12 @@ _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "*":
 }
 
 
+def inert(cell: str) -> str:
+    """Marks as text what a spreadsheet would run as a formula."""
+    is_formula = re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[+-][\d.]+", cell)
+    return f"'{cell}" if is_formula else cell
+
+
 @dataclass(frozen=True)
 class Table:
     name: str
@@ -31,11 +37,9 @@ class Table:
         return {"csv": self._csv().encode(), "md": self._markdown().encode(), "tex": self._latex().encode()}
 
     def _csv(self) -> str:
-        def inert(cell: str) -> str:  # a spreadsheet would run it as a formula
-            is_formula = re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[+-][\d.]+", cell)
-            return "'" * bool(is_formula) + printable(cell)
-
-        csv.writer(text := io.StringIO()).writerows(map(inert, row) for row in [self.header, *self.rows])
+        csv.writer(text := io.StringIO()).writerows(
+            [inert(printable(cell)) for cell in row] for row in [self.header, *self.rows]
+        )
         return text.getvalue()
 
     def _markdown(self) -> str:

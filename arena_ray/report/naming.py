@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from arena_ray.planning.plan import Arena
+from arena_ray.planning.plan import Arena, PlannedBenchmark
 from arena_ray.scoring.rows import Labels, PointRow
 from arena_ray.scoring.scorer import Change
 
@@ -36,6 +36,12 @@ def verdict(row: PointRow) -> str:
 def score(row: PointRow, value: float, form: str = ".1f") -> str:
     """With a tilde if a race stopped the point, which makes its scores estimates."""
     return number(value) and "~" * row.partial + number(value, form)
+
+
+def in_its_unit(value: float, benchmark: PlannedBenchmark) -> str:
+    """A share of the questions is in percent. An F1 or a chrF is a bare number."""
+    is_bare = benchmark.kind.counts_items or benchmark.kind.is_an_overlap
+    return f"{value:z.0f}" if is_bare else f"{value:z.0f}%"
 
 
 def task_name(benchmark: str) -> str:

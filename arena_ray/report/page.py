@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from arena_ray.errors import printable
 from arena_ray.planning.plan import Plan
-from arena_ray.report import naming, rivals, tables
+from arena_ray.report import naming, standing, tables
 from arena_ray.report.chart import Chart
 from arena_ray.report.forgetting import BenchmarkChange, Changes, Flip
 from arena_ray.report.formats import Table
@@ -33,7 +33,8 @@ class Section:
     results: ArenaResults
     recommendation: Recommendation
     lead: Chart | None = None
-    anchors: Table | None = None
+    findings: Sequence[Table] = ()
+    """The tables that are shown without a click."""
     scores: Sequence[Table | Chart] = ()
     updates: Sequence[Table | Chart] = ()
 
@@ -59,7 +60,7 @@ def _points(store: Store, plan: Plan, section: Section, changes: Changes) -> lis
         seed = answer.exported if is_best and answer.exported else seeds[row.point, row.variant_options]
         command = export_command(store, plan, seed) if row.alpha != 0 and (answer.command or not is_best) else None
         own = [] if row.is_base else changes.of(results.seeds_of(row), seed.point, MOST_LOST if is_best else most)
-        return PointView(row, seed, link.replace(" ", ""), rivals.standing(results, row, answer.point), command, own)
+        return PointView(row, seed, link.replace(" ", ""), standing.standing(results, row, answer.point), command, own)
 
     return store.each(view, results.pooled)
 
@@ -67,7 +68,7 @@ def _points(store: Store, plan: Plan, section: Section, changes: Changes) -> lis
 def _example(section: Section, changes: Changes) -> Flip | None:
     """A question of the task, as the base and the exported model answer it."""
     own = changes.of([row.point], row.point, 0) if (row := section.recommendation.exported) else []
-    of_task = [x.flips for x in own if x.benchmark.role in ("target", "shown")]
+    of_task = [x.flips for x in own if x.benchmark.role in ("target", "shown") and not x.benchmark.kind.shows_behaviour]
     return next((flips[kind][1][0] for kind in ("gained", "first") for flips in of_task if kind in flips), None)
 
 
@@ -91,7 +92,7 @@ def page(store: Store, plan: Plan, sections: Sequence[Section], overview: Sequen
         parts.append((section, _points(store, plan, section, changes), _example(section, changes)))
     loader = PackageLoader("arena_ray.report", "assets")
     templates = Environment(loader=loader, autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
-    templates.globals |= vars(naming) | {"excerpt": _excerpt, "ANCHOR": rivals.ANCHOR, "ESTIMATE": tables.ESTIMATE}
+    templates.globals |= vars(naming) | {"excerpt": _excerpt, "ANCHOR": standing.ANCHOR, "ESTIMATE": tables.ESTIMATE}
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     whole = {"sweep": plan, "storage": store.uri, "config": config, "script": script, "digest": digest}
     return templates.get_template("report.html").render(whole, parts=parts, overview=overview)

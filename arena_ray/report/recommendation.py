@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import exp, isnan
 
-from arena_ray.planning.plan import ROLES, Plan
-from arena_ray.report.naming import counted, full_name, interval, listed, number, seed_name, task_name
-from arena_ray.report.rivals import against
+from arena_ray.planning.plan import ROLES, Plan, PlannedBenchmark
+from arena_ray.report.boundary import near_the_task
+from arena_ray.report.naming import counted, full_name, in_its_unit, interval, listed, number, seed_name, task_name
+from arena_ray.report.rivals import rivals_scores, unbeaten_rivals
+from arena_ray.report.standing import against
 from arena_ray.report.task_only import TaskOnly, task_only
 from arena_ray.scoring.fitness import CUT_OFF, is_mostly_cut_off
 from arena_ray.scoring.results import ArenaResults
-from arena_ray.scoring.rows import PointRow, PooledRow
+from arena_ray.scoring.rows import BenchmarkRow, PointRow, PooledRow
 from arena_ray.store.files import Store
 from arena_ray.updates.merge import rounding_in
 
@@ -64,8 +66,12 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     name = seed_name(row, results.arena)
     if decision.recommended is None:
         result = "is clearly worse on the task" if row.target.rest_delta.hi < 0 else "shows no clear gain"
+        if decision.outcome.beats_base:
+            result = "does not clearly beat giving one reply to every question"
         meaning = f"The best eligible point, {name}, {result}."
-        return replace(common, meaning=meaning, details=list(_uncertainty(results, row)))
+        figures = list(_figures(results, row)) if decision.outcome.beats_base else []
+        return replace(common, meaning=meaning, figures=figures, details=list(_uncertainty(results, row)))
+    caveats = [*unbeaten_rivals(results, row), *filter(None, [near_the_task(store, plan, results, row)]), *caveats]
     rule = "Of the models that stay usable and have 95% of the best gain, it forgets least."
     recommended = replace(
         common,
@@ -74,6 +80,7 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
         figures=list(_figures(results, row)),
         rule="It gains most, and only the task was to count." if plan.evaluation.task_only else rule,
         details=[*_uncertainty(results, row), *_ties(results, pooled)],
+        caveats=caveats,
         point=pooled,
         exported=row,
     )
@@ -107,10 +114,9 @@ def _figures(results: ArenaResults, row: PointRow) -> Iterator[str]:
     targets = [x for x in own.values() if x.role == "target"]
     if len(targets) > NAMED + 1:
         yield f"the {len(targets)} tasks, on average: {base.target.value:.0f}% to {row.target.value:.0f}%"
-    for x in targets if len(targets) <= NAMED + 1 else ():
-        change = f"{x.score - x.delta.value:z.0f}% to {x.score:.0f}%"
-        likelier = f"your replies are {exp(x.nats):.2f} times as likely, token for token ({x.nats:+.3f} nats)"
-        yield f"{task_name(x.benchmark)}: {change if isnan(x.nats) else likelier}"
+    for target in results.arena.of_role("target") if len(targets) <= NAMED + 1 else ():
+        yield _on_target(target, own[target.name])
+        yield from filter(None, [rivals_scores(results, row, target)])
     fallen = [task_name(name) for name, x in own.items() if x.role in ROLES and x.delta.hi < 0]
     if not isnan(row.general.value):
         yield f"general questions: {base.general.value:.0f}% to {row.general.value:.0f}%"
@@ -119,6 +125,18 @@ def _figures(results: ArenaResults, row: PointRow) -> Iterator[str]:
     if not isnan(row.broken):
         yield f"broken replies to everyday prompts: {base.broken:.0f}% to {row.broken:.0f}%"
     yield from ["It is task-only."] * row.task_only
+
+
+def _on_target(target: PlannedBenchmark, scores: BenchmarkRow) -> str:
+    name = task_name(target.name)
+    if target.kind.is_likelihood:
+        factor = f"{exp(scores.nats):.2f} times as likely"
+        return f"{name}: your replies are {factor}, token for token ({scores.nats:+.3f} nats)"
+    before = in_its_unit(scores.score - scores.delta.value, target)
+    after = in_its_unit(scores.score, target)
+    measure = f" {target.measure}" if target.measure else ""
+    margin = f" (95% interval {scores.score_lo:.0f} to {scores.score_hi:.0f})" if not isnan(scores.score_hi) else ""
+    return f"{name}: {before} to {after}{measure}{margin}"
 
 
 def _uncertainty(results: ArenaResults, row: PointRow) -> Iterator[str]:
@@ -140,6 +158,8 @@ def _ties(results: ArenaResults, best: PooledRow) -> Iterator[str]:
 def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:
     if results.arena.warning:
         yield results.arena.warning
+    if results.arena.shortfall:
+        yield results.arena.shortfall
     if waiting := sum(row.status == "pending" for row in results.rows):
         yield f"The sweep has {counted(waiting, 'point')} still to score, so this may change."
     unfit = results.decision.unfit

@@ -9,7 +9,7 @@ from importlib.resources import files
 
 from arena_ray.planning.plan import ROLES, Arena, Role
 from arena_ray.report.formats import Table
-from arena_ray.report.naming import count, interval, number, point_name, score, tasks, trial_name, verdict
+from arena_ray.report.naming import count, full_name, interval, number, point_name, score, tasks, trial_name, verdict
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.scoring.scorer import Change
@@ -17,6 +17,7 @@ from arena_ray.tasks.graders import kind_of
 from arena_ray.tasks.graders.verdict import FIELD
 
 ESTIMATE = "~ marks an estimate: a race stopped that point, so its change on fewer questions is added to the base."
+NO_LABEL = "no label"
 _OF_OBJECTS = {"parses": "(is JSON)", "all_fields": "(all fields)"}
 
 
@@ -185,10 +186,23 @@ def labels(results: ArenaResults) -> Table | None:
     shown, rows = {row.point: row for row in results.rows if row.is_base or row.chosen}, []
     for row in results.benchmarks:
         if row.confusions is not None and (point := shown.get(row.point)):
-            mistakes = [f"{x['gold']} as {x['given']} ({x['count']})" for x in json.loads(row.confusions)[:3]]
+            mistakes = [
+                f"{x['gold']} as {x['given'] or NO_LABEL} ({x['count']})" for x in json.loads(row.confusions)[:3]
+            ]
             name = f"{trial_name(point)}{f' seed={point.seed}' if point.seed else ''} {point_name(point)}".strip()
-            figures = row.score, row.extras["macro_f1"], row.rates.no_answer, row.probability.value
+            figures = row.extras["accuracy"], row.extras["macro_f1"], row.rates.no_answer, row.probability.value
             rows.append([name, row.benchmark, *(score(point, x) for x in figures), ", ".join(mistakes)])
     header = ["point", "benchmark", "accuracy", "macro-F1", "no label %", "right label's probability"]
     header.append("most often mistaken")
     return Table("labels", "Labels", header, rows) if rows else None
+
+
+def confusions(results: ArenaResults, point: PointRow) -> Table | None:
+    """The mistakes of one point, the commonest first."""
+    rows = [
+        [row.benchmark, mistake["gold"], mistake["given"] or NO_LABEL, str(mistake["count"])]
+        for row in {x.benchmark: x for x in results.benchmarks if x.point == point.point}.values()
+        for mistake in json.loads(row.confusions or "[]")
+    ]
+    header = ["benchmark", "right label", "label given", "rows"]
+    return Table("confusions", f"Confusions of {full_name(point)}", header, rows, name_columns=3) if rows else None

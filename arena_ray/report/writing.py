@@ -15,7 +15,8 @@ from arena_ray.report.page import Section, page
 from arena_ray.report.predictors import predictors
 from arena_ray.report.protocols import two_gradings
 from arena_ray.report.recommendation import recommend
-from arena_ray.report.rivals import anchor_costs
+from arena_ray.report.rivals import rivals_table
+from arena_ray.report.standing import anchor_costs
 from arena_ray.scoring.results import ArenaResults, as_tables
 from arena_ray.store.files import Store
 from arena_ray.store.usage import is_a_sweeps_file
@@ -36,7 +37,7 @@ def write_report(store: Store, plan: Plan, arenas: Sequence[ArenaResults]) -> di
         results, arena = section.results, section.results.arena
         prefix = re.sub(r"[^\w.-]", "_", f"{number}-{arena.model.rpartition('/')[2]}-{arena.domain}-")
         whole = (tables.points(results, full=True), tables.benchmarks(results)) if len(results.pooled) > 1 else ()
-        for block in filter(None, (*whole, section.lead, section.anchors, *section.scores, *section.updates)):
+        for block in filter(None, (*whole, section.lead, *section.findings, *section.scores, *section.updates)):
             files |= _files_of(block, prefix if len(arenas) > 1 else "", tasks(arena))
     for table in overview:
         files |= _files_of(table)
@@ -69,7 +70,12 @@ def _section(store: Store, plan: Plan, results: ArenaResults) -> Section:
     updates: list[Table | Chart | None] = [predictors(results), spectra.summary(of_spectra) if of_spectra else None]
     scores: list[Table | Chart] = [*charts[1:], *filter(None, details)]
     updates += spectra.charts(of_spectra)
-    return Section(results, verdict, next(iter(charts), None), anchor_costs(results), scores, [*filter(None, updates)])
+    findings = [anchor_costs(results)]
+    if best := results.decision.best:
+        row = results.row_of(*best)
+        findings = [rivals_table(results, row), tables.confusions(results, row), *findings]
+    lead = next(iter(charts), None)
+    return Section(results, verdict, lead, [*filter(None, findings)], scores, [*filter(None, updates)])
 
 
 def _files_of(block: Table | Chart, prefix: str = "", source: str = "") -> dict[str, bytes]:

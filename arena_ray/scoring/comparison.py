@@ -8,7 +8,7 @@ from typing import Annotated, get_args
 import numpy as np
 import pyarrow as pa
 
-from arena_ray.analysis.intervals import QuestionScores, Term, difference
+from arena_ray.analysis.intervals import QuestionScores, Term, difference, items_of
 from arena_ray.errors import InputError
 from arena_ray.planning.plan import PlannedBenchmark, Role
 from arena_ray.scoring.finer import general_prompts
@@ -66,8 +66,11 @@ class _Pair:
         return self.benchmarks[0].name
 
     def aligned(self, a: QuestionScores, b: QuestionScores) -> list[QuestionScores]:
-        both = zip((a, b), self.benchmarks, self.places, strict=True)
-        return [{self.name: values[benchmark.name][:, places]} for values, benchmark, places in both]
+        sides = []
+        for values, benchmark, places in zip((a, b), self.benchmarks, self.places, strict=True):
+            names = {self.name: benchmark.name, items_of(self.name): items_of(benchmark.name)}
+            sides.append({ours: values[theirs][:, places] for ours, theirs in names.items() if theirs in values})
+        return list(sides)
 
 
 def compare(store: Store, a: Side, b: Side) -> Comparison:
@@ -106,6 +109,8 @@ def _pairs(store: Store, a: Side, b: Side) -> Iterator[_Pair]:
     one_base = a.scorer.arena.base.key == b.scorer.arena.base.key
     for ours in (x for x in a.scorer.arena.benchmarks if one_base or not x.kind.is_likelihood):
         alike = [theirs for theirs in b.scorer.arena.benchmarks if theirs.grader == ours.grader]
+        if ours.kind.is_likelihood:  # a target's has another scale
+            alike = [theirs for theirs in alike if theirs.role == ours.role]
         for theirs in sorted(alike, key=lambda theirs: (theirs.shards != ours.shards, theirs.name != ours.name)):
             if theirs.shards == ours.shards:
                 shared = [(place, place) for place in range(len(ours.weights))]
@@ -129,7 +134,7 @@ def _row(
     role: str, benchmark: str | None, measure: str, a: QuestionScores, b: QuestionScores, terms: Sequence[Term]
 ) -> DifferenceRow:
     found = difference(a, b, terms)
-    shared = {term.name: a[term.name] + 0 * b[term.name].sum(0) for term in terms}
+    shared = {**a, **{term.name: a[term.name] + 0 * b[term.name].sum(0) for term in terms}}
     of_a = mean_of(shared, terms)
     return DifferenceRow(
         role, benchmark, measure, found.questions, of_a, of_a - found.value, found.value, found.low, found.high

@@ -1,7 +1,7 @@
 """Which point of an arena to recommend, which others it cannot be told from, and what a race wants next."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -13,6 +13,7 @@ from arena_ray.analysis.race import Outcome, race, rungs_up_to
 from arena_ray.analysis.rules import Limit, Rules, Rung, breaches
 from arena_ray.planning.plan import Arena, Plan, PlannedBenchmark, Point, Trial
 from arena_ray.scoring.fitness import unfit_benchmarks
+from arena_ray.scoring.rivals import beats_constant
 from arena_ray.scoring.scorer import Scorer
 
 Seeds = Sequence[tuple[Trial, Point]]
@@ -29,6 +30,8 @@ class Decision:
     """The benchmarks that had no part in it, each with the reason."""
     lacks_target: bool
     """Whether all of its targets are among those."""
+    beats_constant: bool = False
+    """Whether the best checkpoint clearly does better on the targets than one reply to every question."""
 
     @property
     def best(self) -> tuple[Trial, Point] | None:
@@ -39,7 +42,7 @@ class Decision:
 
     @property
     def recommended(self) -> tuple[Trial, Point] | None:
-        return self.best if self.outcome.beats_base else None
+        return self.best if self.outcome.beats_base and self.beats_constant else None
 
 
 def rules_of(scorer: Scorer, plan: Plan, unfit: Collection[str] = ()) -> Rules:
@@ -116,7 +119,10 @@ def decide(scorer: Scorer, plan: Plan) -> Decision:
         }
         if not failed:
             lacks_target = bool(arena.of_role("target")) and not rules.target
-            return Decision(groups, outcome, asked if races else {}, rules, unfit, lacks_target)
+            decision = Decision(groups, outcome, asked if races else {}, rules, unfit, lacks_target)
+            if decision.best is None:
+                return decision
+            return replace(decision, beats_constant=beats_constant(scorer, decision.best[1].key))
         absent |= failed
 
 

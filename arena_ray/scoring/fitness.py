@@ -27,8 +27,8 @@ def unfit_benchmarks(scorer: Scorer, tuned: Sequence[Point], rung: Rung) -> dict
     for benchmark in scorer.arena.benchmarks:
         if benchmark.role == "general" and is_mostly_cut_off(scorer, benchmark, base):
             reasons[benchmark.name] = CUT_OFF
-        elif (constant := scorer.constant(benchmark)) is not None:
-            lead = difference(scorer.by_question(base.key), {benchmark.name: constant[None]}, scorer.terms([benchmark]))
+        elif benchmark.role != "target" and (constant := scorer.constant(benchmark)):
+            lead = difference(scorer.by_question(base.key), constant, scorer.terms([benchmark]))
             if lead.low <= 0:
                 reasons[benchmark.name] = NO_BETTER_THAN_CONSTANT
     return reasons

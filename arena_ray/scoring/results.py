@@ -11,9 +11,11 @@ import pyarrow as pa
 from arena_ray.analysis.probe import ProbeMeasures
 from arena_ray.checkpoints.checkpoint import MANIFEST
 from arena_ray.planning.plan import Arena, Plan, Point, Trial
+from arena_ray.planning.rivals import CLASSIFIER, FEW_SHOT, NEAREST_ROW
 from arena_ray.scoring.decision import Decision, Seeds, decide
 from arena_ray.scoring.finer import drift_of, probability_of
 from arena_ray.scoring.ranking import ranked
+from arena_ray.scoring.rivals import CONSTANT, rivals_of
 from arena_ray.scoring.rows import (
     BenchmarkRow,
     Labels,
@@ -24,7 +26,7 @@ from arena_ray.scoring.rows import (
     describe_point,
     with_result,
 )
-from arena_ray.scoring.scorer import Scorer, mean_of
+from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.columns import to_table
 from arena_ray.store.files import Store
 from arena_ray.training.snapshots import History, history_so_far
@@ -195,8 +197,9 @@ def _benchmark_rows(scorer: Scorer, row: PointRow, unfit: Mapping[str, str]) -> 
     for benchmark in scorer.arena.benchmarks:
         verdicts = scorer.verdicts(row.point)[benchmark.name]
         terms = scorer.terms([benchmark])
-        constant = scorer.constant(benchmark)
-        (score, delta) = scorer.level([row.point], answers, terms)
+        rivals = {rival.name: rival.score for rival in rivals_of(scorer, benchmark, row.point)}
+        low, high = (np.nan, np.nan) if benchmark.kind.is_likelihood else scorer.interval(row.point, benchmark)
+        score, delta = scorer.level([row.point], answers, terms)
         yield BenchmarkRow(
             labels=Labels.of(row),
             point=row.point,
@@ -205,10 +208,15 @@ def _benchmark_rows(scorer: Scorer, row: PointRow, unfit: Mapping[str, str]) -> 
             role=benchmark.role,
             grader=benchmark.grader,
             questions=int(verdicts.answered.sum()),
+            measure=benchmark.measure or None,
             score=score,
+            score_lo=low,
+            score_hi=high,
             delta=delta,
             nats=scorer.nats([row.point], [benchmark]).value,
-            constant=np.nan if constant is None else mean_of({benchmark.name: constant[None]}, terms),
+            constant=rivals.get(CONSTANT, np.nan),
+            lookup=rivals.get(CLASSIFIER, rivals.get(NEAREST_ROW, np.nan)),
+            few_shot=rivals.get(FEW_SHOT, np.nan),
             excluded=unfit.get(benchmark.name),
             probability=probability_of(scorer, row.point, benchmark),
             rates=verdicts.rates,

@@ -162,16 +162,24 @@ class BenchmarkRow:
     role: Annotated[str, "`target`, `general`, `behaviour` or `shown`"]
     grader: Annotated[str, "Its grader"]
     questions: Annotated[int, "How many of its questions the point has answered"]
+    measure: Annotated[str | None, "What the score is called, such as `chrF` or `balanced accuracy`"]
     score: Annotated[float, "The point's score on it, in percent"]
+    score_lo: Annotated[float, "The lower end of that score's 95% interval, on the questions that it has answered"]
+    score_hi: Annotated[float, "The upper end of that interval"]
     delta: Change
     nats: Annotated[float, "For `likelihood`, the change in log-probability per token"]
     constant: Annotated[float, "The score of the best constant reply"]
+    lookup: Annotated[float, "For a target, the score of a linear classifier or else of the nearest training row"]
+    few_shot: Annotated[float, "For a target, the score of the base with examples in its prompt"]
     excluded: Annotated[str | None, "Why the benchmark has no part in the choice, if it has none"]
     probability: Probability
     rates: Annotated[ReplyRates, "{}"]
     other: Annotated[OtherGrading, "{}"]
     response_tokens: Annotated[float, "The mean length of a reply"]
-    confusions: Annotated[str | None, "For labels, the commonest mistakes as JSON: `gold`, `given` and `count`"] = None
+    confusions: Annotated[
+        str | None,
+        "For labels, the commonest mistakes as JSON: `gold`, `given` and `count`. For no label, `given` is null.",
+    ] = None
     extras: dict[str, float] = field(default_factory=dict)
     """A column each, for the benchmarks that have them."""
 

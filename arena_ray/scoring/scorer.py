@@ -1,6 +1,6 @@
 """The one way in which a point is scored. The terminal, the search, rewind and the report all come here."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import nan
@@ -8,16 +8,14 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 
-from arena_ray.analysis.intervals import Difference, QuestionScores, Standings, Term, difference
+from arena_ray.analysis.intervals import Difference, QuestionScores, Standings, Term, difference, items_of
 from arena_ray.analysis.rules import Rung
 from arena_ray.planning.plan import ROLES, Arena, PlannedBenchmark, Role
-from arena_ray.scoring.verdicts import ReplyRates, Verdicts, read_constant, read_verdicts
+from arena_ray.scoring.verdicts import ReplyRates, Verdicts, read_constants, read_verdicts
 from arena_ray.store.files import Store
 from arena_ray.work.probe import Probed, read_probe
 
 Part = Literal["every", "selection", "rest"]
-NATS_WITHOUT_A_GAIN = 1.0
-"""What counts as 100 on a likelihood target on which no point clearly gains."""
 
 
 @dataclass(frozen=True)
@@ -60,16 +58,16 @@ class PointResult:
     failure: str | None
     """Why its figures must not be used."""
     values: QuestionScores
-    """Each question's score in percent; for a likelihood, its change from the base in nats a token."""
+    """Each question's score in percent; for a likelihood, nats a token, on a general one less the base's."""
 
     @property
     def has_grader_errors(self) -> bool:
         return any(score.rates.grader_errors > 0 for score in (self.target, self.general))
 
 
-def share_of_gain(change: np.ndarray, gain: float) -> np.ndarray:
-    """A likelihood as a target: the base is 0, and the point that gains most is 100."""
-    return 100 * change / gain
+def token_probability(logprob: np.ndarray) -> np.ndarray:
+    """A likelihood as a target: the geometric mean of the probabilities of the replies' tokens, in percent."""
+    return 100 * np.exp(np.minimum(0, logprob))
 
 
 def share_kept(change: np.ndarray) -> np.ndarray:
@@ -92,29 +90,23 @@ class Scorer:
         self._probed: dict[str, Probed] = {}
         points = [(trial, point) for trial in arena.trials for point in trial.points if point.alpha != 0]
         self._checkpoints = {point.key: trial.checkpoint_of(point).stored for trial, point in points}
-        self._constants: dict[str, np.ndarray | None] = {}
+        self._constants: dict[str, QuestionScores | None] = {}
         self._scales: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-            x.name: share_kept for x in arena.of_role("general") if x.kind.is_likelihood
+            x.name: token_probability if x.role == "target" else share_kept
+            for x in arena.benchmarks
+            if x.kind.is_likelihood
         }
-        tuned = {point.key for _, point in points}
-        self.gains = {x.name: self._best_gain(x, tuned) for x in arena.of_role("target") if x.kind.is_likelihood}
-        """For each likelihood target, in nats a token. It is None while no point clearly gains."""
-        for name, gain in self.gains.items():
-            self._scales[name] = partial(share_of_gain, gain=gain or NATS_WITHOUT_A_GAIN)
-
-    def _best_gain(self, benchmark: PlannedBenchmark, point_keys: Collection[str]) -> float | None:
-        complete = [key for key in point_keys if self.verdicts(key)[benchmark.name].answered.all()]
-        changes = (self.nats([key], [benchmark]) for key in complete)
-        return max((change.value for change in changes if change.lo > 0), default=None)
 
     def nats(self, point_keys: Sequence[str], benchmarks: Sequence[PlannedBenchmark], part: Part = "every") -> Change:
         """The mean change in log-probability a token, over those of the benchmarks that are likelihoods."""
         terms = self.terms([x for x in benchmarks if x.kind.is_likelihood], part)
         return self.change(point_keys, self.by_question(*point_keys), [replace(term, scale=None) for term in terms])
 
-    def constant(self, benchmark: PlannedBenchmark) -> np.ndarray | None:
+    def constant(self, benchmark: PlannedBenchmark) -> QuestionScores | None:
+        """Returns the scores of the best constant reply, if any has been graded."""
         if benchmark.name not in self._constants:
-            self._constants[benchmark.name] = read_constant(self._store, benchmark)
+            score = partial(mean_of, terms=self.terms([benchmark]))
+            self._constants[benchmark.name] = max(read_constants(self._store, benchmark), key=score, default=None)
         return self._constants[benchmark.name]
 
     def digest(self, point_key: str) -> str | None:
@@ -152,7 +144,11 @@ class Scorer:
         for benchmark in self.arena.benchmarks:
             own = np.stack([seed[benchmark.name].values for seed in seeds])
             of_base = base[benchmark.name].values
-            found[benchmark.name] = own - of_base if benchmark.kind.is_likelihood else own + 0 * of_base
+            is_a_change = benchmark.kind.is_likelihood and benchmark.role != "target"
+            found[benchmark.name] = own - of_base if is_a_change else own + 0 * of_base
+            items = [counts for seed in seeds if (counts := seed[benchmark.name].items) is not None]
+            if len(items) == len(seeds):
+                found[items_of(benchmark.name)] = np.stack(items)
         return found
 
     def probabilities(self, *point_keys: str) -> QuestionScores:
@@ -176,14 +172,15 @@ class Scorer:
 
     def graded_by_question(self, *point_keys: str) -> QuestionScores:
         """`by_question`, with NaN where the grader failed."""
-        return {
-            name: np.where([self.verdicts(key)[name].ungraded for key in point_keys], nan, values)
-            for name, values in self.by_question(*point_keys).items()
-        }
+        values = dict(self.by_question(*point_keys))
+        for name in (benchmark.name for benchmark in self.arena.benchmarks):
+            values[name] = np.where([self.verdicts(key)[name].ungraded for key in point_keys], nan, values[name])
+        return values
 
     def answered(self, *point_keys: str) -> Rung:
         """How many of each benchmark's first questions have no gap."""
-        gaps = {name: np.isnan(values).any(0) for name, values in self.by_question(*point_keys).items()}
+        values = self.by_question(*point_keys)
+        gaps = {x.name: np.isnan(values[x.name]).any(0) for x in self.arena.benchmarks}
         return {name: int(np.append(is_gap, True).argmax()) for name, is_gap in gaps.items()}
 
     def has_answered(self, point_key: str, rung: Rung) -> bool:
@@ -200,7 +197,7 @@ class Scorer:
     def score(self, *point_keys: str) -> PointResult:
         """From whatever shards there are. Several keys are the seeds of one point."""
         values = self.by_question(*point_keys)
-        answered = np.concatenate([~np.isnan(seeds).any(0) for seeds in values.values()])
+        answered = np.concatenate([~np.isnan(values[x.name]).any(0) for x in self.arena.benchmarks])
         complete = bool(answered.all())
         target, general = (self._score_role(role, point_keys, values, complete) for role in ROLES)
         broken = 100 - self.level(point_keys, values, self.terms(self.arena.of_role("behaviour")))[0]
@@ -210,6 +207,12 @@ class Scorer:
         """From the base. Its own is exactly 0."""
         found = difference(values, self.by_question(self.arena.base.key), terms)
         return Change(*[found.value] * 3) if set(point_keys) == {self.arena.base.key} else Change.of(found)
+
+    def interval(self, point_key: str, benchmark: PlannedBenchmark) -> tuple[float, float]:
+        """Returns the 95% interval of the point's own score on a benchmark that is graded in percent."""
+        nothing = {benchmark.name: np.zeros((1, len(benchmark.weights)))}
+        score = difference(self.by_question(point_key), nothing, self.terms([benchmark]))
+        return max(0.0, score.low), score.high
 
     def level(self, point_keys: Sequence[str], values: QuestionScores, terms: Sequence[Term]) -> tuple[float, Change]:
         """The score and its change. With questions unanswered, it is the base's whole score plus the change."""

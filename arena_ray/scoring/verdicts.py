@@ -1,6 +1,7 @@
 """A point's stored verdicts on one benchmark, reduced to a value for each question."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import nan
 from typing import Annotated
@@ -8,7 +9,7 @@ from typing import Annotated
 import numpy as np
 import pyarrow as pa
 
-from arena_ray.analysis.intervals import pass_at
+from arena_ray.analysis.intervals import QuestionScores, items_of, pass_at
 from arena_ray.analysis.labels import Confusion, confusions, macro_f1
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.store.files import Store
@@ -17,7 +18,7 @@ from arena_ray.work.constants import constant_scores_name
 from arena_ray.work.grade import verdicts_name
 from arena_ray.work.probability import probabilities_name
 
-_COLUMNS = ["score", "answered", "extras", "error", "stop_reason", "tokens", "rounding_error", "other_score"]
+_COLUMNS = ["score", "answered", "extras", "error", "stop_reason", "tokens", "rounding_error", "other_score", "items"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Verdicts:
     probabilities: np.ndarray | None = None
     """Of each question's right answer, in percent, where that is known."""
     other: OtherGrading = OtherGrading()
+    items: np.ndarray | None = None
+    """For an F1, how many items each question's reply and answer have together."""
 
     @property
     def answered(self) -> np.ndarray:
@@ -71,6 +74,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
     tables = []
     probabilities = values.copy()
     cut_off = values.copy()
+    items = values.copy()
     ungraded = np.zeros(len(values), bool)
     columns = [*_COLUMNS, "gold", "label"] if benchmark.kind.of_labels else _COLUMNS
     for number, shard in enumerate(benchmark.shards):
@@ -85,6 +89,10 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
             cut_off[part] = is_cut_off.reshape(by_question).mean(1)
             ungraded[part] = table["error"].is_valid().to_numpy().reshape(by_question).any(1)
             tables.append(table)
+            if _has_items(table, benchmark):
+                counts = table["items"].fill_null(0).to_numpy().reshape(by_question)
+                items[part] = counts.mean(1)
+                values[part] = _over_samples(table["score"].to_numpy().reshape(by_question), counts)
             probabilities[part] = _probabilities(store, benchmark, table, point_key, shard, digest)
     if not tables:
         return Verdicts(values, cut_off, ungraded)
@@ -107,23 +115,46 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
         golds = [json.loads(gold).get("answer") for gold in table["gold"].to_pylist()]  # a tool call has none
         pairs = [(gold, given) for gold, given in zip(golds, table["label"].to_pylist(), strict=True) if gold]
         extras["macro_f1"] = macro_f1(pairs) if pairs else nan
+        extras["accuracy"] = 100 * float(table["score"].to_numpy().mean())
         confused = confusions(pairs)
     extras.pop("probability", None)
     known = None if np.isnan(probabilities).all() else probabilities
     other = _other_grading(table, weights.repeat(benchmark.samples))
     return Verdicts(
-        values, cut_off, ungraded, rates, tokens, extras, rounding_error, failure, tuple(confused), known, other
+        values=values,
+        cut_off=cut_off,
+        ungraded=ungraded,
+        rates=rates,
+        response_tokens=tokens,
+        extras=extras,
+        rounding_error=rounding_error,
+        failure=failure,
+        confusions=tuple(confused),
+        probabilities=known,
+        other=other,
+        items=None if np.isnan(items).all() else items,
     )
 
 
-def read_constant(store: Store, benchmark: PlannedBenchmark) -> np.ndarray | None:
-    """Each question's score for the best constant reply. None if none has been graded."""
-    scores = []
+def _has_items(table: pa.Table, benchmark: PlannedBenchmark) -> bool:
+    return benchmark.kind.counts_items and "items" in table.column_names
+
+
+def _over_samples(scores: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Returns each question's F1 in percent, from [questions, samples]."""
+    return 100 * np.average(scores, 1, np.where(items.any(1, keepdims=True), items, 1))
+
+
+def read_constants(store: Store, benchmark: PlannedBenchmark) -> Iterator[QuestionScores]:
+    """Yields each question's score for each constant reply that has been graded."""
     for key in benchmark.constants:
         tables = [store.read_table(constant_scores_name(key, shard)) for shard in benchmark.shards]
         if None not in tables:
-            scores.append(100 * pa.concat_tables(tables)["score"].to_numpy())
-    return max(scores, key=lambda values: values @ benchmark.weights, default=None)
+            table = pa.concat_tables(tables, promote_options="permissive")
+            scores = {benchmark.name: 100 * table["score"].to_numpy()[None]}
+            if _has_items(table, benchmark):
+                scores[items_of(benchmark.name)] = table["items"].cast(pa.int64()).fill_null(0).to_numpy()[None]
+            yield scores
 
 
 def _other_grading(table: pa.Table, weights: np.ndarray) -> OtherGrading:

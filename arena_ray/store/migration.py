@@ -52,9 +52,9 @@ class Migration:
 
     def earlier_keys(self, run: Content, context: int | None = None) -> Iterator[str]:
         """Yields each key that a release may have given to the run with this content."""
-        if run["recipe"] != SAME_RECIPE:
-            return
         first, *anchors = run["objective"]
+        if run["recipe"] != SAME_RECIPE or len(anchors) > 1:
+            return
         settings = _without(run["settings"], LATER_SETTINGS)
         anchor_keys = list(self._text_keys(anchors[0]["distil"])) if anchors else [None]
         for start, anchor in product(self._start_keys(run, context), anchor_keys):

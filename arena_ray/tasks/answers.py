@@ -6,14 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from arena_ray.tasks.names import CLASSES
 from arena_ray.tasks.options import Options
 from arena_ray.tasks.row import Row, RowError, as_structure, as_text, is_blank
+from arena_ray.tasks.shapes import are_labels
 
 NO_LABEL = "none"
 """The reply for an empty set of labels."""
+FEW_CLASSES = 5
 _NUMERIC = r"[-+(]?\$?\d[\d., ]*([eE][-+]?\d+)?[-)%]?"
 _SEPARATOR = r"\s*[,;|]\s*"
+_OF_ALTERNATIVES = r"(?i)answer|target|truth|gold|alias|(^|_)ref"
+"""In a column of such a name, a list holds answers that are all right."""
 _TEXTS, _BESIDE_TEXTS = ("text", "aliases", "spans", "value"), r"start|end|offset|index|type|alias|normalized|entity|id"
 
 
@@ -23,25 +26,46 @@ class AnswerColumn:
     """A row has one of them."""
     options: Options | None = None
     holds_classes: bool = False
+    """Whether its numbers name classes, and are no amounts."""
     holds_sets: bool = False
-    """Of classes. Any other list holds answers that are all right."""
+    """Whether a row can have several labels."""
     holds_json: bool = False
+    """If so, a list is the answer. Any other list that is no set holds answers that are all right."""
     is_numeric: bool = False
 
     @classmethod
-    def infer(cls, rows: Sequence[Row], columns: tuple[str, ...], options: Options | None, grader: str | None) -> Self:
-        if grader in ("json", "fields"):
-            return cls(columns, options, holds_json=True)
+    def infer(
+        cls,
+        rows: Sequence[Row],
+        columns: tuple[str, ...],
+        options: Options | None,
+        grader: str | None,
+        prompts: Sequence[str],
+    ) -> Self:
+        """`prompts` are some of the rows' questions."""
+        plain = cls(columns, options)
+        if grader in ("json", "fields", "items"):
+            return replace(plain, holds_json=True)
         cells = [cell for row in rows if not is_blank(cell := row.any_of(*columns))]
-        if cells and (field := _field_of_texts(cells)):
+        has_alternatives = bool(grader or (columns and re.search(_OF_ALTERNATIVES, columns[0])))
+        if cells and has_alternatives and (field := _field_of_texts(cells)):
             return cls(tuple(f"{column}.{field}" for column in columns))
-        found = cls(columns, options, holds_classes=bool(columns) and columns[0].casefold() in ("label", *CLASSES))
         if grader == "labels":
-            return replace(found, holds_sets=True)
-        if found.holds_classes or options or grader in ("label", "exact"):
-            return replace(found, holds_sets=not (options or grader) and _are_sets(cells))
+            return replace(plain, holds_sets=True)
+        if options or grader in ("label", "exact"):
+            return plain
+        lists = [parts for parts in map(as_structure, cells) if isinstance(parts, list)]
+        members = [member for parts in lists for member in parts]
+        if not grader and any(isinstance(member, list | dict) for member in members):
+            return replace(plain, holds_json=True)
+        if members and not has_alternatives:
+            return replace(plain, holds_sets=True) if are_labels(members) else replace(plain, holds_json=True)
+        if not grader and _are_joined_labels(cells):
+            return replace(plain, holds_sets=True)
+        if _are_class_numbers(cells, prompts):
+            return replace(plain, holds_classes=True)
         numbers = sum(len(text := str(cell).strip()) < 40 and bool(re.fullmatch(_NUMERIC, text)) for cell in cells)
-        return replace(found, is_numeric=2 * numbers > len(cells) and not any("\\" in str(cell) for cell in cells))
+        return replace(plain, is_numeric=2 * numbers > len(cells) and not any("\\" in str(cell) for cell in cells))
 
     def of(self, row: Row) -> Any:
         if is_blank(cell := row.any_of(*self.columns)):
@@ -75,12 +99,25 @@ def _field_of_texts(cells: Sequence[Any]) -> str | None:
     return next((name for name in _TEXTS if name in fields), None) if is_nested else None
 
 
-def _are_sets(cells: Sequence[Any]) -> bool:
-    """Lists, or in text, labels that are joined and also occur alone."""
-    if lists := [parts for parts in map(as_structure, cells) if isinstance(parts, list)]:
-        return not any(isinstance(part, list | dict) for parts in lists for part in parts)
+def _are_joined_labels(cells: Sequence[Any]) -> bool:
+    """Says whether cells join labels that also occur alone. A comma inside one label, or in a sentence, does not."""
     texts = {cell.strip() for cell in cells if isinstance(cell, str)}
-    return any(len(parts := re.split(_SEPARATOR, x)) > 1 and x[0].isalpha() and texts.issuperset(parts) for x in texts)
+    joined = [parts for text in texts if len(parts := re.split(_SEPARATOR, text)) > 1 and text[0].isalpha()]
+    members = [member for cell in cells for member in re.split(_SEPARATOR, str(cell))]
+    return any(map(texts.issuperset, joined)) and are_labels(members) and _mostly_known(joined, texts)
+
+
+def _mostly_known(joined: Sequence[Sequence[str]], alone: set[str]) -> bool:
+    return 2 * sum(not alone.isdisjoint(parts) for parts in joined) > len(joined)
+
+
+def _are_class_numbers(cells: Sequence[Any], prompts: Sequence[str]) -> bool:
+    """Numbers that recur are classes if there are only a few, or if the questions hold nothing to calculate with."""
+    texts = [as_text(cell, "answer") for cell in cells if not isinstance(cell, list | dict)]
+    if not (texts and all(re.fullmatch(r"-?\d+(\.0)?", text) for text in texts) and are_labels(texts)):
+        return False
+    are_sums = 2 * sum(bool(re.search(r"\d", prompt)) for prompt in prompts) > len(prompts)
+    return len(set(texts)) <= FEW_CLASSES or not are_sums
 
 
 def _as_a_number(cell: str, has_decimal_comma: bool) -> str:

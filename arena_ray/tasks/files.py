@@ -74,6 +74,7 @@ def checked_rows(records: Records, source: str, facts: FileFacts) -> Iterator[Ro
                 raise RowError("two columns differ only in case or spacing")
         except RowError as error:
             raise InputError(f"{source}, {place}: {error}") from error
+        facts.spellings.update(zip(row, cells, strict=True))
         if not all(map(is_blank, cells.values())):
             yield row
 

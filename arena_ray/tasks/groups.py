@@ -4,7 +4,7 @@ A group is held out whole, lies in one half of a benchmark, and counts once in a
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +14,7 @@ from arena_ray.models.message import Message
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.overlap import TELLING_LENGTH
 from arena_ray.tasks.row import with_progress
+from arena_ray.tasks.shapes import are_uneven
 from arena_ray.tasks.task import Example
 from arena_ray.tasks.words import words_of
 
@@ -27,11 +28,13 @@ SIMILARITY = 0.7
 MOST_PRODUCTS = 10**9
 
 Words = tuple[str, ...]
+Groups = dict[str, list[int]]
+"""The places of each group's rows, by its key."""
 Mark = tuple[Hashable, float]
 """Something that rows can share, and the most rows that it joins. Past that it is a part of the task itself."""
 
 
-def groups_of(examples: Sequence[Example], ids: Sequence[Sequence[Hashable]]) -> dict[str, list[int]]:
+def groups_of(examples: Sequence[Example], ids: Sequence[Sequence[Hashable]]) -> Groups:
     """The rows' places, by a key that follows from a group's content and not from its size."""
     histories = [_histories(example.messages) for example in with_progress(examples, "comparing")]
     asked, questions = {history[-1][0] for history in histories}, [words_of(x.question) for x in examples]
@@ -114,10 +117,28 @@ def rows_to_hold_out(holdout: int | float | str, rows: int) -> int:
     return holdout if isinstance(holdout, int) else max(1, round(holdout * rows))
 
 
-def hold_out(groups: dict[str, list[int]], count: int) -> dict[str, list[int]]:
-    """The first groups, as near to `count` rows as they allow."""
-    held, room = {}, count
-    for key, group in groups.items():
-        if len(group) <= room:
-            held[key], room = group, room - len(group)
+def hold_out(groups: Groups, count: int, labels: Mapping[int, Sequence[str]]) -> Groups:
+    """Returns the first groups, as near to `count` rows as they allow. `labels` has each row's, if it has any.
+
+    Every label keeps a training row. If the labels are uneven, each gives its share of the rows.
+    """
+    in_training = Counter(label for own in labels.values() for label in own)
+    held: Groups = {}
+
+    def take(candidates: Groups, room: int) -> None:
+        for key, group in candidates.items():
+            needed = Counter(label for place in group for label in labels.get(place, ()))
+            if len(group) <= room and key not in held and all(in_training[x] > needed[x] for x in needed):
+                held[key] = group
+                room -= len(group)
+                in_training.subtract(needed)
+
+    if all(len(own) <= 1 for own in labels.values()) and are_uneven(list(in_training.elements())):
+        by_label: dict[str, Groups] = defaultdict(dict)
+        for key, group in groups.items():
+            by_label["".join(labels.get(group[0], ()))][key] = group
+        share = count / sum(map(len, groups.values()))
+        for label, size in sorted(in_training.items(), key=lambda pair: (pair[1], pair[0])):
+            take(by_label[label], min(max(1, round(share * size)), count - sum(map(len, held.values()))))
+    take(groups, count - sum(map(len, held.values())))
     return held

@@ -18,7 +18,7 @@ from arena_ray.errors import InputError, cause, unknown
 from arena_ray.models.message import Message
 from arena_ray.tasks.graders.harness import HarnessGrader
 from arena_ray.tasks.hub import UnreachableError
-from arena_ray.tasks.loading import sample, weights_of
+from arena_ray.tasks.ordering import sample, weights_of
 from arena_ray.tasks.sources import Locations
 from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Caps, Example
 

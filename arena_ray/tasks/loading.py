@@ -1,26 +1,26 @@
 """From a sweep file's few lines to a training set or a benchmark. A task reads its rows once, for all its uses."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from heapq import nlargest
 
 from arena_ray.errors import InputError
-from arena_ray.models.message import as_data
 from arena_ray.models.thinking import split_thinking
-from arena_ray.store.keys import key_of
 from arena_ray.tasks.catalog import BENCHMARKS, SIZES
 from arena_ray.tasks.files import name_of
 from arena_ray.tasks.graders import JUDGE, Grader
-from arena_ray.tasks.graders.batch import weight_of
 from arena_ray.tasks.graders.judge import with_question
 from arena_ray.tasks.groups import groups_of, hold_out, rows_to_hold_out
 from arena_ray.tasks.guessing import guess_columns
-from arena_ray.tasks.marking import Marking, graded_turn, marking_of
+from arena_ray.tasks.marking import Marking, Purpose, graded_turn, marking_of
 from arena_ray.tasks.names import REASONING
-from arena_ray.tasks.open_ended import with_earlier_replies
+from arena_ray.tasks.open_ended import with_all_references, with_earlier_replies
+from arena_ray.tasks.ordering import balanced, sample, weights_of
 from arena_ray.tasks.row import BlankError, FileFacts, Row, RowError, is_blank, with_progress
 from arena_ray.tasks.schema import Schema
+from arena_ray.tasks.shapes import are_labels, are_uneven
 from arena_ray.tasks.sources import Locations, RowSource
 from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Caps, DataSettings, Example, TaskSettings, TrainingSet
 from arena_ray.tasks.unused import require_idle, unused_in
@@ -34,11 +34,18 @@ Dropped = list[tuple[str, str]]
 
 class Task:
     def __init__(
-        self, settings: TaskSettings, locations: Locations, of_release: bool = False, guesses: bool = False
+        self,
+        settings: TaskSettings,
+        locations: Locations,
+        of_release: bool = False,
+        guesses: bool = False,
+        instruction: str | None = None,
     ) -> None:
         """`of_release` asks and grades as the paper's release does. `guesses` finds columns by what they hold."""
         self._guesses = guesses and settings.path is not None
         self.settings = settings
+        self._instruction = instruction
+        self._markings: dict[tuple[str | None, Purpose], Marking] = {}
         self._source = RowSource(settings, locations)
         self._of_release = of_release
         self.name = settings.name or name_of(settings.paths[0])
@@ -73,24 +80,29 @@ class Task:
     def schema(self) -> Schema:
         schema = Schema.infer(self.rows, self.settings, self.settings.prompt or self._entry.prompt)
         if self._guesses and (guessed := guess_columns(self.rows, schema, self.settings)):
-            self.settings = self.settings.model_copy(update={"columns": self.settings.columns | guessed})
+            self.settings = self.settings.with_columns(guessed)
             schema = Schema.infer(self.rows, self.settings, self.settings.prompt)
         if schema.is_users:
             self._require_like_files(schema)
-        return schema
+        return replace(schema, instruction=self._instruction)
 
     def conversations(self) -> list[Example]:
         """The rows that are not held out, in a shuffled order. Each has its reply, if it has one."""
         return sample([x for place, x in self._chats[0].items() if place not in self._held_out], self.settings.limit)
 
     @cached_property
+    def longest_replies(self) -> list[str]:
+        """The few that have the most bytes, each with its reasoning and its calls. The longest is first."""
+        turns = (turn for example in self._chats[0].values() for turn in example.messages if turn.is_target)
+        return nlargest(16, (turn.content + turn.details for turn in turns), key=lambda text: len(text.encode()))
+
+    @property
     def longest_reply(self) -> int:
-        """In bytes, with its reasoning and its calls."""
-        replies = (turn for example in self._chats[0].values() for turn in example.messages if turn.is_target)
-        return max((len((turn.content + turn.details).encode()) for turn in replies), default=0)
+        """In bytes."""
+        return len("".join(self.longest_replies[:1]).encode())
 
     def training_set(self, rewarded: bool, reward: str | None = None) -> TrainingSet:
-        marking, validation = self._marking(reward) if rewarded else None, []
+        marking, validation = self._marking(reward, "reward") if rewarded else None, []
         if marking and marking.grader.kind.is_likelihood:
             raise InputError(f"GRPO needs a reward, and {self.name} has no answers: set grpo.reward to module:function")
         if marking:
@@ -121,7 +133,7 @@ class Task:
         """Its own settings win over the sweep's caps. Of `data`, it is the held-out rows."""
         entry = self._entry
         settings = self.settings
-        marking = self._marking(None)
+        marking = self._marking(None, "target" if caps.is_target else "general")
         limit = caps.limit or (None if settings.path or caps.takes_all else entry.limit or caps.default_limit)
         places: Sequence[int] = range(len(self.rows))
         if isinstance(settings, DataSettings):
@@ -141,9 +153,10 @@ class Task:
         else:
             max_tokens = min(entry.max_tokens, caps.max_tokens or entry.max_tokens)
         groups = self._held_out or (_keys_of(self._groups(examples)) if self.schema.is_users else {})
-        ordered = sample(
-            self._asked((replace(x, group=groups.get(place, "")) for place, x in examples.items()), marking), None
-        )
+        asked = self._asked((replace(x, group=groups.get(place, "")) for place, x in examples.items()), marking)
+        ordered = sample(with_all_references(asked) if grader.kind.is_like_its_answer else asked, None)
+        if caps.is_target and grader.kind.of_labels and are_uneven([x for own in marking.labels.values() for x in own]):
+            ordered = balanced(ordered)
         questions = ordered[: settings.limit or limit]
         temperature = entry.temperature if settings.temperature is None else settings.temperature
         if (settings.samples or 1) > 1 and not temperature:
@@ -165,8 +178,10 @@ class Task:
             size=None if self.schema.is_users or self._holdout else SIZES.get(self.name),
             revisions=self.revisions,
             has_own_size=bool(self._holdout or settings.limit),
+            is_held_out=bool(self._holdout),
             notes=self.notes,
             template=self.schema.template_of(self.rows),
+            prompt_column=next(iter(self.schema.prompt), None),
         )
 
     @cached_property
@@ -188,9 +203,12 @@ class Task:
                 raise InputError(f"{example.origin}: {problem}, only {', '.join(self.rows[place])}")
         return self._chats
 
-    def _marking(self, reward: str | None) -> Marking:
+    def _marking(self, reward: str | None, purpose: Purpose) -> Marking:
         name = reward or self.settings.grader or (JUDGE if self.settings.rubric else self._entry.grader)
-        return marking_of(self.rows, self.schema, name, bool(self._holdout), lambda: self._chats[0])
+        purpose = "holdout" if self._holdout else purpose
+        if (name, purpose) not in self._markings:
+            self._markings[name, purpose] = marking_of(self.rows, self.schema, name, purpose, lambda: self._chats[0])
+        return self._markings[name, purpose]
 
     def _questions(
         self, places: Sequence[int], marking: Marking, drops_odd_answers: bool = False
@@ -291,7 +309,9 @@ class Task:
         chats, _ = self._chats
         if (count := rows_to_hold_out(self._holdout, len(chats))) >= len(chats):
             raise InputError(f"data.holdout is {count}, and {self.name} has only {len(chats)} usable rows")
-        held = _keys_of(hold_out(groups := self._groups(chats), count))
+        groups = self._groups(chats)
+        labels = self._marking(None, "holdout").labels
+        held = _keys_of(hold_out(groups, count, {place: labels[place] for place in chats if place in labels}))
         if 2 * len(held) < count:
             largest = max(groups.values(), key=len)
             raise InputError(
@@ -319,47 +339,12 @@ def _room_for_a_reply(questions: Iterable[Example], grader: Grader, longest_taug
     return min(MOST_TOKENS, max(least, 2 ** max(longest_taught, *sizes).bit_length()))
 
 
-def first_questions(benchmark: Benchmark, limit: int) -> Benchmark:
-    """As `eval.limit` cuts it."""
-    if benchmark.has_own_size or len(benchmark.questions) <= limit:
-        return benchmark
-    kept, spare = benchmark.questions[:limit], benchmark.questions[limit:] + benchmark.spare
-    return replace(benchmark, questions=kept, weights=weights_of(kept), spare=spare)
-
-
-def without_questions(benchmark: Benchmark, is_too_long: Callable[[Example], bool]) -> Benchmark:
-    """Drops held-out rows that do not fit the model, as training drops its own."""
-    kept = tuple(question for question in benchmark.questions if not is_too_long(question))
-    if not kept:
-        return benchmark  # which is refused later, by its first row
-    return replace(benchmark, questions=kept, weights=weights_of(kept), too_long=len(benchmark.questions) - len(kept))
-
-
 def with_validation(data: TrainingSet, count: int) -> TrainingSet:
     """So many rows, and at most a fifth, are kept out of training in whole groups."""
     groups = groups_of(data.rows, [()] * len(data.rows))
-    if not (held := _keys_of(hold_out(groups, min(count, len(data.rows) // 5)))):
+    replies = [row.taught for row in data.rows]
+    labels = {place: [reply] for place, reply in enumerate(replies)} if are_labels(replies) else {}
+    if not (held := _keys_of(hold_out(groups, min(count, len(data.rows) // 5), labels))):
         raise InputError(f"{data.name} has too few distinct rows to validate on: set train.lr and train.steps")
     rows = tuple(row for place, row in enumerate(data.rows) if place not in held)
     return replace(data, rows=rows, validation=tuple(data.rows[place] for place in held))
-
-
-def weights_of(questions: Sequence[Example]) -> tuple[float, ...]:
-    """Every stratum counts the same."""
-    sizes = Counter(question.stratum for question in questions)
-    return tuple(weight_of(x.gold) / sizes[x.stratum] for x in questions)
-
-
-def sample(examples: Iterable[Example], limit: int | None) -> list[Example]:
-    """A shuffle that depends on the content alone, keeps each group together, and takes from each stratum in turn."""
-
-    def place(example: Example) -> tuple[str, str]:
-        key = key_of(as_data(example.messages))
-        return example.group or key, key
-
-    seen = Counter[str]()
-    turns = []
-    for example in sorted(examples, key=place):
-        turns.append((seen[example.stratum], example))
-        seen[example.stratum] += 1
-    return [example for _, example in sorted(turns, key=lambda turn: turn[0])][:limit]

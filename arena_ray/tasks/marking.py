@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 from arena_ray.errors import InputError
 from arena_ray.models.message import Message
@@ -16,8 +17,11 @@ from arena_ray.tasks.schema import Schema
 from arena_ray.tasks.task import Example
 
 SHARE_OF_CALLS = 0.1
-"""Beside free text, fewer rows that call tools are scored by their likelihood like the rest."""
+"""Beside free text, so many rows that call tools make that the task. Fewer are each graded by their calls."""
 _OWN_COLUMNS = ("instruction_id_list", "kwargs", "tool_calls", "wrong", "topic", "pattern", "other_topics")
+
+Purpose = Literal["holdout", "target", "general", "reward"]
+"""What a file's rows are graded for."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,17 @@ class Marking:
         cell = self.schema.answer.as_reply(self.rows[place])
         return gold, as_text(cell, "answer")
 
+    @cached_property
+    def labels(self) -> dict[int, tuple[str, ...]]:
+        """Each row's labels by its place, if the answers are labels. A row that cannot be read is told of elsewhere."""
+        labels = {}
+        if "label_set" in self.shared:
+            for place in self.replied or range(len(self.rows)):
+                with suppress(RowError, KeyError):
+                    gold, _ = self.gold(place)
+                    labels[place] = tuple(gold["set"]) if "set" in gold else (gold["answer"],)
+        return labels
+
 
 def graded_turn(chat: Sequence[Message], by_calls: bool) -> int | None:
     """The place of the last supervised turn; `by_calls`, of the last that calls a tool if any does."""
@@ -65,11 +80,12 @@ def graded_turn(chat: Sequence[Message], by_calls: bool) -> int | None:
 
 
 def marking_of(
-    rows: Sequence[Row], schema: Schema, name: str | None, is_held_out: bool, chats: Callable[[], Mapping[int, Example]]
+    rows: Sequence[Row], schema: Schema, name: str | None, use: Purpose, chats: Callable[[], Mapping[int, Example]]
 ) -> Marking:
     """`name` is the grader, if the sweep names one."""
+    is_named, is_held_out = name is not None, use == "holdout"
     replied = {}
-    if _takes_replies(rows, schema, name, is_held_out):
+    if _takes_replies(rows, schema, name, use):
         for place, example in chats().items():
             if (turn := graded_turn(example.messages, by_calls=True)) is not None:
                 calls = example.messages[turn].calls if example.messages[turn].details else []
@@ -78,14 +94,20 @@ def marking_of(
                 )
     graded = [row for row in replied.values() if not row["tool_calls"]] if replied else _for_grading(rows, schema)
     if name is None and replied:
-        name = _grader_of_replies(graded, [chats()[place] for place in replied])
+        name = _grader_of_replies(graded, [chats()[place] for place in replied], is_held_out)
     elif name is None:
         is_alone = not is_held_out and _are_prompts_alone(rows, schema, chats)
-        name = BEHAVIOUR if is_alone else grader_for(graded, schema.answer.holds_classes, schema.answer.holds_sets)
-        if is_held_out and name != LIKELIHOOD and schema.answer.columns:
+        name = BEHAVIOUR if is_alone else grader_for(graded, schema.answer)
+        if is_held_out and not _is_long_text(name) and schema.answer.columns:
             _require_variety([str(row.any_of(*names.OPTION_ANSWERS, "answers")) for row in graded], rows[0].origin)
+    if use == "general" and not is_named and _is_long_text(name):
+        name = LIKELIHOOD
     grader = Grader.named(name)
     return Marking(grader, rows, schema, replied, grader.of_the_file(graded))
+
+
+def _is_long_text(grader: str) -> bool:
+    return kind_of(grader).is_like_its_answer or kind_of(grader).is_likelihood
 
 
 def _for_grading(rows: Sequence[Row], schema: Schema) -> list[Row]:
@@ -97,25 +119,25 @@ def _for_grading(rows: Sequence[Row], schema: Schema) -> list[Row]:
     return graded
 
 
-def _takes_replies(rows: Sequence[Row], schema: Schema, grader: str | None, is_held_out: bool) -> bool:
+def _takes_replies(rows: Sequence[Row], schema: Schema, grader: str | None, use: Purpose) -> bool:
     if (grader and not kind_of(grader).needs_answers) or (grader == "math" and schema.reply == ("solution",)):
         return False
     if not schema.answer.columns:
         has_own = any(column in rows[0] for column in ("instruction_id_list", "tool_calls"))
-        return bool((is_held_out or grader or schema.tools) and not has_own)
+        return bool((use in ("holdout", "target") or grader or schema.tools) and not has_own)
     # Held-out rows test what training teaches, and a label that the replies do not give is about something else.
     pairs = [(row.get("label"), row.any_of(*schema.reply, *schema.chat)) for row in rows[:1000]]
     is_given = [fold(str(label)) in fold(str(reply)) for label, reply in pairs if reply and not is_blank(label)]
-    return is_held_out and not grader and schema.answer.columns == ("label",) and 2 * sum(is_given) < len(is_given)
+    return use == "holdout" and not grader and schema.answer.columns == ("label",) and 2 * sum(is_given) < len(is_given)
 
 
-def _grader_of_replies(texts: Sequence[Row], chats: Sequence[Example]) -> str:
+def _grader_of_replies(texts: Sequence[Row], chats: Sequence[Example], is_held_out: bool) -> str:
     """`texts` are the rows that call no tool."""
-    name = grader_for(texts, of_replies=True)
+    name = grader_for(texts, None)
     share_of_calls = 1 - len(texts) / len(chats)
-    if share_of_calls >= (SHARE_OF_CALLS if name == LIKELIHOOD else 0.5 if name == "exact" else 1):
+    if share_of_calls >= (SHARE_OF_CALLS if _is_long_text(name) else 0.5 if name == "exact" else 1):
         return "tool_call"
-    if name != LIKELIHOOD:
+    if is_held_out and not _is_long_text(name):
         last, origin = [row["answer"] for row in texts], chats[0].origin
         earlier = {turn.content for x in chats for turn in x.messages[:-1] if turn.is_target}
         if name == "label" and len(earlier) > max(len(chats) / 2, len(set(last))):
@@ -128,7 +150,7 @@ def _require_variety(answers: Sequence[str], origin: str) -> None:
     if len(answers) > 1 and len({answer.strip().casefold() for answer in answers}) == 1:
         raise InputError(
             f"{origin}: the rows end with a constant answer, such as {answers[0][:80]!r}, so a model that says only "
-            "that would score full marks. Remove a sign-off, or set `grader: likelihood` to score every reply"
+            "that would score full marks. Remove a sign-off, or set `grader: chrf` to score every reply"
         )
 
 

@@ -2,6 +2,8 @@
 
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input", "text", "sentence")
+PARTS = r"subject|title|headline|body|description|content|abstract|premise|hypothesis|(sentence|text|question)_?[12ab]"
+"""Beside a column of labels, these are all parts of what is to be labelled."""
 CONTEXTS = ("input", "context", "passage")
 HISTORIES = ("history", "chat_history")
 SYSTEMS = ("system", "system_prompt", "system_message")

@@ -1,12 +1,13 @@
 """Questions whose answer is free text. Every reply in a chat is one, after the turns that came before it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from arena_ray.models.message import as_data
+from arena_ray.models.message import Message, as_data
 from arena_ray.models.thinking import split_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.graders.text import references
 from arena_ray.tasks.task import Benchmark, Example
 
 SHOWN_QUESTIONS, SHOWN_TOKENS = 16, 128
@@ -24,6 +25,17 @@ def with_earlier_replies(example: Example) -> list[Example]:
     if not (earlier := list(each_reply(example))):
         return [example]
     return [replace(one, group=example.group or key_of(as_data(example.messages))) for one in (*earlier, example)]
+
+
+def with_all_references(questions: Iterable[Example]) -> list[Example]:
+    """Rows that ask the same become one question, and a reply is held against all of their answers."""
+    by_chat: dict[tuple[Message, ...], Example] = {}
+    for question in questions:
+        first = by_chat.setdefault(question.messages, question)
+        if first is not question and not (first.calls_tools or question.calls_tools):
+            answers = sorted({*references(first.gold), *references(question.gold)})
+            by_chat[question.messages] = replace(first, gold={"answer": answers})
+    return list(by_chat.values())
 
 
 def replies_to_show(benchmark: Benchmark) -> Benchmark | None:

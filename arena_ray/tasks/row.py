@@ -98,6 +98,8 @@ class FileFacts:
     """What it holds outside the rows' columns, such as cells under an empty header."""
     notes: list[str] = field(default_factory=list)
     """What was guessed in reading it, in words for its user."""
+    spellings: dict[str, str] = field(default_factory=dict)
+    """By a column's name in its rows, the name as the file has it."""
     decimal_comma: bool = False
     """Where spreadsheets separate cells with semicolons, they write 3.5 as 3,5."""
     pads_records: bool = False

@@ -63,6 +63,8 @@ class Schema:
     """For the last user turn. `{column}` takes a cell, and `{prompt}` the row's own question."""
     is_users: bool
     """Then indentation is kept, and every column that can have a part in the chat gets it."""
+    instruction: str | None = None
+    """A system prompt for every row. A row's own follows it."""
 
     @classmethod
     def infer(cls, rows: Sequence[Row], settings: TaskSettings, template: str | None = None) -> Self:
@@ -90,9 +92,10 @@ class Schema:
             named.update(zip(["answer"], columns(names.CLASSES), strict=False))
         answers = columns((*names.OPTION_ANSWERS, "answers"), "answer", keep)
         options = Options.infer(rows, named.get("options"), answers) if is_users or columns(["options"]) else None
-        answer = (
-            AnswerColumn.infer(rows, answers, options, settings.grader) if is_users else AnswerColumn(answers, options)
-        )
+        answer = AnswerColumn(answers, options)
+        if is_users:
+            asking = (*prompt, *chat, *_slots_of(template))
+            answer = AnswerColumn.infer(rows, answers, options, settings.grader, _some_questions(rows, asking))
         taken = {*map(fold, named.values()), *prompt[:1], *_slots_of(template)}
         return cls(
             chat=chat,
@@ -146,7 +149,7 @@ class Schema:
         """It ends with the row's reply, if that is wanted and there is one, or else just before a reply."""
         if self.keep and with_reply and not _is_true(row.any_of(*self.keep)):
             raise RejectedError(f"its {self.keep[0]} is false")
-        messages = self._turns(row, with_reply)
+        messages = self._instructed(self._turns(row, with_reply))
         for place, _ in takewhile(lambda turn: turn[1].role != "user", enumerate(messages)):
             if messages[place].is_target:  # a greeting, which answers nothing
                 messages[place] = replace(messages[place], supervised=False)
@@ -167,6 +170,13 @@ class Schema:
         if tools := read_tools(row.any_of(*self.tools), row.file.pads_records):
             messages[0] = messages[0].changed(tools=tools)
         return tuple(messages), "\n".join(questions)
+
+    def _instructed(self, turns: list[Message]) -> list[Message]:
+        if self.instruction is None:
+            return turns
+        if turns[0].role != "system":
+            return [Message("system", self.instruction), *turns]
+        return [turns[0].changed(content=f"{self.instruction}\n\n{turns[0].content}"), *turns[1:]]
 
     def _text(self, value: Any, what: str) -> str:
         return as_text(value, what, indented=self.is_users)
@@ -198,7 +208,8 @@ class Schema:
             reply = self.answer.as_reply(row)
         else:
             return
-        text = json.dumps(reply, ensure_ascii=False) if isinstance(reply, dict) else self._text(reply, "response")
+        is_json = isinstance(reply, dict) or (isinstance(reply, list) and all(isinstance(x, dict) for x in reply))
+        text = json.dumps(reply, ensure_ascii=False) if is_json else self._text(reply, "response")
         yield Message.of("assistant", text, reasoning_content=reasoning_in(row) if self.is_users else None)
 
     def _question(self, row: Row, prompt: Any) -> str:
@@ -250,6 +261,10 @@ class Schema:
 @lru_cache(64)
 def _slots_of(template: str | None) -> set[str]:
     return {fold(column) for _, column in SLOT.findall(template or "")}
+
+
+def _some_questions(rows: Sequence[Row], columns: Columns) -> list[str]:
+    return [" ".join(str(row.get(column, "")) for column in columns) for row in rows[:1000]]
 
 
 def _holds_text(rows: Sequence[Row], columns: Columns) -> bool:

@@ -1,5 +1,7 @@
 """What a sweep file says of a task, and what a loaded task is."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from arena_ray.errors import InputError
-from arena_ray.models.instruction import Instruction
+from arena_ray.models.instruction import SLOT, Instruction
 from arena_ray.models.message import Message, as_data
 from arena_ray.models.questions import ChatPrompt, Question, question_of
 from arena_ray.models.release_prompts import framing_of
@@ -17,6 +19,7 @@ from arena_ray.settings import Settings
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.overlap import asking
+from arena_ray.tasks.shapes import are_labels, are_uneven
 
 VALIDATION_ROWS = 64
 
@@ -36,7 +39,7 @@ class TaskSettings(Settings):
     """For a Hub id: a commit or a tag."""
     columns: dict[Literal["prompt", "response", "answer", "messages", "options", "keep"], str] = {}  # noqa: RUF012
     """Which column is the `prompt`, `response`, `answer`, `messages` or `options`, or says whether to `keep` a row's
-    reply. A dot reaches into a record."""
+    reply. A dot reaches into a record. A list of columns for the `prompt` joins them under their names."""
     ignore: tuple[str, ...] = ()
     """Columns that mean nothing here, whatever their names."""
     group_by: str | None = None
@@ -54,6 +57,23 @@ class TaskSettings(Settings):
     def paths(self) -> tuple[str, ...]:
         return (self.path,) if isinstance(self.path, str) else self.path or ()
 
+    def with_columns(self, columns: Mapping[str, Any]) -> Self:
+        given = self.model_dump(exclude_unset=True)
+        return self.model_validate(given | {"columns": {**given.get("columns", {}), **columns}})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_prompts(cls, given: Any) -> Any:
+        """Several columns that ask are short for a template."""
+        columns = given.get("columns") if isinstance(given, dict) else None
+        if not (isinstance(columns, dict) and isinstance(columns.get("prompt"), list)):
+            return given
+        if not (columns["prompt"] and all(SLOT.fullmatch(f"{{{name}}}") for name in columns["prompt"])):
+            raise ValueError("to be joined, columns need names of letters, digits and spaces")
+        joined = "\n".join(f"{name}: {{{name}}}" for name in columns["prompt"])
+        template = str(given.get("prompt") or "{prompt}").replace("{prompt}", joined)
+        return given | {"prompt": template, "columns": {role: x for role, x in columns.items() if role != "prompt"}}
+
     @model_validator(mode="after")
     def _is_somewhere(self) -> Self:
         if not (self.name or self.path or getattr(self, "harness", None)):
@@ -65,6 +85,9 @@ class DataSettings(TaskSettings):
     holdout: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = None
     """Set so many rows aside, or this share of them. They become a target benchmark, and give a validation loss.
     `auto`, the default for a file with no `target`, takes a fifth and at most 512."""
+    balance: bool = True
+    """If the replies are uneven labels, SFT repeats the rare ones' rows: twice for a label that is four times as rare
+    as the commonest, and so on by the square root."""
 
 
 class BenchmarkSettings(TaskSettings):
@@ -116,6 +139,8 @@ class Caps:
     """Whether only `limit` may leave questions out, as a `max_drop` needs them all."""
     longest_taught: int = 0
     """The longest reply that the models were trained to write, in bytes."""
+    is_target: bool = False
+    """A target is graded on what the model writes. A general file of long replies is scored by their likelihood."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +182,8 @@ class TrainingSet:
     """What was guessed in reading its files."""
     template: str | None = None
     """How a row's cells become the user's turn, where that is more than one cell."""
+    repeated: int = 0
+    """How many of its rows are repeats of those with a rare label."""
 
     def apart_from(self, questions: Iterable[str]) -> "TrainingSet":
         asked = asking(questions, (row.question for row in self.rows))
@@ -168,6 +195,16 @@ class TrainingSet:
             )
         kept = tuple(row for place, row in enumerate(self.rows) if place not in asked)
         return replace(self, rows=kept, dropped=self.dropped + dropped)
+
+    def balanced(self) -> "TrainingSet":
+        """A model that seldom sees a label learns never to give it."""
+        replies = [row.taught for row in self.rows]
+        if not (are_labels(replies) and are_uneven(replies)):
+            return self
+        counts = Counter(replies)
+        repeats = {label: round(math.sqrt(max(counts.values()) / count)) for label, count in counts.items()}
+        extra = tuple(row for row in self.rows for _ in range(repeats[row.taught] - 1))
+        return replace(self, rows=self.rows + extra, repeated=len(extra))
 
     def held_out(self) -> "TrainingSet":
         """Returns the rows that give a validation loss."""
@@ -218,15 +255,23 @@ class Benchmark:
     """By Hub id, the commit that it was read at."""
     has_own_size: bool = False
     """Whether `eval.limit` leaves it alone."""
+    is_held_out: bool = False
     too_long: int = 0
     """How many held-out rows were left out because they do not fit the model's context."""
     notes: tuple[str, ...] = ()
     """What was guessed in reading its files."""
     template: str | None = None
     """How a row's cells become the user's turn, where that is more than one cell."""
+    prompt_column: str | None = None
 
     def posed(self, example: Example) -> Question:
         return question_of(example.messages, self.grader.kind.is_likelihood, self.bare_for_base)
+
+    @property
+    def measure(self) -> str:
+        """What a user calls its score."""
+        is_balanced = self.grader.kind.of_labels and any(question.stratum for question in self.questions)
+        return "balanced accuracy" if is_balanced else self.grader.kind.measure
 
     @property
     def is_a_greedy_chat(self) -> bool:

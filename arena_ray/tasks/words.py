@@ -13,6 +13,9 @@ _LETTER = rf"[[\p{{L}}\p{{N}}_]--[{UNSPACED}]]"
 _WORD = regex.compile(rf"(?V1)[{UNSPACED}]\p{{M}}*|{_LETTER}(?:{_LETTER}|\p{{M}})*")
 _SPACED_WORD = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
 _UNSPACED_RUN = regex.compile(rf"[{UNSPACED}]+")
+_SUBJECT = regex.compile(
+    rf"(?V1)\p{{Han}}{{2}}|\p{{Katakana}}{{3,}}|\p{{Hangul}}{{2,}}|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]{{5,}}"
+)
 _CHARACTERS_A_WORD = 2
 
 
@@ -30,3 +33,10 @@ def count_words(text: str) -> float:
     """Estimates a text's length in words. In a script without spaces, a word has about two characters."""
     unspaced = sum(len(split_words(run)) for run in _UNSPACED_RUN.findall(text))
     return len(_UNSPACED_RUN.sub(" ", text).split()) + unspaced / _CHARACTERS_A_WORD
+
+
+def subjects_of(text: str) -> list[str]:
+    """Returns the words that may say what a text is about. In most languages, short words are mere grammar."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    return [word for word in _SUBJECT.findall(text.casefold()) if word not in ENGLISH_STOP_WORDS]

@@ -1,7 +1,11 @@
-"""Constant replies, graded like a model's. A benchmark on which the base does no better cannot show a loss."""
+"""Constant replies, graded like a model's. A target's best is the bar that a fine-tune must clear.
+
+A general benchmark on which the base does no better cannot show a loss.
+"""
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -21,9 +25,10 @@ Constant = str | int
 """A text; or, where a harness scores continuations, the place of the one that is always picked."""
 
 
-def constant_replies(benchmark: Benchmark) -> list[Constant]:
-    """A bare word and the commonest answer; for options, the first and the second. A likelihood has none,
-    and a judge has a check of its own.
+def constant_replies(benchmark: Benchmark, taught: Sequence[str] = ()) -> list[Constant]:
+    """Returns the candidates for the best: a bare word, the commonest answer, and some replies that are `taught`.
+
+    For options they are the first and the second. A likelihood has none, and a judge has a check of its own.
     """
     if benchmark.grader.kind.is_likelihood or benchmark.grader.kind.needs_a_judge:
         return []
@@ -31,9 +36,11 @@ def constant_replies(benchmark: Benchmark) -> list[Constant]:
         return [0, 1]
     answers = Counter[str]()
     for gold in (question.gold for question in benchmark.questions):
-        alternatives = gold["answer"] if isinstance(gold.get("answer"), list) else [answer_in(gold)]
+        has_several = isinstance(gold.get("answer"), list) and not benchmark.grader.kind.counts_items
+        alternatives = gold["answer"] if has_several else [answer_in(gold)]
         answers.update(str(answer) for answer in alternatives if answer is not None)
-    return ["okay", *(text for x, _ in answers.most_common(1) for text in (x, f"The answer is {x}."))]
+    commonest = [text for answer, _ in answers.most_common(1) for text in (answer, f"The answer is {answer}.")]
+    return list(dict.fromkeys(["okay", *commonest, *taught]))
 
 
 def constant_key(reply: Constant) -> str:
@@ -76,7 +83,7 @@ class ConstantGrading(Work[GradingPool]):
     def run(self, store: Store, tools: GradingPool) -> None:
         questions = self.shard.questions(store)
         graded = self.shard.grader.grade_all(tools, list(map(self._response, questions)), [x.gold for x in questions])
-        rows = [{"score": verdict.score, "grader_files": json.dumps(verdict.files)} for verdict, _ in graded]
+        rows = [{"score": x.score, "items": x.items, "grader_files": json.dumps(x.files)} for x, _ in graded]
         store.write_table(self.name, pa.Table.from_pylist(rows), replace=True)
 
     def _response(self, stored: StoredQuestion) -> str:

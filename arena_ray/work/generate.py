@@ -19,7 +19,7 @@ from arena_ray.store.keys import seed_of
 from arena_ray.work.cost import REPLY_SHARE, Cost
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.point_model import PointModel
-from arena_ray.work.shard import Shard
+from arena_ray.work.shard import Shard, StoredQuestion
 from arena_ray.work.work import PointWork, Work
 
 READ_TOKENS_A_REPLY_TOKEN = 8
@@ -135,13 +135,19 @@ class Generation(ShardWork):
     @property
     def cost(self) -> Cost:
         shard = self.shard
-        generated = shard.size * shard.samples * shard.max_tokens * REPLY_SHARE
+        reply_tokens = shard.max_tokens * REPLY_SHARE
+        if self.model.tuned and shard.taught_tokens:
+            reply_tokens = min(reply_tokens, shard.taught_tokens)
+        generated = shard.size * shard.samples * reply_tokens
         return Cost.of_engine(self.model.engine.parameters, shard.size * shard.read_tokens, generated)
 
     @property
     def division(self) -> tuple[int, int]:
         shard = self.shard
         return shard.size, 1 + shard.samples * shard.max_tokens + shard.read_tokens // READ_TOKENS_A_REPLY_TOKEN
+
+    def questions(self, store: Store, renderer: Renderer, context: int) -> list[StoredQuestion]:
+        return self.shard.questions(store)
 
     def run(self, store: Store, tools: Generator) -> None:
         self.save(store, self.run_parts(store, tools, [(self, range(self.shard.size))]))
@@ -151,18 +157,18 @@ class Generation(ShardWork):
         renderer = tools.load(parts[0][0].model)
         asked = []
         for work, numbers in parts:
-            questions = work.shard.questions(store)
+            questions = work.questions(store, renderer, tools.engine.max_length)
             asked += [(work.shard.posed(questions[number]), work.shard) for number in numbers]
         written = tools.generate([(x, shard) for x, shard in asked if isinstance(x, ChatPrompt)], renderer)
         scored = tools.score([x for x, _ in asked if isinstance(x, GivenReplies)], renderer)
         samples = (next(written if isinstance(question, ChatPrompt) else scored) for question, _ in asked)
-        return [_table(zip(numbers, samples, strict=False), tools.rounding_error) for _, numbers in parts]
+        return [replies_table(zip(numbers, samples, strict=False), tools.rounding_error) for _, numbers in parts]
 
     def save(self, store: Store, tables: Sequence[pa.Table]) -> None:
         store.write_table(self.name, pa.concat_tables(tables), digest=self.model.digest(store))
 
 
-def _table(replies: Iterable[tuple[int, Sequence[Reply]]], rounding_error: float) -> pa.Table:
+def replies_table(replies: Iterable[tuple[int, Sequence[Reply]]], rounding_error: float) -> pa.Table:
     """From each question's place in its shard, with its samples."""
     rows = [(number, sample, *x, rounding_error) for number, samples in replies for sample, x in enumerate(samples)]
     return pa.table(list(zip(*rows, strict=True)), SCHEMA)

@@ -29,6 +29,7 @@ _OF_A_VERDICT = {
     "error": pa.string(),
     "label": pa.string(),
     "reason": pa.string(),
+    "items": pa.int32(),
     "grader_files": pa.string(),  # JSON of the data files that a user's grader read, with their digests
     "other_score": pa.float64(),  # by the other protocol's rule, where it has one
 }
@@ -52,8 +53,17 @@ class Grading(Work[GradingPool]):
     runs_on = "graders"
 
     @property
+    def replies(self) -> Work[Any]:
+        return Generation(self.model, self.shard)
+
+    @property
+    def replier(self) -> str:
+        """The key under which its verdicts are stored."""
+        return self.model.key
+
+    @property
     def name(self) -> str:
-        return verdicts_name(self.model.key, self.shard.key)
+        return verdicts_name(self.replier, self.shard.key)
 
     @property
     def point(self) -> str:
@@ -61,8 +71,7 @@ class Grading(Work[GradingPool]):
 
     @property
     def needs(self) -> tuple[Work[Any], ...]:
-        replies = Generation(self.model, self.shard)
-        return replies, *self.shard.grader.needs(replies, Generation(self.base, self.shard))
+        return self.replies, *self.shard.grader.needs(self.replies, Generation(self.base, self.shard))
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -86,7 +95,7 @@ class Grading(Work[GradingPool]):
         return GradingPool(self.processes, TIME_LIMIT)
 
     def run(self, store: Store, tools: GradingPool) -> None:
-        generation = self.needs[0]
+        generation = self.replies
         digest = self.model.digest(store)
         earlier = store.read_table(self.name, digest=digest)
         replies = earlier if earlier is not None else store.read_table(generation.name, digest=digest)
@@ -104,7 +113,7 @@ class Grading(Work[GradingPool]):
         for row, gold, (verdict, error) in zip(ungraded, golds, graded, strict=True):
             row.update(gold=json.dumps(gold, ensure_ascii=False), extras=json.dumps(verdict.extras))
             row.update(score=verdict.score, answered=verdict.answered, error=error, label=verdict.label)
-            row.update(reason=verdict.reason, grader_files=json.dumps(verdict.files))
+            row.update(reason=verdict.reason, items=verdict.items, grader_files=json.dumps(verdict.files))
         of_base = Generation(self.base, self.shard)
         if any(need.name == of_base.name for need in self.needs[1:]):
             self._overrule(rows, store.required_table(of_base.name), questions)

@@ -1,7 +1,9 @@
 """A fixed part of a benchmark's questions, with how they are asked and graded."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from arena_ray.config.schema import Evaluation
@@ -13,6 +15,9 @@ from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.task import Benchmark, Example
+
+CHARACTERS_A_REPLY_TOKEN = 2
+"""Labels, code and records take more tokens than prose."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Shard:
     """How many questions it has."""
     read_tokens: int
     """About how many tokens the model reads for one question."""
+    taught_tokens: int = 0
+    """About how long a tuned model's reply is, where the file's own replies show that."""
 
     def questions(self, store: Store) -> list[StoredQuestion]:
         return required_questions(store, self.key)
@@ -87,5 +94,6 @@ def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterato
         key = key_of(prompts_key, grader.key or None, [question.gold for question in questions])
         written = benchmark.max_tokens if any(isinstance(benchmark.posed(x), ChatPrompt) for x in questions) else 0
         characters = sum(len(turn.content) + len(turn.details) for turns in chats for turn in turns)
-        size = len(questions), round(characters / CHARACTERS_A_TOKEN / len(questions))
+        taught = math.ceil(fmean(len(question.taught) for question in questions) / CHARACTERS_A_REPLY_TOKEN)
+        size = len(questions), round(characters / CHARACTERS_A_TOKEN / len(questions)), taught
         yield Shard(key, prompts_key, grader, samples, temperature, written, bare, settings.seed, *size), questions

@@ -20,7 +20,7 @@ _RECORD = ("{", "[{", '["', "```json")
 
 def of_the_file(rows: Sequence[Row]) -> dict[str, Any]:
     """A short prompt does not show its language."""
-    return {"file_language": _language(" ".join(map(_prompt, rows[:1000])))}
+    return {"file_language": language_of(" ".join(map(_prompt, rows[:1000])))}
 
 
 def gold(row: Row) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def library() -> Any:
     return langdetect
 
 
-def _language(text: str) -> str | None:
+def language_of(text: str) -> str | None:
     """None where the text is too short to tell, or holds no letter."""
     if len(text.encode(errors="replace")) < DETECTABLE_BYTES:
         return None
@@ -84,8 +84,8 @@ def _verdict(fault: str | None) -> Verdict:
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     if fault := fault_of(response, gold["prompt"]):
         return _verdict(fault)
-    expected = {gold["language"], _language(gold["prompt"])} - {None}
-    is_foreign = expected and _language(response) not in (None, *expected)
+    expected = {gold["language"], language_of(gold["prompt"])} - {None}
+    is_foreign = expected and language_of(response) not in (None, *expected)
     return _verdict("other_language" if is_foreign else None)
 
 

@@ -7,6 +7,8 @@ from arena_ray.errors import unknown
 BEHAVIOUR, JUDGE, LIKELIHOOD = "behaviour", "judge", "likelihood"
 HARNESS = "harness "
 """A harness task's grader is named by this and its metric."""
+OVERLAP_SPREAD = 25
+"""A score such as chrF moves by degrees, where others are right or wrong."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,9 @@ class Kind:
     """Those that decide a verdict."""
     reward_version: int = 1
     """It names GRPO's checkpoints, and a fix raises it only if the fault made training wrong."""
+
+    measure: str = ""
+    """What a user calls its score, if that is more than the share of right answers."""
 
     needs_answers: bool = True
     """Whether a row must give its right answer."""
@@ -37,6 +42,10 @@ class Kind:
     shows_behaviour: bool = False
     """Then a prompt has no right answer, and the score says whether the reply broke."""
     of_free_text: bool = False
+    is_like_its_answer: bool = False
+    """Then a good reply is about as long as the file's own, and all the answers to one question are its references."""
+    counts_items: bool = False
+    """Then the score is a micro-averaged F1, in which a reply counts by the `items` of its verdict."""
     of_bare_answers: bool = False
     """Then a good reply is the answer itself. Other graders leave room for reasoning."""
     of_labels: bool = False
@@ -55,27 +64,37 @@ class Kind:
         """What a verdict is multiplied by to give a question's score: percent, or nats as they are."""
         return 1 if self.is_likelihood else 100
 
+    @property
+    def is_an_overlap(self) -> bool:
+        """Whether its score says how much of a reference a reply has, so that no reply is simply wrong."""
+        return self.of_free_text and self.is_like_its_answer
+
     def spread(self, samples: int) -> float:
         """Returns about how far two points' scores on a question lie apart when they differ; 0 if unknown."""
-        return 0 if self.is_likelihood else 100 / samples**0.5
+        if self.is_likelihood:
+            return 0
+        return (OVERLAP_SPREAD if self.is_an_overlap else 100) / samples**0.5
 
 
 _BARE = Kind(of_bare_answers=True)
-_FREE = Kind(of_free_text=True)
+_OVERLAP = Kind(of_free_text=True, is_like_its_answer=True)
+_F1 = replace(_BARE, measure="F1", counts_items=True)
 
 KINDS = {
     "math": Kind(2, ("math-verify", "latex2sympy2_extended", "sympy"), may_run_long=True, has_release_rule=True),
     "choice": Kind(2, can_list_answers=True, has_release_rule=True),
-    "label": replace(_BARE, version=3, of_labels=True, can_list_answers=True),
-    "labels": replace(_BARE, version=2),
-    "exact": replace(_BARE, has_alternatives=True),
-    "json": _BARE,
-    "fields": _BARE,
+    "label": replace(_BARE, version=3, measure="accuracy", of_labels=True, can_list_answers=True),
+    "labels": replace(_F1, version=3),
+    "items": _F1,
+    "exact": replace(_BARE, measure="exact match", has_alternatives=True),
+    "code": replace(_BARE, measure="exact match", has_alternatives=True, is_like_its_answer=True),
+    "json": replace(_BARE, measure="exact match"),
+    "fields": replace(_BARE, measure="right fields"),
     "tool_call": replace(_BARE, needs_own_columns=True),
-    "chrf": replace(_FREE, libraries=("sacrebleu",)),
-    "rouge": replace(_FREE, version=2, libraries=("rouge-score",)),
-    "f1": replace(_FREE, version=2),
-    JUDGE: replace(_FREE, version=2, needs_a_judge=True),
+    "chrf": replace(_OVERLAP, measure="chrF", libraries=("sacrebleu",), has_alternatives=True),
+    "rouge": replace(_OVERLAP, version=2, measure="ROUGE-L", libraries=("rouge-score",), has_alternatives=True),
+    "f1": replace(_OVERLAP, version=2, measure="word F1", has_alternatives=True),
+    JUDGE: Kind(2, of_free_text=True, needs_a_judge=True),
     "nq": Kind(has_alternatives=True, has_release_rule=True),
     "bbh": Kind(2, reply_for_answer="The answer is {}", has_release_rule=True),
     "ifeval": Kind(

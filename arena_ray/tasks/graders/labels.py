@@ -1,4 +1,4 @@
-"""A set of labels: the reply states all of them and no other. Its F1 stands beside that."""
+"""A set of labels. The score is the F1 over the labels that the reply states."""
 
 from typing import Any
 
@@ -26,5 +26,4 @@ def gold(row: Row) -> dict[str, Any]:
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     named, right = stated(response, tuple(gold["labels"])), set(gold["set"])
     is_answered = bool(named) or undressed(response).casefold() in (NO_LABEL, "[]")
-    f1 = 2 * len(named & right) / (len(named) + len(right)) if named or right else float(is_answered)
-    return Verdict(float(f1 == 1), is_answered, {"f1": f1})
+    return Verdict.of_f1(len(named & right), len(named) + len(right), is_answered)

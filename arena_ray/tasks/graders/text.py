@@ -3,7 +3,7 @@
 from typing import Any
 
 from arena_ray.tasks.names import ANSWERS
-from arena_ray.tasks.row import Row, as_text
+from arena_ray.tasks.row import Row, as_structure, as_text
 
 DIGITS = 12
 """So that a reply which is its reference scores exactly 1."""
@@ -11,7 +11,10 @@ DIGITS = 12
 
 def gold(row: Row) -> dict[str, Any]:
     answer = row.first(*ANSWERS, "answers", "reference")
-    return {"answer": [as_text(x, "answer") for x in answer] if isinstance(answer, list) else as_text(answer, "answer")}
+    parts = as_structure(answer)
+    if isinstance(parts, list) and parts and all(isinstance(part, str) for part in parts):
+        return {"answer": [as_text(part, "answer") for part in parts]}
+    return {"answer": as_text(answer, "answer")}
 
 
 def references(gold: dict[str, Any]) -> list[str]:

@@ -21,3 +21,11 @@ class Verdict:
     """A judge's."""
     files: dict[str, str] = field(default_factory=dict)
     """For a user's grader: the data files that it has read, each with its digest."""
+    items: int | None = None
+    """For an F1: how many items the reply and the right answer have together. The reply counts by that."""
+
+    @classmethod
+    def of_f1(cls, shared: int, items: int, answered: bool) -> "Verdict":
+        """The mean of such verdicts, each weighted by its items, is the micro-averaged F1."""
+        f1 = 2 * shared / items if items else float(answered)
+        return cls(f1, answered, {"all_right": float(f1 == 1)}, items=items)
