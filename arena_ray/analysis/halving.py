@@ -16,7 +16,8 @@ SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 """Of a run's steps. Ranking runs at a twentieth of their length is known to keep the winner, and earlier is not."""
 CLEAR_ERRORS = 2
 PATIENT_STEPS = 128
-"""Before so many steps, a loss that does not fall says little: a model first learns how common each reply is."""
+"""No run is stopped for its held-out loss before so many steps. That loss stalls while a model learns how common each
+reply is, and it does not show whether the model has learnt where its task ends."""
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,8 @@ def run(
         raise InputError(f"{file} has no rows")
     for note in rows[0].file.notes:
         say(f"warning: {note}")
+    if rows[0].file.unnamed:
+        say(f"warning: the output leaves out {', '.join(sorted(rows[0].file.unnamed))}, which no header names")
     chats = _chats(rows, task, column)
     source = Source.find(str(model))
     renderer = Renderer(Chat(source, source))

@@ -151,19 +151,20 @@ class Bracket:
     def _with_steps_checked(self) -> "Bracket":
         """The steps of the last entrant double until its replies are learnt, or its held-out loss stops falling."""
         entrant = self.entrants[0]
-        if len(self.entrants) > 1 or not entrant.finds_steps:
+        if len(self.entrants) > 1 or not entrant.finds_steps or len(entrant.fits) < 2:
             return self
-        last = entrant.pilots[-1].steps
-        if entrant.fit.is_learnt:
-            return replace(self, stop=(last, "the held-out replies were learnt"))
-        if len(entrant.fits) < 2:
-            return self
+        steps_before, steps = (pilot.steps for pilot in entrant.pilots[-2:])
         before = entrant.fits[-2]
-        has_worsened = has_clearly_fallen(entrant.fit, before)
-        if entrant.fit.has_diverged or (last >= PATIENT_STEPS and has_worsened):
-            return replace(self, stop=(entrant.pilots[-2].steps, "more made the held-out loss worse"))
-        if last >= PATIENT_STEPS and not self.most_steps and not has_clearly_fallen(before, entrant.fit):
-            return replace(self, stop=(last, "the held-out loss had stopped falling"))
+        if entrant.fit.has_diverged:
+            return replace(self, stop=(steps_before, "more made it diverge"))
+        if steps < PATIENT_STEPS:
+            return self
+        if has_clearly_fallen(entrant.fit, before):
+            return replace(self, stop=(steps_before, "more made the held-out loss worse"))
+        if entrant.fit.is_learnt:
+            return replace(self, stop=(steps, "the held-out replies were learnt"))
+        if not (self.most_steps or has_clearly_fallen(before, entrant.fit)):
+            return replace(self, stop=(steps, "the held-out loss had stopped falling"))
         return self
 
     def _recorded(self) -> "Bracket":

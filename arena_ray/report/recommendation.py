@@ -66,10 +66,12 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     name = seed_name(row, results.arena)
     if decision.recommended is None:
         result = "is clearly worse on the task" if row.target.rest_delta.hi < 0 else "shows no clear gain"
-        if decision.outcome.beats_base:
+        has_gained = decision.outcome.beats_base or row.target.delta.lo > 0
+        lost_to_constant = has_gained and not decision.beats_constant
+        if lost_to_constant:
             result = "does not clearly beat giving one reply to every question"
         meaning = f"The best eligible point, {name}, {result}."
-        figures = list(_figures(results, row)) if decision.outcome.beats_base else []
+        figures = list(_figures(results, row)) if lost_to_constant else []
         return replace(common, meaning=meaning, figures=figures, details=list(_uncertainty(results, row)))
     caveats = [*unbeaten_rivals(results, row), *filter(None, [near_the_task(store, plan, results, row)]), *caveats]
     rule = "Of the models that stay usable and have 95% of the best gain, it forgets least."

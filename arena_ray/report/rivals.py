@@ -32,7 +32,7 @@ def unbeaten_rivals(results: ArenaResults, row: PointRow) -> Iterator[str]:
             if rival.lead.hi < 0:
                 finding = f"{rival.name} does better: {scores}."
             else:
-                finding = f"{rival.name} may be as good: {scores}, which so few questions cannot tell apart."
+                finding = f"{rival.name} may be as good: {scores}, a difference that could be chance."
             yield f"On {task_name(target.name)}, {finding} You may not need a fine-tune."
 
 

@@ -164,7 +164,7 @@ def pilots(arena: Arena) -> Table | None:
     header = ["pilot run of", "outcome", "rate", "steps", "held-out loss", "drift"]
     note = (
         "Pilots are ranked by the sum of their held-out loss and their drift from the base, in nats a token. "
-        "Of two rates that cannot be told apart, the lower goes on."
+        "Of two rates that cannot be told apart, the more usual goes on, or of listed ones the lower."
     )
     return Table("pilots", "Pilot runs", header, rows, note, name_columns=2) if rows else None
 

@@ -74,7 +74,8 @@ def checked_rows(records: Records, source: str, facts: FileFacts) -> Iterator[Ro
                 raise RowError("two columns differ only in case or spacing")
         except RowError as error:
             raise InputError(f"{source}, {place}: {error}") from error
-        facts.spellings.update(zip(row, cells, strict=True))
+        for name, spelling in zip(row, cells, strict=True):
+            facts.spellings.setdefault(name, spelling)
         if not all(map(is_blank, cells.values())):
             yield row
 

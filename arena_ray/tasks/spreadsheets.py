@@ -141,6 +141,7 @@ def _records(table: Sequence[Line], path: Path, facts: FileFacts, named: Collect
         rows = list(table)
         facts.notes.append(f"{path} has no header, so its columns are called {', '.join(titles)}")
     names = _column_names(titles)
+    facts.spellings |= {name: title for name, title in zip(names, titles, strict=True) if name and name == fold(title)}
     for number, cells in rows:
         if any(cell.strip() for cell in cells[len(names) :]):
             columns = ", ".join(filter(None, names))

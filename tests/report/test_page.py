@@ -15,7 +15,7 @@ from arena_ray.commands.report import run
 from arena_ray.config.loading import load_config
 from arena_ray.report.chart import Axis, Scale, pens
 from arena_ray.report.naming import full_name, point_name
-from arena_ray.report.rivals import against
+from arena_ray.report.standing import against
 from arena_ray.store.files import Store
 
 SMALLEST_TEXT = """() => Math.min(...[...document.querySelectorAll("body *")]
