@@ -77,7 +77,7 @@ def test_a_file_becomes_a_model_and_a_sweep_file_that_repeats_it(tickets, cli, m
     )
     assert re.search(r"it gives (\d+) of \1 stored replies", said)
     rows = load_results("tickets").to_pylist()
-    assert {row["anchor"] for row in rows[1:]} == {"kl", "none"} and max(row["target"] for row in rows) > 90
+    assert {row["anchor"] for row in rows[1:]} == {"kl"} and max(row["target"] for row in rows) > 90
     assert not swept(tickets)[1]
     assert "nothing" in cli("clean", "--yes")[1].lower() and not swept(tickets)[1]
     assert not trainings(swept(tickets, "general=[{name: puzzles, max_tokens: 4}]")[1])
@@ -100,7 +100,7 @@ def test_a_dataframe_is_a_sweep_and_nothing_is_exported_without_a_gain(tickets, 
 
 
 def test_the_steps_double_and_the_last_pilot_is_the_trial(tickets):
-    sweep = {"data": tickets, "train": {"lr": 1e-3}, "unanchored_run": False}
+    sweep = {"data": tickets, "train": {"lr": 1e-3}}
     results, done = swept(sweep)
     assert [run.steps for run in trainings(done)] == [16, 32, 64]
     assert sorted(piece.page for piece in done if isinstance(piece, Writing)) == [-1, 0, 1]
@@ -204,7 +204,7 @@ def test_a_budget_holds_on_a_slower_machine_than_was_planned_for(tickets, clock)
     assert plan(tickets, overrides={"budget": "2h"})["trials"][0]["steps"] > slow.rows[1].step
 
 
-def test_a_budgeted_sweep_that_is_stopped_again_and_again_ends_with_the_same_model(tickets, clock, monkeypatch):
+def test_a_budgeted_sweep_that_is_stopped_again_and_again_keeps_its_choices_and_its_time(tickets, clock, monkeypatch):
     unbroken, _ = tiny.swept(tickets, "unbroken", "budget=5m", profile=None)
     for seconds in (30, 50, 70):
         clock.stops_at = clock.now + seconds
@@ -213,13 +213,24 @@ def test_a_budgeted_sweep_that_is_stopped_again_and_again_ends_with_the_same_mod
         clock.now += 3600
         monkeypatch.setattr(tiny, "Rates", lambda: Rates(1e6, 1e6))  # the machine is busy as it starts again
     clock.stops_at = None
-    assert [row.point for row in swept(tickets, "budget=5m")[0].rows] == [row.point for row in unbroken.rows]
+    resumed, _ = swept(tickets, "budget=5m")
+    assert resumed.arena.pilots[:5] == unbroken.arena.pilots[:5] and "still falling" in resumed.arena.shortfall
+    assert resumed.rows[1].step == pytest.approx(unbroken.rows[1].step, rel=0.25)
+    assert not swept(tickets, "budget=5m")[1]
+
+
+def test_a_tight_budget_goes_to_steps_and_says_what_more_would_buy(tickets, clock):
+    results, done = swept(tickets, "budget=200s", "unanchored_run=true", "eval.limit=null")
+    (trial,) = results.arena.trials
+    assert len({pilot.rate for pilot in results.arena.pilots}) == 1 and trial.params["steps"] > 16
+    assert sum(isinstance(piece, Training) for piece in done) == len(results.arena.pilots)
+    assert "Time ran out" in results.arena.shortfall and "min longer would buy twice" in results.arena.shortfall
 
 
 def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
     RATES.save(Store("arena-results"), load_config(tickets).sweep, "float32")
     whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "3m"}))
-    assert [trial["steps"] for trial in whole["trials"]] == [64, 16] and whole["totals"]["gpu_hours"] > 3 / 60
+    assert [trial["steps"] for trial in whole["trials"]] == [64] and whole["totals"]["gpu_hours"] > 3 / 60
     assert cut["totals"]["gpu_hours"] < 3 / 60 and cut["trials"][0]["steps"] < 64
     more = {"eval.limit": None, "budget": "3m", "general": ["facts", "puzzles", "instructions"]}
     assert any(re.search(r"is cut to (16|32) questions", choice) for choice in plan(tickets, overrides=more)["choices"])
@@ -239,7 +250,7 @@ def test_the_plan_and_the_sweep_agree_on_a_budgeted_search(tickets, monkeypatch)
 
 def test_no_limit_cuts_the_everyday_prompts(tickets):
     inputs = tiny.inputs({"data": tickets, "general": ["facts", {"name": "puzzles", "limit": 6}]}, profile=None)
-    for found, sizes in ((inputs, [28, 8, 6, 64]), (inputs.with_first_questions(4), [28, 4, 6, 64])):
+    for found, sizes in ((inputs, [28, 8, 6, 64, 20]), (inputs.with_first_questions(4), [16, 4, 6, 64, 20])):
         assert [len(x.questions) for group in found.benchmarks["custom"].values() for x in group] == sizes
 
 

@@ -66,7 +66,10 @@ def tiny_judge(base, tmp_path_factory):
             for reply in replies
         ]
     described = tiny.sweep(base, folder, methods=["full"], train={"lr": 3e-3, "steps": 600, "batch_size": 16})
-    (ready,) = tiny.runs(described | {"data": tiny.write_rows(folder / "verdicts.jsonl", rows)}, folder / "store")
+    (ready,) = tiny.runs(
+        described | {"data": {"path": tiny.write_rows(folder / "verdicts.jsonl", rows), "balance": False}},
+        folder / "store",
+    )
     ready.train()
     return str(export(ready.checkpoint().source.location, folder / "judge"))
 

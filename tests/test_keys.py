@@ -72,6 +72,7 @@ SECTIONS = {
             "task_only": (True, NOTHING),
             "everyday": (True, REPLIES),
             "race": (True, NOTHING),
+            "rivals": (True, NOTHING),
             "probabilities": (False, NOTHING),
             "probe_prompts": (3, {"probes"}),
             "probe_tokens": (5, {"probes"}),
@@ -109,6 +110,7 @@ SECTIONS = {
             "grader": ("bbh", NOTHING),
             "limit": (8, EVERYTHING),
             "holdout": (4, EVERYTHING),
+            "balance": (False, NOTHING),  # these labels are even
         },
     ),
     "target.0": (
@@ -134,6 +136,7 @@ SECTIONS = {
             "budget": ("9h", NOTHING),
             "halving": (True, EVERYTHING),  # it has defaults of its own for the schedule and the held-out rows
             "unanchored_run": (True, NOTHING),
+            "instruction": ("Say:", EVERYTHING),
             "published": (True, NOTHING),
             "revisions": ({"some/model": "main"}, NOTHING),  # what is read then counts by its content
             "protocol": ("release", EVERYTHING),

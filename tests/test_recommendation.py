@@ -77,16 +77,17 @@ def test_with_several_seeds_the_checkpoint_that_is_quoted_is_the_one_that_is_exp
     assert "the target score by +75.0" in found.text and "sevens: 0% to 75%" in found.figures
 
 
-@pytest.mark.parametrize(("nats", "expected"), [((0.3, -0.05), [100, -100 / 6]), ((0.005, 0.01), [0.5, 1])])
-def test_a_likelihood_is_scaled_by_its_best_point_if_that_clearly_gains(described, nats, expected):
+@pytest.mark.parametrize("nats", [(0.3, -0.05), (0.005, 0.01)])
+def test_a_likelihood_is_a_tokens_probability_whatever_the_other_points_gain(described, nats):
     """The noise hides a gain of 0.01."""
-    described["target"] = [tiny.write_rows("chats.jsonl", asked(40, response="7."))]
+    described["target"] = [{"path": tiny.write_rows("chats.jsonl", asked(40, response="7.")), "grader": "likelihood"}]
 
     def scores(seed, alpha, benchmark):
         return nats[alpha == 1] + np.resize([0.2, -0.2], 40) if benchmark == "chats" else 0
 
     results, found = with_scores(described, scores)
-    assert [row.target.value for row in results.rows[1:]] == pytest.approx(expected)
+    base, *tuned = (row.target.value for row in results.rows)
+    assert 0 < base < 100 and tuned == pytest.approx(base * np.exp(nats))
     assert [row.target.nats for row in results.rows[1:]] == pytest.approx(nats)
     if nats[0] == 0.3:
         assert found.exported.alpha == 0.5 and "(+0.300 nats)" in found.figures[0]

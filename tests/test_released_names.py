@@ -206,7 +206,7 @@ def test_a_fix_to_training_sets_the_earlier_checkpoints_aside(plan, monkeypatch)
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ("train.anchor=kl", "checkpoints/9b60483d3588af9b8d299494"),
+        ("train.anchor=kl", "checkpoints/c80eb2e1b435e1d4140cd6fd"),
         ("algorithm=grpo; grpo.start=sft; seed=1", "checkpoints/66dc0d680065a80c75b94547"),
     ],
 )

@@ -47,7 +47,7 @@ def test_its_sweep_resumes_with_no_training_and_no_generation(old):
     config = (old / "store/sweeps/tiny/config.json").read_text().replace("/tmp/format-1", str(old))
     described = json.loads(config)["sweep"]
     before = load_results("tiny", storage=old / "store").to_pylist()
-    described["eval"] |= {"everyday": False, "race": False}
+    described["eval"] |= {"everyday": False, "race": False, "rivals": False}
     described["sft"]["anchor"] = "none"
     results, done = tiny.swept(described, old / "store")
     assert {type(piece) for piece in done} == {Grading, ConstantGrading}  # the graders have been corrected
@@ -103,7 +103,9 @@ def third(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(("name", "upgrade"), [("automatic", ()), ("staged", AS_LISTED[1:]), ("searched", AS_LISTED)])
+@pytest.mark.parametrize(
+    ("name", "upgrade"), [("automatic", ["unanchored_run=true"]), ("staged", AS_LISTED[1:]), ("searched", AS_LISTED)]
+)
 def test_the_third_store_opens_whole_and_resumes_twice_with_no_training(third, cli, name, upgrade):
     store = third / "store"
     stored = pq.read_table(store / f"sweeps/{name}/results.parquet").to_pylist()

@@ -1,4 +1,4 @@
-"""A budget: it picks a sweep's schedule once, and stores that with every later decision. So a resumed sweep repeats."""
+"""A budget: it picks a sweep's schedule once, and stores that with every later decision. A resumed sweep keeps all."""
 
 import math
 import time
@@ -50,7 +50,8 @@ class Budget(Deadline):
         self._taken_seconds: float = stored.get("taken_seconds", 0.0)
         self._begun_seconds: float = stored.get("begun_seconds", 0.0)
         """What was expected of the request that is under way, when it was first made."""
-        # Starting again, and work that an interruption lost, do not count. They would change the result.
+        self._is_resumed = False
+        # Starting again, and work that an interruption lost, do not count.
         self._started = time.monotonic() - stored["spent_seconds"] if stored else started or time.monotonic()
 
     def allows(self, part: Part) -> bool:
@@ -71,14 +72,17 @@ class Budget(Deadline):
         return (self._taken_seconds + trusted) / (self._expected_seconds + trusted)
 
     def begin(self, cost: Cost) -> None:
+        self._is_resumed = self._begun_seconds > 0
         self._begun_seconds = max(self._begun_seconds, self._rates.seconds(cost))
         self._save()
 
     def count(self, cost: Cost, seconds: float) -> None:
-        """The part of the request that was stored before an interruption is charged at the measured pace."""
-        self._expected_seconds += self._rates.seconds(cost)
-        self._taken_seconds += seconds
-        self._started -= self._pace * (self._begun_seconds - self._rates.seconds(cost))
+        """A request that was interrupted says nothing of the pace. It is charged as a whole, at the pace so far."""
+        if self._is_resumed:
+            self._started += seconds - self._pace * self._begun_seconds
+        else:
+            self._expected_seconds += self._rates.seconds(cost)
+            self._taken_seconds += seconds
         self._begun_seconds = 0
         self._save()
 

@@ -55,6 +55,19 @@ class Entrant:
         places = [place for place, pilot in enumerate(self.pilots) if 2 * pilot.steps <= self.pilots[-1].steps]
         return max(places, default=None)
 
+    def what_time_would_buy(self, seconds: float) -> str:
+        """`seconds` is how long its steps so far would take again."""
+        steps, loss = self.pilots[-1].steps, self.fit.loss
+        more = f"A budget that is about {math.ceil(seconds / 60)} min longer would buy twice the steps"
+        if self.halfway is None:
+            return f"Time ran out after only {steps} steps. {more}."
+        steps_before, loss_before = self.pilots[self.halfway].steps, self.fits[self.halfway].loss
+        fall_in_a_doubling = (loss / loss_before) ** (1 / math.log2(steps / steps_before))
+        return (
+            f"Time ran out while the held-out loss was still falling, from {loss_before:.2f} after {steps_before} "
+            f"steps to {loss:.2f} after {steps}. {more}, and at that pace a loss of {loss * fall_in_a_doubling:.2f}."
+        )
+
     def after(self, pilot: Run, fit: Fit) -> "Entrant":
         return replace(self, pilots=(*self.pilots, pilot), fits=(*self.fits, fit))
 

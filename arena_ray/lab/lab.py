@@ -1,6 +1,5 @@
 """The lab turns a sweep's requests into keyed work, has a runner do what the store lacks, and returns values."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -75,7 +74,10 @@ class Lab:
         return self._trials.model_copy(update={"arenas": arenas, "uses": sorted(uses)})
 
     def choose(self, words: str) -> None:
-        """Tells the user of a choice, once."""
+        """Tells the user of a choice that follows from results."""
+        self._tell(words)
+
+    def _tell(self, words: str) -> None:
         if words not in self.choices:
             self.choices.append(words)
             self._say(f"chosen: {words}")
@@ -110,9 +112,9 @@ class Lab:
         self._trials = None
         if scoring.questions:
             held_out = f"held-out rows to {HELD_OUT_FACTOR * scoring.questions}"
-            self.choose(f"to fit the budget, a benchmark is cut to {scoring.questions} questions, and {held_out}")
+            self._tell(f"to fit the budget, a benchmark is cut to {scoring.questions} questions, and {held_out}")
         if not scoring.few_shot:
-            self.choose("to fit the budget, the base with examples is not among the rivals")
+            self._tell("to fit the budget, the base with examples is not among the rivals")
 
     def enter(self, cells: Sequence[Cell]) -> None:
         """Makes trials of the cells. They are trained when their points are first scored."""
@@ -153,21 +155,10 @@ class Lab:
             for words in bracket.choices():
                 self.choose(words)
             if bracket.was_cut_short:
-                self._shortfalls[bracket.place] = self._what_time_would_buy(bracket)
+                (entrant,) = bracket.entrants
+                training = Training(entrant.pilots[-1], self.inputs.engine(bracket.place[0]))
+                self._shortfalls[bracket.place] = entrant.what_time_would_buy(self._deadline.seconds_for(training.cost))
         self.delete_pilots(keeping=needed)
-
-    def _what_time_would_buy(self, bracket: Bracket) -> str:
-        (entrant,) = bracket.entrants
-        pilot, loss = entrant.pilots[-1], entrant.fit.loss
-        seconds = self._deadline.seconds_for(Training(pilot, self.inputs.engine(bracket.place[0])).cost)
-        more = f"A budget that is about {math.ceil(seconds / 60)} min longer would buy twice the steps"
-        if entrant.halfway is None:
-            return f"Time ran out after only {pilot.steps} steps. {more}."
-        before, steps_before = entrant.fits[entrant.halfway].loss, entrant.pilots[entrant.halfway].steps
-        return (
-            f"Time ran out while the held-out loss was still falling, from {before:.2f} after {steps_before} steps to "
-            f"{loss:.2f} after {pilot.steps}. {more}, and at that pace a loss of {loss**2 / before:.2f}."
-        )
 
     def delete_pilots(self, keeping: Iterable[str] = ()) -> None:
         """Deletes pilots' checkpoints and states, other than the given folders and any that is a trial's checkpoint."""

@@ -123,6 +123,8 @@ class Inputs:
     external: tuple[External, ...]
     repairs: tuple[tuple[Repair, dict[str, Any]], ...]
     materials: Mapping[tuple[str, str, str], Material]
+    exchanges: Mapping[str, Conversations]
+    """By domain, the training rows as the rivals are given them."""
     revisions: Mapping[str, str]
     migration: Migration
     few_shot: bool = True
@@ -147,9 +149,6 @@ class Inputs:
     def bare_prompts(self, domain: str) -> Conversations:
         """Returns the task's prompts without the sweep's instruction."""
         return self.materials[domain, "bare", ""].conversations
-
-    def training_exchanges(self, domain: str) -> Conversations:
-        return self.materials[domain, "rivals", ""].conversations
 
     def with_first_questions(self, limit: int) -> "Inputs":
         """Cuts the benchmarks as `eval.limit` would. Held-out rows keep more, as they give the result."""
@@ -211,6 +210,7 @@ def read_inputs(finder: Finder, cells: Sequence[Cell], store: Store, downloads: 
         external,
         repairs,
         _read_materials(finder, domains, cells, [repair for repair, _ in repairs]),
+        {domain: training_exchanges(finder, domain) for domain in domains},
         finder.revisions,
         Migration(store, sweep.name, sweep.content(), sweep.lessons.model_fields_set),
     )
@@ -251,7 +251,6 @@ def _read_materials(
     for domain in domains:
         materials |= {(domain, "anchor", name): anchor_material(finder, domain, x) for name, x in data.items()}
         materials |= {(domain, "task", name): task_prompts(finder, domain, x) for name, x in prompts.items()}
-        materials[domain, "rivals", ""] = Material(training_exchanges(finder, domain), is_read=False)
         if finder.sweep.instruction and "None" in data:
             materials[domain, "bare", ""] = bare_prompts(finder, domain, finder.sweep.instruction)
     return materials

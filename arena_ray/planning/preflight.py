@@ -112,6 +112,8 @@ class Preflight:
             if not self._is_dry:
                 for shard, questions in shards_of(benchmark, sweep.eval, base.chat):
                     save_questions(self._store, shard.key, questions)
+        if not self._is_dry and any(benchmark.rivals for benchmark in arena.benchmarks):
+            self._inputs.exchanges[arena.domain].save(self._store)
         for material in (x for (domain, *_), x in self._inputs.materials.items() if domain == arena.domain):
             chats = material.conversations.chats if material.is_read else ()
             if too_long := sum(bool(renderer.tokens_past(context - 1, chat)) for chat in chats):

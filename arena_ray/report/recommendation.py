@@ -66,8 +66,7 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     name = seed_name(row, results.arena)
     if decision.recommended is None:
         result = "is clearly worse on the task" if row.target.rest_delta.hi < 0 else "shows no clear gain"
-        has_gained = decision.outcome.beats_base or row.target.delta.lo > 0
-        lost_to_constant = has_gained and not decision.beats_constant
+        lost_to_constant = row.target.delta.value > 0 and not decision.beats_constant
         if lost_to_constant:
             result = "does not clearly beat giving one reply to every question"
         meaning = f"The best eligible point, {name}, {result}."
@@ -136,12 +135,15 @@ def _on_target(target: PlannedBenchmark, scores: BenchmarkRow) -> str:
         return f"{name}: your replies are {factor}, token for token ({scores.nats:+.3f} nats)"
     before = in_its_unit(scores.score - scores.delta.value, target)
     after = in_its_unit(scores.score, target)
-    measure = f" {target.measure}" if target.measure else ""
-    margin = f" (95% interval {scores.score_lo:.0f} to {scores.score_hi:.0f})" if not isnan(scores.score_hi) else ""
-    return f"{name}: {before} to {after}{measure}{margin}"
+    return f"{name}: {before} to {after} {target.measure}".rstrip()
 
 
 def _uncertainty(results: ArenaResults, row: PointRow) -> Iterator[str]:
+    targets = {x.benchmark: x for x in results.benchmarks if x.point == row.point and x.role == "target"}
+    for name, scores in targets.items() if len(targets) <= NAMED + 1 else ():
+        if not isnan(scores.score_hi):
+            bounds = f"{scores.score_lo:.0f} to {scores.score_hi:.0f}"
+            yield f"Its score on {task_name(name)} has a 95% interval of {bounds}."
     changes = {role: row.score(role).rest_delta for role in ROLES if not isnan(row.score(role).rest_delta.value)}
     if moves := [f"the {role} score by {number(x.value, '+.1f')} {interval(x)}" for role, x in changes.items()]:
         yield (

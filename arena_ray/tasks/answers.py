@@ -12,7 +12,7 @@ from arena_ray.tasks.shapes import are_labels
 
 NO_LABEL = "none"
 """The reply for an empty set of labels."""
-FEW_CLASSES = 5
+FEW_CLASSES, TELLING_ROWS = 5, 20
 _NUMERIC = r"[-+(]?\$?\d[\d., ]*([eE][-+]?\d+)?[-)%]?"
 _SEPARATOR = r"\s*[,;|]\s*"
 _OF_ALTERNATIVES = r"(?i)answer|target|truth|gold|alias|(^|_)ref"
@@ -117,7 +117,8 @@ def _are_class_numbers(cells: Sequence[Any], prompts: Sequence[str]) -> bool:
     if not (texts and all(re.fullmatch(r"-?\d+(\.0)?", text) for text in texts) and are_labels(texts)):
         return False
     are_sums = 2 * sum(bool(re.search(r"\d", prompt)) for prompt in prompts) > len(prompts)
-    return len(set(texts)) <= FEW_CLASSES or not are_sums
+    are_few = len(set(texts)) <= FEW_CLASSES and len(texts) >= TELLING_ROWS
+    return are_few or not are_sums
 
 
 def _as_a_number(cell: str, has_decimal_comma: bool) -> str:

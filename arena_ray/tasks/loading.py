@@ -43,10 +43,10 @@ class Task:
     ) -> None:
         """`of_release` asks and grades as the paper's release does. `guesses` finds columns by what they hold."""
         self._guesses = guesses and settings.path is not None
-        self.settings = settings
+        self.settings = settings.with_columns({})
         self._instruction = instruction
         self._markings: dict[tuple[str | None, Purpose], Marking] = {}
-        self._source = RowSource(settings, locations)
+        self._source = RowSource(self.settings, locations)
         self._of_release = of_release
         self.name = settings.name or name_of(settings.paths[0])
         self._entry = self._source.entry

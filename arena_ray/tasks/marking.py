@@ -14,6 +14,7 @@ from arena_ray.tasks.graders import BEHAVIOUR, LIKELIHOOD, Grader, kind_of
 from arena_ray.tasks.graders.inference import grader_for
 from arena_ray.tasks.row import Row, RowError, as_text, fold, is_blank
 from arena_ray.tasks.schema import Schema
+from arena_ray.tasks.shapes import are_short
 from arena_ray.tasks.task import Example
 
 SHARE_OF_CALLS = 0.1
@@ -137,12 +138,12 @@ def _grader_of_replies(texts: Sequence[Row], chats: Sequence[Example], is_held_o
     share_of_calls = 1 - len(texts) / len(chats)
     if share_of_calls >= (SHARE_OF_CALLS if _is_long_text(name) else 0.5 if name == "exact" else 1):
         return "tool_call"
-    if is_held_out and not _is_long_text(name):
-        last, origin = [row["answer"] for row in texts], chats[0].origin
+    last = [row["answer"] for row in texts]
+    if is_held_out and last and (are_short(last) or not _is_long_text(name)):
         earlier = {turn.content for x in chats for turn in x.messages[:-1] if turn.is_target}
         if name == "label" and len(earlier) > max(len(chats) / 2, len(set(last))):
             last = last[:1] * len(last)  # a few sign-offs, after replies that differ
-        _require_variety(last, origin)
+        _require_variety(last, chats[0].origin)
     return name
 
 

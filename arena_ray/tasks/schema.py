@@ -70,7 +70,7 @@ class Schema:
     def infer(cls, rows: Sequence[Row], settings: TaskSettings, template: str | None = None) -> Self:
         shapes = list({frozenset(row): row for row in rows}.values())
         is_users = settings.path is not None
-        named: dict[str, str] = {str(role): column for role, column in settings.columns.items()}
+        named = {str(role): str(column) for role, column in settings.columns.items()}
         for column in (*named.values(), *filter(None, [settings.group_by]), *settings.ignore):
             if not any(column in row for row in shapes):
                 raise unknown(f"{rows[0].origin}: column", column, rows[0])

@@ -84,7 +84,7 @@ class RowSource:
             return
         else:
             files = [file for one in settings.paths for file in locations.shards(one) or _missing(one, kind)]
-            named = list(settings.columns.values())
+            named = list(map(str, settings.columns.values()))
             self.entry = Entry(lambda read: (row for file in files for row in read_rows(file, named)), None)
         for key in (key for key in _OF_THE_HUB if getattr(settings, key) is not None):
             raise InputError(

@@ -23,6 +23,8 @@ from arena_ray.tasks.shapes import are_labels, are_uneven
 
 VALIDATION_ROWS = 64
 
+ColumnRole = Literal["prompt", "response", "answer", "messages", "options", "keep"]
+
 
 class TaskSettings(Settings):
     name: str | None = None
@@ -37,7 +39,7 @@ class TaskSettings(Settings):
     """For a Hub id: one file of the repository."""
     revision: str | None = None
     """For a Hub id: a commit or a tag."""
-    columns: dict[Literal["prompt", "response", "answer", "messages", "options", "keep"], str] = {}  # noqa: RUF012
+    columns: dict[ColumnRole, str | tuple[str, ...]] = {}  # noqa: RUF012
     """Which column is the `prompt`, `response`, `answer`, `messages` or `options`, or says whether to `keep` a row's
     reply. A dot reaches into a record. A list of columns for the `prompt` joins them under their names."""
     ignore: tuple[str, ...] = ()
@@ -58,26 +60,23 @@ class TaskSettings(Settings):
         return (self.path,) if isinstance(self.path, str) else self.path or ()
 
     def with_columns(self, columns: Mapping[str, Any]) -> Self:
-        given = self.model_dump(exclude_unset=True)
-        return self.model_validate(given | {"columns": {**given.get("columns", {}), **columns}})
-
-    @model_validator(mode="before")
-    @classmethod
-    def _join_prompts(cls, given: Any) -> Any:
-        """Several columns that ask are short for a template."""
-        columns = given.get("columns") if isinstance(given, dict) else None
-        if not (isinstance(columns, dict) and isinstance(columns.get("prompt"), list)):
-            return given
-        if not (columns["prompt"] and all(SLOT.fullmatch(f"{{{name}}}") for name in columns["prompt"])):
-            raise ValueError("to be joined, columns need names of letters, digits and spaces")
-        joined = "\n".join(f"{name}: {{{name}}}" for name in columns["prompt"])
-        template = str(given.get("prompt") or "{prompt}").replace("{prompt}", joined)
-        return given | {"prompt": template, "columns": {role: x for role, x in columns.items() if role != "prompt"}}
+        """Adds these to its own. Several columns that ask are short for a template, and become one."""
+        merged = dict(self.columns.items()) | dict(columns)
+        if isinstance(merged.get("prompt", ""), str):
+            return self.model_copy(update={"columns": merged}) if columns else self
+        asking = merged.pop("prompt")
+        if not (asking and all(SLOT.fullmatch(f"{{{name}}}") for name in asking)):
+            raise InputError(f"columns.prompt: to be joined, {list(asking)} need names of letters, digits and spaces")
+        joined = "\n".join(f"{name}: {{{name}}}" for name in asking)
+        template = (self.prompt or "{prompt}").replace("{prompt}", joined)
+        return self.model_copy(update={"columns": merged, "prompt": template})
 
     @model_validator(mode="after")
     def _is_somewhere(self) -> Self:
         if not (self.name or self.path or getattr(self, "harness", None)):
             raise ValueError("give the name of a shipped task, or a path")
+        if any(role != "prompt" and not isinstance(column, str) for role, column in self.columns.items()):
+            raise ValueError("of the `columns`, only `prompt` can be several")
         return self
 
 

@@ -179,7 +179,7 @@ def test_a_diverged_trial_and_a_dead_mlflow_do_not_stop_the_rest_on_s3(base, cli
         base,
         tmp_path,
         methods=methods,
-        target=[tiny.write_rows("chats.jsonl", chats)],
+        target=[{"path": tiny.write_rows("chats.jsonl", chats), "grader": "likelihood"}],
         variants=[{"name": "interpolate", "alpha": [0.3, 1]}],
     )
     Path("tiny.yaml").write_text(json.dumps(described))
@@ -188,7 +188,7 @@ def test_a_diverged_trial_and_a_dead_mlflow_do_not_stop_the_rest_on_s3(base, cli
     assert said.count("failed: oft") == 1
     start, *failed, part, whole = load_results("tiny", storage=s3).to_pylist()
     assert all(row["status"] == "failed" and "diverged at update" in row["error"] for row in failed)
-    assert start["target"] == 0 < part["target"] < whole["target"] == pytest.approx(100)
+    assert 0 < start["target"] < part["target"] < whole["target"] < 100
     assert whole["checkpoint"].startswith("s3://") and cli("export", whole["checkpoint"], "--out", "out")[0] == 0
 
 

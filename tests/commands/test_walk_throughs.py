@@ -72,11 +72,13 @@ def follow(base, cli, monkeypatch):
 
 def test_the_readme_and_then_ones_own_data(follow):
     write_tickets("tickets.csv", range(1000, 1100))
+    Path("new.csv").write_text("text\nno 1 card\nno 2 bill\n")
     assert blocks("README.md")[0][1].partition("  ")[0] in (ROOT / "docs/automatic.md").read_text()
     names = follow("docs/automatic.md")
     assert len(set(load_results("tickets")["method"].to_pylist()) - {"base"}) == 1  # the winner of `--method`
     rows = load_results("tickets.2").to_pylist()
     assert {row["method"] for row in rows} == {"base", "lora", "oft"} and max(row["target"] for row in rows) > 90
+    assert [line.split(",")[1] for line in Path("labelled.csv").read_text().splitlines()[1:]] == ["late", "twice"]
     asked = [{"role": "user", "content": "no 1234 bill"}]
     assert names["route"](asked)[0]["generated_text"][-1]["content"] == "twice"
 

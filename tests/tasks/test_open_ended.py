@@ -80,11 +80,11 @@ def test_every_turn_of_a_held_out_chat_is_a_question_in_its_chats_group(base, tm
 
 
 def test_free_text_is_generated_and_shown_while_likelihood_chooses(base, tmp_path):
-    data = {"path": tiny.write_rows(tmp_path / "chats.jsonl", chats()), "holdout": 6}
+    data = {"path": tiny.write_rows(tmp_path / "chats.jsonl", chats()), "holdout": 6, "grader": "likelihood"}
     rows = run_sweep(tiny.sweep(base, tmp_path, target=None) | {"data": data}, storage=tmp_path / "store").to_pylist()
     replies = load_results("tiny", storage=tmp_path / "store", table="replies").to_pylist()
     shown = [row for row in replies if row["role"] == "shown"]
-    assert len(shown) == 3 * 12 and max(row["target"] for row in rows) == pytest.approx(100)
+    assert len(shown) == 3 * 12 and 0 < rows[0]["target"] < rows[-1]["target"] < 100
     page = (tmp_path / "store/sweeps/tiny/report.html").read_text()
     assert str(escape(printable(shown[-12]["response"]))) in page and "its first replies" in page
 

@@ -112,8 +112,8 @@ def test_a_files_own_class_names_count_and_its_missing_class_is_none():
     features = datasets.Features(
         {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["sad", "glad"])}
     )
-    datasets.Dataset.from_dict({"text": list("abc"), "label": [1, -1, 0]}, features).to_parquet("a.parquet")
-    assert golds(found := benchmark("a.parquet")) == ["glad", "sad"] and found.dropped == 1
+    datasets.Dataset.from_dict({"text": list("abcd"), "label": [1, -1, 0, 0]}, features).to_parquet("a.parquet")
+    assert golds(found := benchmark("a.parquet")) == ["glad", "sad", "sad"] and found.dropped == 1
 
 
 @pytest.mark.parametrize(
@@ -159,14 +159,14 @@ def test_answers_are_read_as_they_were_meant_and_score_full_marks(name, content,
 def test_labels_in_a_list_are_a_set():
     rows = [
         {"text": "a", "label": ["billing", "refund"]},
-        {"text": "b", "label": ["login"]},
+        {"text": "b", "label": ["login", "refund"]},
         {"text": "c", "label": []},
     ]
-    assert [reply for _, reply in taught(rows)[0]] == ["billing, refund", "login", "none"]
+    assert [reply for _, reply in taught(rows)[0]] == ["billing, refund", "login, refund", "none"]
     both, _, neither = sorted((found := benchmark("rows.jsonl")).questions, key=lambda x: x.question)
     replies = "refund and billing", '["billing", "refund"]', "billing", "billing, refund, login", "none"
     verdicts = [found.grader.grade(reply, both.gold) for reply in replies]
-    assert [(x.score, x.extras["f1"]) for x in verdicts] == [(1, 1), (1, 1), (0, 2 / 3), (0, 0.8), (0, 0)]
+    assert [(x.extras["all_right"], x.score) for x in verdicts] == [(1, 1), (1, 1), (0, 2 / 3), (0, 0.8), (0, 0)]
     assert [found.grader.score(reply, neither.gold) for reply in ("None.", "login", "")] == [1, 0, 0]
 
 

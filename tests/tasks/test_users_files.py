@@ -174,8 +174,8 @@ def test_a_split_of_a_local_file_is_refused():
     ("answers", "column", "grader"),
     [
         (["safe", "unsafe"] * 2, "answer", "label"),
-        ([0, 1, 1], "label", "label"),
-        (["top_up", "card_arrival", "lost_card"], "intent", "label"),
+        ([0, 1, 1] * 7, "label", "label"),
+        (["top_up", "card_arrival", "top_up"], "intent", "label"),
         ([1, 2, 1, 2], "answer", "math"),
         (["Paris", "Rome", "Oslo"], "answer", "exact"),
         ([["Paris"], ["Rome", "Roma"]], "answer", "exact"),
@@ -215,7 +215,7 @@ def conversations(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_held_out_rows_share_no_conversation_with_the_training_rows_and_follow_from_content(seed):
     rows = conversations(seed)
-    task = data(rows, holdout=30)
+    task = data(rows, holdout=30, grader="likelihood")
     training, target = task.training_set(False), task.benchmark(Caps(limit=4))
     assert (len(target.questions), len(training.rows), target.grader.name) == (30, len(rows) - 30, "likelihood")
     sides = [
@@ -223,7 +223,7 @@ def test_held_out_rows_share_no_conversation_with_the_training_rows_and_follow_f
     ]
     assert sides[0].isdisjoint(sides[1])
     assert {x.messages for x in training.validation} == {x.messages for x in target.questions}
-    assert {x.messages for x in data(rows[::-1], holdout=30).benchmark(Caps()).questions} == {
+    assert {x.messages for x in data(rows[::-1], holdout=30, grader="likelihood").benchmark(Caps()).questions} == {
         x.messages for x in target.questions
     }
 

@@ -18,6 +18,7 @@ from arena_ray.planning import teachers
 from arena_ray.report.naming import full_name
 from arena_ray.report.standing import anchor_costs
 from arena_ray.store.files import Store
+from arena_ray.tasks.suite.small_talk import PROMPTS
 from arena_ray.training import head
 from arena_ray.training.distillation import DistillationRow, Teacher
 from arena_ray.training.distillation_tables import distillation_row
@@ -123,8 +124,10 @@ def test_the_base_writes_lessons_once_for_every_method_and_kind(tmp_path, instru
     lessons, prompts = lessons_of(described, tmp_path / "store")
     assert len({one.transcript for one in lessons}) == len(lessons) > LESSONS["count"] / 2
     near = [one for one, x in zip(lessons, prompts, strict=True) if x.startswith("<|bos|>u:s")]  # as in "say 100"
-    assert 14 <= len(near) <= 28 and max(len(one.transcript.supervised) for one in near) == 3
-    far = [x for x in prompts if not x.startswith("<|bos|>u:s")]
+    small_talk = [one for one, x in zip(lessons, prompts, strict=True) if x[9:].partition("<|end|>")[0] in PROMPTS]
+    assert 2 <= len(near) <= 8 and len(small_talk) == 20
+    assert max(len(one.transcript.supervised) for one in near + small_talk) == 3
+    far = [x for one, x in zip(lessons, prompts, strict=True) if not any(one is row for row in near + small_talk)]
     assert far and all(
         x.startswith("<|bos|>u:") and x.endswith("<|end|>a:") if instruct else x == "<|bos|>" for x in far
     )
