@@ -41,7 +41,7 @@ def sweep(base, folder, **changes):
     return (
         described
         | {
-            "train": {"lr": 2e-2, "steps": 40, "batch_size": 4},
+            "train": {"lr": 2e-2, "steps": 40, "batch_size": 4, "anchor": "none"},
             "variants": [{"name": "interpolate", "alpha": [0.2, 0.95, 1]}],
         }
         | changes

@@ -201,7 +201,8 @@ class Export:
 
 def _task_file(instruction: Instruction, scored: ScoredPoint | None) -> TaskFile:
     task = TaskFile(system=instruction.system, template=instruction.template)
-    for target in scored.results.arena.of_role("target")[:1] if scored else ():
+    if scored and scored.results.arena.of_role("target"):
+        target = scored.results.arena.of_role("target")[0]
         task.prompt_column = target.prompt_column
         task.labels = target.labels
         task.max_tokens = target.greedy_tokens or task.max_tokens

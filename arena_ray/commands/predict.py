@@ -120,7 +120,8 @@ def _records(
         numbered = (name if number == 1 else f"{name}_{number}" for number in count(1))
         return next(candidate for candidate in numbered if candidate not in taken)
 
-    answer, probability = free("prediction"), free("probability")
+    answer = free("prediction")
+    probability = free("probability")
     records = []
     for place, row in enumerate(rows):
         record = {spellings[name]: cell for name, cell in row.items()} | {answer: None}

@@ -181,7 +181,8 @@ class Finder:
             return target
         data = self.domain(domain).data
         texts = nlargest(16, (question.answer for question in target.questions), key=len)
-        texts += self.task(data).longest_replies if data else []
+        if data:
+            texts += self.task(data).longest_replies
         longest = max(len(self._renderer(model).encode_text(text)) for model in self._models for text in texts)
         return replace(target, max_tokens=min(target.max_tokens, 32 * math.ceil(1.5 * longest / 32)))
 

@@ -41,7 +41,9 @@ def _replies(rows: Conversations) -> list[str]:
 def taught_labels(grader: Grader, rows: Conversations) -> list[str]:
     """Returns the labels, if each training reply is one and nothing more."""
     replies = _replies(rows)
-    return sorted(set(replies)) if grader.kind.of_labels and are_labels(replies) else []
+    if not (grader.kind.of_labels and are_labels(replies)):
+        return []
+    return sorted(set(replies))
 
 
 def likely_constants(rows: Conversations) -> list[str]:

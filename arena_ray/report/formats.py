@@ -37,9 +37,8 @@ class Table:
         return {"csv": self._csv().encode(), "md": self._markdown().encode(), "tex": self._latex().encode()}
 
     def _csv(self) -> str:
-        csv.writer(text := io.StringIO()).writerows(
-            [inert(printable(cell)) for cell in row] for row in [self.header, *self.rows]
-        )
+        text = io.StringIO()
+        csv.writer(text).writerows([inert(printable(cell)) for cell in row] for row in [self.header, *self.rows])
         return text.getvalue()
 
     def _markdown(self) -> str:

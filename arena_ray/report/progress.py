@@ -197,7 +197,8 @@ class LiveProgress:
 def _score_line(scorer: Scorer, name: str, point_key: str) -> str:
     if (result := scorer.score(point_key)).failure:
         return f"no score so far for {name}: {result.failure}"
-    target = f"{nats} nats" if (nats := number(result.target.nats, "+.3f")) else number(result.target.value) or "-"
+    nats = number(result.target.nats, "+.3f")
+    target = f"{nats} nats" if nats else number(result.target.value) or "-"
     line = f"scored {name}" + ("" if result.complete else f" on {result.questions} questions")
     line += f": target {target}, general {number(result.general.value) or '-'}"
     line += f", {broken}% of replies broken" if (broken := number(result.broken, ".0f")) else ""

@@ -65,13 +65,12 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     pooled = results.pooled_row(decision.entrants[decision.outcome.best])
     name = seed_name(row, results.arena)
     if decision.recommended is None:
+        keep_the_base = replace(common, details=list(_uncertainty(results, row)))
+        if row.target.delta.value > 0 and not decision.beats_constant:
+            meaning = f"The best eligible point, {name}, does not clearly beat giving one reply to every question."
+            return replace(keep_the_base, meaning=meaning, figures=list(_figures(results, row)))
         result = "is clearly worse on the task" if row.target.rest_delta.hi < 0 else "shows no clear gain"
-        lost_to_constant = row.target.delta.value > 0 and not decision.beats_constant
-        if lost_to_constant:
-            result = "does not clearly beat giving one reply to every question"
-        meaning = f"The best eligible point, {name}, {result}."
-        figures = list(_figures(results, row)) if lost_to_constant else []
-        return replace(common, meaning=meaning, figures=figures, details=list(_uncertainty(results, row)))
+        return replace(keep_the_base, meaning=f"The best eligible point, {name}, {result}.")
     caveats = [*unbeaten_rivals(results, row), *filter(None, [near_the_task(store, plan, results, row)]), *caveats]
     rule = "Of the models that stay usable and have 95% of the best gain, it forgets least."
     recommended = replace(
@@ -113,9 +112,9 @@ def _figures(results: ArenaResults, row: PointRow) -> Iterator[str]:
     """A loss is judged on all of a benchmark's questions: it matters too much to wait for the test half to show it."""
     base, own = results.rows[0], {x.benchmark: x for x in results.benchmarks if x.point == row.point}
     targets = [x for x in own.values() if x.role == "target"]
-    if len(targets) > NAMED + 1:
+    if len(targets) > len(_named_targets(results)):
         yield f"the {len(targets)} tasks, on average: {base.target.value:.0f}% to {row.target.value:.0f}%"
-    for target in results.arena.of_role("target") if len(targets) <= NAMED + 1 else ():
+    for target in _named_targets(results):
         yield _on_target(target, own[target.name])
         yield from filter(None, [rivals_scores(results, row, target)])
     fallen = [task_name(name) for name, x in own.items() if x.role in ROLES and x.delta.hi < 0]
@@ -126,6 +125,14 @@ def _figures(results: ArenaResults, row: PointRow) -> Iterator[str]:
     if not isnan(row.broken):
         yield f"broken replies to everyday prompts: {base.broken:.0f}% to {row.broken:.0f}%"
     yield from ["It is task-only."] * row.task_only
+
+
+def _named_targets(results: ArenaResults) -> list[PlannedBenchmark]:
+    """Many targets are given only as their mean."""
+    targets = results.arena.of_role("target")
+    if len(targets) > NAMED + 1:
+        return []
+    return targets
 
 
 def _on_target(target: PlannedBenchmark, scores: BenchmarkRow) -> str:
@@ -139,11 +146,11 @@ def _on_target(target: PlannedBenchmark, scores: BenchmarkRow) -> str:
 
 
 def _uncertainty(results: ArenaResults, row: PointRow) -> Iterator[str]:
-    targets = {x.benchmark: x for x in results.benchmarks if x.point == row.point and x.role == "target"}
-    for name, scores in targets.items() if len(targets) <= NAMED + 1 else ():
+    own = {x.benchmark: x for x in results.benchmarks if x.point == row.point}
+    for scores in (own[target.name] for target in _named_targets(results)):
         if not isnan(scores.score_hi):
             bounds = f"{scores.score_lo:.0f} to {scores.score_hi:.0f}"
-            yield f"Its score on {task_name(name)} has a 95% interval of {bounds}."
+            yield f"Its score on {task_name(scores.benchmark)} has a 95% interval of {bounds}."
     changes = {role: row.score(role).rest_delta for role in ROLES if not isnan(row.score(role).rest_delta.value)}
     if moves := [f"the {role} score by {number(x.value, '+.1f')} {interval(x)}" for role, x in changes.items()]:
         yield (

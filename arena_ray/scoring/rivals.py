@@ -31,7 +31,8 @@ def rivals_of(scorer: Scorer, target: PlannedBenchmark, point_key: str) -> list[
     for name, key in target.rivals.items():
         verdicts = scorer.verdicts(key)[target.name]
         answers[name] = scorer.by_question(key) if verdicts.answered.all() and not verdicts.failure else None
-    own, terms = scorer.by_question(point_key), scorer.terms([target])
+    own = scorer.by_question(point_key)
+    terms = scorer.terms([target])
     return [
         Rival(name, mean_of(values, terms), Change.of(difference(own, values, terms)))
         for name, values in answers.items()

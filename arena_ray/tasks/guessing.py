@@ -102,8 +102,8 @@ class _Columns:
 
 def _are_plainly_answers(cells: Sequence[Any]) -> bool:
     """Numbers are, and so are labels of a few words, also several in a row."""
-    lists = (parts if isinstance(parts := as_structure(cell), list) else [cell] for cell in cells)
-    texts = [str(member) for members in lists for member in members]
+    values = map(as_structure, cells)
+    texts = [str(member) for value in values for member in (value if isinstance(value, list) else [value])]
     if not any(map(_letters_in, texts)):
         return True
     return are_labels(texts) and median(len(words_of(text)) for text in texts) <= LABEL_WORDS

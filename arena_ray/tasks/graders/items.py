@@ -30,9 +30,10 @@ def _count_shared(given: list[str], right: list[str], in_order: bool) -> int:
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     """Order counts only in a bare list of plain values, as that may be a ranking."""
-    answer, values = gold["answer"], answers_in(response)
+    answer = gold["answer"]
+    values = answers_in(response)
     is_answered = len(values) == 1 and type(values[0]) is type(answer)
-    given = list(_items(values[0])) if is_answered else []
+    given = list(_items(values[0] if is_answered else None))
     right = list(_items(answer))
     in_order = isinstance(answer, list) and not any(isinstance(member, dict) for member in answer)
     return Verdict.of_f1(_count_shared(given, right, in_order), len(given) + len(right), is_answered)
