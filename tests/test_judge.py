@@ -67,7 +67,7 @@ def tiny_judge(base, tmp_path_factory):
         ]
     described = tiny.sweep(base, folder, methods=["full"], train={"lr": 3e-3, "steps": 600, "batch_size": 16})
     (ready,) = tiny.runs(
-        described | {"data": {"path": tiny.write_rows(folder / "verdicts.jsonl", rows), "balance": False}},
+        described | {"data": tiny.write_rows(folder / "verdicts.jsonl", rows)},
         folder / "store",
     )
     ready.train()

@@ -13,13 +13,17 @@ from transformers import AutoTokenizer
 
 import tiny
 from arena_ray import InputError, export, load_results, predict, run_sweep
+from arena_ray.checkpoints.task_file import TaskFile
+from arena_ray.commands.predict import _chats
 from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.source import Source
 from arena_ray.planning.plan import Plan
 from arena_ray.report.recommendation import recommend
 from arena_ray.store.files import Store
+from arena_ray.tasks.files import read_rows
 from arena_ray.training.distillation_tables import distillation_row
 from arena_ray.work.rivals import looked_up
+from arena_ray.work.shard import required_questions
 from arena_ray.work.train import Training
 
 INSTRUCTION = "Route:"
@@ -206,3 +210,25 @@ def test_predict_takes_an_adapter_and_any_model_and_names_bad_input(routed, base
     ]:
         with pytest.raises(InputError, match=problem):
             predict(routed / "model", given, **options)
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        (lambda n: {"system": f"Be {word(n % 3)}.", "text": word(n)}, {"instruction": INSTRUCTION}),
+        (lambda n: {"messages": [{"role": "system", "content": "Route."}, {"role": "user", "content": word(n)}]}, {}),
+        (lambda n: {"text": word(n), "endings": ["up", "down"]}, {"data.columns.options": "endings"}),
+        (lambda n: {"text": word(n), "context": word(-n)}, {"data.ignore": ["context"]}),
+        (lambda n: {"question": word(n), "context": [word(-n), word(2 * n)]}, {}),
+        (lambda n: {"subject": word(n), "body": " ".join(word((n, x)) for x in range(4))}, {}),
+    ],
+)
+def test_predict_asks_a_file_of_the_training_layout_as_it_was_scored(base, tmp_path, row, settings):
+    sweep = described(base, tmp_path, [row(n) | {"answer": "AB"[n % 2]} for n in range(1, 31)])
+    overrides = [f"{key}={json.dumps(value)}" for key, value in (settings | {"train.steps": 1}).items()]
+    results, _ = tiny.swept(sweep, tmp_path / "store", *overrides)
+    export(f"tiny:{results.rows[1].point}", tmp_path / "model", storage=tmp_path / "store")
+    rows = list(read_rows(Path(tiny.write_rows(tmp_path / "new.jsonl", map(row, range(1, 31))))))
+    asked = _chats(rows, TaskFile.read(tmp_path / "model"), None).values()
+    scored = required_questions(Store(str(tmp_path / "store")), results.arena.benchmarks[0].shards[0])
+    assert {question.messages for question in scored} < set(asked)

@@ -12,13 +12,24 @@ from arena_ray.store.files import FORMAT, check_format
 FILE = "arena_task.json"
 
 
+class Reading(BaseModel):
+    """How the training file's rows became questions. These are the settings of the same names."""
+
+    columns: dict[str, str] = {}
+    ignore: list[str] = []
+    prompt: str | None = None
+
+
 class TaskFile(BaseModel):
-    """It holds the labels and the name of a column, and no row. A model that has none gets the defaults."""
+    """It holds the labels and the names of columns, and no row. A model that has none gets the defaults."""
 
     format: int = FORMAT
+    instruction: str | None = None
     system: str | None = None
+    """The system prompt that every row had, with any instruction."""
     template: str | None = None
-    prompt_column: str | None = None
+    """How to ask a row that lacks the training file's column of prompts."""
+    reading: Reading = Reading()
     labels: list[str] = []
     max_tokens: int = 512
 

@@ -12,7 +12,7 @@ from arena_ray.checkpoints import gguf
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.export import remove_local_paths, require_dtype, write_adapter, write_model
 from arena_ray.checkpoints.fidelity import count_same_replies
-from arena_ray.checkpoints.task_file import TaskFile
+from arena_ray.checkpoints.task_file import Reading, TaskFile
 from arena_ray.commands.outputs import drafted, require_exportable
 from arena_ray.config.grid import one_variant
 from arena_ray.config.schema import Evaluation
@@ -203,7 +203,8 @@ def _task_file(instruction: Instruction, scored: ScoredPoint | None) -> TaskFile
     task = TaskFile(system=instruction.system, template=instruction.template)
     if scored and scored.results.arena.of_role("target"):
         target = scored.results.arena.of_role("target")[0]
-        task.prompt_column = target.prompt_column
+        task.instruction = scored.plan.config.get("instruction")
+        task.reading = Reading(**target.reading)
         task.labels = target.labels
         task.max_tokens = target.greedy_tokens or task.max_tokens
     return task

@@ -15,6 +15,7 @@ from arena_ray.checkpoints.task_file import TaskFile
 from arena_ray.commands.outputs import require_replaceable
 from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat, Renderer
+from arena_ray.models.instruction import Instruction
 from arena_ray.models.message import Message
 from arena_ray.models.source import Source
 from arena_ray.report.formats import inert
@@ -45,7 +46,7 @@ def run(
     if not any(model.glob("*config.json")):
         raise InputError(f"{model} holds no model or adapter: name the folder that --out or `export` wrote")
     task = TaskFile.read(model)
-    rows = list(read_rows(file, list(filter(None, [column or task.prompt_column]))))
+    rows = list(read_rows(file, [column] if column else list(task.reading.columns.values())))
     if not rows:
         raise InputError(f"{file} has no rows")
     for note in rows[0].file.notes:
@@ -76,28 +77,49 @@ def run(
     return records
 
 
-def _chats(rows: Sequence[Row], task: TaskFile, column: str | None) -> Chats:
+def _schema(rows: Sequence[Row], task: TaskFile, column: str | None) -> Schema:
     """The prompt is the column that the user names, else that of the training file, else one with a usual name."""
-    if column is None and task.prompt_column and task.prompt_column in rows[0]:
-        column = task.prompt_column
-    if column is None and len(rows[0]) == 1:
+    columns = {role: name for role, name in task.reading.columns.items() if name in rows[0]}
+    template = task.reading.prompt if "prompt" in columns else task.template
+    slots = set(Instruction(template=task.template).slots)
+    if column is None and len(rows[0]) == len(slots) == 1:
         (column,) = rows[0]
-    columns = {"prompt": column} if column else {}
-    settings = BenchmarkSettings.model_validate({"path": "rows", "columns": columns})
-    schema = Schema.infer(rows, settings, task.template)
-    if not (schema.chat or schema.prompt or task.template):
+    if column and len(slots) > 1:
+        raise InputError(f"--column cannot stand for all that this model is asked with: {', '.join(sorted(slots))}")
+    if column:
+        columns["prompt"] = column
+        template = task.template and task.template.replace(f"{{{min(slots, default='prompt')}}}", "{prompt}")
+    ignore = [name for name in task.reading.ignore if name in rows[0] and name != fold(column or "")]
+    schema = Schema.infer(
+        rows, BenchmarkSettings.model_validate({"path": "rows", "columns": columns, "ignore": ignore}), template
+    )
+    if not (schema.chat or schema.prompt or template):
         raise InputError(f"{rows[0].origin}: which of {', '.join(rows[0])} holds the prompts? Give --column NAME")
-    if not schema.system:
-        schema = replace(schema, instruction=task.system)
+    return replace(schema, instruction=task.instruction)
+
+
+def _chats(rows: Sequence[Row], task: TaskFile, column: str | None) -> Chats:
+    """A row with no system prompt of its own gets the one that all of the task's rows had."""
+    schema = _schema(rows, task, column)
     chats = {}
     for place, row in enumerate(rows):
         try:
-            chats[place], _ = schema.conversation(row, with_reply=False)
+            chats[place] = _with_system(schema.conversation(row, with_reply=False)[0], task)
         except BlankError:
             continue
         except RowError as error:
             raise InputError(f"{row.origin}: {error}") from error
     return chats
+
+
+def _with_system(chat: tuple[Message, ...], task: TaskFile) -> tuple[Message, ...]:
+    if task.system is None:
+        return chat
+    if chat[0].role != "system":
+        return (Message("system", task.system), *chat)
+    if chat[0].content == task.instruction:
+        return (chat[0].changed(content=task.system), *chat[1:])
+    return chat
 
 
 def _require_room(rows: Sequence[Row], chats: Chats, renderer: Renderer, limit: int) -> None:

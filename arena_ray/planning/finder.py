@@ -251,7 +251,8 @@ class Finder:
             data = replace(data, validation=tuple(row for row in data.validation if row.question in choosing))
         elif use.validation_rows:
             data = with_validation(data, use.validation_rows)
-        may_balance = data.is_users and not use.is_rewarded and self.sweep.protocol != "release"
+        has_labels = any(target.grader.kind.of_labels for target in self.benchmarks(domain)["target"])
+        may_balance = has_labels and data.is_users and not use.is_rewarded and self.sweep.protocol != "release"
         return data.balanced() if may_balance and getattr(task.settings, "balance", False) else data
 
     def checkpoint(self, entry: CheckpointSettings, models: tuple[str, ...]) -> tuple[Checkpoint, str]:

@@ -251,7 +251,7 @@ def _read_materials(
     for domain in domains:
         materials |= {(domain, "anchor", name): anchor_material(finder, domain, x) for name, x in data.items()}
         materials |= {(domain, "task", name): task_prompts(finder, domain, x) for name, x in prompts.items()}
-        if finder.sweep.instruction and "None" in data:
+        if finder.sweep.instruction and any(anchors):
             materials[domain, "bare", ""] = bare_prompts(finder, domain, finder.sweep.instruction)
     return materials
 

@@ -55,7 +55,8 @@ class PlannedBenchmark(_Frozen):
     """By each rival's name, the key under which its replies are graded."""
     measure: str = ""
     """What a user calls its score, such as `chrF`."""
-    prompt_column: str | None = None
+    reading: dict[str, Any] = {}
+    """The settings with which another file of its layout is asked in the same way."""
     labels: list[str] = []
     """For a target whose training replies are bare labels, all of those."""
     template: str | None = None

@@ -90,7 +90,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
                 constants=list(map(constant_key, constants)),
                 rivals={name: replies[0].key for name, replies in rivals.items()},
                 measure=benchmark.measure,
-                prompt_column=benchmark.prompt_column,
+                reading=dict(benchmark.reading),
                 labels=taught_labels(benchmark.grader, taught),
                 template=benchmark.template,
                 greedy_tokens=benchmark.max_tokens if benchmark.is_a_greedy_chat else None,

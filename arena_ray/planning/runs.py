@@ -1,7 +1,6 @@
 """From a cell of the grid to the `Run` that it stands for. This is the one place that puts an objective together."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from arena_ray.config.cell import Cell
@@ -144,31 +143,30 @@ def _anchor_terms(inputs: Inputs, place: Place, settings: Train, prompts: DataSe
         return []
     model, domain = place
     lessons = inputs.config.sweep.lessons
+    base = inputs.base_model(model)
+    shares = 2 if inputs.config.sweep.instruction else 1
     rows = anchor.rows_beside(settings.batch_size)
-    weight = float(anchor.weight)
-
-    def term(name: str, pages: Sequence[Teaching], rows_a_step: int, weight: float) -> Term:
-        matches_teacher = anchor.kind == "kl"
-        return Distillation(
-            name=name, pages=tuple(pages), matches_teacher=matches_teacher, rows_a_step=rows_a_step, weight=weight
-        )
-
     if anchor.data:
+        rows = math.ceil(rows / shares)
         given = inputs.anchor_material(domain, anchor.data)
-        return [
-            term("anchor", [Teaching(inputs.base_model(model), lessons, given.key, len(given.chats))], rows, weight)
-        ]
-    rows *= 1 + lessons.near
-    terms = []
-    if inputs.config.sweep.instruction:
-        bare = inputs.bare_prompts(domain)
-        short = lessons.model_copy(update={"reply_tokens": min(BARE_REPLY_TOKENS, lessons.reply_tokens)})
-        rows = math.ceil(rows / 2)
-        weight /= 2
-        terms.append(term("bare", [Teaching(inputs.base_model(model), short, bare.key, len(bare.chats))], rows, weight))
-    count, size = _page_count_and_size(lessons, rows)
-    first = _own_text(inputs, place, 0, size, prompts)
-    return [term("anchor", [replace(first, page=page) for page in range(count)], rows, weight), *terms]
+        pages = [Teaching(base, lessons, given.key, len(given.chats))]
+    else:
+        rows = math.ceil(rows * (1 + lessons.near) / shares)
+        count, size = _page_count_and_size(lessons, rows)
+        first = _own_text(inputs, place, 0, size, prompts)
+        pages = [replace(first, page=page) for page in range(count)]
+    term = Distillation(
+        name="anchor",
+        pages=tuple(pages),
+        matches_teacher=anchor.kind == "kl",
+        rows_a_step=rows,
+        weight=anchor.weight / shares,
+    )
+    if not inputs.config.sweep.instruction:
+        return [term]
+    bare = inputs.bare_prompts(domain)
+    short = lessons.model_copy(update={"reply_tokens": min(BARE_REPLY_TOKENS, lessons.reply_tokens)})
+    return [term, replace(term, name="bare", pages=(Teaching(base, short, bare.key, len(bare.chats)),))]
 
 
 def _page_count_and_size(lessons: LessonSettings, rows_a_step: int) -> tuple[int, int]:

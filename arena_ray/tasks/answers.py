@@ -12,7 +12,7 @@ from arena_ray.tasks.shapes import are_labels
 
 NO_LABEL = "none"
 """The reply for an empty set of labels."""
-FEW_CLASSES, TELLING_ROWS = 5, 20
+FEW_CLASSES, TELLING_ROWS = 10, 20
 _NUMERIC = r"[-+(]?\$?\d[\d., ]*([eE][-+]?\d+)?[-)%]?"
 _SEPARATOR = r"\s*[,;|]\s*"
 _OF_ALTERNATIVES = r"(?i)answer|target|truth|gold|alias|(^|_)ref"
@@ -59,7 +59,7 @@ class AnswerColumn:
         if not grader and any(isinstance(member, list | dict) for member in members):
             return replace(plain, holds_json=True)
         if members and not has_alternatives:
-            return replace(plain, holds_sets=True) if are_labels(members) else replace(plain, holds_json=True)
+            return replace(plain, holds_sets=True) if _are_sets(lists, prompts) else replace(plain, holds_json=True)
         if not grader and _are_joined_labels(cells):
             return replace(plain, holds_sets=True)
         if _are_class_numbers(cells, prompts):
@@ -99,6 +99,18 @@ def _field_of_texts(cells: Sequence[Any]) -> str | None:
     return next((name for name in _TEXTS if name in fields), None) if is_nested else None
 
 
+def _are_sets(lists: Sequence[Sequence[Any]], prompts: Sequence[str]) -> bool:
+    """Lists of labels are sets, unless they repeat a label, as tags do, or differ only in their order."""
+    members = [member for parts in lists for member in parts]
+    sets = [frozenset(map(str, parts)) for parts in lists]
+    with_repeats = sum(len(distinct) < len(parts) for distinct, parts in zip(sets, lists, strict=True))
+    if 10 * with_repeats > len(lists) or len(set(sets)) == 1:
+        return False
+    if all(isinstance(member, int | float) for member in members):
+        return _are_class_numbers(members, prompts)
+    return are_labels(members)
+
+
 def _are_joined_labels(cells: Sequence[Any]) -> bool:
     """Says whether cells join labels that also occur alone. A comma inside one label, or in a sentence, does not."""
     texts = {cell.strip() for cell in cells if isinstance(cell, str)}
@@ -112,13 +124,17 @@ def _mostly_known(joined: Sequence[Sequence[str]], alone: set[str]) -> bool:
 
 
 def _are_class_numbers(cells: Sequence[Any], prompts: Sequence[str]) -> bool:
-    """Numbers that recur are classes if there are only a few, or if the questions hold nothing to calculate with."""
+    """Whole numbers that recur are classes if there are only a few.
+
+    More are classes if they count up with few gaps, and the questions hold nothing to calculate with.
+    """
     texts = [as_text(cell, "answer") for cell in cells if not isinstance(cell, list | dict)]
-    if not (texts and all(re.fullmatch(r"-?\d+(\.0)?", text) for text in texts) and are_labels(texts)):
+    if len(texts) < TELLING_ROWS or not all(re.fullmatch(r"-?\d{1,9}(\.0)?", text) for text in texts):
         return False
-    are_sums = 2 * sum(bool(re.search(r"\d", prompt)) for prompt in prompts) > len(prompts)
-    are_few = len(set(texts)) <= FEW_CLASSES and len(texts) >= TELLING_ROWS
-    return are_few or not are_sums
+    numbers = set(map(float, texts))
+    count_up = max(numbers) - min(numbers) < 2 * len(numbers)
+    are_sums = 2 * sum(len(re.findall(r"\d+", prompt)) > 1 for prompt in prompts) > len(prompts)
+    return are_labels(texts) and (len(numbers) <= FEW_CLASSES or (count_up and not are_sums))
 
 
 def _as_a_number(cell: str, has_decimal_comma: bool) -> str:

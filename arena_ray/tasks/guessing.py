@@ -59,6 +59,7 @@ class _Columns:
         varied = {column: cells for column, cells in self.filled.items() if len(set(map(str, cells))) > 1}
         self.cells = {column: cells for column, cells in varied.items() if not _is_bookkeeping(column, cells)}
         self._prose = [column for column, cells in self.cells.items() if _is_prose(cells)]
+        self._parts = [column for column in self.cells if re.fullmatch(names.PARTS, column)]
 
     def _cells_of(self, column: str) -> list[Any]:
         return [row[column] for row in self._sample if not is_blank(row.get(column))]
@@ -73,7 +74,7 @@ class _Columns:
 
     def by_usual_parts(self) -> Reading:
         """A subject and a body beside one column of labels are no guess."""
-        parts = [column for column in self._prose if re.fullmatch(names.PARTS, column)]
+        parts = [column for column in self._parts if not are_labels(self.cells[column])]
         answers = [x for x in self.cells if x not in parts] if self.needs_answer else self._schema.answer.columns
         if self._schema.reply or len(answers) != 1 or not self._joined(parts):
             return {}
@@ -86,7 +87,7 @@ class _Columns:
         readings: list[Reading] = []
         for answer in list(self.cells) if self.needs_answer else [""]:
             answering: Reading = {"response" if answer in self._prose else "answer": answer} if answer else {}
-            if inputs := self._joined([column for column in self._prose if column != answer]):
+            if inputs := self._joined({*self._prose, *self._parts} - {answer}):
                 readings.append({"prompt": inputs} | answering)
             if self.has_prompt:
                 readings.append(answering)

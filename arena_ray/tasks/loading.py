@@ -181,7 +181,7 @@ class Task:
             is_held_out=bool(self._holdout),
             notes=self.notes,
             template=self.schema.template_of(self.rows),
-            prompt_column=next(iter(self.schema.prompt), None),
+            reading=self.schema.for_asking(),
         )
 
     @cached_property

@@ -45,7 +45,7 @@ def balanced(questions: Sequence[Example]) -> list[Example]:
 
 def first_questions(benchmark: Benchmark, limit: int) -> Benchmark:
     """As `eval.limit` cuts it."""
-    if benchmark.has_own_size or len(benchmark.questions) <= limit:
+    if benchmark.has_own_size or benchmark.is_balanced or len(benchmark.questions) <= limit:
         return benchmark
     kept, spare = benchmark.questions[:limit], benchmark.questions[limit:] + benchmark.spare
     return replace(benchmark, questions=kept, weights=weights_of(kept), spare=spare)
@@ -60,11 +60,8 @@ def without_questions(benchmark: Benchmark, is_too_long: Callable[[Example], boo
 
 
 def middle_questions(benchmark: Benchmark, limit: int) -> Benchmark:
-    """Keeps as many on either side of where the halves part, so that no question changes its half.
-
-    Uneven labels stay whole, as the rare ones would be lost.
-    """
-    if len(benchmark.questions) <= limit or any(question.stratum for question in benchmark.questions):
+    """Keeps as many on either side of where the halves part, so that no question changes its half."""
+    if len(benchmark.questions) <= limit or benchmark.is_balanced:
         return benchmark
     half = selection_half(len(benchmark.questions), benchmark.groups)
     reach = min(limit // 2, half, len(benchmark.questions) - half)

@@ -124,6 +124,13 @@ class Schema:
         around = *self.contexts, *self.history, *self.system, *self.tools, *self.keep
         return {*self.chat, *asked, *options, *around, *_slots_of(self.template)}
 
+    def for_asking(self) -> dict[str, Any]:
+        """Returns the settings of a task that decide a row's question."""
+        columns = {role: column for role, column in self.named.items() if role in ("messages", "options")}
+        if self.prompt and not self.chat:
+            columns["prompt"] = self.prompt[0]
+        return {"columns": columns, "ignore": list(self.ignored), "prompt": self.template}
+
     def template_of(self, rows: Sequence[Row]) -> str | None:
         """Returns the words that a model's user must put around their own text, with a `{column}` for that text."""
         if self.template is not None or not (self.contexts and self.prompt):

@@ -11,7 +11,7 @@ import regex
 from arena_ray.tasks.row import as_structure
 from arena_ray.tasks.words import count_words
 
-MOST_LABELS = 500
+MOST_LABELS, STRAY_LABELS = 500, 2
 SHORT_WORDS, SHORT_CHARACTERS = 8, 100
 SENTENCE_WORDS = 3
 UNEVEN_LEAD = 0.15
@@ -34,12 +34,18 @@ def are_short(texts: Sequence[str]) -> bool:
 
 
 def are_labels(cells: Sequence[Any]) -> bool:
-    """Labels are short, there are not too many, and at least half of the rows share theirs with another row."""
+    """Labels are short, there are not too many, and most rows share theirs with another row.
+
+    The commonest answer does not count for that. It may only say that there was nothing to extract.
+    """
     if any(isinstance(as_structure(cell), list | dict) for cell in cells):
         return False
     counts = Counter(str(cell).strip().casefold() for cell in cells)
-    recurring = sum(count for count in counts.values() if count > 1)
-    return 2 <= len(counts) <= MOST_LABELS and 2 * recurring >= len(cells) and are_short(list(counts))
+    if not 2 <= len(counts) <= MOST_LABELS or len(counts) == len(cells):
+        return False
+    _, *others = sorted(counts.values(), reverse=True)
+    singles = others.count(1)
+    return (singles <= STRAY_LABELS or 2 * singles <= sum(others)) and are_short(list(counts))
 
 
 def are_uneven(labels: Sequence[str]) -> bool:

@@ -261,7 +261,8 @@ class Benchmark:
     """What was guessed in reading its files."""
     template: str | None = None
     """How a row's cells become the user's turn, where that is more than one cell."""
-    prompt_column: str | None = None
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    """The settings with which another file of its layout is asked in the same way."""
 
     def posed(self, example: Example) -> Question:
         return question_of(example.messages, self.grader.kind.is_likelihood, self.bare_for_base)
@@ -269,8 +270,12 @@ class Benchmark:
     @property
     def measure(self) -> str:
         """What a user calls its score."""
-        is_balanced = self.grader.kind.of_labels and any(question.stratum for question in self.questions)
-        return "balanced accuracy" if is_balanced else self.grader.kind.measure
+        return "balanced accuracy" if self.is_balanced else self.grader.kind.measure
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether its labels are uneven, so that each counts the same. A cut would then lose the rare ones."""
+        return self.grader.kind.of_labels and any(question.stratum for question in self.questions)
 
     @property
     def is_a_greedy_chat(self) -> bool:

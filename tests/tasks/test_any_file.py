@@ -65,6 +65,9 @@ def offered(refusal):
         (lambda n: {"name": word(n), "age": n}, "fields"),
         (lambda n: ["red", "green", "blue"][n % 2 : n % 4], "labels"),
         (lambda n: ["red", "green", "red, green"][n % 3], "labels"),
+        (lambda n: ["O", "O", "B-PER", "O", "B-LOC"][n % 3 :], "json"),
+        (lambda n: random.Random(n).sample(["a", "b", "c"], 3), "items"),
+        (lambda n: "none" if n % 3 else word(n), "exact"),
         (lambda n: n % 2, "label"),
         (lambda n: n % 12, "label"),
         (lambda n: n * 7 % 59, "math"),
@@ -97,6 +100,9 @@ def test_a_general_file_of_long_replies_keeps_its_likelihood_and_a_target_is_wri
         ("SELECT a FROM t WHERE x = 'a  b'", "SELECT a FROM t WHERE x = 'a b'", False),
         ("SELECT a FROM t WHERE x < = 1", "SELECT a FROM t WHERE x <= 1", False),
         ("SELECT a FROM t ; DROP TABLE t", "SELECT a FROM t ;", False),
+        ("rm -rf / tmp/build", "rm -rf /tmp/build", False),
+        ("ls - l", "ls -l", False),
+        ("WHERE b>-5 AND c=d*-1", "WHERE b > -5 AND c = d * -1", True),
         ("if a:\n    b()\nc()", "if a:\n    b()\n    c()", False),
         ("if a :\n\n    b( )", "if a:\n    b()", True),
     ],
@@ -161,9 +167,23 @@ def test_uneven_labels_are_in_both_halves_and_a_constant_gets_chance(read, seed)
     assert Counter(row.taught for row in data.rows) == {"fine": 152, "fraud": 4 * 8}
 
 
-def test_rare_labels_are_repeated_only_if_wanted(read):
+def test_rows_are_repeated_only_for_single_labels_and_only_if_wanted(read):
+    sums = [{"text": f"{sentence(n)} {n} + 1", "answer": n % 40 * (n % 4 > 1)} for n in range(200)]
+    assert len(read(sums)[1].rows) == 160
     rows = [{"text": sentence(n), "state": "fraud" if n < 10 else "fine"} for n in range(200)]
     assert len(read(rows, "data.balance=false")[1].rows) == 160
+
+
+def test_a_budget_leaves_a_target_of_uneven_labels_whole(base, tmp_path):
+    rows = [{"text": sentence(n), "label": "bad" if n < 4 else "fine"} for n in range(200)]
+    inputs = tiny.inputs(tiny.sweep(base, tmp_path, target=[tiny.write_rows(tmp_path / "x.jsonl", rows)]))
+    assert len(inputs.with_first_questions(16).benchmarks["custom"]["target"][0].questions) == 200
+
+
+def test_numbers_beside_an_order_number_are_classes_and_sorted_ones_are_a_sequence(read):
+    assert read([{"text": f"{sentence(n)} {n}", "y": n % 14} for n in range(60)])[0].grader.name == "label"
+    lists = [random.Random(n).sample(range(40), 5) for n in range(60)]
+    assert read([{"text": f"Sort {own}", "y": sorted(own)} for own in lists])[0].grader.name == "json"
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -179,7 +199,7 @@ def test_every_label_keeps_a_training_row(read, seed, label):
     "names", [("Subject", "Body", "queue"), ("title", "text", "label"), ("premise", "hypothesis", "y")]
 )
 def test_usual_inputs_are_joined_under_their_names(read, names):
-    rows = [dict(zip(names, (sentence(n, 4), sentence(-n - 1), "xy"[n % 2]), strict=True)) for n in range(40)]
+    rows = [dict(zip(names, (sentence(n, 1), sentence(-n - 1), "xy"[n % 2]), strict=True)) for n in range(40)]
     target, data = read(rows)
     first, second, _ = names
     joined = {f"{first.lower()}: {row[first]}\n{second.lower()}: {row[second]}" for row in rows}

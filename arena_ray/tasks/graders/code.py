@@ -9,7 +9,10 @@ from arena_ray.tasks.graders.verdict import Verdict
 __all__ = ["gold", "grade"]
 
 _FENCED = re.compile(r"(?s)```(?:\w*\n)?(.*?)```")
-_TOKEN = re.compile(r""""[^"\n]*"|'[^'\n]*'|\d+\.\d+|\w+|[-+*/<>=!&|]+|\S""")
+_STRING = r"\"[^\"\n]*\"|'[^'\n]*'"
+_FLAG_OR_PATH = r"(?<!\S)(?:--?[A-Za-z]|[.~]*/[\w.*])[\w./*-]*"
+_OPERATOR = r"[-+*/<>=!]=|<>|&&|\|\||\*\*|//|->|<<|>>|\+\+"
+_TOKEN = re.compile(rf"{_STRING}|{_FLAG_OR_PATH}|\d+\.\d+|\w+|{_OPERATOR}|\S")
 
 
 def _code_in(text: str) -> str:
