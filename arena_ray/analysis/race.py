@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from arena_ray.analysis.contest import Contest, Entrant
-from arena_ray.analysis.intervals import difference
+from arena_ray.analysis.intervals import TWO_SIDED, Standings, difference
 from arena_ray.analysis.rules import Rules, Rung, are_task_only, keeps_limits
 
 GROWTH = 1.5
@@ -44,7 +44,7 @@ class Outcome:
     seed: int = 0
     """The place, among the best entrant's seeds, of the checkpoint to export."""
     beats_base: bool = False
-    """Whether that checkpoint clearly gains on the test half."""
+    """Whether that checkpoint clearly gains."""
 
     @property
     def recommended(self) -> int | None:
@@ -98,11 +98,18 @@ class _Race:
         return None
 
     def _beats_base(self, place: int, seed: int) -> bool:
-        """It is tested once, on questions that had no part in the choice."""
-        exported, test_half = self._entrants[place].seeds()[seed], self._rules.after(self._rungs[-1])
-        return (
-            not self._rules.target or difference(exported.by_question, self._base.by_question, test_half.target).low > 0
-        )
+        """It must be clearly ahead on the test half, which had no part in the choice.
+
+        Or it is ahead there, and clearly ahead on all questions, allowing for how many checkpoints it was chosen from.
+        """
+        if not self._rules.target:
+            return True
+        own = self._entrants[place].seeds()[seed].by_question
+        on_test_half = difference(own, self._base.by_question, self._rules.after(self._rungs[-1]).target)
+        overall = Standings([own, self._base.by_question], self._rules.target)
+        candidates = sum(len(entrant.seeds()) for entrant in self._entrants)
+        least_gain = overall.scores[0] - overall.scores[1] - overall.margins([1], TWO_SIDED / candidates)[0, 0]
+        return bool(on_test_half.low > 0 or (on_test_half.value > 0 and least_gain > 0))
 
     def _ask(self, places: Sequence[int], rung: Rung) -> None:
         for place in places:

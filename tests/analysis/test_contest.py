@@ -121,3 +121,12 @@ def test_in_simulation_no_gain_is_invented_and_a_limit_holds_without_barring_eve
 def test_in_simulation_a_race_picks_the_full_grids_point_at_a_fraction_of_the_cost():
     found = simulation.raced_and_full(10)
     assert found["same_pick"] >= 0.8 and found["ratio"] <= 0.25
+
+
+def test_a_gain_that_only_all_questions_can_show_counts_unless_many_points_had_the_chance():
+    """It gains on one question in 400. That is five questions of the test half."""
+    scores = BASE.by_question["target"].copy()
+    scores[0, np.flatnonzero(scores[0] == 0)[::200]] = 100
+    slight = replace(BASE, by_question=BASE.by_question | {"target": scores})
+    assert outcome(slight).recommended == 0
+    assert outcome(slight, *[entrant(-20)] * 20).recommended is None

@@ -7,7 +7,7 @@ from arena_ray.errors import unknown
 BEHAVIOUR, JUDGE, LIKELIHOOD = "behaviour", "judge", "likelihood"
 HARNESS = "harness "
 """A harness task's grader is named by this and its metric."""
-OVERLAP_SPREAD = 25
+OVERLAP_SPREAD = 10
 """A score such as chrF moves by degrees, where others are right or wrong."""
 
 
