@@ -9,7 +9,6 @@ import os
 import random
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import fmean
 
@@ -25,7 +24,7 @@ from benchmarks.inputs import LOCATIONS, MODEL
 from benchmarks.user_tasks import TASKS
 
 DTYPE = "bfloat16"
-"""Both sides train in it, which halves the time on a processor that has it. All scoring is in fp32."""
+"""Both sides train in it, which saves two fifths of the time on a processor that has it. All scoring is in fp32."""
 PLAIN = {"lr": 1e-3, "epochs": 3, "schedule": "cosine", "anchor": "none", "dtype": DTYPE}
 EVERYDAY_PROMPTS, EVERYDAY_TOKENS = 500, 16
 RESAMPLES = 200
@@ -75,10 +74,8 @@ def plain_replies(name, task, folder):
 
 def swept(name, task, folder):
     """Returns the sweep's own figures for its best point, which is exported even if it is not recommended."""
-    started = time.perf_counter()
     overrides = task.settings | {"train.dtype": DTYPE}
     points = run_sweep(task.write(folder, name), overrides=overrides, storage=folder / "store").to_pylist()
-    seconds = time.perf_counter() - started
     best = next(point for point in points[1:] if point["chosen"])
     export(f"{name}:{best['point']}", folder / name, storage=folder / "store")
     rows = load_results(name, storage=folder / "store", table="benchmarks").to_pylist()
@@ -87,7 +84,7 @@ def swept(name, task, folder):
         key: target[key] for key in ("measure", "score", "score_lo", "score_hi", "constant", "lookup", "few_shot")
     }
     choices = {key: best[key] for key in ("recommended", "step", "alpha")}
-    return figures | choices | {"lr": json.loads(best["params"])["lr"], "seconds": seconds}
+    return figures | choices | {"lr": json.loads(best["params"])["lr"]}
 
 
 def lead_interval(task, ours, theirs):
@@ -98,7 +95,7 @@ def lead_interval(task, ours, theirs):
     for _ in range(RESAMPLES):
         first, second, references = zip(*draw.choices(rows, k=len(rows)), strict=True)
         leads.append(task.measure(first, references) - task.measure(second, references))
-    return np.quantile(leads, [0.025, 0.975]).tolist()
+    return np.quantile(leads, [0.025, 0.975]).round(2).tolist()
 
 
 def figures_of(name, folder):
