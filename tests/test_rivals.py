@@ -205,6 +205,8 @@ def test_predict_takes_an_adapter_and_any_model_and_names_bad_input(routed, base
     for given, options, problem in [
         (rows, {}, "--column NAME"),
         (rows, {"column": "c"}, "column"),
+        ([{"ticket_no": 1}], {}, "--column NAME"),
+        ([{"ticket_no": 1, "message": ""}], {}, "prompt is empty"),
         ([{"message": "a" * 2000}], {}, r"its \d+ tokens do not fit"),
         (rows, {"column": "a", "out": tmp_path / "x.xlsx"}, "must end in"),
     ]:

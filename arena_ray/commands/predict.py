@@ -82,8 +82,6 @@ def _schema(rows: Sequence[Row], task: TaskFile, column: str | None) -> Schema:
     columns = {role: name for role, name in task.reading.columns.items() if name in rows[0]}
     template = task.reading.prompt if "prompt" in columns else task.template
     slots = set(Instruction(template=task.template).slots)
-    if column is None and len(rows[0]) == len(slots) == 1:
-        (column,) = rows[0]
     if column and len(slots) > 1:
         raise InputError(f"--column cannot stand for all that this model is asked with: {', '.join(sorted(slots))}")
     if column:
@@ -109,6 +107,8 @@ def _chats(rows: Sequence[Row], task: TaskFile, column: str | None) -> Chats:
             continue
         except RowError as error:
             raise InputError(f"{row.origin}: {error}") from error
+    if not chats:
+        raise InputError(f"{rows[0].origin}: its prompt is empty, and so is that of every other row")
     return chats
 
 

@@ -13,13 +13,11 @@ import pyarrow as pa
 from arena_ray.models.questions import Continuations
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders import TIME_LIMIT
 from arena_ray.tasks.graders.batch import answer_in
 from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.tasks.task import Benchmark
-from arena_ray.work.grade import has_changed_files
+from arena_ray.work.grade import GradersWork, has_changed_files
 from arena_ray.work.shard import Shard, StoredQuestion
-from arena_ray.work.work import Work
 
 Constant = str | int
 """A text; or, where a harness scores continuations, the place of the one that is always picked."""
@@ -52,14 +50,12 @@ def constant_scores_name(key: str, shard_key: str) -> str:
 
 
 @dataclass(frozen=True)
-class ConstantGrading(Work[GradingPool]):
+class ConstantGrading(GradersWork):
     reply: Constant
     shard: Shard
     base: str
     """The key of the point that it is the floor for."""
     processes: int = 1
-
-    runs_on = "graders"
 
     @property
     def name(self) -> str:
@@ -69,16 +65,8 @@ class ConstantGrading(Work[GradingPool]):
     def point(self) -> str:
         return self.base
 
-    @property
-    def tools_key(self) -> int:
-        """All can share their grading processes."""
-        return self.processes
-
     def is_done(self, store: Store) -> bool:
         return (table := store.read_table(self.name)) is not None and not has_changed_files(table)
-
-    def tools(self, store: Store) -> GradingPool:
-        return GradingPool(self.processes, TIME_LIMIT)
 
     def run(self, store: Store, tools: GradingPool) -> None:
         questions = self.shard.questions(store)

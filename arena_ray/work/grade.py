@@ -40,8 +40,23 @@ def verdicts_name(point_key: str, shard_key: str) -> str:
     return f"verdicts/{point_key}/{shard_key}.parquet"
 
 
+class GradersWork(Work[GradingPool]):
+    """Work that runs beside the grading processes."""
+
+    processes: int
+    runs_on = "graders"
+
+    @property
+    def tools_key(self) -> int:
+        """All can share their grading processes."""
+        return self.processes
+
+    def tools(self, store: Store) -> GradingPool:
+        return GradingPool(self.processes, TIME_LIMIT)
+
+
 @dataclass(frozen=True)
-class Grading(Work[GradingPool]):
+class Grading(GradersWork):
     """Grades a point's replies to one shard."""
 
     model: PointModel
@@ -49,8 +64,6 @@ class Grading(Work[GradingPool]):
     base: PointModel
     """Where a prompt has no right answer, the base's reply shows what it calls for."""
     processes: int = 1
-
-    runs_on = "graders"
 
     @property
     def replies(self) -> Work[Any]:
@@ -82,17 +95,9 @@ class Grading(Work[GradingPool]):
     def cost(self) -> Cost:
         return self.shard.grader.cost_of(self.shard) if isinstance(self.shard.grader, Judge) else Cost()
 
-    @property
-    def tools_key(self) -> int:
-        """All can share their grading processes."""
-        return self.processes
-
     def is_done(self, store: Store) -> bool:
         table = store.read_table(self.name, digest=self.model.digest(store))
         return table is not None and not self._to_grade_again(table)
-
-    def tools(self, store: Store) -> GradingPool:
-        return GradingPool(self.processes, TIME_LIMIT)
 
     def run(self, store: Store, tools: GradingPool) -> None:
         generation = self.replies

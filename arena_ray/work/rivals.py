@@ -9,13 +9,12 @@ from arena_ray.models.chat import CHARACTERS_A_TOKEN, Renderer
 from arena_ray.models.message import Message, as_data
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders import TIME_LIMIT
 from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.tasks.shapes import are_uneven
 from arena_ray.tasks.words import words_of
 from arena_ray.work.cost import Cost
 from arena_ray.work.generate import Generation, Reply, replies_table
-from arena_ray.work.grade import Grading
+from arena_ray.work.grade import GradersWork, Grading
 from arena_ray.work.shard import Shard, StoredQuestion, required_questions
 from arena_ray.work.work import Work
 
@@ -42,7 +41,7 @@ def looked_up(prompts: Sequence[str], replies: Sequence[str], questions: Sequenc
 
 
 @dataclass(frozen=True)
-class Lookup(Work[GradingPool]):
+class Lookup(GradersWork):
     """Answers a shard from the training rows alone: by a linear classifier for labels, and else by the nearest row."""
 
     rows: str
@@ -52,8 +51,6 @@ class Lookup(Work[GradingPool]):
     base: str
     """The key of the point with whose work it is counted."""
     processes: int = 1
-
-    runs_on = "graders"
 
     @property
     def key(self) -> str:
@@ -71,15 +68,8 @@ class Lookup(Work[GradingPool]):
     def point(self) -> str:
         return self.base
 
-    @property
-    def tools_key(self) -> int:
-        return self.processes
-
     def is_done(self, store: Store) -> bool:
         return store.has_table(self.name)
-
-    def tools(self, store: Store) -> GradingPool:
-        return GradingPool(self.processes, TIME_LIMIT)
 
     def run(self, store: Store, tools: GradingPool) -> None:
         rows = required_questions(store, self.rows)
