@@ -234,3 +234,11 @@ def test_predict_asks_a_file_of_the_training_layout_as_it_was_scored(base, tmp_p
     asked = _chats(rows, TaskFile.read(tmp_path / "model"), None).values()
     scored = required_questions(Store(str(tmp_path / "store")), results.arena.benchmarks[0].shards[0])
     assert {question.messages for question in scored} < set(asked)
+
+
+def test_an_anchor_with_its_own_data_also_keeps_to_an_instruction(base, tmp_path):
+    anchor = {"data": {"path": tiny.write_rows(tmp_path / "own.jsonl", [{"prompt": word(n)} for n in range(900, 908)])}}
+    train = {"lr": 1e-2, "steps": 1, "anchor": anchor}
+    sweep = described(base, tmp_path, tickets(range(1, 41)), instruction=INSTRUCTION, train=train)
+    (run,) = (piece.trained for piece in tiny.swept(sweep, tmp_path / "store")[1] if isinstance(piece, Training))
+    assert [(term.name, term.count) for term in run.objective[1:]] == [("anchor", 8), ("bare", 32)]
