@@ -69,7 +69,9 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
         shards = [shard for shard, _ in shards_of(benchmark, settings, base.chat)]
         work += _scoring(inputs, base_model, base_model, shards)
         taught = inputs.exchanges[domain] if role == "target" else Conversations(())
-        constants = [] if role == "shown" else constant_replies(benchmark, likely_constants(taught))
+        constants = []
+        if role != "shown":
+            constants = constant_replies(benchmark, likely_constants(taught))
         work += [ConstantGrading(reply, shard, base_model.key, graders) for reply in constants for shard in shards]
         rivals = rivals_on(benchmark, shards, taught, base_model, inputs.few_shot, graders) if settings.rivals else {}
         for replies in rivals.values():
