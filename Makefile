@@ -5,7 +5,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 LINUX := $(filter Linux,$(shell uname -s))
 
-.PHONY: run install test test-cluster lint bench
+.PHONY: run install test test-cluster lint bench gpu-check
 
 run: install
 	$(BIN)/arena-ray sweep quickstart
@@ -47,3 +47,7 @@ lint: .venv/tools
 # DATA_DIR names a folder with the data that docs/performance.md lists.
 bench: .venv/tools
 	$(BIN)/python -m benchmarks.run $(ONLY)
+
+# It installs nothing: without .venv, it takes the Python at hand. GPU_CHECK holds its options, such as --out FILE.
+gpu-check:
+	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(GPU_CHECK)

@@ -26,7 +26,7 @@ available_node_types:
   h100:
     min_workers: 0
     max_workers: 4
-    resources: {CPU: 192, GPU: 8}
+    resources: {CPU: 192, GPU: 8, "accelerator_type:H100": 1}  # so that a sweep is sized before any node is up
     node_config:
       InstanceType: p5.48xlarge
       ImageId: *image

@@ -36,7 +36,7 @@ class _InOwnProcess(RolloutEngine):
     def __init__(self, spec: EngineSpec) -> None:
         if not torch.cuda.is_available():
             keep_freed_memory()
-        super().__init__(spec)
+        super().__init__(spec, takes_handles=True)
 
 
 class RolloutActor:

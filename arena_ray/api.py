@@ -58,10 +58,11 @@ def plan(
     """What `run_sweep` would run with the same arguments, and its cost, as `arena-ray plan --json` prints it."""
     from arena_ray.commands.storage import open_store
     from arena_ray.lab.estimate import estimate
-    from arena_ray.planning.finder import Finder
+    from arena_ray.planning.sizing import sized
 
     with _config(sweep, profile, overrides, data_dir) as config:
-        return json.loads(json.dumps(asdict(estimate(Finder(config), open_store(_text(storage))))))
+        store = open_store(_text(storage))
+        return json.loads(json.dumps(asdict(estimate(sized(config, store), store))))
 
 
 def rewind(
@@ -247,6 +248,7 @@ def _config(
     overrides: Mapping[str, Any] | None,
     data_dir: StrPath | None,
 ) -> Iterator[Config]:
+    from arena_ray.cluster.hardware import hardware_at_hand
     from arena_ray.config.loading import load_config
     from arena_ray.store.digests import file_digest
 
@@ -254,4 +256,4 @@ def _config(
         sets = _sets(given["overrides"])
         if not isinstance(sweep, str | PathLike | Mapping):  # rows have no name, so their content gives them one
             sets.insert(0, f"name=sweep-{file_digest(Path(given['sweep']))[:8]}")
-        yield load_config(given["sweep"], profile, sets, Path(data_dir) if data_dir else None)
+        yield load_config(given["sweep"], profile, sets, Path(data_dir) if data_dir else None, hardware_at_hand())

@@ -29,9 +29,7 @@ Checkpoint = Annotated[
 ]
 Profile = Annotated[
     str | None,
-    Option(
-        help="Defaults for the hardware: cpu, gpu, paper or a YAML file. [default: ARENA_PROFILE, else cpu, on any GPU]"
-    ),
+    Option(help="cpu, gpu, paper or a YAML file of defaults. [default: ARENA_PROFILE, else gpu if there is one]"),
 ]
 Sets = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting, as in eval.limit=48. Repeatable.")
@@ -47,7 +45,7 @@ Base = Annotated[
 ]
 Runner = Annotated[
     str | None,
-    Option(help="local or ray. [default: local, unless there is a GPU, a cluster or more than one worker a trial]"),
+    Option(help="local or ray. [default: local, unless there is a cluster, several GPUs or several workers]"),
 ]
 Model = Annotated[str | None, Option(help="The base model: a folder or a Hub id. [default: the profile's]")]
 TimeBudget = Annotated[str | None, Option(help="How long the sweep may take, such as 30m or 2h.")]
@@ -63,9 +61,10 @@ Out = Annotated[Path, Option(help="The folder to write to.")]
 
 
 def _config(sweep: str, profile: str | None, sets: list[str] | None, data_dir: Path | None) -> Any:
+    from arena_ray.cluster.hardware import hardware_at_hand
     from arena_ray.config.loading import load_config
 
-    return load_config(sweep, profile, sets or (), data_dir)
+    return load_config(sweep, profile, sets or (), data_dir, hardware_at_hand())
 
 
 def _with_flags(sets: list[str] | None, method: str | None, **settings: Any) -> list[str]:
@@ -265,10 +264,6 @@ RaceDtype = Annotated[
     str | None,
     Option(help="The precision to score and export in: float32, bfloat16 or float16. [default: engine_dtype]"),
 ]
-RaceProfile = Annotated[
-    str | None,
-    Option(help="Defaults for the hardware: cpu, gpu, paper or a YAML file. [default: a GPU if there is one]"),
-]
 
 
 @app.command()
@@ -280,7 +275,7 @@ def rewind(
     max_drop: MaxDrop = 5.0,
     dtype: RaceDtype = None,
     base: Base = None,
-    profile: RaceProfile = None,
+    profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
     data_dir: DataDir = None,
@@ -316,7 +311,7 @@ def repair(
     ] = None,
     dtype: RaceDtype = None,
     base: Base = None,
-    profile: RaceProfile = None,
+    profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
     data_dir: DataDir = None,
@@ -344,7 +339,7 @@ def check(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     base: Base = None,
-    profile: RaceProfile = None,
+    profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
     data_dir: DataDir = None,

@@ -66,7 +66,7 @@ def measured_starts(store):
 
 def shape(sweep, starts):
     """The work, and the GPU-hours that `plan` reckons for its trials."""
-    rates, models, bases, work, planned = Rates(), {}, set(), [], 0.0
+    rates, models, bases, work, planned = Rates(400e12, 60e12), {}, set(), [], 0.0
     for name, count in PARAMETERS.items():
         step, load = (2 * count / speed for speed in (MEMORY_BYTES_A_SECOND, DISK_BYTES_A_SECOND))
         models[name] = Model(name, 2 * count / rates.generation_flops, step, load, starts["engine"] + load)

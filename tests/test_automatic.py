@@ -188,7 +188,7 @@ def clock(monkeypatch):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(Graph, "tell", timed_tell)
     monkeypatch.setattr(TransformersEngine, "generate", timed_generate)
-    monkeypatch.setattr(tiny, "Rates", lambda: RATES)
+    monkeypatch.setattr(tiny, "RATES", RATES)
     return clock
 
 
@@ -211,7 +211,7 @@ def test_a_budgeted_sweep_that_is_stopped_again_and_again_keeps_its_choices_and_
         with pytest.raises(KeyboardInterrupt):
             swept(tickets, "budget=5m")
         clock.now += 3600
-        monkeypatch.setattr(tiny, "Rates", lambda: Rates(1e6, 1e6))  # the machine is busy as it starts again
+        monkeypatch.setattr(tiny, "RATES", Rates(1e6, 1e6))  # the machine is busy as it starts again
     clock.stops_at = None
     resumed, _ = swept(tickets, "budget=5m")
     assert resumed.arena.pilots[:5] == unbroken.arena.pilots[:5] and "still falling" in resumed.arena.shortfall
@@ -240,7 +240,7 @@ def test_the_plan_and_the_sweep_agree_on_a_budgeted_search(tickets, monkeypatch)
     RATES.save(Store("arena-results"), load_config(tickets).sweep, "float32")
     train = {"lr": {"low": 1e-4, "high": 1e-2}, "steps": 4, "anchor": "none"}
     search = {"data": tickets, "search": "optuna", "trials": 200, "train": train, "variants": ["interpolate"]}
-    monkeypatch.setattr(tiny, "Rates", lambda: RATES)
+    monkeypatch.setattr(tiny, "RATES", RATES)
     planned = plan(search | {"budget": "100s"})["trials"]
     assert 1 < len(planned) == len(swept(search, "budget=100s")[0].arena.trials) < 20
     for refuse in (plan, swept):

@@ -12,6 +12,7 @@ USE_PRIVATE_APIS = {
     "arena_ray/cluster/ray_internals.py",
     "arena_ray/models/kernels.py",
     "arena_ray/tasks/graders/ifeval.py",
+    "arena_ray/training/fusion.py",
 }
 
 

@@ -15,8 +15,9 @@ import tiny
 OLD, NEW = "a" * 40, "b" * 40
 # The clients read their endpoint when they are imported, so they get a process of their own.
 PROGRAM = """
-import json, sys
+import json, sys, time
 import tiny
+time.sleep = lambda seconds: None  # between the clients' tries of a Hub that is down
 from pathlib import Path
 from arena_ray import InputError
 from arena_ray.commands import fetch

@@ -101,6 +101,13 @@ def test_a_sweep_is_judged_on_our_own_engine_and_equal_replies_once(base, tiny_j
     assert not (tmp_path / "refused/checkpoints").exists()
 
 
+def test_a_judge_is_checked_by_the_runners_engines_and_never_in_the_driver(base, tiny_judge, tmp_path, monkeypatch):
+    monkeypatch.setattr(judge, "_TASK", SHORT_TASK)
+    monkeypatch.setattr("arena_ray.work.judge._engine_here", lambda spec: pytest.fail("the driver started a judge"))
+    _, done = tiny.swept(sweep(base, tmp_path, judge={"model": tiny_judge, "max_tokens": 48}), tmp_path / "store")
+    assert (type(done[0]).__name__, done[0].runs_on) == ("JudgeCheck", "engine")
+
+
 @contextmanager
 def vllm_server(model, port):
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--served-model-name", "j"]

@@ -35,7 +35,7 @@ TRAIN = {
     "dtype": ("bfloat16", EVERYTHING),
     "eval_steps": ([2], NOTHING),
     **dict.fromkeys(("micro_batch_tokens", "checkpoint_every", "keep_checkpoints"), (3, NOTHING)),
-    "gradient_checkpointing": (True, NOTHING),
+    **dict.fromkeys(("gradient_checkpointing", "compile"), (True, NOTHING)),
 }
 SECTIONS = {
     "sft": (
@@ -97,7 +97,7 @@ SECTIONS = {
     ),
     "resources": (
         Resources,
-        {"gpu": (True, NOTHING), "gpu_memory": (24, NOTHING)}
+        {"gpu": (True, NOTHING), "gpu_memory": (24, NOTHING), "price": (2.5, NOTHING)}
         | dict.fromkeys(("cpus", "workers", "zero", "trials", "engines", "graders"), (3, NOTHING)),
     ),
     "data": (

@@ -18,6 +18,7 @@ from arena_ray import load_results, run_sweep
 from arena_ray.cluster.connection import connect
 from arena_ray.config.schema import Resources
 from arena_ray.events import Failed
+from arena_ray.hardware import Hardware
 from arena_ray.runners import choose_runner
 from arena_ray.runners.local import LocalRunner
 from arena_ray.work.engines import EngineSpec
@@ -54,14 +55,22 @@ def test_both_give_the_same_tables_for_sft_a_repair_and_a_race_and_tune_has_the_
 
 
 @pytest.mark.parametrize(
-    ("resources", "address", "expected"),
-    [({}, "", "local"), ({"gpu": True}, "", "ray"), ({"workers": 2}, "", "ray"), ({}, "127.0.0.1:6379", "ray")],
+    ("resources", "gpus", "address", "expected"),
+    [
+        ({}, 0, "", "local"),
+        ({}, 8, "", "local"),
+        ({"gpu": True}, 1, "", "local"),
+        ({"gpu": True}, 2, "", "ray"),
+        ({"workers": 2}, 0, "", "ray"),
+        ({}, 0, "127.0.0.1:6379", "ray"),
+    ],
 )
-def test_the_default_is_local_only_with_no_gpu_no_cluster_and_one_worker(resources, address, expected, monkeypatch):
+def test_ray_is_the_default_for_a_cluster_several_gpus_or_several_workers(
+    resources, gpus, address, expected, monkeypatch
+):
     monkeypatch.setenv("RAY_ADDRESS", address)
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    assert choose_runner(None, Resources(**resources)) == expected
-    assert choose_runner("local", Resources(**resources)) == "local"
+    assert choose_runner(None, Resources(**resources), Hardware(gpus)) == expected
+    assert choose_runner("local", Resources(**resources), Hardware(gpus)) == "local"
 
 
 def test_a_local_sweep_needs_no_ray_stops_at_ctrl_c_and_resumes_as_if_unbroken(base, tmp_path):

@@ -28,6 +28,7 @@ from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import read_inputs
 from arena_ray.planning.planner import make_plan
 from arena_ray.planning.preflight import Preflight
+from arena_ray.planning.sizing import sized
 from arena_ray.runners.local import LocalRunner
 from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
@@ -42,6 +43,7 @@ from arena_ray.work.train import Training
 
 DEVICE = default_device()  # of what is tested; the stock models that it is held against stay on the CPU
 GPU = DEVICE.type == "cuda"
+RATES = Rates(400e12, 60e12)
 BOS, END, EOS, VOCABULARY = 256, 257, 258, 264
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"
@@ -204,7 +206,7 @@ def sweep(base, folder, **changes):
 
 
 def inputs(described, *overrides, profile="cpu", storage="nowhere", data_dir=None):
-    finder = Finder(load_config(described, profile, overrides, data_dir))
+    finder = Finder(sized(load_config(described, profile, overrides, data_dir), Store(str(storage))))
     return read_inputs(finder, checked_cells(finder), Store(str(storage)))
 
 
@@ -217,7 +219,9 @@ def prepared(described, storage, *overrides, profile="cpu"):
     (store := Store(str(storage))).create()
     found = inputs(described, *overrides, profile=profile, storage=storage)
     planned = make_plan(found, store)
-    Preflight(found, store, lambda text: None).prepare(planned, Graph(store, planned.work))
+    Preflight(found, store, lambda text: None, lambda piece: run(store, [piece])).prepare(
+        planned, Graph(store, planned.work)
+    )
     return store, planned
 
 
@@ -272,7 +276,7 @@ def swept(described, storage, *overrides, profile="cpu", may_fail=False):
             done.extend(graph.pending.values())
             runner.run(graph)
 
-        lab = Lab(found, store, deadline_of(found, store, Rates()), perform, lambda text: None)
+        lab = Lab(found, store, deadline_of(found, store, RATES), perform, lambda text: None)
         planned = program.sweep(lab, batches_of(lab))
     assert may_fail or not any(lab.outcomes.values()), next(filter(None, lab.outcomes.values()))
     planned.with_errors(lab.outcomes).save(store)

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from arena_ray import plugins
+from arena_ray.cluster.hardware import has_cluster, has_joined_ray
 from arena_ray.cluster.reaper import reaping
 from arena_ray.errors import ArenaError, cause
 
@@ -77,11 +78,10 @@ def connect() -> Iterator[None]:
     """Leaving the block ends every actor and task that was started in it, and a private Ray with them."""
     workers = {name: os.environ.get(name, value) for name, value in EVERYWHERE.items()}
     with environment(workers), ExitStack() as stack:
-        connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        if connected or os.environ.get("RAY_ADDRESS"):
+        if has_cluster():
             from actors.janitor import start_janitor
 
-            if not connected:
+            if not has_joined_ray():
                 _init(stack, workers)
             start_janitor()
         else:

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import ray
 from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData
@@ -88,7 +90,19 @@ def jobs() -> dict[str, RayJob]:
 
 def possible_nodes() -> list[tuple[Amounts, float]]:
     """The node types that an autoscaler may start, each with its most nodes."""
-    config = ray._private.state.state.get_cluster_config()
+    return _possible_nodes(ray._private.state.state)
+
+
+def nodes_from_outside() -> tuple[list[Amounts], list[tuple[Amounts, float]]]:
+    """Returns the live nodes and `possible_nodes` of the cluster, whether or not this process has joined it."""
+    from ray._private.internal_api import get_state_from_address
+
+    state = ray._private.state.state if ray.is_initialized() else get_state_from_address(os.environ["RAY_ADDRESS"])
+    return [node["Resources"] for node in state.node_table() if node["Alive"]], _possible_nodes(state)
+
+
+def _possible_nodes(state: Any) -> list[tuple[Amounts, float]]:
+    config = state.get_cluster_config()
     kinds = config.node_group_configs if config else []
     return [(dict(kind.resources), math.inf if kind.max_count < 0 else kind.max_count) for kind in kinds]
 

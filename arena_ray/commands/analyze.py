@@ -8,6 +8,7 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.commands.outputs import require_replaceable
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError, InputError
+from arena_ray.hardware import this_machine
 from arena_ray.models.layout import ModelLayout
 from arena_ray.report import spectra
 from arena_ray.report.drawing import chart_files
@@ -43,7 +44,8 @@ def run(
         terminal.divert(store.local_folder() / "analyze.log")
         if graph := Graph(store, (piece for pieces in work.values() for piece in pieces)):
             terminal.say(f"taking {len(graph.pending)} spectra")
-            with started(choose_runner(None, Resources(gpu=gpu)), store, Resources(gpu=gpu)) as runner:
+            resources = Resources(gpu=gpu)
+            with started(choose_runner(None, resources, this_machine()), store, resources) as runner:
                 runner.run(graph)
         for name, failure in graph.outcomes.items():
             if failure:

@@ -6,12 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from arena_ray.cluster.connection import connect
+from arena_ray.cluster.hardware import hardware_at_hand
 from arena_ray.config import grid
 from arena_ray.config.loading import load_config
 from arena_ray.doctor.checkup import ENGINE, SHARE_MODEL, STEP, Checkup
 from arena_ray.doctor.finding import Finding, failed
 from arena_ray.errors import InputError
 from arena_ray.planning.finder import Finder
+from arena_ray.planning.sizing import with_engine
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
 from arena_ray.versions import versions
@@ -23,7 +25,8 @@ HERE = "this machine"
 
 def run(profile: str | None, overrides: Sequence[str], data_dir: Path | None, store: Store) -> bool:
     """Returns whether every check passed."""
-    config = load_config({"name": "doctor", "methods": ["lora"]}, profile, overrides, data_dir)
+    config = load_config({"name": "doctor", "methods": ["lora"]}, profile, overrides, data_dir, hardware_at_hand())
+    config = with_engine(config, store)
     sweep = config.sweep
     finder = Finder(config)
     models = []
@@ -50,7 +53,7 @@ def run(profile: str | None, overrides: Sequence[str], data_dir: Path | None, st
         training, generation = ([x.flops for x in findings if x.check == check and x.flops] for check in (STEP, ENGINE))
         if training and generation and all(x.passed for x in findings if x.check == "driver"):
             origin = f"the slowest node's on a small random model, measured by `arena-ray doctor` on {date.today()}"
-            Rates(min(training), min(generation), origin).save(store, sweep, train.dtype)
+            Rates(min(training), min(generation), origin).save(store, config, train.dtype)
             terminal.say("`arena-ray plan` now uses these rates")
         failures = sum(not finding.passed for finding in findings)
         terminal.say(

@@ -4,16 +4,19 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict
 
+from arena_ray.commands.opening import opening
 from arena_ray.config.loading import Config
 from arena_ray.config.schema import Subject
 from arena_ray.lab.estimate import estimate
+from arena_ray.lab.wall_time import WallTime
 from arena_ray.models.questions import MARKS
-from arena_ray.planning.finder import Finder
 from arena_ray.planning.outline import Totals
 from arena_ray.planning.reading import Reading
+from arena_ray.planning.sizing import sized
 from arena_ray.report.formats import Table
 from arena_ray.report.heartbeat import duration
 from arena_ray.report.terminal import Terminal
+from arena_ray.runners import choose_runner
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import LIKELIHOOD
 
@@ -71,8 +74,19 @@ def _show_data(terminal: Terminal, readings: list[Reading]) -> None:
             terminal.say(f"A {what} of {reading.name}, as the model will see it{marked}:\n{reading.example}\n")
 
 
+def _time_and_money(time: WallTime) -> str:
+    where = {0: "here", 1: "on one GPU"}.get(time.gpus, f"on {time.gpus} GPUs")
+    parts = {"to train": time.training_seconds, "to score": time.scoring_seconds}
+    split = " and ".join(f"{duration(seconds)} {part}" for part, seconds in parts.items() if seconds)
+    text = f"it takes about {duration(time.seconds)} {where}: {split}"
+    if time.money is None:
+        return text
+    return f"{text}. At {time.price:g} for a GPU-hour, that costs {time.money:,.2f}"
+
+
 def run(config: Config, store: Store, as_json: bool) -> None:
-    found = estimate(Finder(config), store)
+    config = sized(config, store)
+    found = estimate(config, store)
     if as_json:
         return print(json.dumps(asdict(found)))
     trials = found.trials
@@ -83,10 +97,12 @@ def run(config: Config, store: Store, as_json: bool) -> None:
         [" ".join([*(str(getattr(x, key)) for key in axes), x.label]), *_cells(x, columns)] for x in trials[:MAX_ROWS]
     ]
     rows.append(["in all, with the base", *_cells(found.totals, columns)])
-    terminal.say(f"profile {config.profile}: sweep {config.sweep.name}, in {store.uri}")
+    terminal.say(opening(config, store, choose_runner(None, config.sweep.resources, config.hardware)))
     if found.data:
         _show_data(terminal, found.data)
     terminal.table(Table("plan", "Plan", ["trial", *(title for title, _ in columns.values())], rows))
+    if found.wall_time and found.wall_time.seconds:
+        terminal.say(_time_and_money(found.wall_time))
     for one in found.resolution:
         domain = f"{one.domain}: " if "domain" in axes else ""
         terminal.say(

@@ -6,10 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.export import require_dtype
+from arena_ray.cluster.hardware import hardware_at_hand
 from arena_ray.commands.export import Export
 from arena_ray.commands.outputs import require_exportable
 from arena_ray.commands.report import publish
@@ -45,7 +44,6 @@ def describe(
     checkpoint = Checkpoint.open(path, base, data_dir)
     chat = checkpoint.chat()
     profile = profile or os.environ.get("ARENA_PROFILE")
-    gpu = profile is None and torch.cuda.is_available()
     sweep: dict[str, Any] = {
         "name": f"{command}-{key_of(checkpoint.source.path)[:8]}",
         "model": checkpoint.base.name,
@@ -70,7 +68,7 @@ def describe(
     if repair is not None:
         sweep["repair"] = repair
         del sweep["eval"]["probe_prompts"]  # of points that tie, the one that drifts least wins
-    config = load_config(sweep, profile or ("gpu" if gpu else "cpu"), overrides, data_dir)
+    config = load_config(sweep, profile, overrides, data_dir, hardware_at_hand())
     flags = [("--base", base), *(("--target", x) for x in target), *(("--general", x) for x in general)]
     flags += [
         ("--max-drop", "" if max_drop is None else f"{max_drop:g}"),

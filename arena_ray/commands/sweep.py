@@ -4,11 +4,9 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from shutil import which
-
-import torch
 
 from arena_ray.commands.export import Export
+from arena_ray.commands.opening import opening
 from arena_ray.commands.outputs import require_exportable
 from arena_ray.commands.report import publish
 from arena_ray.commands.versions import save_plan
@@ -28,6 +26,7 @@ from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import Inputs, read_inputs
 from arena_ray.planning.plan import Plan
 from arena_ray.planning.reading import choices_from_data
+from arena_ray.planning.sizing import sized
 from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.report.progress import LiveProgress
 from arena_ray.report.terminal import Terminal
@@ -60,12 +59,13 @@ def run(config: Config, store: Store, runner: str | None = None, out: Path | Non
 def compute(config: Config, store: Store, terminal: Terminal, runner_name: str | None = None) -> Plan:
     """Reads a sweep's inputs, runs its program in a lab, and saves its plan."""
     began = time.monotonic()
+    config = sized(config, store)
     finder = Finder(config)
     cells = checked_cells(finder)
-    where = choose_runner(runner_name, config.sweep.resources)
-    terminal.say(_opening(config, store, where))
+    where = choose_runner(runner_name, config.sweep.resources, config.hardware)
+    terminal.say(opening(config, store, where))
     inputs = read_inputs(finder, cells, store)
-    rates = Rates.load(store, config.sweep, cells[0].train.dtype if cells else "float32")
+    rates = Rates.load(store, config, cells[0].train.dtype if cells else "float32")
     deadline = deadline_of(inputs, store, rates, began)
     store.create()
     terminal.divert(store.local_folder(f"sweeps/{config.sweep.name}") / "sweep.log")
@@ -83,14 +83,6 @@ def compute(config: Config, store: Store, terminal: Terminal, runner_name: str |
             for address in save_chosen(finder, lab.inputs, lab.cells, store):
                 terminal.say(f"these choices as a sweep file: {address}")
         return plan
-
-
-def _opening(config: Config, store: Store, runner: str) -> str:
-    where = "on Ray" if runner == "ray" else "in this process"
-    text = f"profile {config.profile}: sweep {config.sweep.name}, {where}, stored in {store.uri}"
-    if which("nvidia-smi") and not torch.cuda.is_available():
-        return f"{text}; torch cannot use this machine's GPU: `arena-ray doctor --profile gpu` says why"
-    return text
 
 
 class _Operator:

@@ -19,7 +19,7 @@ from arena_ray.training.settings import ALGORITHMS, PILOT_SCHEDULE, Anchor, Grpo
 from arena_ray.updates.variants import VARIANTS, Variant
 
 MAX_POINTS = 50_000
-_SHARED_WITH_REPAIRS = ("dtype", "micro_batch_tokens", "gradient_checkpointing", "checkpoint_every")
+_SHARED_WITH_REPAIRS = ("dtype", "micro_batch_tokens", "gradient_checkpointing", "compile", "checkpoint_every")
 _TASKS = ("data", "prompts")  # a mapping here describes a task, and is no range
 WHOLE_NUMBERS = range(-(2**63), 2**63)  # what a table can hold
 
@@ -190,6 +190,11 @@ def cells(sweep: Sweep, choose: Choose = every_value) -> list[Cell]:
                 require_small(points)
                 found.append(cell)
     return found
+
+
+def outermost_cells(sweep: Sweep) -> list[Cell]:
+    """Returns a grid's cells, or for a search the corners of its space."""
+    return cells(sweep, extremes if sweep.searches else every_value)
 
 
 def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) -> Iterator[Cell]:

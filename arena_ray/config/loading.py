@@ -13,13 +13,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from arena_ray import plugins
+from arena_ray.config.gpu_defaults import gpu_defaults, known_card
 from arena_ray.config.parsing import MAX_CHARACTERS, parse
-from arena_ray.config.schema import Sweep
+from arena_ray.config.schema import Resources, Sweep
 from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
+from arena_ray.hardware import H100, Card, Hardware, this_machine
 from arena_ray.methods import method_class
 from arena_ray.tasks.catalog import BENCHMARKS, SETS, TRAINING_SETS
 from arena_ray.tasks.files import SUFFIXES, name_of, suffix_of
@@ -47,8 +47,16 @@ class Config:
     sweep: Sweep
     profile: str
     locations: Locations
+    hardware: Hardware
+    usual_batch_size: int | None
+    """The profile's, for SFT."""
     command: tuple[str, ...] = ()
     """The words after `arena-ray` that run it again. A sweep that was given as a mapping has none."""
+
+    @property
+    def card(self) -> Card | None:
+        """The GPU that the sweep must fit. Where that is unknown, nothing is refused, and prices are an H100's."""
+        return known_card(self.hardware, self.sweep.resources.gpu_memory)
 
 
 def method_entries(names: Sequence[str]) -> list[Layer]:
@@ -61,23 +69,28 @@ def method_entries(names: Sequence[str]) -> list[Layer]:
 
 
 def load_config(
-    sweep: str | Layer, profile: str | None = None, overrides: Sequence[str] = (), data_dir: Path | None = None
+    sweep: str | Layer,
+    profile: str | None = None,
+    overrides: Sequence[str] = (),
+    data_dir: Path | None = None,
+    hardware: Hardware | None = None,
 ) -> Config:
-    """`sweep` is a shipped name, a data file, a YAML file, or what such a file would hold."""
+    """`sweep` is a shipped name, a data file, a YAML file, or what such a file would hold.
+
+    `hardware` is by default this machine's.
+    """
     if data_dir and not data_dir.is_dir():
         raise InputError(f"--data-dir {data_dir} is not a folder")
-    named = profile or os.environ.get("ARENA_PROFILE")
-    profile = named or "cpu"
-    has_gpu = torch.cuda.is_available()
+    hardware = hardware or this_machine()
+    usual_profile = "gpu" if hardware.gpus else "cpu"
+    profile = profile or os.environ.get("ARENA_PROFILE") or usual_profile
     profile_path = _locate(profile, SHIPPED / "profiles", "profile", Path.cwd())
     path, document = _document_of(sweep)
     document.setdefault("name", re.sub(r"[^\w.-]+", "_", path.stem).lstrip(".-")[:100] or "sweep")
     profiles = list(_lineage(profile_path, _read(profile_path), SHIPPED / "profiles"))
     sweeps = list(_lineage(path, document, SHIPPED))
-    of_profile = reduce(merge, (layer for _, layer in profiles), Layer())
-    if has_gpu and not named:
-        of_profile = merge(of_profile, {"resources": {"gpu": True}})
     layers = list(_layers(sweeps, [file.stem for file, _ in profiles]))
+    of_profile = _of_profile(profiles, layers, overrides, hardware)
     merged = _laid(of_profile, layers, overrides)
     given_sft = merged["sft"]
     demo = _mapping(merged.get("demo"), "demo")
@@ -103,12 +116,28 @@ def load_config(
         _require_effect(override.partition("=")[0].strip(), checked)
     _require_sft(given_sft, checked)
     flags = [("--set", override) for override in overrides]
-    if profile != "cpu" or (has_gpu and named):
+    if profile != usual_profile:
         flags.insert(0, ("--profile", profile))
     if data_dir:
         flags.append(("--data-dir", str(data_dir)))
     command = ("sweep", sweep, *chain(*flags)) if isinstance(sweep, str) else ()
-    return Config(checked, profile_path.stem, Locations(folders, data_dir, checked.revisions), command)
+    locations = Locations(folders, data_dir, checked.revisions)
+    return Config(checked, profile_path.stem, locations, hardware, of_profile["sft"].get("batch_size"), command)
+
+
+def _of_profile(
+    profiles: Sequence[tuple[Path, Layer]], layers: Sequence[Layer], overrides: Sequence[str], hardware: Hardware
+) -> Layer:
+    """Merges a profile with those that it extends. What follows from the cards counts as part of `gpu`."""
+    merged = Layer()
+    for path, layer in profiles:
+        merged = merge(merged, layer)
+        if path == SHIPPED / "profiles/gpu.yaml":
+            whole = _laid(reduce(merge, (layer for _, layer in profiles), Layer()), layers, overrides)
+            resources = validate(Resources, _mapping(whole["resources"], "resources"), "resources")
+            card = known_card(hardware, resources.gpu_memory) or H100
+            merged = merge(merged, gpu_defaults(card, hardware.gpus, _names_its_data(whole)))
+    return merged
 
 
 def _document_of(sweep: str | Layer) -> tuple[Path, Layer]:

@@ -1,7 +1,6 @@
 """The sweep file, once its layers are merged."""
 
 import re
-from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -27,10 +26,6 @@ def _a_duration(given: Any) -> Any:
     if not re.fullmatch(r"\d+(\.\d+)? ?(s|m|min|h)", str(given)):
         raise ValueError("give a time with its unit, such as 90s, 30m or 2h")
     return given
-
-
-def _an_engine(given: Any) -> Any:
-    return ("vllm" if find_spec("vllm") else "transformers") if given == "auto" else given
 
 
 def _not_our_own(options: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +68,8 @@ class Evaluation(Settings):
     samples: PositiveInt | None = None
     """The most replies to sample for each question."""
     max_length: PositiveInt = 16384
-    """The engines' context length, if the model's own is longer."""
+    """The engines' context length, if the model's own is longer. On a GPU that cannot hold so much, it is by default
+    4,096 or 8,192, whichever the questions need."""
     seed: int = 0
     """The seed of sampled replies."""
     shard_size: PositiveInt = 256
@@ -170,10 +166,11 @@ class Analysis(Settings):
 
 class Resources(Settings):
     gpu: bool = False
-    """Whether each training worker, engine and analysis task takes a GPU. With no profile named, they do if this
-    machine has one."""
+    """Whether each training worker, engine and analysis task takes a GPU. The profiles `gpu` and `paper` set it."""
     gpu_memory: PositiveFloat | None = None
-    """The GiB of each GPU, against which trials are checked. By default that of this machine's."""
+    """The GiB of each GPU, against which trials are checked. By default that of the GPUs at hand."""
+    price: PositiveFloat | None = None
+    """What one GPU costs for an hour, in any currency. `plan` then says what the sweep costs."""
     cpus: PositiveFloat | None = None
     """The CPUs that each of them takes. By default half a node's, and at most 8."""
     workers: PositiveInt | tuple[PositiveInt, PositiveInt] = 1
@@ -187,6 +184,10 @@ class Resources(Settings):
     """The most engines that run at once."""
     graders: PositiveInt = 1
     """How many processes grade replies, on the driver's node."""
+
+    @property
+    def most_workers(self) -> int:
+        return self.workers if isinstance(self.workers, int) else self.workers[1]
 
 
 class CheckpointSettings(Settings):
@@ -260,8 +261,9 @@ class Sweep(Settings):
     """`release` takes the prompts, the grading and the loss weighting of the paper's own code."""
     revisions: dict[str, str] = Field(default_factory=dict)
     """For each Hub id, the commit or tag at which that model or dataset is read."""
-    engine: Annotated[Literal["transformers", "vllm"], BeforeValidator(_an_engine)] = "transformers"
-    """The library that generates and scores replies. `auto` is vLLM where that is installed."""
+    engine: Literal["transformers", "vllm", "auto"] = "transformers"
+    """The library that generates and scores replies. `auto` is vLLM where that is installed, unless every reply is
+    limited to 64 tokens. A stored sweep keeps its engine."""
     engine_options: Annotated[dict[str, JsonValue], AfterValidator(_not_our_own)] = Field(default_factory=dict)
     """Arguments of `vllm.LLM`, such as `max_num_seqs`. One that may change a reply has the points scored again."""
     engine_dtype: Literal["float32", "bfloat16", "float16"] = "float32"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from arena_ray.analysis.spectra import spectrum
 from arena_ray.doctor.finding import Measured
-from arena_ray.doctor.specimen import in_dtype, random_model, random_rows, seconds_of
+from arena_ray.doctor.specimen import random_model, random_rows, seconds_of
 from arena_ray.errors import ArenaError
 from arena_ray.methods import Method
 from arena_ray.models.chat import Transcript
@@ -34,7 +34,7 @@ def require_close(what: str, gap: float, tolerance: float) -> None:
 
 
 def new_learner(method: Method, settings: Train, zero: int = 0) -> Learner:
-    model = in_dtype(random_model(), method.weights_dtype(settings.dtype))
+    model = random_model(dtype=method.weights_dtype(settings.dtype))
     return Learner(make_ready(model), method.for_rl(), settings, 1 + TIMED_STEPS, zero)
 
 
@@ -53,7 +53,7 @@ def check_training(method: Method, settings: Train, zero: int = 0) -> Measured:
     learner = new_learner(method, settings, zero)
     reference = random_model()
     learner.method.prepare(reference, 1)
-    tokens = min(settings.micro_batch_tokens, MOST_TOKENS[reference.device.type])
+    tokens = min(settings.pass_tokens(auto=8192), MOST_TOKENS[reference.device.type])
 
     def batch(number: int, passes: int) -> list[Transcript]:
         seeds = range(number * passes, (number + 1) * passes)

@@ -19,8 +19,8 @@ LENGTH_SPREAD = 0.73  # the deviation of a row's log length, in MATH's problems 
 SHARED_TOKENS = 8  # a system prompt
 
 
-def random_model(shape: Mapping[str, int] | None = None) -> Any:
-    """A Qwen2 in fp32 whose weights bf16 can hold, as a released model's are."""
+def random_model(shape: Mapping[str, int] | None = None, dtype: str = "float32") -> Any:
+    """A Qwen2 whose weights bf16 can hold, as a released model's are. They are the same in either dtype."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     device = default_device()
@@ -28,15 +28,8 @@ def random_model(shape: Mapping[str, int] | None = None) -> Any:
     config = AutoConfig.for_model("qwen2", initializer_range=sizes["hidden_size"] ** -0.5, **sizes)
     torch.manual_seed(0)
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for parameter in model.parameters():
-        parameter.data.copy_(parameter.bfloat16())
-    return model
-
-
-def in_dtype(model: Any, dtype: str) -> Any:
-    """Its rotary frequencies stay in fp32, as they do when a model is loaded."""
-    for parameter in model.parameters():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for parameter in model.parameters():  # the rotary frequencies stay in fp32, as when a model is loaded
         parameter.data = parameter.data.to(getattr(torch, dtype))
     return model
 

@@ -20,10 +20,10 @@ class EngineSetup:
     max_length: int = 16384
     config: dict[str, Any] = field(default_factory=dict)
     """Overrides of the folder's `config.json`."""
-    shares_gpu: bool = False
-    """A trainer uses the same GPU while the engine sleeps."""
     trainer_bytes: int = 0
-    """What that trainer keeps there while the engine is awake."""
+    """What a trainer keeps on the same GPU while the engine is awake."""
+    takes_handles: bool = False
+    """Whether that trainer is another process, which may send its tensors by CUDA's handles."""
     options: dict[str, Any] = field(default_factory=dict)
     """The user's own arguments for vLLM."""
 
@@ -113,6 +113,10 @@ class Engine(ABC):
     def sleep(self) -> None:
         """Give the device's memory back. The weights are lost; the next load wakes the engine."""
         self.version = None
+
+    def close(self) -> None:
+        """Give back all that it holds, so that another engine can start in this process."""
+        self.sleep()
 
     def _loaded_version(self) -> str:
         if self.version is None:

@@ -1,19 +1,23 @@
 """The engine that runs wherever torch does. It reads shared prefixes once and drops sequences as they end."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from arena_ray.engines.engine import Engine, EngineSetup, Request, Scored
+from arena_ray.engines.memory import SHORTEST_ROW, batch_tokens
 from arena_ray.engines.padded_decoding import PaddedDecoder
 from arena_ray.engines.sampling import TokenSampler
+from arena_ray.hardware import free_bytes
 from arena_ray.models.decoder import default_device, hidden_states, is_packed, lay_out, load_decoder, logits, run_layers
 from arena_ray.models.kernels import lay_out_for_inference
+from arena_ray.models.layout import ModelLayout
 from arena_ray.models.packing import AttentionRule, Pack, padded_batches, shared_prefix
+from arena_ray.models.source import read_json
 
-CACHE_TOKENS = 32768
-SHORT = 128
+CPU_CACHE_TOKENS = 32768
 SCORE_TOKENS = 2048
 LOGIT_ROWS = 256
 
@@ -63,11 +67,14 @@ class KeyValueCache:
 
 def _batches(sizes: Sequence[int], order: Iterable[int], budget: int) -> Iterator[list[int]]:
     batch: list[int] = []
+    longest = 0
     for index in order:
-        if batch and (len(batch) + 1) * max(sizes[i] for i in (*batch, index)) > budget:
+        if batch and (len(batch) + 1) * max(longest, sizes[index]) > budget:
             yield batch
             batch = []
+            longest = 0
         batch.append(index)
+        longest = max(longest, sizes[index])
     if batch:
         yield batch
 
@@ -85,14 +92,24 @@ class TransformersEngine(Engine):
         lay_out_for_inference(self.model)
         self.max_length = setup.context()
         self._padded = None if is_packed(self.model) else PaddedDecoder(self.model)
+        self._layout = ModelLayout.of_config(read_json(Path(setup.folder, "config.json")))
+        self._emptied: list[tuple[nn.Parameter, Tensor]] = []
+        """While it sleeps: each weight, with a meta tensor that has its shape and strides."""
+        self._shortages = 0
 
     def sleep(self) -> None:
         super().sleep()
-        self.model.to("cpu")
+        if not self._emptied:
+            self._emptied = [(x, torch.empty_like(x, device="meta")) for x in self.model.parameters()]
+        for weight, _ in self._emptied:
+            weight.data = weight.new_empty(0)
         torch.cuda.empty_cache()
 
     def _begin_load(self) -> set[str]:
-        self._tensors = self.model.to(self.device).state_dict()
+        for weight, form in self._emptied:
+            weight.data = torch.empty_like(form, device=self.device)
+        self._emptied = []
+        self._tensors = self.model.state_dict()
         return {name for name, _ in self.model.named_parameters()}
 
     def _receive(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
@@ -111,15 +128,34 @@ class TransformersEngine(Engine):
         return logits(self.model.config, hidden, head.weight, head.bias)
 
     def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]:
-        sizes = [len(request.prompt) + request.max_tokens for request in requests]
-        # A batch's cache is as long as its longest sequence, so those of like size go together.
-        order = sorted(range(len(requests)), key=lambda x: (max(sizes[x], SHORT).bit_length(), requests[x].prompt))
+        """If memory runs out, the requests that have not ended start again in batches of half the size."""
+        waiting = dict(enumerate(requests))
         decode = self._padded.decode if self._padded else self._decode
-        for batch in (
-            self._padded.batches(requests, CACHE_TOKENS) if self._padded else _batches(sizes, order, CACHE_TOKENS)
-        ):
-            for row, tokens, logprobs in decode([requests[index] for index in batch]):
-                yield batch[row], tokens, logprobs
+        while waiting:
+            indices = list(waiting)
+            batches = [[indices[place] for place in batch] for batch in self._batches(list(waiting.values()))]
+            for batch in batches:
+                try:
+                    for row, tokens, logprobs in decode([requests[index] for index in batch]):
+                        del waiting[batch[row]]
+                        yield batch[row], tokens, logprobs
+                except torch.OutOfMemoryError:
+                    if len(batch) == 1:
+                        raise
+                    self._shortages += 1
+                    break
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+        on_gpu = self.device.type == "cuda"
+        budget = batch_tokens(self._layout, self.dtype.itemsize, free_bytes()) if on_gpu else CPU_CACHE_TOKENS
+        budget >>= self._shortages
+        if self._padded:
+            return self._padded.batches(requests, budget)
+        sizes = [len(request.prompt) + request.max_tokens for request in requests]
+        rounded = [max(size, SHORTEST_ROW) for size in sizes]
+        # A batch's cache is as long as its longest sequence, so those of like size go together.
+        order = sorted(range(len(requests)), key=lambda index: (rounded[index].bit_length(), requests[index].prompt))
+        return _batches(rounded if on_gpu else sizes, order, budget)
 
     @torch.inference_mode()
     def _decode(self, requests: list[Request]) -> Iterator[tuple[int, list[int], list[float]]]:

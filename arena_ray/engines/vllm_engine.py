@@ -1,5 +1,6 @@
 """vLLM in the actor's own process, taking new weights in place."""
 
+import gc
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -52,7 +53,8 @@ class VllmEngine(Engine):
         self.device = default_device()
         self.dtype = getattr(torch, setup.dtype)
         self.max_length = setup.context()
-        self._sleeps = setup.shares_gpu and self.device.type == "cuda"
+        self._sleeps = self.device.type == "cuda"
+        self._takes_handles = self._sleeps and setup.takes_handles
         self._asleep = False
         self._llm = LLM(
             setup.folder,
@@ -64,7 +66,7 @@ class VllmEngine(Engine):
         (self._model,) = self._llm.apply_model(lambda model: model)
         self._names = {name for name, _ in self._model.named_parameters()}
         self._request_ids = count()
-        if self._sleeps:
+        if self._takes_handles:
             self._llm.init_weight_transfer_engine({"init_info": {}})
 
     def _for_the_device(self, setup: EngineSetup) -> dict[str, Any]:
@@ -73,9 +75,23 @@ class VllmEngine(Engine):
             kernels = {"custom_ops": ["all", "-rotary_embedding"]}
             return {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES, "compilation_config": kernels}
         layout = ModelLayout.of_config(read_json(Path(setup.folder, "config.json")))
-        card = torch.cuda.get_device_properties(self.device).total_memory
-        sleeping = {"enable_sleep_mode": True, "weight_transfer_config": {"backend": "ipc"}} if self._sleeps else {}
-        return vllm_sizes(layout, self.dtype.itemsize, card, setup.trainer_bytes) | sleeping
+        torch.cuda.empty_cache()
+        free, card = torch.cuda.mem_get_info()
+        options = vllm_sizes(layout, self.dtype.itemsize, card, free, setup.trainer_bytes) | {"enable_sleep_mode": True}
+        if self._takes_handles:
+            options["weight_transfer_config"] = {"backend": "ipc"}
+        return options
+
+    def close(self) -> None:
+        """vLLM freezes the heap as it starts, so dropping it without a shutdown frees nothing."""
+        from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
+
+        super().sleep()
+        LAYERWISE_INFO.clear()  # what it records for a reload keeps every layer alive
+        self._llm.llm_engine.engine_core.shutdown()
+        del self._model, self._llm
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def sleep(self) -> None:
         super().sleep()
@@ -98,8 +114,9 @@ class VllmEngine(Engine):
         from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
 
         if self._asleep:
+            torch.cuda.empty_cache()  # of what a trainer in this process has freed
             self._llm.wake_up(["weights"])
-        if self._sleeps:
+        if self._takes_handles:
             self._llm.start_weight_update()
         else:
             with self._configured():
@@ -114,7 +131,7 @@ class VllmEngine(Engine):
         from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 
         model_config = self._llm.llm_engine.model_config
-        if self._sleeps:
+        if self._takes_handles:
             self._llm.finish_weight_update()
         else:
             with self._configured():

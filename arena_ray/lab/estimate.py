@@ -4,12 +4,15 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from arena_ray.config.loading import Config
+from arena_ray.hardware import H100
 from arena_ray.lab.budget import deadline_of
 from arena_ray.lab.pricing import Pricing, price_at_most
+from arena_ray.lab.wall_time import WallTime, wall_time
 from arena_ray.models.chat import CHARACTERS_A_TOKEN, Renderer
 from arena_ray.planning.checks import checked_cells
 from arena_ray.planning.finder import Finder
-from arena_ray.planning.fitting import H100_BYTES, Load, card_bytes
+from arena_ray.planning.fitting import Load
 from arena_ray.planning.inputs import Inputs, read_inputs
 from arena_ray.planning.outline import Totals, TrialCost, outlined, remarks
 from arena_ray.planning.plan import Arena, Point, Trial
@@ -32,6 +35,8 @@ class Estimate:
     trials: list[TrialCost]
     totals: Totals
     """With the bases' work, and with what trials share counted once."""
+    wall_time: WallTime | None
+    """Of the work that the store lacks. It is None where the data is out of reach."""
     data: list[Reading]
     resolution: list[Resolution]
     choices: list[str]
@@ -39,11 +44,15 @@ class Estimate:
     assumptions: list[str]
 
 
-def estimate(finder: Finder, store: Store) -> Estimate:
-    """It fetches no weights, and goes on without data that is out of reach. It refuses what the sweep would."""
+def estimate(config: Config, store: Store) -> Estimate:
+    """It fetches no weights, and goes on without data that is out of reach. It refuses what the sweep would.
+
+    `config` has been through `sized`.
+    """
+    finder = Finder(config)
     sweep = finder.sweep
     cells = checked_cells(finder)
-    rates = Rates.load(store, sweep, cells[0].train.dtype if cells else "float32")
+    rates = Rates.load(store, finder.config, cells[0].train.dtype if cells else "float32")
     trials = list(outlined(finder, cells))
     outline = Estimate(
         sweep=sweep.name,
@@ -51,6 +60,7 @@ def estimate(finder: Finder, store: Store) -> Estimate:
         storage=store.uri,
         trials=trials,
         totals=Totals(points=sum(trial.points for trial in trials)),
+        wall_time=None,
         data=[],
         resolution=[],
         choices=[],
@@ -88,6 +98,7 @@ def _priced(outline: Estimate, finder: Finder, inputs: Inputs, store: Store, rat
         outline,
         trials=trials,
         totals=_totals(lab, rates, lab.asked, points, lab.scale),
+        wall_time=wall_time(lab, rates),
         data=list(readings(lab.inputs, Renderer(chats[0]) if chats and can_render else None)),
         resolution=resolutions(finder, inputs.benchmarks),
         choices=[*choices_from_data(finder, inputs), *lab.choices],
@@ -146,7 +157,7 @@ def _assumptions(finder: Finder, rates: Rates, has_pilots: bool) -> Iterator[str
     yield str(rates)
     yield f"a token is {CHARACTERS_A_TOKEN} characters, and a reply takes {REPLY_SHARE:.0%} of its limit"
     if sweep.resources.gpu:
-        card = card_bytes(sweep.resources) or H100_BYTES
+        card = (finder.config.card or H100).memory
         yield f"a GPU has {card >> 30} GiB, and memory is the least for a step on rows of up to 8,192 tokens"
     if sweep.searches:
         yield "the trials that the search has not suggested yet are drawn at random"

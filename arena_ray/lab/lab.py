@@ -49,7 +49,7 @@ class Lab:
         self.outcomes: Outcomes = {}
         self.uses = set(deadline.uses)
         """The keys of what the sweep keeps in the store beside its trials' work."""
-        self.preflight = Preflight(self.inputs, store, say)
+        self.preflight = Preflight(self.inputs, store, say, self._do_for_a_check)
         self._deadline, self._perform, self._say = deadline, perform, say
         self._trials: Plan | None = None
         self._pilots: dict[Place, dict[str, Pilot]] = defaultdict(dict)
@@ -218,6 +218,12 @@ class Lab:
         started = time.monotonic()
         self._perform(plan, graph, costs)
         self._deadline.count(total, time.monotonic() - started)
+
+    def _do_for_a_check(self, piece: Work[Any]) -> None:
+        if graph := Graph(self.store, [piece], self.outcomes):
+            self._perform(self.plan, graph, {piece.name: piece.cost})
+        if cause := self.outcomes.get(piece.name):
+            raise ArenaError(f"the judge could not be checked: {cause}")
 
     def _costs(self, work: Iterable[Work[Any]]) -> dict[str, Cost]:
         """A run that goes on from a pilot does not take that pilot's steps again."""

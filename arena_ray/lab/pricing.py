@@ -44,7 +44,7 @@ class Pricing(Lab):
         self._checks = warn is not None
         self._unseen_pilots = 0
         super().__init__(inputs, store, deadline, lambda *_: None, lambda _: None)
-        self.preflight = Preflight(self.inputs, store, warn or (lambda _: None), is_dry=True)
+        self.preflight = Preflight(self.inputs, store, warn or (lambda _: None), perform=None)
 
     def cost(self, names: Iterable[str], scale: float) -> Cost:
         """Returns the cost of some pieces. All but the bases' own count `scale` times."""

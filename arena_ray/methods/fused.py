@@ -47,34 +47,11 @@ def dropout(x: Tensor, share: float) -> Tensor | None:
     return torch.native_dropout(x, share, True)[0] if share else None
 
 
-def _blocks(x: Tensor, size: int) -> Tensor:
-    """A view of [tokens, in] as [blocks, tokens, size], which a batched product reads and writes where it lies."""
-    return x.unflatten(1, (-1, size)).transpose(0, 1)
-
-
-def _rotated(x: Tensor, offset: Tensor) -> Tensor:
-    output, size = x.clone(), offset.shape[1]
-    _blocks(output, size).baddbmm_(_blocks(x, size), offset)
-    return output
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, offset: Tensor) -> Tensor:
-        ctx.save_for_backward(x, offset)
-        return _rotated(x, offset)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
-        x, offset = ctx.saved_tensors
-        size = offset.shape[1]
-        x_grad = _rotated(grad, offset.mT) if ctx.needs_input_grad[0] else None
-        return x_grad, _blocks(x, size).mT @ _blocks(grad, size)
-
-
 def rotate(x: Tensor, offset: Tensor) -> Tensor:
     """x R for a block-diagonal R, from R - I as [blocks, size, size]."""
-    return _Rotate.apply(x, offset.to(x.dtype))
+    blocks = x.unflatten(1, (-1, offset.shape[1]))
+    moved = blocks.transpose(0, 1) @ offset.to(x.dtype)  # a batched product reads the blocks where they lie
+    return (blocks + moved.transpose(0, 1)).flatten(1)
 
 
 def grow(x: Tensor, growth: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A transformers decoder, driven in two halves: tokens to hidden states, and hidden states to logits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from arena_ray.models.source import read_json
 
 PACKED = "arena_packed"
 _OTHER, _SEQUENCE = [1, 4, 4, 9, 2, 8, 3], [1, 5, 3, 7, 6]
+_may_use_gpu = True
 
 
 class UnsupportedModelError(InputError):
@@ -31,7 +33,20 @@ class UnsupportedModelError(InputError):
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    if _may_use_gpu and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+@contextmanager
+def only_the_cpu() -> Iterator[None]:
+    """Within the block, no thread of this process chooses a GPU."""
+    global _may_use_gpu
+    before, _may_use_gpu = _may_use_gpu, False
+    try:
+        yield
+    finally:
+        _may_use_gpu = before
 
 
 def require_gpu() -> None:
@@ -72,7 +87,7 @@ def make_ready(model: Any) -> Any:
     """Switch a model to packed attention if, on a few tokens, that computes what the model did before."""
     from transformers import AttentionInterface
 
-    AttentionInterface.register(PACKED, attention)
+    AttentionInterface.register(PACKED, torch.compiler.disable(attention))  # a pack's lengths must not reach a compiler
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new length, and lengths seldom repeat
     _use_plain_linears(model)
     quantised.compute_in(model, torch.float32)

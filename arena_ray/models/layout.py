@@ -7,7 +7,8 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -99,6 +100,18 @@ class ModelLayout:
         """How many numbers its state-space and linear-attention layers keep for each sequence."""
         mixers = [x for x in self.skeleton.modules() if hasattr(x, "A_log")] if self.skeleton else []
         return sum(map(_state_size, mixers))
+
+    @cached_property
+    def cached_values(self) -> int:
+        """How many keys and values its attention layers keep for each token, at most."""
+        config = self.skeleton.config.get_text_config() if self.skeleton else SimpleNamespace(**self.config)
+        heads = getattr(config, "num_attention_heads", None)
+        if not heads:
+            return 0
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        kinds = getattr(config, "layer_types", None) or ["full_attention"] * self.layers
+        attending = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
+        return attending * 2 * (getattr(config, "num_key_value_heads", None) or heads) * width
 
     def is_language(self, name: str) -> bool:
         """Whether a module or tensor is the language model's, and not of a part for vision or audio."""

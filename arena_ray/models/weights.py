@@ -1,5 +1,6 @@
 """Files of tensors as a lazy mapping, and writing them a shard at a time."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from functools import partial
@@ -8,6 +9,7 @@ from pickle import UnpicklingError
 from typing import Any
 from zipfile import is_zipfile
 
+import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -20,6 +22,9 @@ from arena_ray.models.source import INDEX, Source, model_files, read_json, write
 
 SHARD_BYTES = 2**31
 SMALL_FILE_BYTES = 2**26
+PINNED_SHARE = 1 / 3
+"""The most of the host's free memory that one model may lock."""
+ALIGNMENT = 64
 COMPUTED = ("inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 """Buffers that older checkpoints hold, and that a model now computes."""
 
@@ -33,6 +38,7 @@ class TensorFiles(Mapping[str, Tensor]):
     def __init__(self, files: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._readers: dict[str, Callable[[str], Tensor]] = {}
+        self._has_tried_pinning = False
         for path in files:
             if path.suffix == ".bin":
                 tensors = _unpickled(path)
@@ -45,6 +51,20 @@ class TensorFiles(Mapping[str, Tensor]):
                 self.shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
             except (OSError, SafetensorError) as error:
                 raise InputError(f"cannot read {path}: {error}") from error
+
+    def pin(self) -> None:
+        """Copies them into page-locked memory. It is one block, as torch rounds each up to a power of two."""
+        if self._has_tried_pinning:
+            return
+        self._has_tried_pinning = True
+        sizes = {name: ALIGNMENT * math.ceil(tensor.nbytes / ALIGNMENT) for name, tensor in self.items()}
+        if sum(sizes.values()) > PINNED_SHARE * psutil.virtual_memory().available:
+            return
+        block = torch.empty(sum(sizes.values()), dtype=torch.uint8, pin_memory=True)
+        pinned = {}
+        for (name, tensor), room in zip(self.items(), block.split(list(sizes.values())), strict=True):
+            pinned[name] = room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        self._readers = dict.fromkeys(pinned, pinned.__getitem__)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._readers[name](name)
@@ -132,6 +152,11 @@ class Weights(Mapping[str, Tensor]):
         resized.vocabulary, resized.new_rows = vocabulary, new_rows
         resized.shapes = self.shapes | {x: (vocabulary, self.shapes[x][1]) for x in (self.embedding, self.head)}
         return resized
+
+    def pin_for(self, device: torch.device) -> None:
+        """Keeps the files' tensors in page-locked memory from now on, if they go to a GPU and the host has the room."""
+        if device.type == "cuda":
+            self.files.pin()
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self.fusions:

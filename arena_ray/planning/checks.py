@@ -30,7 +30,7 @@ def checked_cells(finder: Finder) -> list[Cell]:
     sweep = finder.config.sweep
     subjects = grid.subjects(sweep)
     variants = grid.variants(sweep)
-    cells = grid.cells(sweep, grid.extremes if sweep.searches else grid.every_value)
+    cells = grid.outermost_cells(sweep)
     if not (sweep.methods or sweep.checkpoints):
         raise InputError("the sweep has no `methods` and no `checkpoints`, so there is nothing to compare")
     if sweep.searches != (sweep.trials is not None):

@@ -94,6 +94,11 @@ class Finder:
                 found.append(entry.model_copy(update={"path": path, "name": name}))
         return found
 
+    def external_bases(self) -> list[str]:
+        """Returns the models that the checkpoints from elsewhere were tuned from."""
+        models = tuple(dict.fromkeys(subject.model for subject in grid.subjects(self.sweep)))
+        return list(dict.fromkeys(self.checkpoint(entry, models)[1] for entry in self.external()))
+
     def layout(self, name: str) -> ModelLayout:
         return ModelLayout.of_config(self.source(name).config()).require_supported()
 
@@ -197,6 +202,11 @@ class Finder:
             return any(posed.tokens_past(self.context(x), self._renderer(x)) for x in self._models)
         except InputError as error:
             raise InputError(f"{question.origin}: {error}") from error
+
+    def prompts_fit(self, benchmark: Benchmark, tokens: int) -> bool:
+        """Says whether each of its questions is shorter than that, for every model of the sweep."""
+        posed = map(benchmark.posed, benchmark.questions)
+        return not any(x.tokens_past(tokens, self._renderer(model)) for x in posed for model in self._models)
 
     @cached_property
     def _models(self) -> set[str]:

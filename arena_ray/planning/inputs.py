@@ -21,6 +21,7 @@ from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.planning.checks import check_variants
 from arena_ray.planning.finder import Finder
+from arena_ray.planning.fitting import Load
 from arena_ray.planning.judges import find_judge
 from arena_ray.planning.plan import Role
 from arena_ray.planning.resolution import require_resolvable_limits
@@ -53,6 +54,8 @@ class Base:
     digest: str
     tied: bool
     chat: Chat
+    trainer_bytes: int
+    """The most that any run keeps on the GPU while an engine samples for it. Every engine leaves that much room."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,8 @@ class Inputs:
 
     def engine(self, model: str) -> EngineSpec:
         sweep, base = self.config.sweep, self.bases[model]
-        return EngineSpec.of(sweep, base.source, base.tied, sweep.eval.max_length, base.layout.parameters)
+        spec = EngineSpec.of(sweep, base.source, base.tied, sweep.eval.max_length, base.layout.parameters)
+        return replace(spec, trainer_bytes=base.trainer_bytes)
 
     def base_model(self, model: str) -> PointModel:
         return PointModel.of(self.bases[model].digest, self.engine(model), self.bases[model].chat)
@@ -197,7 +201,7 @@ def read_inputs(finder: Finder, cells: Sequence[Cell], store: Store, downloads: 
     if repairs:
         external = tuple(replace(given, method=given.checkpoint.method_to_continue()) for given in external)
     names = dict.fromkeys([*(x.subject.model for x in cells), *(given.base for given in external)])
-    bases = {name: _read_base(finder, name, downloads, training_sets.values()) for name in names}
+    bases = {name: _read_base(finder, name, downloads, training_sets.values(), cells) for name in names}
     inputs = Inputs(
         finder.config,
         tuple(cells),
@@ -218,16 +222,23 @@ def read_inputs(finder: Finder, cells: Sequence[Cell], store: Store, downloads: 
 
 
 def _with_judge(inputs: Inputs, finder: Finder, store: Store, downloads: bool) -> Inputs:
-    """In place of the bare grader `judge`."""
+    """Puts the sweep's judge in place of the bare grader `judge`.
+
+    A judge that gives rewards runs inside the trainer, beside the engine that samples. A process holds only one vLLM.
+    """
 
     @cache
-    def judge() -> Grader:
+    def judge(engine: str) -> Grader:
         settings = finder.sweep.judge
         source = finder.source(settings.model) if settings and not settings.url else None
-        return find_judge(settings, store, finder.sweep, source, downloads)
+        options = finder.sweep.engine_options if engine == finder.sweep.engine else {}
+        sweep = finder.sweep.model_copy(update={"engine": engine, "engine_options": options})
+        return find_judge(settings, store, sweep, source, downloads)
 
     def judged(task: Any) -> Any:
-        return replace(task, grader=judge()) if task.grader and task.grader.kind.needs_a_judge else task
+        if not (task.grader and task.grader.kind.needs_a_judge):
+            return task
+        return replace(task, grader=judge("transformers" if isinstance(task, TrainingSet) else finder.sweep.engine))
 
     benchmarks = {
         domain: {role: list(map(judged, group)) for role, group in by_role.items()}
@@ -256,7 +267,7 @@ def _read_materials(
     return materials
 
 
-def _read_base(finder: Finder, name: str, downloads: bool, data: Iterable[TrainingSet]) -> Base:
+def _read_base(finder: Finder, name: str, downloads: bool, data: Iterable[TrainingSet], cells: Sequence[Cell]) -> Base:
     source = finder.source(name)
     adapter_config = source.folder(weights=False) / ADAPTER_CONFIG
     if adapter_config.exists():  # transformers would apply it in training, and no engine would
@@ -268,7 +279,8 @@ def _read_base(finder: Finder, name: str, downloads: bool, data: Iterable[Traini
     chat = finder.chat(Chat(source, source))
     if chat.form.has_a_thinking_switch and "enable_thinking" not in chat.arguments and finder.sweep.protocol == "arena":
         chat = replace(chat, thinks=any(rows.teaches_thinking for rows in data))
-    return Base(name, source, finder.layout(name), digest, tied, chat)
+    held = [Load.of(finder, cell).beside_the_engine for cell in cells if cell.subject.model == name]
+    return Base(name, source, finder.layout(name), digest, tied, chat, max(held, default=0))
 
 
 def _with_room_to_think(

@@ -1,8 +1,9 @@
 """A sweep's judge, and the check that it can tell a right reply from a wrong one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from arena_ray.config.schema import JudgeSettings, Sweep
 from arena_ray.errors import ArenaError, InputError
@@ -15,8 +16,9 @@ from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.text import references
 from arena_ray.tasks.task import Example
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.judge import Judge, release_engine
+from arena_ray.work.judge import Judge, JudgeCheck
 from arena_ray.work.point_model import PointModel
+from arena_ray.work.work import Work
 
 CONTEXT = 16384
 CHECKED_ROWS = 10
@@ -42,8 +44,11 @@ def find_judge(
     return Judge.of(settings, store, PointModel.of(digest, spec, Chat(source, source)))
 
 
-def check_judge(judge: Judge, name: str, questions: Sequence[Example]) -> str:
-    """On some rows, it must pass their own replies and fail those of other rows. Returns how it did."""
+def check_judge(judge: Judge, name: str, questions: Sequence[Example], perform: Callable[[Work[Any]], None]) -> str:
+    """On some rows, it must pass their own replies and fail those of other rows. Returns how it did.
+
+    `perform` has the sweep's runner do a piece of work, so that the judge starts where the engines do.
+    """
     spread = questions[:: max(1, len(questions) // (2 * CHECKED_ROWS))]
     golds = list({references(x.gold)[0]: x.gold for x in (*spread, *questions)}.values())[:CHECKED_ROWS]
     own = [references(gold)[0] for gold in golds]
@@ -55,17 +60,17 @@ def check_judge(judge: Judge, name: str, questions: Sequence[Example]) -> str:
     }
     subject = f"on {name}, the judge {Path(judge.settings.model).name}"
     results = []
-    try:
-        for words, (replies, expected) in trials.items():
-            graded = judge.grade_many(replies, golds)
-            errors = [error for _, error in graded if error]
-            if len(golds) - len(errors) < LEAST_RIGHT * len(golds):
-                raise ArenaError(f"{subject} failed on {len(errors)} of {len(golds)} test replies; {errors[0]}")
-            right = sum(verdict.score == expected and not error for verdict, error in graded)
-            results.append(words.format(f"{right} of {len(golds)}"))
-            if right < LEAST_RIGHT * len(golds):
-                advice = "take a stronger judge, or write a clearer `rubric`"
-                raise InputError(f"{subject} {', '.join(results)}, and needs four in five of each: {advice}")
-    finally:
-        release_engine()
+    if judge.local:
+        every_reply = tuple(reply for replies, _ in trials.values() for reply in replies)
+        perform(JudgeCheck(judge.local, judge, every_reply, tuple(golds * len(trials))))
+    for words, (replies, expected) in trials.items():
+        graded = judge.verdicts(replies, golds)
+        errors = [error for _, error in graded if error]
+        if len(golds) - len(errors) < LEAST_RIGHT * len(golds):
+            raise ArenaError(f"{subject} failed on {len(errors)} of {len(golds)} test replies; {errors[0]}")
+        right = sum(verdict.score == expected and not error for verdict, error in graded)
+        results.append(words.format(f"{right} of {len(golds)}"))
+        if right < LEAST_RIGHT * len(golds):
+            advice = "take a stronger judge, or write a clearer `rubric`"
+            raise InputError(f"{subject} {', '.join(results)}, and needs four in five of each: {advice}")
     return f"{subject} {', '.join(results)}"

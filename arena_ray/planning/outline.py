@@ -6,9 +6,10 @@ from typing import Any
 
 from arena_ray.config import grid
 from arena_ray.config.cell import Cell
+from arena_ray.hardware import H100
 from arena_ray.planning.checks import suited
 from arena_ray.planning.finder import Finder
-from arena_ray.planning.fitting import H100_BYTES, Load, card_bytes
+from arena_ray.planning.fitting import Load
 from arena_ray.work.train import count_trainable
 
 
@@ -56,7 +57,7 @@ def outlined(finder: Finder, cells: Sequence[Cell]) -> Iterator[TrialCost]:
             label=cell.label,
             trainable_params=count_trainable(method, finder.layout(model)),
             points=cell.points(len(suited(cell.variants or variants, method))),
-            memory_per_gpu_bytes=Load(finder.layout(model), method, train, finder.sweep).on_long_rows,
+            memory_per_gpu_bytes=Load.of(finder, cell).on_long_rows,
             lr=None if train.lr == "auto" else train.lr,
             steps=None if train.steps == "auto" else train.steps,
             batch_size=train.batch_size,
@@ -66,12 +67,12 @@ def outlined(finder: Finder, cells: Sequence[Cell]) -> Iterator[TrialCost]:
 def remarks(finder: Finder, cells: Sequence[Cell], trials: Sequence[TrialCost]) -> Iterator[str]:
     sweep = finder.sweep
     variants = grid.variants(finder.sweep)
-    card = card_bytes(sweep.resources) or H100_BYTES
+    card = (finder.config.card or H100).memory
     for cell, trial in zip(cells, trials, strict=True):
         for name in {x.name for x in variants} - {x.name for x in suited(variants, cell.method)}:
             yield f"{name} does not apply to {cell.method_name}, and is left out"
         if sweep.resources.gpu and (needed := trial.memory_per_gpu_bytes or 0) > card:
-            load = Load(finder.layout(trial.model), cell.method, cell.train, sweep)
+            load = Load.of(finder, cell)
             advice = load.remedy(card) if load.least() > card else "that is for its longest rows, if it has such"
             yield f"{trial.label} may not fit: it needs {needed >> 30} GiB on each GPU; {advice}"
         if reason := finder.layout(trial.model).unpackable:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 import pyarrow as pa
 
@@ -22,6 +23,7 @@ from arena_ray.work.judge import Judge
 from arena_ray.work.shard import save_questions, shards_of
 from arena_ray.work.train import Training
 from arena_ray.work.validate import Validation
+from arena_ray.work.work import Work
 
 MOST_TOO_LONG = 0.1
 TURN_TOKENS = 64
@@ -31,9 +33,13 @@ TURN_TOKENS = 64
 class Preflight:
     """`plan` runs the same checks, and writes nothing. Its sweep may run elsewhere, with other libraries."""
 
-    def __init__(self, inputs: Inputs, store: Store, say: Callable[[str], None], is_dry: bool = False) -> None:
+    def __init__(
+        self, inputs: Inputs, store: Store, say: Callable[[str], None], perform: Callable[[Work[Any]], None] | None
+    ) -> None:
+        """`perform` has a runner do a piece of work that a check needs. `plan` has none, and leaves such checks out."""
         self._inputs, self._sweep, self._store, self._say = inputs, inputs.config.sweep, store, say
-        self._is_dry = is_dry
+        self._perform = perform
+        self._is_dry = perform is None
         self._renderers: dict[str, Renderer] = {}
         self._arenas: set[str] = set()
         self._said: set[str] = set()
@@ -129,8 +135,8 @@ class Preflight:
                 self._say(f"warning: {material.remark}")
 
     def _check_judge(self, judge: Judge, name: str, questions: Sequence[Example]) -> None:
-        if not self._is_dry:
-            self._say(check_judge(judge, name, questions))
+        if self._perform:
+            self._say(check_judge(judge, name, questions, self._perform))
 
     def _prepare_run(self, run: Run) -> None:
         settings, examples = run.settings, run.objective[0].examples
@@ -146,12 +152,16 @@ class Preflight:
         if run.held_out and (run.base_digest, run.held_out) not in self._rows:
             table = self._stored_tokens(run, run.held_out, self._data(run.held_out))
             self._rows[run.base_digest, run.held_out] = len(table)
-        if rows < settings.batch_size:
+        if rows < settings.batch_size and not self._may_take_all_rows(run):
             raise InputError(
                 f"train.batch_size is {settings.batch_size}, and the training set has only {rows} usable rows"
             )
         if max(settings.eval_steps, default=0) >= self.steps_of(run):
             raise InputError(f"train.eval_steps must be less than the last step, {self.steps_of(run)}")
+
+    def _may_take_all_rows(self, run: Run) -> bool:
+        """A small file is not refused for the sake of a batch size that the user never chose."""
+        return bool(run.settings.steps) and run.settings.batch_size == self._inputs.config.usual_batch_size
 
     def _data(self, examples: Examples) -> TrainingSet:
         whole = self._inputs.training_sets.values()

@@ -1,16 +1,15 @@
 """Runners. Each takes any graph of work, and does it in this process or on Ray."""
 
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Literal, Protocol, cast
 
-import torch
-
 from arena_ray.cluster.connection import connect
+from arena_ray.cluster.hardware import has_cluster
 from arena_ray.config.schema import Resources
 from arena_ray.errors import unknown
+from arena_ray.hardware import Hardware
+from arena_ray.models.decoder import only_the_cpu
 from arena_ray.runners.local import LocalRunner
 from arena_ray.store.files import Store
 from arena_ray.work.graph import Graph
@@ -23,12 +22,11 @@ class Runner(Protocol):
         """Return when every piece is done or has failed."""
 
 
-def choose_runner(asked: str | None, resources: Resources) -> RunnerName:
-    """By default, Ray wherever there is a GPU, a cluster to join or more than one worker to a trial."""
+def choose_runner(asked: str | None, resources: Resources, hardware: Hardware) -> RunnerName:
+    """By default, Ray is for a cluster, several GPUs, or more than one worker to a trial."""
     if asked not in (None, "local", "ray"):
         raise unknown("runner", asked, ("local", "ray"))
-    has_cluster = os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
-    needs_ray = has_cluster or resources.gpu or resources.workers != 1 or torch.cuda.is_available()
+    needs_ray = has_cluster() or resources.workers != 1 or (resources.gpu and hardware.gpus != 1)
     return cast(RunnerName, asked or ("ray" if needs_ray else "local"))
 
 
@@ -37,6 +35,8 @@ def started(name: RunnerName, store: Store, resources: Resources, tune_folder: s
     """On Ray, Tune keeps the trials' settings and metrics under `tune_folder` in the store."""
     with ExitStack() as stack:
         if name == "local":
+            if not resources.gpu:
+                stack.enter_context(only_the_cpu())
             yield stack.enter_context(LocalRunner(store))
             return
         stack.enter_context(connect())

@@ -61,7 +61,7 @@ def check_cluster(checkup: Checkup, say: Callable[[str], None]) -> Iterator[tupl
         remark = None
     if remark:
         say(remark)
-    most = resources.workers if isinstance(resources.workers, int) else resources.workers[1]
+    most = resources.most_workers
     if remark and not slot.count_in([(amounts, 1) for amounts in live_nodes().values()]):
         ray.get(ray.remote(lambda: None).options(**slot.options()).remote())  # this makes the autoscaler add one
     room = {node: min(most, int(slot.count_in([(amounts, 1)]))) for node, amounts in live_nodes().items()}

@@ -14,6 +14,7 @@ import torch
 from arena_ray.errors import cause
 from arena_ray.events import Done, Failed, Note, Stepped
 from arena_ray.models.allocator import release_freed_memory
+from arena_ray.models.decoder import default_device
 from arena_ray.store.files import Store
 from arena_ray.work.backlog import Backlog, Order, Part, deliver, serve
 from arena_ray.work.graph import Graph
@@ -25,7 +26,11 @@ SHORT_SECONDS = 8
 
 
 class LocalRunner:
-    """Of what is ready, it grades first, then generates, then trains, then analyses. So scores show early."""
+    """Of what is ready, it grades first, then generates, then trains, then analyses. So scores show early.
+
+    It has one engine, which sleeps while anything else uses the GPU, and which also samples for GRPO. Work for another
+    engine, such as a judge's, waits until nothing is left to train.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -40,7 +45,7 @@ class LocalRunner:
         self._release()
 
     def run(self, graph: Graph) -> None:
-        backlogs: dict[Hashable, Backlog] = defaultdict(lambda: Backlog(torch.cuda.is_available()))
+        backlogs: dict[Hashable, Backlog] = defaultdict(lambda: Backlog(default_device().type == "cuda"))
         queues: dict[str, dict[Hashable, list[Any]]] = defaultdict(lambda: defaultdict(list))
         held = None
         with torch.random.fork_rng(devices=[]):  # training seeds it
@@ -50,7 +55,7 @@ class LocalRunner:
                         backlogs[piece.tools_key].add(Order(piece).whole())
                     else:
                         queues[piece.runs_on][piece.tools_key].append(piece)
-                backlog = next(filter(None, backlogs.values()), None)
+                backlog = self._next_backlog(backlogs, has_training=bool(queues["workers"]))
                 if piece := _take(queues["graders"]):
                     self._do(piece, partial(self._toolbox.run, piece), graph)
                 elif backlog:
@@ -59,10 +64,22 @@ class LocalRunner:
                     self._serve(batch, graph)
                 elif training := _take(queues["workers"]):
                     self._do(training, partial(self._train, training, graph), graph)
+                    self._release()
                 else:
                     piece = _take(queues["task"])
+                    self._toolbox.rest_engine()
                     self._do(piece, partial(self._toolbox.run, piece), graph)
         self._toolbox.put_away("task")
+        self._release()
+
+    def _next_backlog(self, backlogs: dict[Hashable, Backlog], has_training: bool) -> Backlog | None:
+        waiting = {key: backlog for key, backlog in backlogs.items() if backlog}
+        running = self._toolbox.engine_key
+        if running in waiting:
+            return waiting[running]
+        if running is not None and has_training:
+            return None
+        return next(iter(waiting.values()), None)
 
     def _do(self, piece: Work[Any], action: Callable[[], None], graph: Graph) -> None:
         """Another driver may have stored the piece meanwhile."""
@@ -88,17 +105,21 @@ class LocalRunner:
             _fail([part.order.work for part in batch], error, graph)
 
     def _train(self, training: Training, graph: Graph) -> None:
+        sampler = None
+        if spec := training.rollout_engine():
+            sampler = self._toolbox.engine(spec)
+            sampler.restart()
+        self._toolbox.rest_engine()
         self._release()
         with training.tools(self._store) as tools:
-            tools = replace(tools, on_step=lambda *step: graph.tell(Stepped(training.name, *step)))
+            tools = replace(tools, on_step=lambda *step: graph.tell(Stepped(training.name, *step)), sampler=sampler)
             training.within_memory(
                 lambda attempt: attempt.run(self._store, tools), lambda text: graph.tell(Note(text, training.name))
             )
-        self._release()
 
     def _release(self) -> None:
-        """It takes a third of a second, and short work leaves little to release."""
-        if time.monotonic() - self._released > SHORT_SECONDS:
+        """It takes a third of a second, and short work leaves little to release. On a GPU, none can be spared."""
+        if default_device().type == "cuda" or time.monotonic() - self._released > SHORT_SECONDS:
             release_freed_memory()
             self._released = time.monotonic()
 

@@ -30,7 +30,7 @@ def _on_worker(training: Training, store: Store, zero: int, on_step: OnStep) -> 
     with ExitStack() as stack:
         with starting(store):
             training.trained.base.folder()
-            if spec := training.rollout_engine(zero, torch.distributed.get_world_size()):
+            if spec := training.rollout_engine():
                 sampler = stack.enter_context(closing(RolloutActor(spec)))
             if sampler and torch.cuda.is_available():
                 sampler.sleep()  # vLLM sizes its cache by the GPU's free memory, which the trainer must not be changing

@@ -10,10 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import chardet
 import pyarrow as pa
 import pyarrow.parquet as pq
-from python_calamine import CalamineError
 
 from arena_ray.errors import InputError
 from arena_ray.tasks.row import FileFacts, Row, RowError, is_blank, require_unicode
@@ -58,7 +56,7 @@ def read_rows(path: Path, named: Collection[str] = ()) -> Iterator[Row]:
         yield from checked_rows(records, str(path), facts)
     except (zlib.error, gzip.BadGzipFile, EOFError) as error:
         raise InputError(f"cannot read {path}: its gzip compression is damaged or cut short ({error})") from error
-    except (OSError, pa.ArrowException, CalamineError, RecursionError) as error:
+    except (OSError, pa.ArrowException, RecursionError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
@@ -118,6 +116,8 @@ def _text(path: Path, facts: FileFacts) -> str:
     content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
     with suppress(UnicodeDecodeError):
         return content.decode("utf-8-sig")
+    import chardet
+
     telling = b"\n".join(line for line in content.splitlines() if not line.isascii())
     guess = chardet.detect(telling[:DETECTED_BYTES])
     # Signs such as the pound's, with no letter beside them, show no language.

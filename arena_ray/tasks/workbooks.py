@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile, is_zipfile
 
-from python_calamine import CalamineWorkbook, SheetVisibleEnum
-
+from arena_ray.errors import InputError
 from arena_ray.tasks.row import as_text, is_blank
 
 MOST_DENSE_CELLS = 2**22
@@ -20,11 +19,16 @@ Line = tuple[int, list[str]]
 
 def visible_sheets(path: Path) -> dict[str, list[Line]]:
     """Returns the lines that hold anything, by the sheet's name."""
-    with CalamineWorkbook.from_path(path) as book:
-        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-        if _largest_area(path) > MOST_DENSE_CELLS:
-            return {name: _lines(_streamed(path, name)) for name in names}
-        return {name: _lines(_dense(book.get_sheet_by_name(name))) for name in names}
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+            if _largest_area(path) > MOST_DENSE_CELLS:
+                return {name: _lines(_streamed(path, name)) for name in names}
+            return {name: _lines(_dense(book.get_sheet_by_name(name))) for name in names}
+    except CalamineError as error:
+        raise InputError(f"cannot read {path}: {error}") from error
 
 
 def _largest_area(path: Path) -> int:

@@ -49,12 +49,24 @@ class _ChunkedLoss(torch.autograd.Function):
         return None, None, *(None if grad is None else grad.mul_(outer) for grad in ctx.grads)
 
 
+def logprobs_of(
+    config: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
+) -> Tensor:
+    """The `target_logprobs` of one chunk of hidden states."""
+    scores = logits(config, hidden, weight, bias)
+    return target_logprobs(scores if temperature == 1 else scores / temperature, targets)
+
+
 def _forward(
-    head: Any, config: Any, hidden: Tensor, targets: Tensor, temperature: float, token_loss: TokenLoss | None
+    head: Any,
+    of_a_chunk: Callable[..., Tensor],
+    hidden: Tensor,
+    targets: Tensor,
+    temperature: float,
+    token_loss: TokenLoss | None,
 ) -> Tensor:
     def logprobs(states: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> Tensor:
-        scores = logits(config, states, weight, bias)
-        return target_logprobs(scores if temperature == 1 else scores / temperature, targets[chunk])
+        return of_a_chunk(states, weight, bias, targets[chunk], temperature)
 
     rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight))
     if token_loss is None:
@@ -67,10 +79,10 @@ def _forward(
     return _ChunkedLoss.apply(chunk_loss, rows, hidden, head.weight, head.bias)
 
 
-def use_chunked_head(model: Any) -> None:
+def use_chunked_head(model: Any, of_a_chunk: Callable[..., Tensor] = logprobs_of) -> None:
     """Make `head(hidden, targets, temperature, token_loss)` give the summed loss, or without one the log-probabilities.
 
     It stays a call of the head's own module, since that is when ZeRO-3 gathers the weight.
     """
     head = model.get_output_embeddings()
-    head.forward = partial(_forward, head, model.config)
+    head.forward = partial(_forward, head, partial(of_a_chunk, model.config))

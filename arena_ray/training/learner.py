@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from arena_ray.errors import ArenaError
+from arena_ray.hardware import free_bytes
 from arena_ray.methods import Method
 from arena_ray.models.chat import Transcript
-from arena_ray.models.decoder import hidden_states, is_packed, lay_out
+from arena_ray.models.decoder import default_device, hidden_states, is_packed, lay_out
 from arena_ray.models.layout import ModelLayout
-from arena_ray.training import memory
+from arena_ray.training import fusion, memory
 from arena_ray.training.batches import micro_batches
 from arena_ray.training.head import TokenLoss, use_chunked_head
 from arena_ray.training.optimizer import Optimizer
@@ -64,10 +65,15 @@ class Learner:
         updates: int,
         zero: int = 0,
         start: Callable[[Any], None] | None = None,
+        tokens: float = 0,
     ) -> None:
-        """`model` comes from `load_decoder`. `start` sets its first values once the method is attached."""
+        """`model` comes from `load_decoder`. `start` sets its first values once the method is attached.
+
+        `tokens` is about how many the run will train on, which decides whether its step is worth compiling.
+        """
         self.model, self.method, self.settings = model, method, settings
         self.ranks = Ranks()
+        self._others_bytes = _allocated_beside(model)
         self.layout = ModelLayout.of_model(model)
         self.temperature = getattr(settings, "temperature", 1.0)
         self.updates = 0
@@ -87,14 +93,23 @@ class Learner:
             model.gradient_checkpointing_enable({"use_reentrant": False})
             model.disable_input_require_grads()
         self._layers = [model.get_submodule(name) for name in self.layout.layer_names]
+        self.is_fused = self._wants_fusion(tokens) and fusion.can_fuse(model, self.zero)
+        if self.is_fused:
+            fusion.fuse(model, self._layers)
+
+    def _wants_fusion(self, tokens: float) -> bool:
+        if self.settings.compile != "auto":
+            return self.settings.compile
+        flops = self.method.flops_per_weight * self.layout.parameters * tokens / self.ranks.size
+        return self.method.fuses_safely and fusion.repays(flops, self.settings.dtype, self.model.device)
 
     def micro_batches(self, transcripts: Sequence[Transcript]) -> list[list[int]]:
         """This rank's micro-batches of a batch that every rank holds."""
         sequences = [transcript.tokens for transcript in transcripts]
-        by_rank = micro_batches(sequences, self.settings.micro_batch_tokens, self.ranks.size, is_packed(self.model))
-        passes = by_rank[self.ranks.rank]
-        self._recompute(max([self.settings.micro_batch_tokens, *map(len, sequences)]))
-        return passes
+        tokens, recomputed = self._passes_for(max(map(len, sequences), default=0))
+        for number, layer in enumerate(self._layers):
+            layer.gradient_checkpointing = number < recomputed
+        return micro_batches(sequences, tokens, self.ranks.size, is_packed(self.model))[self.ranks.rank]
 
     @torch.no_grad()
     def logprobs(self, batch: Sequence[Transcript], model: Any = None) -> Tensor:
@@ -133,17 +148,21 @@ class Learner:
         self.optimizer.backward(loss)
         return loss.detach()
 
-    def _recompute(self, tokens: int) -> None:
+    def _passes_for(self, longest: int) -> tuple[int, int]:
+        """Returns the tokens of a pass and how many layers to recompute, for rows of up to `longest` tokens."""
         choice = self.settings.gradient_checkpointing
-        count = len(self._layers) if choice is True else 0
-        if choice == "auto" and self.model.device.type == "cuda":
+        given = len(self._layers) if choice is True else 0
+        if self.model.device.type != "cuda":
+            return self.settings.pass_tokens(), given
+
+        def footprint(tokens: int) -> memory.Footprint:
             parts = self.layout, self.method, self.settings, self.trainable_params
-            needs = memory.footprint(*parts, tokens, self.zero, self.ranks.size)
-            # What a sleeping engine keeps is not free. ZeRO's ranks must all recompute the same layers.
-            available = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-            count = needs.layers_to_recompute(min(self.ranks.gather(available)))
-        for number, layer in enumerate(self._layers):
-            layer.gradient_checkpointing = number < count
+            return memory.footprint(*parts, max(tokens, longest), self.zero, self.ranks.size)
+
+        # All ranks must cut a batch alike, and ZeRO's must recompute the same layers.
+        available = min(self.ranks.gather(free_bytes() + torch.cuda.memory_allocated() - self._others_bytes))
+        tokens = self.settings.pass_tokens(auto=memory.pass_tokens(footprint, available))
+        return tokens, footprint(tokens).layers_to_recompute(available) if choice == "auto" else given
 
     @contextmanager
     def swapped(self, values: Mapping[str, Tensor]) -> Iterator[None]:
@@ -174,6 +193,13 @@ class Learner:
         own = {name.removeprefix("method/"): state[name] for name in state if name.startswith("method/")}
         self.method.restore(self.model, own)
         self.updates = updates
+
+
+def _allocated_beside(model: Any) -> int:
+    """Returns what torch counts on the GPU apart from the model. That includes the memory of a vLLM that sleeps."""
+    if default_device().type != "cuda":
+        return 0
+    return torch.cuda.memory_allocated() - sum(weight.nbytes for weight in model.parameters() if weight.is_cuda)
 
 
 def _no_loss(values: Tensor, chunk: slice) -> Tensor:

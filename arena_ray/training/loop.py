@@ -1,8 +1,11 @@
 """A training run from its start to its checkpoint. This is the one loop of every method and objective."""
 
+import gc
 import math
 import time
+import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -13,6 +16,7 @@ from arena_ray.models.decoder import default_device, remove_dropout
 from arena_ray.models.layout import ModelLayout
 from arena_ray.store.files import Store
 from arena_ray.store.keys import seed_of
+from arena_ray.training import fusion
 from arena_ray.training.examples import transcripts_of
 from arena_ray.training.learner import Learner
 from arena_ray.training.rollout import Sampler
@@ -28,7 +32,22 @@ OnStep = Callable[[int, int, dict[str, float]], None]
 
 
 def train(run: Run, store: Store, on_step: OnStep, zero: int = 0, sampler: Sampler | None = None) -> None:
-    """Trains a run, going on from its last state in the store. Every rank calls this."""
+    """Trains a run, going on from its last state in the store. Every rank calls this.
+
+    If a step that the user did not ask to compile cannot be compiled, the run goes on without.
+    """
+    try:
+        return _train(run, store, on_step, zero, sampler)
+    except fusion.compiler_errors():
+        if run.settings.compile != "auto":
+            raise
+        traceback.print_exc()
+    gc.collect()
+    eager = run.settings.model_copy(update={"compile": False})
+    _train(replace(run, settings=eager), store, on_step, zero, sampler)
+
+
+def _train(run: Run, store: Store, on_step: OnStep, zero: int, sampler: Sampler | None) -> None:
     settings, first_term = run.settings, run.objective[0]
     rows = len(store.required_table(first_term.tables(run.steps)[0]))
     steps = settings.total_steps(rows)
@@ -73,4 +92,5 @@ def new_learner(run: Run, store: Store, updates: int, zero: int = 0) -> Learner:
         start = run.start.final_checkpoint(store)
         set_first_values = partial(run.method.start_from, source=start.source, base=start.base_weights())
     torch.manual_seed(seed_of("start", run.seed))  # the same on every rank
-    return Learner(model, run.method, run.settings, updates, zero, set_first_values)
+    tokens = run.steps * sum(term.trained_tokens for term in run.objective)
+    return Learner(model, run.method, run.settings, updates, zero, set_first_values, tokens)

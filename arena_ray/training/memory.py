@@ -1,5 +1,6 @@
 """What training holds on a GPU, for the plan and for choosing how many layers to recompute."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from arena_ray.methods import Method
@@ -8,6 +9,9 @@ from arena_ray.training.settings import Train
 
 LOGITS_BYTES = 4 * 2**30  # a chunk of logits, its log-softmax and their gradients
 SLACK_BYTES = 2 * 2**30  # what the allocator cannot hand out, and the libraries' own workspaces
+PASS_TOKENS = 8192, 4096, 2048, 1024, 512
+FULL_RATE_TOKENS = 2048
+"""In a smaller pass, a GPU waits for its kernels to be launched."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,16 @@ class Footprint:
         """The fewest with which the pass fits, or all of them if it never does."""
         fitting = (count for count in range(self.layers) if self.peak(count) + SLACK_BYTES <= available)
         return next(fitting, self.layers)
+
+
+def pass_tokens(footprint_of: Callable[[int], Footprint], available: int) -> int:
+    """Returns the largest pass that needs no layer recomputed, or else the largest up to the full rate that fits."""
+    for tokens in PASS_TOKENS:
+        needs = footprint_of(tokens)
+        peak = needs.peak(0) if tokens > FULL_RATE_TOKENS else needs.least
+        if peak + SLACK_BYTES <= available:
+            return tokens
+    return min(PASS_TOKENS)
 
 
 def footprint(

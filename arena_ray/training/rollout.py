@@ -89,7 +89,8 @@ class Rollouts:
         self.metrics["update_kept"] = self._learner.method.sync_through(self, version)
 
     def send_weights(self, version: str) -> float:
-        merge = Merge(self._base, {}, self._dtype, self._learner.model.device)
+        self._base.pin_for(self._learner.model.device)
+        merge = Merge(self._base, {}, self._dtype, self._learner.model.device, is_exact=False)
         tensors = self._learner.optimizer.weights()
         if self._dtype != torch.float32:
             tensors = ((name, merge.tensor(name, Dense.ending_at(tuned))) for name, tuned in tensors)

@@ -11,6 +11,7 @@ from arena_ray.tasks.task import DataSettings
 Schedule = Literal["cosine", "constant", "wsd"]
 Warmup = Annotated[float, Field(ge=0, lt=1)] | PositiveInt
 
+CPU_PASS_TOKENS = 1024
 PILOT_SCHEDULE = {"schedule": "wsd", "warmup": 4}
 """Under it a run's first steps do not depend on its length, so a longer run goes on from a shorter one."""
 
@@ -60,8 +61,12 @@ class Train(Settings):
 
     eval_steps: tuple[PositiveInt, ...] = ()
     """Earlier steps whose checkpoints are kept and scored too."""
-    micro_batch_tokens: PositiveInt = 1024
-    """The most tokens in one forward and backward pass."""
+    micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
+    """The most tokens in one forward and backward pass. `auto` is 1,024 on a CPU, and on a GPU from 512 to 8,192, as
+    its free memory allows."""
+    compile: bool | Literal["auto"] = "auto"
+    """Fuse each layer's small operations with `torch.compile`. `auto` does so on a GPU, if the run is long enough to
+    repay it."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
     """`auto` recomputes as few layers as a GPU's memory allows, and none on a CPU."""
     checkpoint_every: PositiveInt = 50
@@ -72,6 +77,7 @@ class Train(Settings):
     MECHANICS: ClassVar[tuple[str, ...]] = (
         "eval_steps",
         "micro_batch_tokens",
+        "compile",
         "gradient_checkpointing",
         "checkpoint_every",
         "keep_checkpoints",
@@ -111,9 +117,12 @@ class Train(Settings):
     def is_quantised(self) -> bool:
         return getattr(self, "quantize", "none") != "none"
 
+    def pass_tokens(self, auto: int = CPU_PASS_TOKENS) -> int:
+        return auto if self.micro_batch_tokens == "auto" else self.micro_batch_tokens
+
     def with_smaller_passes(self) -> Self:
         """The same run in less memory: passes of half as many tokens, and every layer recomputed."""
-        tokens = max(1, self.micro_batch_tokens // 2)
+        tokens = max(1, self.pass_tokens() // 2)
         return self.model_copy(update={"micro_batch_tokens": tokens, "gradient_checkpointing": True})
 
     def total_steps(self, rows: int) -> int:

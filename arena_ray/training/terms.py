@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -230,7 +230,9 @@ class PolicyGradient(Term):
         reference = reference_policy(learner, load_base) if settings.kl else None
         update = PolicyUpdate(learner, settings, dtype != torch.float32, reference)
         rollouts = Rollouts(learner, sampler, Weights.of_model(run.base.folder()), dtype)
-        with GradingPool(torch.get_num_threads(), TIME_LIMIT) as pool:
+        with ExitStack() as stack:
+            stack.callback(self.grader.release)
+            pool = stack.enter_context(GradingPool(torch.get_num_threads(), TIME_LIMIT))
             prompts = GradedPrompts(table, Renderer(run.chat), self.grader, pool)
             stepper = GrpoStepper(learner, settings, prompts, rollouts, update, run.seed)
             yield lambda step, rate: stepper.step(

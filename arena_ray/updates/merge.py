@@ -27,7 +27,13 @@ class Merge:
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
         untie: bool = False,
+        is_exact: bool = True,
     ) -> None:
+        """An exact merge to 16 bits works in float64, so that devices that sum in different orders still round alike.
+
+        Rollouts need no such match with an export, and work in fp32.
+        """
+        self._working = torch.float64 if is_exact else torch.float32
         self._base, self._updates, self._dtype, self._device = base, updates, dtype, device or torch.device("cpu")
         self._names = [*base, base.head] if untie and base.tied else list(base)
         # With dW the true change and dS the served one: <dW, dW>, <dS, dW> and <dS - dW, dS - dW>.
@@ -55,10 +61,12 @@ class Merge:
         weight = weight.to(self._device)
         if dtype.itemsize > 2:
             return update.apply(weight.float()).to(dtype)
-        # In float64, so that devices that sum in different orders still round alike. The change is added to the base
-        # as an engine of this dtype holds it, so that a point differs from the scored base by its update alone.
-        change, served_base = update.delta(weight.double()), weight.to(dtype).double()
-        uniforms = dither(name, range(start, start + len(weight)), weight.shape[1:].numel(), self._device)
+        # The change is added to the base as an engine of this dtype holds it, so that a point differs from the scored
+        # base by its update alone.
+        wide = weight.to(self._working)
+        change = update.delta(wide)
+        served_base = wide if weight.dtype == dtype else weight.to(dtype).to(self._working)
+        uniforms = dither(name, range(start, start + len(weight)), weight.shape[1:].numel(), wide)
         served = round_stochastically(served_base + change, uniforms.view(weight.shape), dtype)
         change, served_change = change.flatten(), (served - served_base).flatten()
         error = served_change - change

@@ -1,9 +1,13 @@
 """What a piece of work costs, and how fast one slot gets through it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
+
+from arena_ray.config.loading import Config
 from arena_ray.config.schema import Sweep
+from arena_ray.hardware import H100, Card
 from arena_ray.models.chat import CHARACTERS_A_TOKEN
 from arena_ray.models.kernels import product_rate
 from arena_ray.store.files import Store
@@ -13,6 +17,14 @@ REPLY_SHARE = 0.5
 """Of its token limit, what a reply is assumed to take."""
 CPU_SHARES = 0.45, 0.3
 """Of a processor's rate on one large product, what training and decoding reach."""
+PRODUCT_SHARE = 0.67
+"""Of a GPU's peak, what a step's large products are assumed to reach."""
+VALUES_A_FLOP = 0.0027
+"""How many values the rest of an eager step moves, for each operation of those products."""
+SEQUENCES_A_READ = {"vllm": 18, "transformers": 6}
+"""How many sequences share one read of the weights in decoding, on average over a batch and its tail."""
+GPU_STEP_SECONDS, GPU_RUN_SECONDS = 0.15, 10.0
+"""What launching a step's kernels and loading a run's base are assumed to take, however few the tokens."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,8 @@ class Cost:
     decoding_flops: float = 0
     judge_calls: float = 0
     judge_tokens: float = 0
+    runs: float = 0
+    steps: float = 0
 
     @classmethod
     def of_engine(cls, parameters: int, read: float, generated: float) -> Self:
@@ -39,32 +53,53 @@ class Cost:
 
 @dataclass(frozen=True)
 class Rates:
-    """In FLOP a second."""
+    """How fast one slot works. The first two are in FLOP a second."""
 
-    training_flops: float = 400e12
-    generation_flops: float = 60e12
-    origin: str = "round figures for an H100, not measured; `arena-ray doctor` measures them"
-
-    def save(self, store: Store, sweep: Sweep, train_dtype: str) -> None:
-        store.write_json(_name(sweep, train_dtype), {"rates": asdict(self)})
+    training_flops: float
+    generation_flops: float
+    origin: str = "given"
+    step_seconds: float = 0.0
+    run_seconds: float = 0.0
 
     @classmethod
-    def load(cls, store: Store, sweep: Sweep, train_dtype: str) -> Self:
-        """Those that `arena-ray doctor` stored. Else a GPU's are assumed, and a processor's are timed here."""
-        if stored := store.read_json(_name(sweep, train_dtype)):
-            return cls(**stored["rates"])
-        if sweep.resources.gpu:
-            return cls()
+    def of_card(cls, card: Card, sweep: Sweep, train_dtype: str) -> Self:
+        """Counts them from a card's peak rate and its memory's bandwidth."""
+        train_width, engine_width = (getattr(torch, dtype).itemsize for dtype in (train_dtype, sweep.engine_dtype))
+        in_products = 1 / (PRODUCT_SHARE * card.flops(train_dtype))
+        in_memory = VALUES_A_FLOP * train_width / card.bandwidth
+        generation = 2 * SEQUENCES_A_READ[sweep.engine] * card.bandwidth / engine_width
+        generation = min(generation, PRODUCT_SHARE * card.flops(sweep.engine_dtype))
+        figures = (
+            f"the figures of one {card.name}" if card.is_listed else f"an A10G's figures, as {card.name} is unknown"
+        )
+        origin = f"counted from {figures}, not measured; `arena-ray doctor` measures them"
+        return cls(1 / (in_products + in_memory), generation, origin, GPU_STEP_SECONDS, GPU_RUN_SECONDS)
+
+    def save(self, store: Store, config: Config, train_dtype: str) -> None:
+        measured = {name: getattr(self, name) for name in ("training_flops", "generation_flops", "origin")}
+        store.write_json(_name(config, train_dtype), {"rates": measured})
+
+    @classmethod
+    def load(cls, store: Store, config: Config, train_dtype: str) -> Self:
+        """Those that `arena-ray doctor` stored. Else a GPU's are counted, and a processor's are timed here."""
+        measured = (store.read_json(_name(config, train_dtype)) or {}).get("rates", {})
+        if config.sweep.resources.gpu:
+            return replace(cls.of_card(config.card or H100, config.sweep, train_dtype), **measured)
+        if measured:
+            return cls(**measured)
         training, generation = (share * product_rate() for share in CPU_SHARES)
         return cls(training, generation, "from a matrix product that was timed on this machine")
 
     def seconds(self, cost: Cost) -> float:
-        return cost.pass_flops / self.training_flops + cost.decoding_flops / self.generation_flops
+        arithmetic = cost.pass_flops / self.training_flops + cost.decoding_flops / self.generation_flops
+        return arithmetic + cost.steps * self.step_seconds + cost.runs * self.run_seconds
 
     def __str__(self) -> str:
         training, generation = self.training_flops / 1e12, self.generation_flops / 1e12
         return f"a model trains at {training:.3g} TFLOP/s and generates at {generation:.3g} TFLOP/s: {self.origin}"
 
 
-def _name(sweep: Sweep, train_dtype: str) -> str:
-    return f"doctor/rates-{key_of(sweep.resources.gpu, train_dtype, sweep.engine, sweep.engine_dtype)}.json"
+def _name(config: Config, train_dtype: str) -> str:
+    sweep = config.sweep
+    device = (config.card or H100).name if sweep.resources.gpu else False
+    return f"doctor/rates-{key_of(device, train_dtype, sweep.engine, sweep.engine_dtype)}.json"

@@ -37,7 +37,7 @@ class EngineSpec:
     options: str = "{}"
     """The sweep's `engine_options`, as JSON."""
     trainer_bytes: int = 0
-    """For a rollout engine: what its trainer keeps on their GPU."""
+    """The most that any of the sweep's runs keeps on the GPU while an engine samples for it."""
 
     @classmethod
     def of(cls, sweep: Sweep, base: Source, tied: bool, max_length: int, parameters: int = 0) -> Self:
@@ -53,10 +53,10 @@ class EngineSpec:
     def takes_disk_form(self) -> bool:
         return ENGINES[self.kind].takes_disk_form
 
-    def start(self, shares_gpu: bool = False) -> Engine:
+    def start(self, takes_handles: bool = False) -> Engine:
         config = overridden(self.base.config(), self.tied, self.vocabulary)
         model = str(self.base.folder()), self.dtype, self.max_length, config
-        return ENGINES[self.kind](EngineSetup(*model, shares_gpu, self.trainer_bytes, json.loads(self.options)))
+        return ENGINES[self.kind](EngineSetup(*model, self.trainer_bytes, takes_handles, json.loads(self.options)))
 
     def require_faithful(self, engine: Engine, base: Weights) -> None:
         """vLLM has its own code for each family, and its own way to take new weights. Either can be silently wrong.

@@ -1,7 +1,7 @@
 """Generation: a point's replies to a shard, or the likelihood of the replies that it gives."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
@@ -13,12 +13,12 @@ from arena_ray.engines.engine import Request, Scored
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import as_data
 from arena_ray.models.questions import ChatPrompt, GivenReplies
-from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store
 from arena_ray.store.keys import seed_of
 from arena_ray.work.cost import REPLY_SHARE, Cost
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.point_model import PointModel
+from arena_ray.work.rollout_engine import RolloutEngine
 from arena_ray.work.shard import Shard, StoredQuestion
 from arena_ray.work.work import PointWork, Work
 
@@ -38,21 +38,18 @@ _TYPES = pa.int32(), pa.int32(), pa.string(), pa.string(), pa.int32(), pa.string
 SCHEMA = pa.schema(zip(("question", "sample", *Reply._fields, "rounding_error"), _TYPES, strict=True))
 
 
-class Generator:
-    """An engine that loads one point after another."""
+class Generator(RolloutEngine):
+    """An engine that also loads one point after another, and answers questions as that point."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        self.engine = spec.start()
-        self.base = Weights.of_model(spec.base.folder())
-        self.rounding_error, self._is_checked = 0.0, False
+        super().__init__(spec)
+        self.rounding_error = 0.0
         self._renderers: dict[str, Renderer] = {}
 
     def load(self, model: PointModel) -> Renderer:
         if self.engine.version != model.key:
             base = model.starts_from(self.base)
-            if not self._is_checked:
-                model.engine.require_faithful(self.engine, base)
-                self._is_checked = True
+            self.require_faithful(base)
             self.rounding_error = model.load_into(self.engine, base, model.updates(base)).rounding_error
         if model.chat.key not in self._renderers:
             self._renderers[model.chat.key] = Renderer(model.chat)
@@ -117,9 +114,8 @@ class EngineWork(PointWork[Generator]):
     def is_done(self, store: Store) -> bool:
         return store.has_table(self.name, self.model.digest(store))
 
-    @contextmanager
-    def tools(self, store: Store) -> Iterator[Generator]:
-        yield Generator(self.model.engine)
+    def tools(self, store: Store) -> AbstractContextManager[Generator]:
+        return closing(Generator(self.model.engine))
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ from arena_ray.work.point_model import PointModel
 from arena_ray.work.shard import Shard
 from arena_ray.work.work import Work
 
-ENGINE_BATCH = 32
+ENGINE_BATCH = {"cpu": 32, "cuda": 512}
+"""Verdicts are stored after so many."""
 ATTEMPTS = 3
 """How often one run asks for a verdict that does not come."""
 RETRY_TEMPERATURE = 0.7
@@ -35,6 +36,7 @@ PROMPT_TOKENS = 130
 
 _engine_lock = threading.Lock()
 _engine_here = lru_cache(1)(Generator)
+"""For a judge that gives rewards inside a trainer, and for `arena-ray score`."""
 
 
 @lru_cache(1)
@@ -83,8 +85,10 @@ class Judge(Grader):
     def grade_stored(
         self, pool: GradingPool, replies: Sequence[Mapping[str, Any]], golds: Sequence[dict[str, Any]]
     ) -> list[Graded]:
-        """A judge of our own has given its verdicts on an engine already."""
-        responses = [reply["response"] for reply in replies]
+        return self.verdicts([reply["response"] for reply in replies], golds)
+
+    def verdicts(self, responses: Sequence[str], golds: Sequence[dict[str, Any]]) -> list[Graded]:
+        """An endpoint is asked now. A judge of our own has given its verdicts as engine work already."""
         return self.stored_verdicts(responses, golds) if self.local else self.grade_many(responses, golds)
 
     def grade_many(
@@ -139,10 +143,12 @@ class Judge(Grader):
         if self.local is None:
             yield from _endpoint_here(self.settings, self.started, self.budget_seconds).ask(prompts)
             return
-        for start in range(0, len(prompts), ENGINE_BATCH):
+        with _engine_lock:
+            generator = tools or _engine_here(self.local.engine)
+        size = ENGINE_BATCH[generator.engine.device.type]
+        for start in range(0, len(prompts), size):
             with _engine_lock:
-                generator = tools or _engine_here(self.local.engine)
-                answers = self._generate(generator, self.local, prompts[start : start + ENGINE_BATCH], attempt)
+                answers = self._generate(generator, self.local, prompts[start : start + size], attempt)
             yield from answers.items()
 
     def _generate(self, tools: Generator, model: PointModel, prompts: Sequence[str], attempt: int) -> dict[str, Answer]:
@@ -161,6 +167,9 @@ class Judge(Grader):
             answers[prompt] = cut_off(max_tokens) if completion.truncated else Answer(text)
         return answers
 
+    def release(self) -> None:
+        _engine_here.cache_clear()
+
     def cost_of(self, shard: Shard) -> Cost:
         """A reference is taken to be as long as a reply."""
         calls, written = shard.size * shard.samples, self.settings.max_tokens * REPLY_SHARE
@@ -169,12 +178,27 @@ class Judge(Grader):
         return computed + Cost(judge_calls=calls, judge_tokens=calls * (read + written))
 
 
-def release_engine() -> None:
-    _engine_here.cache_clear()
-
-
 def _identity(settings: JudgeSettings, local: PointModel | None) -> tuple[object, int]:
     return local.key if local else [settings.model, settings.url], settings.max_tokens
+
+
+@dataclass(frozen=True)
+class JudgeCheck(EngineWork):
+    """A judge of our own reads some replies whose right verdicts are known. Its `model` is the judge."""
+
+    judge: Judge
+    responses: tuple[str, ...]
+    golds: tuple[dict[str, Any], ...]
+
+    @property
+    def name(self) -> str:
+        return f"judgements/{self.judge.key}/{key_of(self.responses, self.golds)}"
+
+    def is_done(self, store: Store) -> bool:
+        return not any(error for _, error in self.judge.stored_verdicts(self.responses, self.golds))
+
+    def run(self, store: Store, tools: Generator) -> None:
+        self.judge.grade_many(self.responses, self.golds, tools)
 
 
 @dataclass(frozen=True)

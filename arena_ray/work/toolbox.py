@@ -1,11 +1,13 @@
 """The tools that a process keeps between pieces of work, such as an engine or the grading processes."""
 
-from collections.abc import Hashable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack, closing
 from threading import Lock
 from typing import Any, NamedTuple, Self
 
 from arena_ray.store.files import Store
+from arena_ray.work.engines import EngineSpec
+from arena_ray.work.generate import Generator
 from arena_ray.work.work import Work
 
 
@@ -31,12 +33,28 @@ class Toolbox:
             self.put_away(kind)
 
     def tools_for(self, piece: Work[Any]) -> Any:
-        kind = piece.runs_on
+        return self._kept_or_new(piece.runs_on, piece.tools_key, lambda: piece.tools(self._store))
+
+    def engine(self, spec: EngineSpec) -> Generator:
+        """Returns the engine that also does the engine work of this spec."""
+        return self._kept_or_new("engine", spec, lambda: closing(Generator(spec)))
+
+    @property
+    def engine_key(self) -> Hashable:
+        """The `tools_key` of the engine that it holds, or None."""
+        return self._kept["engine"].key if "engine" in self._kept else None
+
+    def rest_engine(self) -> None:
+        """Has the engine give its memory back until it is next given weights."""
+        if "engine" in self._kept:
+            self._kept["engine"].tools.sleep()
+
+    def _kept_or_new(self, kind: str, key: Hashable, start: Callable[[], AbstractContextManager[Any]]) -> Any:
         with self._lock:
-            if kind not in self._kept or self._kept[kind].key != piece.tools_key:
+            if kind not in self._kept or self._kept[kind].key != key:
                 self.put_away(kind)
                 stack = ExitStack()
-                self._kept[kind] = _Kept(piece.tools_key, stack.enter_context(piece.tools(self._store)), stack)
+                self._kept[kind] = _Kept(key, stack.enter_context(start()), stack)
             return self._kept[kind].tools
 
     def run(self, piece: Work[Any]) -> None:

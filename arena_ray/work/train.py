@@ -1,5 +1,6 @@
 """Training as a piece of work: a run, with what must be stored before it and what it costs."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,12 +15,10 @@ from arena_ray.models.layout import ModelLayout
 from arena_ray.store.files import Store
 from arena_ray.training.learner import DivergedError
 from arena_ray.training.loop import OnStep, train
-from arena_ray.training.memory import footprint
 from arena_ray.training.rollout import Sampler
 from arena_ray.training.run import Run
 from arena_ray.work.cost import Cost
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.rollout_engine import RolloutEngine
 from arena_ray.work.work import Work
 
 CHECKPOINT_BYTES_A_PARAMETER = 4
@@ -76,6 +75,8 @@ class Training(Work[TrainingTools]):
             disk_bytes=CHECKPOINT_BYTES_A_PARAMETER * run.trainable_params * checkpoints,
             pass_flops=trained * run.method.flops_per_weight * parameters,
             decoding_flops=2 * parameters * sampled,
+            runs=1,
+            steps=run.steps,
         )
 
     @property
@@ -88,14 +89,12 @@ class Training(Work[TrainingTools]):
         named = {"name": run.label, "model": run.base.name, "algorithm": run.algorithm, "method": run.method_name}
         return run.method.content() | settings | named | {"seed": run.seed, "checkpoint": run.key}
 
-    def rollout_engine(self, zero: int = 0, workers: int = 1) -> EngineSpec | None:
-        """Returns the engine that samples for the run, if it samples."""
-        run, settings = self.trained, self.trained.settings
+    def rollout_engine(self) -> EngineSpec | None:
+        """Returns the engine that samples for the run, if it samples. As a rule it is the one that scores."""
+        settings = self.trained.settings
         if not settings.sample_tokens:
             return None
-        layout = ModelLayout.of_config(run.base.config())
-        held = footprint(layout, run.method, settings, run.trainable_params, 0, run.method.zero_stage(zero), workers)
-        return replace(self.engine, max_length=settings.row_limit + settings.sample_tokens, trainer_bytes=held.state)
+        return replace(self.engine, max_length=max(self.engine.max_length, settings.row_limit + settings.sample_tokens))
 
     def is_done(self, store: Store) -> bool:
         return self.trained.is_done(store)
@@ -110,9 +109,8 @@ class Training(Work[TrainingTools]):
 
     @contextmanager
     def tools(self, store: Store) -> Iterator[TrainingTools]:
-        """Gives the tools for one process that does it all."""
-        spec = self.rollout_engine()
-        yield TrainingTools(lambda *_: None, sampler=RolloutEngine(spec) if spec else None)
+        """A runner adds its own `on_step`, and a sampler if the run needs one."""
+        yield TrainingTools(lambda *_: None)
 
     def run(self, store: Store, tools: TrainingTools) -> None:
         try:
@@ -128,6 +126,7 @@ class Training(Work[TrainingTools]):
             return attempt(self)
         except torch.OutOfMemoryError:
             settings = self.trained.settings.with_smaller_passes()
+        gc.collect()  # the failed attempt's model lies in a cycle
         say(f"ran out of memory, and goes on with passes of {settings.micro_batch_tokens} tokens")
         attempt(replace(self, trained=replace(self.trained, settings=settings)))
 

@@ -7,7 +7,7 @@ domains:
     target: [medmcqa, medqa, pubmedqa, mmlu_pro_medical, gpqa_medical, lancet, nejm, medbullets_op4, medbullets_op5,
              medxpertqa]
 general: [ifeval, nq_open, bbh]
-train: {dtype: bfloat16, micro_batch_tokens: 8192}
+train: {dtype: bfloat16}
 engine: vllm
 engine_dtype: bfloat16
 resources: {gpu: true, cpus: 8, workers: 8, zero: 3, trials: 4, engines: 32, graders: 12}

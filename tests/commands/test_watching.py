@@ -59,7 +59,7 @@ def test_the_time_left_follows_the_pace_so_far_and_does_not_start_again_with_a_r
 def test_status_gives_the_drivers_progress_and_the_front_so_far(halfway, cli, monkeypatch):
     store, plan = halfway
     monkeypatch.setattr(progress, "BEAT_SECONDS", 0.01)
-    with pytest.raises(KeyboardInterrupt), LiveProgress(store, "tiny", Terminal(), Rates(), Cost()) as live:
+    with pytest.raises(KeyboardInterrupt), LiveProgress(store, "tiny", Terminal(), Rates(1, 1), Cost()) as live:
         live.follow(plan, Graph(store, plan.trials[2].trainings), {x.name: x.cost for x in plan.trials[2].trainings})
         live.show(Stepped(plan.trials[2].trainings[0].name, 6, 12, {"loss": 1}))
         nodes.wait_for(lambda: Heartbeat.load(store, "tiny").progress.startswith("50%"), 10)

@@ -1,5 +1,6 @@
 """One contract for both engines, against stock transformers."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -29,7 +30,11 @@ def sampler(request, tmp_path_factory):
     spec = EngineSpec(request.param, "float32", Source(str(folder)), True, 512, options='{"max_num_seqs": 77}')
     sampler = RolloutEngine(spec)
     sampler.folder = folder
-    return sampler
+    yield sampler
+    if request.param == "vllm":  # which freezes the heap, so that only a shutdown frees its weights
+        weights = [weakref.ref(weight) for weight in sampler.engine._model.parameters()]
+        sampler.close()
+        assert not any(weight() is not None and weight().numel() for weight in weights)
 
 
 @pytest.fixture

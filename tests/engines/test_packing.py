@@ -15,6 +15,7 @@ from arena_ray.models import kernels, packing
 from arena_ray.models.decoder import UnsupportedModelError, hidden_states, load_decoder, make_ready
 from arena_ray.models.packing import Pack
 from arena_ray.models.source import Source
+from stand_in import flash_attention
 
 CPU = torch.device("cpu")
 FAMILIES = {
@@ -99,22 +100,6 @@ def test_a_model_that_counts_positions_along_the_row_is_not_packed(tmp_path, dty
         lambda module, inputs, output: output + 0.002 * torch.arange(output.shape[1]).to(output)[:, None]
     )
     assert make_ready(model).config._attn_implementation != "arena_packed"
-
-
-def flash_attention(
-    query, key, value, query_starts, key_starts, most_queries, most_keys, scale, window_size, enable_gqa
-):
-    """What `varlen_attn` is documented to compute: each query sees the keys up to its own place from the end."""
-    assert query_starts.dtype == key_starts.dtype == torch.int32 and window_size[1] == 0 and enable_gqa
-    assert (query_starts.diff().max(), key_starts.diff().max()) == (most_queries, most_keys)
-    outputs, (queries, keys) = [], (x.diff().tolist() for x in (query_starts, key_starts))
-    for q, k, v in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
-        distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-        visible = (distance >= 0) & ((distance <= window_size[0]) | (window_size[0] < 0))
-        heads = [x.transpose(0, 1) for x in (q, k, v)]
-        output = torch.nn.functional.scaled_dot_product_attention(*heads, visible, scale=scale, enable_gqa=True)
-        outputs.append(output.transpose(0, 1))
-    return torch.cat(outputs)
 
 
 SEQUENCES = [(1, 2, *range(n, 3 * n)) for n in (3, 9, 20, 4)] + [(1, 2), (1, 2, 3, 4, 7), (5,)]

@@ -97,6 +97,9 @@ class Grader:
         if library := getattr(_module(self.name), "library", None):
             library()
 
+    def release(self) -> None:
+        """Gives back what it has started in this process."""
+
     def grade(self, response: str, gold: Gold) -> Verdict:
         """A row whose right reply is a tool call is graded by its calls, whatever the others are."""
         rule = _module("tool_call" if gold.keys() == {"calls"} else self.name)
