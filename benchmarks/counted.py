@@ -17,7 +17,7 @@ from torch.utils.flop_counter import flop_registry
 
 from arena_ray.doctor.specimen import random_model, random_rows
 from arena_ray.hardware import H100
-from arena_ray.methods import METHODS
+from arena_ray.methods import METHODS, fused
 from arena_ray.models import packing
 from arena_ray.models.decoder import make_ready
 from arena_ray.models.layout import ModelLayout
@@ -53,6 +53,9 @@ class Counting(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         options = options or {}
+        if function is torch.ops.arena_ray.add_products.default:
+            with self:
+                return fused.add_products(*arguments)
         output = function(*arguments, **options)
         name = function.overloadpacket.__name__
         inputs = [x for x in tree_leaves((arguments, {**options, "out": None})) if isinstance(x, torch.Tensor)]
@@ -122,7 +125,7 @@ def step_seconds(name, is_fused, shape=SEVEN_B):
         output.backward(torch.empty_like(output))
 
     def through_the_head():
-        loss = learner.optimizer.forward(lambda: model.lm_head(hidden[0], pack.tokens[0], 1.0, lambda x, _: -x))
+        loss = learner.optimizer.forward(lambda: model.lm_head(hidden.squeeze(0), pack.tokens[0], 1.0, lambda x, _: -x))
         loss.backward()
 
     seconds = Counter()

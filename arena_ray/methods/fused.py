@@ -12,6 +12,20 @@ from torch import Tensor
 from arena_ray.models.kernels import add_linear_, linear, thin_linear
 
 
+def add_products(inner: Tensor, b: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """inner B^T + x W^T. The small term comes first: added to a product in bf16, it would be rounded away."""
+    return add_linear_(thin_linear(inner, b), x, weight)
+
+
+# A compiler would not add in place, and so would copy the small term. This operator hides the sum from it.
+_whole_sum = torch.library.custom_op("arena_ray::add_products", add_products, mutates_args=())
+_whole_sum.register_fake(lambda inner, b, x, weight: x.new_empty(x.shape[0], weight.shape[0]))
+
+
+def _sum(inner: Tensor, b: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return (_whole_sum if torch.compiler.is_compiling() else add_products)(inner, b, x, weight)
+
+
 class _LowRank(torch.autograd.Function):
     """x W^T + (d A^T) B^T, where d is `dropped`, or x if that is None."""
 
@@ -20,8 +34,7 @@ class _LowRank(torch.autograd.Function):
         source = x if dropped is None else dropped
         inner = thin_linear(source, a)
         ctx.save_for_backward(source if ctx.needs_input_grad[4] else None, inner, weight, b, a)
-        # The small term comes first. Added to a product that is already rounded to bf16, it would be rounded away.
-        return add_linear_(thin_linear(inner, b), x, weight)
+        return _sum(inner, b, x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -32,7 +45,7 @@ class _LowRank(torch.autograd.Function):
         if needs_dropped:
             x_grad, dropped_grad = linear(grad, weight.T), thin_linear(inner_grad, a.T)
         elif needs_x:
-            x_grad = add_linear_(thin_linear(inner_grad, a.T), grad, weight.T)
+            x_grad = _sum(inner_grad, a.T, grad, weight.T)
         a_grad = thin_linear(inner_grad.T, source.T) if needs_a else None
         return x_grad, dropped_grad, None, thin_linear(inner.T, grad.T).T, a_grad
 

@@ -35,6 +35,7 @@ class KeepLora(Lora):
     experts: Literal[False] = False
 
     quantizes = False  # it needs the gradient of W itself
+    compiles = False  # a compiled layer does not give it that gradient
 
     @property
     def kept_clear(self) -> int:

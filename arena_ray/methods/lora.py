@@ -73,7 +73,7 @@ class Lora(LowRankMethod):
     lr_ratio: PositiveFloat = 1.0
     """LoRA+: B trains at so many times the learning rate."""
 
-    fuses_safely = True
+    compiles = True
     peft_type = "LORA"
     understood = frozenset(
         {"r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"}

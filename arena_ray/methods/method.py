@@ -54,8 +54,8 @@ class Method(Settings):
     """Whether a run may change its number of workers."""
     quantizes: ClassVar[bool] = False
     """Whether it can be trained on a base in four bits."""
-    fuses_safely: ClassVar[bool] = False
-    """Whether its compiled step has been held against its eager one, so that `compile: auto` may compile it."""
+    compiles: ClassVar[bool] = False
+    """Whether its compiled step has been held against its eager one. No other method's is compiled."""
     shared_tensors: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod

@@ -41,7 +41,7 @@ class Oft(PeftMethod):
         | {"use_cayley_neumann", "num_cayley_neumann_terms"}
     )
     rotates = True
-    fuses_safely = True
+    compiles = True
 
     def targets(self, layout: ModelLayout) -> list[Linear]:
         targets = super().targets(layout)

@@ -193,7 +193,7 @@ def hidden_states(model: Any, pack: Pack | Padded) -> Tensor:
     """[slots, hidden]"""
     if isinstance(pack, Padded):
         return model.get_decoder()(input_ids=pack.tokens, use_cache=False).last_hidden_state.flatten(0, 1)
-    return run_layers(model, pack.tokens, pack.positions, pack)[0]
+    return run_layers(model, pack.tokens, pack.positions, pack).squeeze(0)
 
 
 def logits(config: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -102,7 +102,7 @@ class Pack:
         )
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # [slots, heads, width]
+        query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))  # [slots, heads, width]
         if has_varlen_kernel(value) and not (rule.softcap or rule.dropout):
             return self._attend_at_once(query, key, value, rule)[None]
         if value.is_cpu and value.dtype == torch.bfloat16:

@@ -93,7 +93,7 @@ class Learner:
             model.gradient_checkpointing_enable({"use_reentrant": False})
             model.disable_input_require_grads()
         self._layers = [model.get_submodule(name) for name in self.layout.layer_names]
-        self.is_fused = self._wants_fusion(tokens) and fusion.can_fuse(model, self.zero)
+        self.is_fused = method.compiles and self._wants_fusion(tokens) and fusion.can_fuse(model, self.zero)
         if self.is_fused:
             fusion.fuse(model, self._layers)
 
@@ -101,7 +101,7 @@ class Learner:
         if self.settings.compile != "auto":
             return self.settings.compile
         flops = self.method.flops_per_weight * self.layout.parameters * tokens / self.ranks.size
-        return self.method.fuses_safely and fusion.repays(flops, self.settings.dtype, self.model.device)
+        return fusion.repays(flops, self.settings.dtype, self.model.device)
 
     def micro_batches(self, transcripts: Sequence[Transcript]) -> list[list[int]]:
         """This rank's micro-batches of a batch that every rank holds."""

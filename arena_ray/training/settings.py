@@ -66,7 +66,7 @@ class Train(Settings):
     its free memory allows."""
     compile: bool | Literal["auto"] = "auto"
     """Fuse each layer's small operations with `torch.compile`. `auto` does so on a GPU, if the run is long enough to
-    repay it."""
+    repay it. Only [some methods and models](gpus.md#a-compiled-step) are ever compiled."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
     """`auto` recomputes as few layers as a GPU's memory allows, and none on a CPU."""
     checkpoint_every: PositiveInt = 50

@@ -41,7 +41,7 @@ def require_the_eager_step(folder, name, **options):
 
 @pytest.mark.cluster  # with the slow tests
 def test_it_has_the_eager_steps_gradient_and_uneven_lengths_compile_nothing_more(base):
-    require_the_eager_step(base, "oft")
+    require_the_eager_step(base, "lora")
 
 
 def test_only_a_long_run_on_a_recent_gpu_repays_the_compiler(monkeypatch):
