@@ -57,6 +57,14 @@ Instruction = Annotated[
     str | None,
     Option(help="A system prompt that marks the task's prompts. Without it, the model answers as the base does."),
 ]
+Rewards = Annotated[
+    list[str] | None,
+    Option(
+        metavar="FILE.py:NAME",
+        help="Train by GRPO on this reward function, written for us, TRL or verl. Repeat it to add several up.",
+    ),
+]
+Algorithm = Annotated[str | None, Option(help="sft or grpo. [default: sft, or with --reward grpo]")]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 
 
@@ -67,12 +75,16 @@ def _config(sweep: str, profile: str | None, sets: list[str] | None, data_dir: P
     return load_config(sweep, profile, sets or (), data_dir, hardware_at_hand())
 
 
-def _with_flags(sets: list[str] | None, method: str | None, **settings: Any) -> list[str]:
+def _with_flags(sets: list[str] | None, method: str | None, reward: list[str] | None, **settings: Any) -> list[str]:
     """Returns the flags as `--set` would give them, followed by the `--set`s themselves."""
     from arena_ray.config.loading import method_entries
 
     if method:
         settings |= {"methods": method_entries(method.replace(",", " ").split()), "halving": True}
+    if reward:
+        if settings["algorithm"] not in (None, "grpo"):
+            raise InputError(f"--reward is for GRPO, and --algorithm is {settings['algorithm']}")
+        settings |= {"algorithm": "grpo", "grpo.reward": reward}
     return [*(f"{key}={json.dumps(value)}" for key, value in settings.items() if value), *(sets or ())]
 
 
@@ -113,6 +125,8 @@ def sweep(
     method: Methods = None,
     budget: TimeBudget = None,
     instruction: Instruction = None,
+    reward: Rewards = None,
+    algorithm: Algorithm = None,
     profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
@@ -125,9 +139,8 @@ def sweep(
     """
     from arena_ray.commands.sweep import run
 
-    config = _config(
-        name, profile, _with_flags(sets, method, model=model, budget=budget, instruction=instruction), data_dir
-    )
+    flags = _with_flags(sets, method, reward, model=model, budget=budget, instruction=instruction, algorithm=algorithm)
+    config = _config(name, profile, flags, data_dir)
     raise typer.Exit(0 if run(config, _store(storage), runner, out) else 1)
 
 
@@ -139,6 +152,8 @@ def plan(
     method: Methods = None,
     budget: TimeBudget = None,
     instruction: Instruction = None,
+    reward: Rewards = None,
+    algorithm: Algorithm = None,
     profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
@@ -147,13 +162,8 @@ def plan(
     """Show what a sweep would run and cost, without running it."""
     from arena_ray.commands.plan import run
 
-    run(
-        _config(
-            name, profile, _with_flags(sets, method, model=model, budget=budget, instruction=instruction), data_dir
-        ),
-        _store(storage),
-        as_json,
-    )
+    flags = _with_flags(sets, method, reward, model=model, budget=budget, instruction=instruction, algorithm=algorithm)
+    run(_config(name, profile, flags, data_dir), _store(storage), as_json)
 
 
 @app.command()

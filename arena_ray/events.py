@@ -1,5 +1,6 @@
 """What running work tells the driver. `work` is the name of a piece."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ class Stepped:
     step: int
     steps: int
     metrics: dict[str, float]
+    rollouts: Sequence[Any] = ()
+    """Of GRPO, each `Rollout` that the step keeps."""
 
 
 @dataclass(frozen=True)

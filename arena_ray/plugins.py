@@ -1,4 +1,4 @@
-"""Users' own functions and classes, named as `module:name`."""
+"""Users' own functions and classes, named as `module:name` or `file.py:name`."""
 
 import ast
 import importlib
@@ -12,12 +12,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 from importlib.machinery import ModuleSpec
-from importlib.util import decode_source, find_spec, resolve_name
+from importlib.util import decode_source, find_spec, module_from_spec, resolve_name, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from arena_ray.errors import InputError, cause
 from arena_ray.store.digests import file_digest
+from arena_ray.store.keys import key_of
 
 folders: list[str] = []
 """Where users' modules are looked for. Ray's workers are told of them too."""
@@ -34,12 +36,39 @@ def search_also(folder: Path) -> None:
 
 
 def resolve(reference: str) -> Any:
-    module, _, name = reference.partition(":")
     search_also(Path.cwd())
     try:
-        return getattr(importlib.import_module(module), name)
+        return getattr(_module_of(reference), reference.rpartition(":")[2])
     except Exception as error:
         raise InputError(f"cannot import '{reference}': {cause(error)}") from error
+
+
+def file_of(reference: str) -> Path | None:
+    """Returns the file that a reference names, if it names one. It is looked for where modules are."""
+    name = reference.rpartition(":")[0]
+    if not name.endswith(".py"):
+        return None
+    paths = (Path(folder, os.path.expanduser(name)) for folder in (*folders, *sys.path))
+    return next((path.resolve() for path in paths if path.is_file()), Path(name))
+
+
+def _module_of(reference: str) -> ModuleType:
+    """A file is imported under a name of its own, as it may be called `math.py`. It can import its neighbours."""
+    path = file_of(reference)
+    if path is None:
+        return importlib.import_module(reference.rpartition(":")[0])
+    name = f"users_file_{key_of(str(path))}"
+    if name not in sys.modules:
+        spec = spec_from_file_location(name, path)
+        assert spec and spec.loader
+        search_also(path.parent)
+        module = sys.modules[name] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
 
 
 @cache
@@ -72,12 +101,14 @@ def source_of(reference: str) -> str:
 
     A library counts only with the module that defines it. A `functools.partial` adds the arguments that it binds.
     """
-    found, module = resolve(reference), reference.partition(":")[0]
-    texts = {module: inspect.getsource(sys.modules[module])}
-    waiting = [(texts[module], sys.modules[module].__package__)]
-    if (home := inspect.getmodule(getattr(found, "func", found))) and home.__name__.partition(".")[
-        0
-    ] not in _OUR_PACKAGES:
+    target = resolve(reference)
+    loaded = _module_of(reference)
+    path = file_of(reference)
+    module = path.stem if path else loaded.__name__
+    texts = {module: inspect.getsource(loaded)}
+    waiting = [(texts[module], loaded.__package__)]
+    home = inspect.getmodule(getattr(target, "func", target))
+    if home and home is not loaded and home.__name__.partition(".")[0] not in _OUR_PACKAGES:
         with suppress(OSError, TypeError):  # a built-in has no source
             texts[home.__name__] = inspect.getsource(home)
             waiting.append((texts[home.__name__], home.__package__))
@@ -86,9 +117,9 @@ def source_of(reference: str) -> str:
             if name not in texts and (spec := _users_module(name, module)):
                 texts[name] = decode_source(Path(str(spec.origin)).read_bytes())
                 waiting.append((texts[name], spec.parent))
-    if isinstance(found, partial):  # objects among them are made by the source
+    if isinstance(target, partial):  # objects among them are made by the source
         texts[reference] = json.dumps(
-            [found.args, found.keywords], default=lambda value: type(value).__name__, skipkeys=True
+            [target.args, target.keywords], default=lambda value: type(value).__name__, skipkeys=True
         )
     return texts[module] if len(texts) == 1 else json.dumps(texts, sort_keys=True)
 

@@ -11,7 +11,7 @@ from arena_ray.config import schema
 from arena_ray.methods import METHODS, Method
 from arena_ray.methods.lora import Lora
 from arena_ray.scoring.replies import ReplyRow
-from arena_ray.scoring.rows import BenchmarkRow, PilotRow, PointRow, PooledRow, SpectrumRow, StepRow
+from arena_ray.scoring.rows import BenchmarkRow, PilotRow, PointRow, PooledRow, RolloutRow, SpectrumRow, StepRow
 from arena_ray.settings import Settings
 from arena_ray.store.columns import columns_of
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings, TaskSettings
@@ -119,6 +119,10 @@ def columns_page():
         + columns_section("`spectra.parquet`", columns_of(SpectrumRow))
         + columns_section('`load_results(table="replies")`', columns_of(ReplyRow))
         + columns_section('`load_results(table="pilots")`', columns_of(PilotRow))
+        + columns_section(
+            '`load_results(table="rollouts")`, which also has a column for each of several rewards',
+            columns_of(RolloutRow),
+        )
         + columns_section(
             '`load_results(table="history")`, which also has a column for each training metric', columns_of(StepRow)
         )

@@ -228,7 +228,7 @@ def test_a_tight_budget_goes_to_steps_and_says_what_more_would_buy(tickets, cloc
 
 
 def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
-    RATES.save(Store("arena-results"), load_config(tickets).sweep, "float32")
+    RATES.save(Store("arena-results"), load_config(tickets), "float32")
     whole, cut = (plan(tickets, overrides={"eval.limit": None} | more) for more in ({}, {"budget": "3m"}))
     assert [trial["steps"] for trial in whole["trials"]] == [64] and whole["totals"]["gpu_hours"] > 3 / 60
     assert cut["totals"]["gpu_hours"] < 3 / 60 and cut["trials"][0]["steps"] < 64
@@ -237,7 +237,7 @@ def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
 
 
 def test_the_plan_and_the_sweep_agree_on_a_budgeted_search(tickets, monkeypatch):
-    RATES.save(Store("arena-results"), load_config(tickets).sweep, "float32")
+    RATES.save(Store("arena-results"), load_config(tickets), "float32")
     train = {"lr": {"low": 1e-4, "high": 1e-2}, "steps": 4, "anchor": "none"}
     search = {"data": tickets, "search": "optuna", "trials": 200, "train": train, "variants": ["interpolate"]}
     monkeypatch.setattr(tiny, "RATES", RATES)

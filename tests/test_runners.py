@@ -94,11 +94,11 @@ def test_a_local_sweep_needs_no_ray_stops_at_ctrl_c_and_resumes_as_if_unbroken(b
 
 def test_a_local_sweep_starts_one_engine_and_trains_a_shared_start_once(base, tmp_path, monkeypatch):
     started, start = [], EngineSpec.start
-    monkeypatch.setattr(EngineSpec, "start", lambda spec, **how: started.append(how) or start(spec, **how))
+    monkeypatch.setattr(EngineSpec, "start", lambda spec, *how: started.append(spec) or start(spec, *how))
     described = tiny.sweep(base, tmp_path, algorithm="grpo", sft={"steps": 2})
     _, done = tiny.swept(described, tmp_path / "store", "grpo.start=sft", "grpo.steps=1", "grpo.lr=[1e-3, 2e-3]")
     assert sorted(x.trained.algorithm for x in done if isinstance(x, Training)) == ["grpo", "grpo", "sft"]
-    assert started.count({}) == 1  # the others are the rollout engines
+    assert len(started) == 1
 
 
 def test_a_search_over_both_algorithms_keeps_their_lists_apart(base, tmp_path):

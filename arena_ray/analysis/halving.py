@@ -29,6 +29,8 @@ class Fit:
     tokens: int
     drift: float
     """How much worse it predicts the base's own text than the base does, in nats a token."""
+    reward: float | None = None
+    """For GRPO, the mean reward. A row's loss is then minus its reward, in units of the range of the base's rewards."""
 
     @property
     def loss(self) -> float:
@@ -46,7 +48,7 @@ class Fit:
     @property
     def is_learnt(self) -> bool:
         """Whether every held-out reply is likelier than not, so that greedy decoding writes each one exactly."""
-        return bool(self.losses.max() < math.log(2))
+        return self.reward is None and bool(self.losses.max() < math.log(2))
 
 
 DIVERGED = Fit(np.array([math.inf]), 1, math.inf)

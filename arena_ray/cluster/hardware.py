@@ -12,7 +12,8 @@ MOST_NODES = 64
 
 
 def has_joined_ray() -> bool:
-    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    ray = sys.modules.get("ray")
+    return ray is not None and ray.is_initialized()
 
 
 def has_cluster() -> bool:

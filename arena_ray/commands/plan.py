@@ -111,6 +111,8 @@ def run(config: Config, store: Store, as_json: bool) -> None:
         )
     if calls := found.totals.judge_calls:
         terminal.say(f"the judge is called at most {calls:,} times, with about {found.totals.judge_tokens:,} tokens")
+    for text in found.rewards:
+        terminal.say(text)
     for text in found.choices:
         terminal.say(f"chosen: {text}")
     for text in found.warnings:

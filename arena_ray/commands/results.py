@@ -7,7 +7,7 @@ from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.store.files import Store
 
 STORED = ("results", "pooled", "benchmarks", "spectra")
-TABLES = (*STORED, "replies", "history", "pilots")
+TABLES = (*STORED, "replies", "history", "pilots", "rollouts")
 
 
 def load(store: Store, sweep: str, table: str) -> pa.Table:
@@ -32,7 +32,7 @@ def _with_addresses_in(store: Store, table: pa.Table) -> pa.Table:
 def _computed(store: Store, sweep: str, table: str) -> pa.Table:
     from arena_ray.planning.plan import Plan
     from arena_ray.scoring.replies import ReplyRow, reply_rows
-    from arena_ray.scoring.results import as_tables, collect, history_table
+    from arena_ray.scoring.results import as_tables, collect, history_table, rollouts_table
     from arena_ray.scoring.rows import PilotRow, SpectrumRow
     from arena_ray.store.columns import to_table
 
@@ -46,6 +46,8 @@ def _computed(store: Store, sweep: str, table: str) -> pa.Table:
         return to_table(ReplyRow, (row for results in arenas for row in reply_rows(store, results, size)))
     if table == "history":
         return history_table(store, arenas)
+    if table == "rollouts":
+        return rollouts_table(store, arenas)
     if table == "spectra" and not any(arena.modules for arena in plan.arenas):
         raise InputError(f"{sweep} has no spectra, as analysis.spectra is false")
     return as_tables(arenas).get(table, to_table(SpectrumRow, ()))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import cast
 
 from arena_ray.commands.export import Export
 from arena_ray.commands.opening import opening
@@ -35,6 +36,7 @@ from arena_ray.runners import Runner, RunnerName, choose_runner, started
 from arena_ray.store.files import Store
 from arena_ray.work.cost import Cost, Rates
 from arena_ray.work.graph import Graph
+from arena_ray.work.train import Training
 
 ONE_ARENA = "--out exports one model, and this sweep has several bases or domains: export a point by its name"
 
@@ -124,6 +126,11 @@ class _Operator:
     def _show(self, event: Event) -> None:
         """A trial's first failure is saved at once, for `status`."""
         self._progress.show(event)
+        if isinstance(event, Stepped) and event.rollouts and event.work in self._graph.pending:
+            run = cast(Training, self._graph.pending[event.work]).trained
+            self._view.show_rollouts(event, run.label)
+            if run.pilot_of:
+                self._view.show_pilot(event, f"{run.label} to {run.steps}")
         if not isinstance(event, Stepped | Failed) or event.work not in self._progress.owners:
             return
         arena, trial = self._progress.owners[event.work]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from arena_ray.config.schema import Subject
 from arena_ray.methods import Method
@@ -61,25 +61,48 @@ class Cell:
 
     @property
     def anchor(self) -> Anchor | None:
-        return self.first.train.anchoring
+        return self.train.anchor or self.first.train.anchor
+
+    @property
+    def piloted(self) -> "Cell":
+        """The cell whose settings halving chooses next: its SFT start while that has an `auto`, or else itself."""
+        return self.first if self.first.automatic_here else self
+
+    @property
+    def automatic_here(self) -> list[str]:
+        return [key for key in ("lr", "steps") if getattr(self.train, key) == "auto"]
 
     @property
     def start_path(self) -> str | None:
         """The checkpoint from elsewhere that it goes on from."""
-        return None if self.sft_start else getattr(self.train, "start", None)
+        start = getattr(self.train, "start", None)
+        return None if start in ("sft", "auto") else start
 
     @property
     def automatic(self) -> list[str]:
-        """The settings of its first run that are `auto`."""
-        return [key for key in ("lr", "steps") if getattr(self.first.train, key) == "auto"]
+        """The settings that are `auto` in the run that is piloted next."""
+        return self.piloted.automatic_here
 
     def with_settings(self, changes: Mapping[str, Any]) -> "Cell":
-        """Changes the settings of its first run. Those that were `auto` join its label."""
-        prefix = "sft_" if self.sft_start else ""
+        """Changes the settings of the run that is piloted next. Those that were `auto` join its label."""
+        is_of_the_start = self.piloted is not self
+        prefix = "sft_" if is_of_the_start else ""
         settled = [prefix + key for key in self.automatic if key in changes]
         labelled = replace(self, shown=tuple(dict.fromkeys([*self.shown, *settled])))
-        changed = self.first.train.model_copy(update=changes)
-        return replace(labelled, sft_start=changed) if self.sft_start else replace(labelled, train=changed)
+        changed = self.piloted.train.model_copy(update=changes)
+        return replace(labelled, sft_start=changed) if is_of_the_start else replace(labelled, train=changed)
+
+    def without_anchor(self) -> "Cell":
+        train, start = (x and x.model_copy(update={"anchor": None}) for x in (self.train, self.sft_start))
+        return replace(self, train=cast(Train, train), sft_start=start)
+
+    def starting(self, from_sft: bool) -> "Cell":
+        """Settles `start: auto`."""
+        train = self.train.model_copy(update={"start": "sft" if from_sft else None})
+        if from_sft:
+            return replace(self, train=train, shown=(*self.shown, "start"))
+        shown = tuple(key for key in self.shown if not key.startswith("sft_"))
+        return replace(self, train=train, sft_start=None, shown=shown)
 
     def with_seed(self, seed: int) -> "Cell":
         return replace(self, subject=self.subject.model_copy(update={"seed": seed}))

@@ -15,7 +15,7 @@ from arena_ray.errors import InputError, unknown
 from arena_ray.methods import Method, method_class
 from arena_ray.settings import Settings
 from arena_ray.tasks.task import VALIDATION_ROWS
-from arena_ray.training.settings import ALGORITHMS, PILOT_SCHEDULE, Anchor, Grpo, Repair, Train
+from arena_ray.training.settings import ALGORITHMS, PILOT_SCHEDULE, Anchor, Repair, Train
 from arena_ray.updates.variants import VARIANTS, Variant
 
 MAX_POINTS = 50_000
@@ -105,8 +105,6 @@ def _trains(kind: type[Train], values: Mapping[str, Any], where: str, choose: Ch
     runs = _expand(kind, {key: value for key, value in values.items() if key != "anchor"}, where, choose)
     if "anchor" not in values:
         return runs
-    if "anchor" not in kind.model_fields:
-        raise InputError(f"{where}.anchor: only SFT takes an anchor; for GRPO, set `kl`")
     anchors = _anchors(values["anchor"], f"{where}.anchor", choose)
     require_small(len(runs) * len(anchors))
     return [run.model_copy(update={"anchor": anchor}) for run in runs for anchor in anchors]
@@ -213,11 +211,10 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
     def trains(algorithm: str) -> list[Train]:
         label = f"{where}.train" if own else "train"
         section = {key: value for key, value in sections[algorithm].items() if (key, value) != ("lr", None)}
-        of_protocol = {"loss": "pairs"} if (sweep.protocol, algorithm) == ("release", "sft") else {}
-        values = {"lr": kind.rates[algorithm]} | of_protocol | section
+        values = {"lr": kind.rates[algorithm]} | _of_protocol(sweep, algorithm) | section
         prefix = f"{algorithm} " if sweep.searches else ""
         runs = _trains(ALGORITHMS[algorithm], values, label, lambda name, axis: choose(prefix + name, axis))
-        return [_with_defaults_for_pilots(run, kind, sweep.halving) for run in runs]
+        return [_with_defaults_for_pilots(run, sweep.halving) for run in runs]
 
     common = getattr(sweep, algorithm)
     overridden = [key for key, value in overrides.items() if value is not None or (key != "steps" and common.get(key))]
@@ -231,7 +228,10 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
     settings = trains(algorithm)
     require_small(len(group) * len(methods) * len(settings))
     for train in settings:
-        starts: list[Any] = trains("sft") if isinstance(train, Grpo) and train.start == "sft" else [None]
+        start = getattr(train, "start", None)
+        starts: list[Any] = trains("sft") if start == "sft" or (start == "auto" and not sweep.searches) else [None]
+        if start == "auto" and len(starts) > 1:
+            starts = [None]
         of_start = [f"sft_{key}" for key in merge({}, own)["sft"] if starts[0] and key not in unshown]
         if len(starts) > 1:
             raise InputError(
@@ -243,12 +243,17 @@ def _of_method(sweep: Sweep, number: int, group: list[Subject], choose: Choose) 
         )
 
 
-def _with_defaults_for_pilots(train: Train, kind: type[Method], halving: bool) -> Train:
-    """GRPO has no held-out loss to go by, so there `auto` is the paper's value."""
+def _of_protocol(sweep: Sweep, algorithm: str) -> dict[str, Any]:
+    """The paper's release averages its SFT loss in pairs of rows, and does not correct for a 16-bit engine."""
+    if sweep.protocol != "release":
+        return {}
+    if algorithm == "sft":
+        return {"loss": "pairs"}
+    return {} if sweep.engine_dtype == "float32" else {"importance_correction": False}
+
+
+def _with_defaults_for_pilots(train: Train, halving: bool) -> Train:
     automatic = [key for key in ("lr", "steps") if getattr(train, key) == "auto"]
-    if isinstance(train, Grpo):
-        of_paper = {"lr": kind.rates["grpo"], "steps": Grpo.model_fields["steps"].default}
-        return train.model_copy(update={key: of_paper[key] for key in automatic})
     defaults: dict[str, Any] = {}
     if halving or automatic:
         defaults["validation_rows"] = VALIDATION_ROWS

@@ -23,8 +23,9 @@ from arena_ray.hardware import H100, Card, Hardware, this_machine
 from arena_ray.methods import method_class
 from arena_ray.tasks.catalog import BENCHMARKS, SETS, TRAINING_SETS
 from arena_ray.tasks.files import SUFFIXES, name_of, suffix_of
+from arena_ray.tasks.graders import kind_of
 from arena_ray.tasks.sources import Locations
-from arena_ray.training.settings import ALGORITHMS
+from arena_ray.training.settings import ALGORITHMS, Grpo
 
 SHIPPED = Path(str(files("sweeps")))
 
@@ -32,6 +33,7 @@ Layer = dict[str, Any]
 
 ON_OWN_DATA: Layer = {
     "sft": {"lr": "auto", "steps": "auto", "anchor": "kl"},
+    "grpo": {"lr": "auto", "steps": "auto", "anchor": "kl", "start": "auto"},
     "variants": [{"name": "interpolate", "alpha": "auto"}],
     "eval": {"race": True, "rivals": True, "probabilities": False},
     "analysis": {"spectra": False},
@@ -110,6 +112,8 @@ def load_config(
     if _lacks_a_target(merged):
         merged["data"] = spelt_task(merged["data"]) | {"holdout": "auto"}
     holds_out = isinstance(merged.get("data"), dict) and merged["data"].get("holdout")
+    if holds_out:
+        merged["data"] = _with_the_reward_as_grader(merged)
     merged.setdefault("domain", "custom" if merged.get("target") or holds_out else "math")
     checked = validate(Sweep, spelt_out(merged), also=("train", "extends", "profiles"))
     for override in overrides:
@@ -225,15 +229,24 @@ def _require_effect(path: str, sweep: Sweep) -> None:
 
 
 def _require_sft(given: Layer, sweep: Sweep) -> None:
-    """Refuses an anchor or a quantised base that the user has asked for, if no run is SFT."""
+    """Refuses a quantised base that the user has asked for, if no run is SFT."""
     used = sweep.algorithm if isinstance(sweep.algorithm, list) else [sweep.algorithm]
     starts = [merge({"grpo": sweep.grpo}, method)["grpo"].get("start") for method in sweep.methods]
     if not starts or "sft" in used or any("sft" in (x if isinstance(x, list) else [x]) for x in starts):
         return
-    instead = {"anchor": "GRPO uses `kl`", "quantize": "GRPO must train the weights that it samples from"}
-    for key, advice in instead.items():
-        if given.get(key) not in (None, "none"):
-            raise InputError(f"train.{key} would change nothing, as only SFT takes it; {advice}")
+    if given.get("quantize") not in (None, "none"):
+        advice = "GRPO must train the weights that it samples from"
+        raise InputError(f"train.quantize would change nothing, as only SFT takes it; {advice}")
+
+
+def _with_the_reward_as_grader(merged: Layer) -> Layer:
+    """Returns the sweep's data. Where a user's reward is all that trains, it also grades the held-out rows."""
+    data, given = merged["data"], merged["grpo"]
+    if merged.get("algorithm") != "grpo" or data.get("grader") or data.get("rubric") or not given.get("reward"):
+        return data
+    rewards = {name: given[name] for name in ("reward", "reward_weights") if name in given}
+    name = str(validate(Grpo, rewards, "grpo").use.reward)
+    return data | {"grader": name} if kind_of(name).is_a_reward else data
 
 
 def _locate(name: str, shipped: Path, what: str, folder: Path) -> Path:

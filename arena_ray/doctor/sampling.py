@@ -1,6 +1,5 @@
 """An engine beside a trainer: it takes the trainer's weights, samples, sleeps and wakes, as in a step of GRPO."""
 
-from concurrent.futures import Future
 from pathlib import Path
 
 import torch
@@ -29,7 +28,7 @@ def _requests(learner: Learner) -> list[Request]:
 
 def _sample(learner: Learner, rollouts: Rollouts, version: str, dtype: str) -> None:
     requests = _requests(learner)
-    replies = [completion for completion, _ in rollouts.collect(requests, version, lambda *_: Future())][:COMPARED]
+    replies = rollouts.collect(requests, version)[:COMPARED]
     rows = [
         Transcript.of_reply(request.prompt, reply.tokens) for request, reply in zip(requests, replies, strict=False)
     ]

@@ -144,7 +144,7 @@ class Bracket:
         """If all that went on have diverged, the run that lasted longest and did best takes their place."""
         finite = [entrant for entrant in self.dropped if not entrant.fit.has_diverged]
         if not finite:
-            label = self.entrants[0].cell.first.label
+            label = self.entrants[0].cell.piloted.label
             raise ArenaError(f"every pilot run of {label} diverged: set train.lr, or try train.dtype: float32")
         return min(finite, key=lambda entrant: (-len(entrant.fits), entrant.fit.total))
 
@@ -159,12 +159,15 @@ class Bracket:
             return replace(self, stop=(steps_before, "more made it diverge"))
         if steps < PATIENT_STEPS:
             return self
+        is_rewarded = entrant.fit.reward is not None
         if has_clearly_fallen(entrant.fit, before):
-            return replace(self, stop=(steps_before, "more made the held-out loss worse"))
+            measure = "reward" if is_rewarded else "loss"
+            return replace(self, stop=(steps_before, f"more made the held-out {measure} worse"))
         if entrant.fit.is_learnt:
             return replace(self, stop=(steps, "the held-out replies were learnt"))
         if not (self.most_steps or has_clearly_fallen(before, entrant.fit)):
-            return replace(self, stop=(steps, "the held-out loss had stopped falling"))
+            stalled = "reward had stopped rising" if is_rewarded else "loss had stopped falling"
+            return replace(self, stop=(steps, f"the held-out {stalled}"))
         return self
 
     def _recorded(self) -> "Bracket":
@@ -188,7 +191,7 @@ class Bracket:
         if self.is_open:
             return []
         (entrant,) = self.entrants
-        cell, parts = entrant.cell.first, []
+        cell, parts = entrant.cell.piloted, []
         if "lr" in cell.automatic:
             tried = sorted({entrant.rate} | {x.rate for x in self.records.values() if x.label == cell.label})
             parts.append(f"the rate {entrant.rate:g}, having tried {', '.join(f'{rate:g}' for rate in tried)}")
@@ -214,14 +217,18 @@ def brackets_of(inputs: Inputs, schedule: Schedule, cells: Sequence[Cell]) -> li
 def _record(entrant: Entrant, place: int, outcome: str) -> Pilot:
     fit = entrant.fits[place]
     record = Pilot(
-        label=entrant.cell.first.label, rate=entrant.rate, steps=entrant.pilots[place].steps, outcome=outcome
+        label=entrant.cell.piloted.label, rate=entrant.rate, steps=entrant.pilots[place].steps, outcome=outcome
     )
     if fit.has_diverged:
         return record.model_copy(update={"outcome": "dropped, as it diverged"})
-    return record.model_copy(update={"loss": fit.loss, "drift": fit.drift})
+    measured = {"loss": fit.loss} if fit.reward is None else {"reward": fit.reward}
+    return record.model_copy(update=measured | {"drift": fit.drift})
 
 
 def _verdict(loser: Entrant, relation: str, best: Entrant) -> str:
     names = f"{loser.cell.method_name} {relation} {best.cell.method_name}"
     totals = f"their held-out loss and drift add up to {loser.fit.total:.3f} and {best.fit.total:.3f}"
+    if best.fit.reward is not None:
+        rewards, drifts = (f"{getattr(loser.fit, x):.3f} and {getattr(best.fit, x):.3f}" for x in ("reward", "drift"))
+        totals = f"their held-out rewards are {rewards}, and their drifts {drifts}"
     return f"{names} after {loser.pilots[-1].steps} steps, and is dropped: {totals}"

@@ -9,13 +9,17 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from arena_ray import plugins
 from arena_ray.config.cell import Cell
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import Inputs
 from arena_ray.store.files import Store
+from arena_ray.tasks.graders.kinds import kind_of, reward_name, terms_of
 from arena_ray.tasks.in_memory import SCRATCH_PREFIX
 from arena_ray.updates.variants import Variant
 
+_MAY_BE_NULL = ("limit", "start")
+"""Leaving these out would bring back a default."""
 _CHOSEN_ANEW = {
     "name",
     "methods",
@@ -45,6 +49,9 @@ def save_chosen(finder: Finder, inputs: Inputs, cells: Sequence[Cell], store: St
         document = {"name": f"{sweep.name[:90]}-{stem}", **dict(subject), "methods": list(methods.values())}
         document |= {key: x for key, x in _given(sweep).items() if key not in (*_CHOSEN_ANEW, *document)}
         document["data"] = _given(finder.task(domain.data).settings) if domain.data else None
+        if domain.data and kind_of(domain.data.grader or "label").is_a_reward:
+            terms, weights = zip(*terms_of(str(domain.data.grader)), strict=True)
+            document["data"]["grader"] = reward_name(_findable(list(terms), finder, store, "reward"), weights)
         document["target"] = [_target(finder, settings) for settings in domain.target] or None
         document["variants"] = _listed(inputs.variants)
         document["eval"] = _given(sweep.eval) | sweep.eval.model_dump(include={"race", "rivals", "probabilities"})
@@ -73,10 +80,12 @@ def _given(settings: Any) -> dict[str, Any]:
 def _runs(cell: Cell) -> dict[str, Any]:
     """The file names its data, so it must say where it departs from the defaults of such a sweep."""
     sections: dict[str, Any] = {train.algorithm: _given(train) for train in (cell.sft_start, cell.train) if train}
-    if "sft" in sections and not cell.anchor:
-        sections["sft"]["anchor"] = "none"
-    if "sft" in sections and not cell.first.train.steps:
-        sections["sft"]["epochs"] = cell.first.train.epochs or 1
+    for train in filter(None, (cell.sft_start, cell.train)):
+        section = sections[train.algorithm]
+        if not train.anchor:
+            section["anchor"] = "none"
+        if not train.steps:
+            section["epochs"] = train.epochs or 1
     if cell.variants:
         sections["variants"] = _listed(cell.variants)
     return sections
@@ -94,11 +103,16 @@ def _findable(value: Any, finder: Finder, store: Store, key: str = "") -> Any:
     """With paths that hold in any folder. Rows that a program gave are copied beside the file."""
     if isinstance(value, dict):
         return {
-            name: _findable(x, finder, store, name) for name, x in value.items() if x is not None or name == "limit"
+            name: _findable(x, finder, store, name)
+            for name, x in value.items()
+            if x is not None or name in _MAY_BE_NULL
         }
     if isinstance(value, list):
         return [_findable(entry, finder, store, key) for entry in value]
-    path = finder.config.locations.find(value) if key in ("path", "model", "base", "tokenizer", "start") else None
+    if key == "reward" and (file := plugins.file_of(value)):
+        return f"{file}:{value.rpartition(':')[2]}"
+    is_a_place = value and key in ("path", "model", "base", "tokenizer", "start")
+    path = finder.config.locations.find(value) if is_a_place else None
     if path is None:
         return value
     if path.is_relative_to(tempfile.gettempdir()) and path.parent.name.startswith(SCRATCH_PREFIX):

@@ -17,6 +17,9 @@ LEAST_STEPS, EPOCHS = 64, 4
 SMALL_FILE_STEPS, SMALL_FILE_EPOCHS = 256, 6
 """A small file may take more epochs, up to so many steps."""
 LONGER_ON_A_BUDGET = 4
+MOST_GRPO_STEPS = 256
+GRPO_RATE_SHARE = 1 / 8
+"""Of the usual rate for SFT. The four rates of a 7B model then run from 1e-5, which is the paper's, to 3e-4."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +28,7 @@ class Entrant:
 
     cell: Cell
     run: Run | None = None
-    """Its first run at full length, with the sweep's first seed. A cell that needs no pilots has none."""
+    """The run that is piloted, at full length, with the sweep's first seed. A cell that needs no pilots has none."""
     planned_steps: int = 1
     """Its pilots are compared at shares of these."""
     preference: int = 0
@@ -59,6 +62,8 @@ class Entrant:
         """`seconds` is how long its steps so far would take again."""
         steps, loss = self.pilots[-1].steps, self.fit.loss
         more = f"A budget that is about {math.ceil(seconds / 60)} min longer would buy twice the steps"
+        if self.fit.reward is not None:
+            return f"Time ran out after {steps} steps, when the held-out reward may still have been rising. {more}."
         if self.halfway is None:
             return f"Time ran out after only {steps} steps. {more}."
         steps_before, loss_before = self.pilots[self.halfway].steps, self.fits[self.halfway].loss
@@ -81,7 +86,7 @@ def entrants_of(inputs: Inputs, schedule: Schedule, cell: Cell) -> list[Entrant]
         cell = _as_chosen_before(inputs, cell)
         if not cell.automatic:
             return [Entrant(cell)]
-    first = cell.first.with_seed(inputs.cells[0].subject.seed)
+    first = cell.piloted.with_seed(inputs.cells[0].subject.seed)
     usual = usual_steps(inputs, cell)
     most = LONGER_ON_A_BUDGET * usual if inputs.config.sweep.budget else usual
     entrants = []
@@ -96,9 +101,11 @@ def entrants_of(inputs: Inputs, schedule: Schedule, cell: Cell) -> list[Entrant]
 
 def usual_steps(inputs: Inputs, cell: Cell) -> int:
     """Returns the most steps that `steps: auto` takes without a budget. It is a power of two, since pilots double."""
-    train = cell.first.train
+    train = cell.piloted.train
     epoch = len(inputs.training_set(cell.subject.domain, train).rows) // train.batch_size
     most = max(LEAST_STEPS, min(SMALL_FILE_EPOCHS * epoch, SMALL_FILE_STEPS), EPOCHS * epoch)
+    if train.sample_tokens:
+        most = min(most, MOST_GRPO_STEPS)
     return 2 ** math.floor(math.log2(most))
 
 
@@ -107,7 +114,8 @@ def _rates(inputs: Inputs, cell: Cell) -> list[float]:
     if "lr" not in cell.automatic:
         return [cast(float, cell.train.lr)]
     width = inputs.bases[cell.subject.model].layout.linears[0].inputs
-    usual = _rounded(cell.method.usual_rate * math.sqrt(USUAL_WIDTH / width))
+    share = GRPO_RATE_SHARE if cell.train.sample_tokens else 1
+    usual = _rounded(share * cell.method.usual_rate * math.sqrt(USUAL_WIDTH / width))
     return [_rounded(factor * usual) for factor in RATE_FACTORS]
 
 
@@ -120,7 +128,7 @@ def _settled(cell: Cell, rate: float, steps: int) -> Cell:
     if "lr" in cell.automatic:
         changes["lr"] = rate
     if "steps" in cell.automatic:
-        changes |= {"steps": steps, "eval_steps": tuple(x for x in cell.first.train.eval_steps if x < steps)}
+        changes |= {"steps": steps, "eval_steps": tuple(x for x in cell.piloted.train.eval_steps if x < steps)}
     return cell.with_settings(changes)
 
 

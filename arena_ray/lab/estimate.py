@@ -18,6 +18,7 @@ from arena_ray.planning.outline import Totals, TrialCost, outlined, remarks
 from arena_ray.planning.plan import Arena, Point, Trial
 from arena_ray.planning.reading import Reading, choices_from_data, readings
 from arena_ray.planning.resolution import Resolution, resolutions
+from arena_ray.planning.rewards import SAMPLED
 from arena_ray.store.files import Store
 from arena_ray.tasks.hub import UnreachableError
 from arena_ray.work.cost import REPLY_SHARE, Cost, Rates
@@ -39,6 +40,8 @@ class Estimate:
     """Of the work that the store lacks. It is None where the data is out of reach."""
     data: list[Reading]
     resolution: list[Resolution]
+    rewards: list[str]
+    """What each of a user's reward functions gave a sample reply."""
     choices: list[str]
     warnings: list[str]
     assumptions: list[str]
@@ -63,6 +66,7 @@ def estimate(config: Config, store: Store) -> Estimate:
         wall_time=None,
         data=[],
         resolution=[],
+        rewards=[],
         choices=[],
         warnings=list(dict.fromkeys(remarks(finder, cells, trials))),
         assumptions=list(_assumptions(finder, rates, has_pilots=sweep.halving or any(x.automatic for x in cells))),
@@ -101,6 +105,7 @@ def _priced(outline: Estimate, finder: Finder, inputs: Inputs, store: Store, rat
         wall_time=wall_time(lab, rates),
         data=list(readings(lab.inputs, Renderer(chats[0]) if chats and can_render else None)),
         resolution=resolutions(finder, inputs.benchmarks),
+        rewards=list(dict.fromkeys(text for text in said if text.startswith(SAMPLED))),
         choices=[*choices_from_data(finder, inputs), *lab.choices],
         warnings=list(dict.fromkeys([*warnings, *_out_of_reach(finder, inputs, store), *outline.warnings])),
         assumptions=assumptions,

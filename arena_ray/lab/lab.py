@@ -18,7 +18,7 @@ from arena_ray.planning.inputs import HELD_OUT_FACTOR, Inputs
 from arena_ray.planning.plan import Pilot, Plan
 from arena_ray.planning.planner import make_plan
 from arena_ray.planning.preflight import Preflight
-from arena_ray.planning.runs import Place, run_of, validation_of
+from arena_ray.planning.runs import Place, rewards_of_the_base, run_of, validation_of
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, keys_in
@@ -136,14 +136,25 @@ class Lab:
                 self._steps_shared[pilot.shared_key] = pilot.settings.stable_steps(pilot.steps)
         return {key: self._fit(runs[key], validation) for key, validation in validations.items()}
 
+    def rewards_of_the_base(self, cell: Cell) -> list[list[float]] | None:
+        """Returns the rewards of the base's replies to each of some prompts, or None while they are unknown."""
+        validation = rewards_of_the_base(self.inputs, cell)
+        self.uses |= keys_used_by([validation])
+        self._do([validation])
+        if cause := self.outcomes.get(validation.name):
+            raise ArenaError(f"the base's replies could not be rewarded: {cause}")
+        return validation.read_rewards(self.store)
+
     def _fit(self, pilot: Run, validation: Validation) -> Fit:
         """A pilot that diverged has lost. Any other failure stops the sweep, since it says nothing of the pilot."""
         if fit := validation.read_fit(self.store):
             return fit
-        if validation.model.made_by[0].stored_failure(self.store):
+        failure = validation.model.made_by[0].stored_failure(self.store)
+        if failure:
             self.uses.add(pilot.key)
+        if failure and failure.startswith("diverged"):
             return DIVERGED
-        cause = self.outcomes.get(validation.name) or self.outcomes.get(validation.of_base.name)
+        cause = failure or self.outcomes.get(validation.name) or self.outcomes.get(validation.of_base.name)
         raise ArenaError(f"the {pilot.label} failed: {cause}")
 
     def follow(self, brackets: Sequence[Bracket]) -> None:
@@ -152,6 +163,8 @@ class Lab:
         for bracket in brackets:
             self._pilots[bracket.place] |= bracket.records
             needed.update(*(folders_of(pilot) for entrant in bracket.entrants for pilot in entrant.pilots))
+            starts = (entrant.run.start for entrant in bracket.entrants if entrant.run)
+            needed.update(start.checkpoint_name() for start in starts if isinstance(start, Run))
             for words in bracket.choices():
                 self.choose(words)
             if bracket.was_cut_short:
@@ -165,7 +178,7 @@ class Lab:
         if not (doomed := self._pilot_folders.difference(keeping)):
             return
         self._pilot_folders -= doomed
-        of_trials = {run_of(self.inputs, cell.first).checkpoint_name() for cell in self.cells}
+        of_trials = {run_of(self.inputs, x).checkpoint_name() for cell in self.cells for x in (cell.first, cell)}
         delete_unclaimed(self.store, self.inputs.config.sweep.name, doomed - of_trials)
         for folder in doomed - of_trials:  # a later batch of a search may want the same run again
             self.outcomes.pop(folder, None)

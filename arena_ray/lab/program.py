@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from arena_ray.config.cell import Cell
 from arena_ray.lab.brackets import brackets_of
 from arena_ray.lab.lab import Lab
+from arena_ray.lab.starts import with_a_start
 from arena_ray.lab.unanchored import unanchored_cells
 from arena_ray.planning.plan import Plan
 
@@ -15,7 +16,7 @@ from arena_ray.planning.plan import Plan
 def sweep(lab: Lab, batches: Iterable[Sequence[Cell]]) -> Plan:
     """Trains and scores a sweep. A grid is one batch of cells, and a search suggests several in turn."""
     for cells in batches:
-        lab.enter(halve(lab, cells))
+        lab.enter(settle(lab, [with_a_start(lab, cell) for cell in cells]))
     lab.fit_scoring()
     lab.enter(unanchored_cells(lab))
     race(lab)
@@ -23,6 +24,13 @@ def sweep(lab: Lab, batches: Iterable[Sequence[Cell]]) -> Plan:
         lab.add_alpha(alpha)
         race(lab)
     return lab.plan
+
+
+def settle(lab: Lab, cells: Sequence[Cell]) -> list[Cell]:
+    """Halves once, and once more for the GRPO that goes on from an SFT run which the first time has settled."""
+    survivors = halve(lab, cells)
+    still_open = iter(halve(lab, [cell for cell in survivors if cell.automatic]))
+    return [next(still_open) if cell.automatic else cell for cell in survivors]
 
 
 def halve(lab: Lab, cells: Sequence[Cell]) -> list[Cell]:

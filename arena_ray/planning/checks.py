@@ -39,8 +39,6 @@ def checked_cells(finder: Finder) -> list[Cell]:
         raise InputError("a search needs `methods`, one model and one domain, so that its scores can be compared")
     if grid.repairs(sweep) and sweep.searches:
         raise InputError("`repair` cannot be used in a search: repair its winner with `arena-ray repair`")
-    if sweep.halving and any(cell.train.use.is_rewarded for cell in cells):
-        raise InputError("halving compares runs by their held-out loss, and GRPO has none: list its methods in a file")
     for cell in cells:
         if cell.first.train.is_quantised and not cell.method.quantizes:
             able = ", ".join(name for name, method in METHODS.items() if method.quantizes)

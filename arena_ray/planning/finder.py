@@ -18,6 +18,7 @@ from arena_ray.models.source import Source, matching_folders, require_pinned
 from arena_ray.models.template import PLAIN
 from arena_ray.planning.plan import ROLES, Role
 from arena_ray.tasks.catalog import BENCHMARKS
+from arena_ray.tasks.graders import kind_of
 from arena_ray.tasks.harness import HarnessTask
 from arena_ray.tasks.loading import Task, with_validation
 from arena_ray.tasks.lookalikes import lookalikes_of
@@ -222,10 +223,17 @@ class Finder:
         caps = Caps(given.limit, given.max_tokens, given.samples, demo.limit, takes_all, is_target=role == "target")
         if not settings.path:
             return replace(caps, max_tokens=given.max_tokens or demo.max_tokens if role == "target" else None)
+        if role == "target" and settings.grader and kind_of(settings.grader).is_a_reward and not given.max_tokens:
+            return replace(caps, max_tokens=self._longest_sample)
         data, has_limit = self.domain(domain).data, given.max_tokens or getattr(settings, "max_tokens", None)
         if role == "target" and data and self.sweep.methods and not has_limit:
             return replace(caps, longest_taught=self.task(data).longest_reply)
         return caps
+
+    @cached_property
+    def _longest_sample(self) -> int | None:
+        """A reward scores replies of the length that it trained, since it may well depend on that."""
+        return max((cell.train.sample_tokens for cell in grid.outermost_cells(self.sweep)), default=0) or None
 
     def benchmarks(self, domain: str) -> dict[Role, list[Benchmark]]:
         """Prompts that have no right answer show behaviour, and have no part in the general score."""

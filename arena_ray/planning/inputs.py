@@ -1,6 +1,7 @@
 """A sweep's inputs: its models, data and checkpoints, found, read and digested. Planning opens no other file."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -191,12 +192,16 @@ def read_inputs(finder: Finder, cells: Sequence[Cell], store: Store, downloads: 
     training_sets, starts = {}, {}
     for cell in cells:
         model, domain = cell.place
-        for settings in filter(None, (cell.train, cell.sft_start)):
-            training_sets[domain, settings.use] = finder.training_set(domain, settings.use)
+        training_sets[domain, cell.train.use] = finder.training_set(domain, cell.train.use)
+        if cell.sft_start:
+            may_lack_replies = getattr(cell.train, "start", None) == "auto"
+            with suppress(InputError) if may_lack_replies else nullcontext():
+                training_sets[domain, cell.sft_start.use] = finder.training_set(domain, cell.sft_start.use)
         if path := cell.start_path:
             if (model, path) not in starts:
                 starts[model, path] = _read_external(finder, CheckpointSettings(path=path, base=model), (model,))
             _require_same_method(starts[model, path], cell)
+    cells = [_with_a_possible_start(cell, training_sets) for cell in cells]
     repairs = tuple(grid.repairs(sweep))
     if repairs:
         external = tuple(replace(given, method=given.checkpoint.method_to_continue()) for given in external)
@@ -219,6 +224,13 @@ def read_inputs(finder: Finder, cells: Sequence[Cell], store: Store, downloads: 
         Migration(store, sweep.name, sweep.content(), sweep.lessons.model_fields_set),
     )
     return _with_judge(inputs, finder, store, downloads)
+
+
+def _with_a_possible_start(cell: Cell, training_sets: Mapping[tuple[str, Use], TrainingSet]) -> Cell:
+    """A cell with `start: auto` has no SFT to start from if its file has no replies."""
+    if cell.sft_start and (cell.subject.domain, cell.sft_start.use) not in training_sets:
+        return replace(cell, sft_start=None)
+    return cell
 
 
 def _with_judge(inputs: Inputs, finder: Finder, store: Store, downloads: bool) -> Inputs:
@@ -253,10 +265,12 @@ def _read_materials(
     finder: Finder, domains: Iterable[str], cells: Sequence[Cell], repairs: Sequence[Repair]
 ) -> dict[tuple[str, str, str], Material]:
     """The base writes its own text for an anchor that has no data, and to measure a pilot's drift on."""
-    anchors = *(cell.anchor for cell in cells), *(repair.anchor for repair in repairs)
+    of_cells = [x.train.anchor for cell in cells for x in (cell, cell.first)]
+    anchors = *of_cells, *(repair.anchor for repair in repairs)
     data = {repr(anchor.data): anchor.data for anchor in anchors if anchor}
     prompts = {repr(repair.prompts): repair.prompts for repair in repairs}
-    if finder.sweep.halving or any(cell.automatic or (cell.anchor and not cell.anchor.data) for cell in cells):
+    writes_own_text = any(anchor and not anchor.data for anchor in of_cells)
+    if finder.sweep.halving or writes_own_text or any(cell.automatic or cell.train.sample_tokens for cell in cells):
         data["None"] = prompts["None"] = None
     materials: dict[tuple[str, str, str], Material] = {}
     for domain in domains:

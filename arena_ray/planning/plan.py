@@ -149,7 +149,8 @@ class Pilot(_Frozen):
     rate: float
     steps: int
     loss: float | None = None
-    """On held-out rows. It is None for a run that diverged."""
+    """On held-out rows. It is None for a run that diverged, and for GRPO."""
+    reward: float | None = None
     drift: float | None = None
     outcome: str
     """What became of the run after this pilot, and why."""

@@ -154,7 +154,7 @@ def plan_trials(inputs: Inputs, store: Store, arena: Arena, cell: Cell) -> list[
         points=points,
         chat=run.chat.settings(),
         anchor=cell.anchor.kind if cell.anchor else "none",
-        unanchored=run_of(inputs, cell.with_settings({"anchor": None})).experiment if cell.anchor else None,
+        unanchored=run_of(inputs, cell.without_anchor()).experiment if cell.anchor else None,
         work=(training, *work),
     )
     return [trial, *_plan_repairs(inputs, store, arena, trial, run, checkpoints[None], training.engine)]

@@ -14,7 +14,9 @@ from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.judges import check_judge
 from arena_ray.planning.own_answers import check_own_answers
 from arena_ray.planning.plan import Arena, Plan
+from arena_ray.planning.rewards import check_rewards
 from arena_ray.store.files import Store
+from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.task import Benchmark, Example, TrainingSet
 from arena_ray.training.examples import Examples, longest, tokenize
 from arena_ray.training.run import Run
@@ -62,8 +64,8 @@ class Preflight:
             if isinstance(piece, Training):
                 self._prepare_run(piece.trained)
             elif isinstance(piece, Validation):  # whose pilot may be stored without its held-out rows
-                for training in piece.model.made_by:
-                    self._prepare_run(training.trained)
+                for run in piece.runs:
+                    self._prepare_run(run)
 
     def steps_of(self, run: Run) -> int:
         """Returns a run's steps, allowing for the rows that were found to be too long."""
@@ -138,6 +140,12 @@ class Preflight:
         if self._perform:
             self._say(check_judge(judge, name, questions, self._perform))
 
+    def _check_rewards(self, grader: Grader, row: Example) -> None:
+        if grader.key not in self._said:
+            self._said.add(grader.key)
+            for line in check_rewards(grader, row):
+                self._say(line)
+
     def _prepare_run(self, run: Run) -> None:
         settings, examples = run.settings, run.objective[0].examples
         if run.method.zero_stage(self._sweep.resources.zero):
@@ -178,6 +186,8 @@ class Preflight:
         context = self._context(run)
         if isinstance(data.grader, Judge):
             self._check_judge(data.grader, data.name, data.rows)
+        if data.grader and data.grader.kind.needs_whole_row:
+            self._check_rewards(data.grader, data.rows[0])
         doubtful = _may_be_refused(data, min(limit, context or limit)) if self._is_dry else data
         too_long = max(0, len(doubtful.rows) - len(self._stored_tokens(run, examples, doubtful)))
         may_lose_more = not data.is_users or self._sweep.protocol == "release"

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import cast
 
 from arena_ray.config.cell import Cell
 from arena_ray.config.schema import LessonSettings
@@ -19,6 +20,7 @@ from arena_ray.work.point_model import PointModel
 from arena_ray.work.teach import Teaching
 from arena_ray.work.train import KeyedCheckpoint, Training, count_trainable
 from arena_ray.work.validate import Validation
+from arena_ray.work.validate_rewards import RewardValidation
 from arena_ray.work.write import Writing
 
 DRIFT_CONVERSATIONS = 40
@@ -49,7 +51,7 @@ def run_of(inputs: Inputs, cell: Cell) -> Run:
         method_name=cell.method_name,
         method_code=inputs.method_code[cell.method_name],
         method=cell.running_method,
-        objective=(_task_term(inputs, model, data, settings), *_anchor_terms(inputs, cell.place, settings)),
+        objective=(_task_term(inputs, cell.place, data, settings), *_anchor_terms(inputs, cell.place, settings)),
         settings=settings,
         seed=cell.subject.seed,
         label=cell.label,
@@ -100,8 +102,25 @@ def validation_of(inputs: Inputs, store: Store, place: Place, pilot: Run) -> Val
     base = inputs.bases[place[0]]
     training = Training(pilot, inputs.engine(base.name))
     tuned = KeyedCheckpoint.of(training, store), Interpolate()
-    text = replace(_own_text(inputs, place, DRIFT_PAGE, DRIFT_CONVERSATIONS, None), has_small_talk=False)
-    return Validation(PointModel.of(base.digest, training.engine, base.chat, tuned), text, pilot.held_out)
+    return _validation(inputs, place, pilot, PointModel.of(base.digest, training.engine, base.chat, tuned))
+
+
+def rewards_of_the_base(inputs: Inputs, cell: Cell) -> RewardValidation:
+    """Returns the work that has the base answer the prompts of a GRPO cell, as that cell's run would sample them."""
+    alone = replace(cell, sft_start=None, train=cell.train.model_copy(update={"start": None, "lr": 1.0, "steps": 1}))
+    validation = _validation(inputs, cell.place, run_of(inputs, alone), inputs.base_model(cell.subject.model))
+    return cast(RewardValidation, validation)
+
+
+def _validation(inputs: Inputs, place: Place, pilot: Run, model: PointModel) -> Validation:
+    text = _drift_text(inputs, place)
+    if not pilot.settings.sample_tokens:
+        return Validation(model, text, pilot.held_out)
+    return RewardValidation(model, text, pilot.held_out or pilot.objective[0].examples, of_run=pilot)
+
+
+def _drift_text(inputs: Inputs, place: Place) -> Writing:
+    return replace(_own_text(inputs, place, DRIFT_PAGE, DRIFT_CONVERSATIONS, None), has_small_talk=False)
 
 
 def _as_stored(inputs: Inputs, model: str, run: Run) -> Run:
@@ -118,8 +137,9 @@ def _with_row_limit(inputs: Inputs, model: str, data: TrainingSet, settings: Tra
     return settings
 
 
-def _task_term(inputs: Inputs, model: str, data: TrainingSet, settings: Train) -> Term:
+def _task_term(inputs: Inputs, place: Place, data: TrainingSet, settings: Train) -> Term:
     """Rows that were read with a grader are prompts to be rewarded. Any others have replies to imitate."""
+    model, _ = place
     examples = Examples.of(data, inputs.bases[model].chat, settings)
     if data.grader is None:
         return Imitation(examples=examples, rows_a_step=settings.batch_size)
@@ -129,6 +149,7 @@ def _task_term(inputs: Inputs, model: str, data: TrainingSet, settings: Train) -
         grader=data.grader,
         engine=(engine.kind, engine.dtype, *rounding_in(engine.dtype), *engine.keyed_options),
         reply_tokens=getattr(settings, "group_size", 1) * settings.sample_tokens * REPLY_SHARE,
+        drift_text=_drift_text(inputs, place) if data.validation else None,
         rows_a_step=settings.batch_size,
     )
 
@@ -138,7 +159,7 @@ def _anchor_terms(inputs: Inputs, place: Place, settings: Train, prompts: DataSe
 
     With an instruction, half of the anchor is on the task's own prompts without it.
     """
-    anchor = settings.anchoring
+    anchor = settings.anchor
     if anchor is None or not anchor.weight:
         return []
     model, domain = place

@@ -8,7 +8,8 @@ from itertools import cycle
 from arena_ray.planning.plan import ROLES, Role
 from arena_ray.report import conclusions
 from arena_ray.report.chart import LINES, Axis, Chart, Panel, Pen, Series, band, pens
-from arena_ray.report.naming import trial_name
+from arena_ray.report.naming import listed, trial_name
+from arena_ray.report.rollouts import reward_panels, without_signal
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PooledRow
 
@@ -152,8 +153,18 @@ class Curves:
                     curves[pen.label] = metric, values
                 by_metric[metric].append(Series(range(1, len(values) + 1), values, replace(pen, marker=None)))
         panels = [Panel(Axis("step", whole=True), Axis(labels[name]), by_metric[name]) for name in sorted(by_metric)]
+        panels += reward_panels(self._results.histories, self._pens)
         shows = "What training optimised, at each step. Of several seeds, the first is shown."
-        return Chart("training", "Training", shows, conclusions.of_training(curves), panels, (4.6, 3))
+        return Chart(
+            "training", "Training", shows, self._without_signal() or conclusions.of_training(curves), panels, (4.6, 3)
+        )
+
+    def _without_signal(self) -> str | None:
+        reasons = [without_signal(self._results.histories[trial]) for trial in self._pens]
+        named = [pen.label for pen, reason in zip(self._pens.values(), reasons, strict=True) if reason]
+        return (
+            f"In {listed(named)}, {next(filter(None, reasons))}, so GRPO had nothing to learn from." if named else None
+        )
 
 
 def _alpha(row: PooledRow) -> float:

@@ -199,7 +199,9 @@ class MlflowWriter:
             for name, content in {**run.files, **tables}.items():
                 Path(folder, name).write_bytes(content)
             self._client.log_artifacts(run_id, folder)
-        declared = [{"path": name, "type": "table"} for name in tables]
+        earlier = json.loads(self._client.get_run(run_id).data.tags.get("mlflow.loggedArtifacts", "[]"))
+        paths = dict.fromkeys([*(table["path"] for table in earlier), *tables])
+        declared = [{"path": path, "type": "table"} for path in paths]
         self._client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(declared))
 
 

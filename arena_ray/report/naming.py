@@ -40,7 +40,7 @@ def score(row: PointRow, value: float, form: str = ".1f") -> str:
 
 def in_its_unit(value: float, benchmark: PlannedBenchmark) -> str:
     """A share of the questions is in percent. An F1 or a chrF is a bare number."""
-    is_bare = benchmark.kind.counts_items or benchmark.kind.is_an_overlap
+    is_bare = benchmark.kind.counts_items or benchmark.kind.is_an_overlap or benchmark.kind.is_a_reward
     return f"{value:z.0f}" if is_bare else f"{value:z.0f}%"
 
 

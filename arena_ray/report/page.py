@@ -37,6 +37,8 @@ class Section:
     """The tables that are shown without a click."""
     scores: Sequence[Table | Chart] = ()
     updates: Sequence[Table | Chart] = ()
+    sampled: Table | None = None
+    """GRPO's replies, which are shown even before any point is scored."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from arena_ray.errors import ArenaError, printable
 from arena_ray.events import Done, Event, Failed, Note, Stepped, TrialsTable
 from arena_ray.planning.plan import Arena, Plan, Trial
+from arena_ray.report import rollouts
 from arena_ray.report.heartbeat import BEAT_SECONDS, Heartbeat, duration
 from arena_ray.report.naming import number
 from arena_ray.report.terminal import Terminal
@@ -186,12 +187,31 @@ class LiveProgress:
 
     def _show_step(self, event: Stepped, name: str) -> None:
         metrics, is_last = event.metrics, event.step == event.steps
-        shown = ("reward" if "reward" in metrics else "loss", "validation_loss")
+        shown: tuple[str, ...] = (
+            "reward" if "reward" in metrics else "loss",
+            "validation_loss",
+            "validation_reward",
+            "drift",
+        )
+        shown += tuple(name for name in metrics if name.startswith("reward/"))
         values = ", ".join(f"{x.replace('_', ' ')} {metrics[x]:.3f}" for x in shown if x in metrics)
         text = f"{name}step {event.step}/{event.steps}: {values}"
         self._set_bar(event.work, text, event.step / event.steps, visible=not is_last)
-        if is_last or "validation_loss" in metrics or (not self._has_bars and self._is_due(event.work)):
-            self._say(f"{'trained' if is_last else 'training'} {text}")
+        self._warn_of_failed_rewards(event, name)
+        is_validated = "validation_loss" in metrics or "validation_reward" in metrics
+        has_lines = event.rollouts or not self._has_bars
+        if is_last or is_validated or (has_lines and self._is_due(event.work)):
+            self._say("\n".join([f"{'trained' if is_last else 'training'} {text}", *rollouts.lines(event.rollouts)]))
+
+    def _warn_of_failed_rewards(self, event: Stepped, name: str) -> None:
+        failed = next((rollout for rollout in event.rollouts if rollout.error), None)
+        if failed and (name, "reward") not in self._failures:
+            self._failures.add((name, "reward"))
+            outcome = "are left out of training" if failed.reward is None else "count as wrong"
+            self._say(
+                f"warning: {name}step {event.step}: the reward failed on {event.metrics['grader_errors']:.0%} of the "
+                f"replies, which {outcome}. On {rollouts.excerpt(failed.response, 60)!r}: {failed.error}"
+            )
 
 
 def _score_line(scorer: Scorer, name: str, point_key: str) -> str:

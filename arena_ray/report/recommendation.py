@@ -9,6 +9,7 @@ from arena_ray.planning.plan import ROLES, Plan, PlannedBenchmark
 from arena_ray.report.boundary import near_the_task
 from arena_ray.report.naming import counted, full_name, in_its_unit, interval, listed, number, seed_name, task_name
 from arena_ray.report.rivals import rivals_scores, unbeaten_rivals
+from arena_ray.report.rollouts import without_signal
 from arena_ray.report.standing import against
 from arena_ray.report.task_only import TaskOnly, task_only
 from arena_ray.scoring.fitness import CUT_OFF, is_mostly_cut_off
@@ -171,6 +172,9 @@ def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:
         yield results.arena.warning
     if results.arena.shortfall:
         yield results.arena.shortfall
+    for trial in results.arena.trials:
+        if reason := without_signal(results.histories[trial.key]):
+            yield f"In training {trial.label}, {reason}, so GRPO had nothing to learn from."
     if waiting := sum(row.status == "pending" for row in results.rows):
         yield f"The sweep has {counted(waiting, 'point')} still to score, so this may change."
     unfit = results.decision.unfit

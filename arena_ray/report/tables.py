@@ -157,15 +157,20 @@ def benchmarks(results: ArenaResults) -> Table:
 
 def pilots(arena: Arena) -> Table | None:
     """Every pilot, with the pilots of one run together."""
-    rows = [
-        [x.label, x.outcome, f"{x.rate:g}", str(x.steps), number(x.loss, ".3f"), number(x.drift, ".3f")]
-        for x in sorted(arena.pilots, key=lambda pilot: (pilot.label, pilot.rate, pilot.steps))
-    ]
-    header = ["pilot run of", "outcome", "rate", "steps", "held-out loss", "drift"]
+    rows = []
+    for pilot in sorted(arena.pilots, key=lambda pilot: (pilot.label, pilot.rate, pilot.steps)):
+        measured = number(pilot.loss if pilot.reward is None else pilot.reward, ".3f")
+        rows.append(
+            [pilot.label, pilot.outcome, f"{pilot.rate:g}", str(pilot.steps), measured, number(pilot.drift, ".3f")]
+        )
+    measures = [name for name in ("loss", "reward") if any(getattr(x, name) is not None for x in arena.pilots)]
+    header = ["pilot run of", "outcome", "rate", "steps", f"held-out {' or '.join(measures or ['loss'])}", "drift"]
     note = (
         "Pilots are ranked by the sum of their held-out loss and their drift from the base, in nats a token. "
         "Of two rates that cannot be told apart, the more usual goes on, or of listed ones the lower."
     )
+    if "reward" in measures:
+        note += " For GRPO the loss is minus the reward, over the range of the base's rewards."
     return Table("pilots", "Pilot runs", header, rows, note, name_columns=2) if rows else None
 
 

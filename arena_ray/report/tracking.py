@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,15 +24,17 @@ from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.report.mlflow_writer import EXPORT_TAG, MlflowWriter, Run, bin_experiment, rename_experiment
 from arena_ray.report.naming import point_name, trial_name, verdict
 from arena_ray.report.recommendation import export_command
+from arena_ray.report.rollouts import CURVES, columns
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow
 from arena_ray.store.columns import columns_of, to_table
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.store.older import second_experiment
-from arena_ray.training.snapshots import History
+from arena_ray.training.steps import History
 
 SWEEP = "sweep"
+ROLLOUTS_EVERY = 16
 _METRICS = [x for x in columns_of(PointRow) if x.type == "float64" or x.name == "trainable_params"]
 _FRONT = ["model", "domain", "algorithm", "trial_label", "point_label", *ROLES, "target_delta", "general_delta"]
 _FRONT += ["seed", "partial"]
@@ -132,6 +135,18 @@ class View:
     def show(self, event: Stepped, arena: Arena, trial: Trial) -> None:
         curves = {f"train/{name}": {event.step: value} for name, value in event.metrics.items()}
         self._write(replace(_trial_run(arena, trial), status="RUNNING", curves=curves))
+
+    def show_pilot(self, event: Stepped, label: str) -> None:
+        """A pilot has no run of its own, so its reward is a curve of the sweep's."""
+        name = re.sub(r"[^\w. -]+", " ", label)
+        curves = {f"{name}/{x}": {event.step: event.metrics[x]} for x in ("reward", *CURVES) if x in event.metrics}
+        self._write(replace(self._parent, status="RUNNING", curves=curves))
+
+    def show_rollouts(self, event: Stepped, label: str) -> None:
+        """They go under the sweep's run, whose files are deleted with the sweep."""
+        if event.rollouts and (event.step == event.steps or event.step % ROLLOUTS_EVERY == 1):
+            name = re.sub(r"[^\w.=-]+", "_", f"rollouts-{label}-step-{event.step:04}")
+            self._write(replace(self._parent, status="RUNNING", tables={f"{name}.json": columns(event.rollouts)}))
 
     def rebuild(self, arenas: Sequence[ArenaResults], files: Mapping[str, bytes]) -> None:
         front = to_table(PointRow, (row for results in arenas for row in results.rows if row.pareto))

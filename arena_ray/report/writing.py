@@ -16,6 +16,7 @@ from arena_ray.report.predictors import predictors
 from arena_ray.report.protocols import two_gradings
 from arena_ray.report.recommendation import recommend
 from arena_ray.report.rivals import rivals_table
+from arena_ray.report.rollouts import rollouts_table
 from arena_ray.report.standing import anchor_costs
 from arena_ray.scoring.results import ArenaResults, as_tables
 from arena_ray.store.files import Store
@@ -37,7 +38,9 @@ def write_report(store: Store, plan: Plan, arenas: Sequence[ArenaResults]) -> di
         results, arena = section.results, section.results.arena
         prefix = re.sub(r"[^\w.-]", "_", f"{number}-{arena.model.rpartition('/')[2]}-{arena.domain}-")
         whole = (tables.points(results, full=True), tables.benchmarks(results)) if len(results.pooled) > 1 else ()
-        for block in filter(None, (*whole, section.lead, *section.findings, *section.scores, *section.updates)):
+        for block in filter(
+            None, (*whole, section.lead, *section.findings, *section.scores, *section.updates, section.sampled)
+        ):
             files |= _files_of(block, prefix if len(arenas) > 1 else "", tasks(arena))
     for table in overview:
         files |= _files_of(table)
@@ -62,8 +65,9 @@ def _overview(plan: Plan, arenas: Sequence[ArenaResults]) -> Iterator[Table]:
 
 def _section(store: Store, plan: Plan, results: ArenaResults) -> Section:
     verdict = recommend(store, plan, results)
+    sampled = rollouts_table(store, results)
     if len(results.pooled) < 2:
-        return Section(results, verdict)
+        return Section(results, verdict, sampled=sampled)
     charts = list(Curves(results, verdict.point).charts())
     of_spectra = results.spectra
     details = tables.labels(results), tables.fields(results), two_gradings(plan, results), tables.pilots(results.arena)
@@ -75,7 +79,7 @@ def _section(store: Store, plan: Plan, results: ArenaResults) -> Section:
         row = results.row_of(*best)
         findings = [rivals_table(results, row), tables.confusions(results, row), *findings]
     lead = next(iter(charts), None)
-    return Section(results, verdict, lead, [*filter(None, findings)], scores, [*filter(None, updates)])
+    return Section(results, verdict, lead, [*filter(None, findings)], scores, [*filter(None, updates)], sampled)
 
 
 def _files_of(block: Table | Chart, prefix: str = "", source: str = "") -> dict[str, bytes]:

@@ -6,7 +6,7 @@ A trial's driver takes no resources, so it never holds what its training waits f
 import re
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from threading import Thread
 from typing import Any
@@ -25,6 +25,7 @@ from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
 from arena_ray.events import Done, Event, Failed, Note, Stepped, TrialsTable, TrialStatus
 from arena_ray.store.files import Store
+from arena_ray.training.steps import Rollout
 from arena_ray.work.train import Training
 
 DRIVER_RESTARTS = 3
@@ -57,8 +58,8 @@ def _drive(context: Context) -> None:
     training = ray.get(*mail.take(box))
     name = training.name
 
-    def on_step(step: int, steps: int, metrics: dict[str, float]) -> None:
-        mail.put(Stepped(name, step, steps, metrics), [DRIVER, box])
+    def on_step(step: int, steps: int, metrics: dict[str, float], rollouts: Sequence[Rollout] = ()) -> None:
+        mail.put(Stepped(name, step, steps, metrics, rollouts), [DRIVER, box])
 
     def say(text: str) -> None:
         mail.put(Note(text, name))

@@ -21,6 +21,7 @@ from arena_ray.scoring.rows import (
     Labels,
     PointRow,
     PooledRow,
+    RolloutRow,
     SpectrumRow,
     StepRow,
     describe_point,
@@ -29,7 +30,8 @@ from arena_ray.scoring.rows import (
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.columns import to_table
 from arena_ray.store.files import Store
-from arena_ray.training.snapshots import History, history_so_far
+from arena_ray.training.snapshots import history_so_far, stored_rollouts
+from arena_ray.training.steps import History
 from arena_ray.work.decompose import read_spectra
 
 Place = tuple[str, str, str, int | None]
@@ -121,6 +123,20 @@ def history_table(store: Store, results: Sequence[ArenaResults]) -> pa.Table:
     table = to_table(StepRow, rows)
     for name in dict.fromkeys(name for row in rows for name in row.metrics):
         table = table.append_column(name, pa.array([row.metrics.get(name) for row in rows], pa.float64()))
+    return table
+
+
+def rollouts_table(store: Store, results: Sequence[ArenaResults]) -> pa.Table:
+    """A trial that is still training has the steps up to its last saved state."""
+    rows = []
+    for arena in results:
+        labels = {row.trial: Labels.of(row) for row in arena.rows}
+        for trial in arena.arena.trials:
+            if stored := trial.checkpoints[0].stored:
+                rows += [RolloutRow(labels[trial.key], **vars(rollout)) for rollout in stored_rollouts(store, stored)]
+    table = to_table(RolloutRow, rows)
+    for name in dict.fromkeys(name for row in rows for name in row.parts):
+        table = table.append_column(f"reward/{name}", pa.array([row.parts.get(name) for row in rows], pa.float64()))
     return table
 
 

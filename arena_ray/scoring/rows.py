@@ -206,6 +206,24 @@ class StepRow:
     """A column each, such as `loss`, `validation_loss`, `reward`, `lr` and `seconds`."""
 
 
+@dataclass(frozen=True)
+class RolloutRow:
+    """`load_results(table="rollouts")`"""
+
+    labels: Annotated[Labels, "{}"]
+    step: Annotated[int, "The training step that sampled it, from 1"]
+    group: Annotated[int, "The place of its prompt in that step, from 0"]
+    prompt: Annotated[str, "What the model read, with its chat template"]
+    response: Annotated[str, "What it wrote, with any reasoning"]
+    tokens: Annotated[int, "The reply's length"]
+    is_cut_off: Annotated[bool, "Whether it reached `max_response_tokens`"]
+    reward: Annotated[float | None, "The weighted sum of its rewards. It is empty if a reward failed."]
+    advantage: Annotated[float, "How far it beat its group, which is what it is trained by"]
+    error: Annotated[str | None, "Why a reward failed"]
+    parts: dict[str, float]
+    """A column each, such as `reward/format`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class PilotRow:
     """`load_results(table="pilots")`"""
@@ -216,5 +234,6 @@ class PilotRow:
     rate: Annotated[float, "The pilot's learning rate"]
     steps: Annotated[int, "How many steps it took"]
     loss: Annotated[float | None, "Its loss on held-out rows, in nats a token. It is empty if the run diverged."]
+    reward: Annotated[float | None, "For GRPO, in place of the loss: its mean reward on held-out prompts"]
     drift: Annotated[float | None, "How much worse than the base it predicts the base's own text, in nats a token"]
     outcome: Annotated[str, "Whether the run went on after it, was chosen, or was dropped, and why"]

@@ -90,6 +90,7 @@ class Scorer:
         self._probed: dict[str, Probed] = {}
         points = [(trial, point) for trial in arena.trials for point in trial.points if point.alpha != 0]
         self._checkpoints = {point.key: trial.checkpoint_of(point).stored for trial, point in points}
+        self._ranges: dict[str, tuple[float, float]] = {}
         self._constants: dict[str, QuestionScores | None] = {}
         self._scales: dict[str, Callable[[np.ndarray], np.ndarray]] = {
             x.name: token_probability if x.role == "target" else share_kept
@@ -142,7 +143,7 @@ class Scorer:
         base = self.verdicts(self.arena.base.key)
         found = {}
         for benchmark in self.arena.benchmarks:
-            own = np.stack([seed[benchmark.name].values for seed in seeds])
+            own = np.stack([self._values(benchmark, seed[benchmark.name]) for seed in seeds])
             of_base = base[benchmark.name].values
             is_a_change = benchmark.kind.is_likelihood and benchmark.role != "target"
             found[benchmark.name] = own - of_base if is_a_change else own + 0 * of_base
@@ -150,6 +151,31 @@ class Scorer:
             if len(items) == len(seeds):
                 found[items_of(benchmark.name)] = np.stack(items)
         return found
+
+    def _values(self, benchmark: PlannedBenchmark, verdicts: Verdicts) -> np.ndarray:
+        """Where rewards go below 0, a reply with no answer counts as the worst answer of any point."""
+        if verdicts.without_answer is None:
+            return verdicts.values
+        lowest, _ = self._range_of_rewards(benchmark)
+        return np.where(verdicts.without_answer & (lowest < 0), lowest, verdicts.values)
+
+    def _range_of_rewards(self, benchmark: PlannedBenchmark) -> tuple[float, float]:
+        """Returns the lowest and the highest reward that any point's answer has got, with 0 between them."""
+        if benchmark.name not in self._ranges:
+            rewards = [0.0]
+            for key in (self.arena.base.key, *self._checkpoints):
+                verdicts = self.verdicts(key)[benchmark.name]
+                if verdicts.without_answer is not None:
+                    rewards += verdicts.values[verdicts.answered & ~verdicts.without_answer].tolist()
+            self._ranges[benchmark.name] = min(rewards), max(rewards)
+        return self._ranges[benchmark.name]
+
+    def _spread(self, benchmark: PlannedBenchmark) -> float:
+        """A reward has whatever range its author gave it, where other scores run from 0 to 100."""
+        if not benchmark.kind.is_a_reward:
+            return benchmark.spread
+        lowest, highest = self._range_of_rewards(benchmark)
+        return benchmark.spread * ((highest - lowest) / 100 or 1)
 
     def probabilities(self, *point_keys: str) -> QuestionScores:
         """Of the right answers, on the benchmarks that have them."""
@@ -165,7 +191,7 @@ class Scorer:
         for x in benchmarks:
             start, stop = {"every": (0, None), "selection": (0, x.selection), "rest": (x.selection, None)}[part]
             strata, groups = (np.array(places) if places else None for places in (x.strata, x.groups))
-            whole = Term(x.name, np.array(x.weights), 1, x.spread, self._scales.get(x.name), strata, groups)
+            whole = Term(x.name, np.array(x.weights), 1, self._spread(x), self._scales.get(x.name), strata, groups)
             terms.append(whole.between(start, stop))
         present = [term for term in terms if term.weights.any()]
         return [replace(term, share=1 / len(present)) for term in present]
@@ -212,7 +238,7 @@ class Scorer:
         """Returns the 95% interval of the point's own score on a benchmark that is graded in percent."""
         nothing = {benchmark.name: np.zeros((1, len(benchmark.weights)))}
         score = difference(self.by_question(point_key), nothing, self.terms([benchmark]))
-        return max(0.0, score.low), score.high
+        return score.low if benchmark.kind.is_a_reward else max(0.0, score.low), score.high
 
     def level(self, point_keys: Sequence[str], values: QuestionScores, terms: Sequence[Term]) -> tuple[float, Change]:
         """The score and its change. With questions unanswered, it is the base's whole score plus the change."""

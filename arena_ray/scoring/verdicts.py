@@ -62,6 +62,8 @@ class Verdicts:
     other: OtherGrading = OtherGrading()
     items: np.ndarray | None = None
     """For an F1, how many items each question's reply and answer have together."""
+    without_answer: np.ndarray | None = None
+    """For a reward, whether each question has a reply that it found no answer in, or failed on."""
 
     @property
     def answered(self) -> np.ndarray:
@@ -76,6 +78,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
     cut_off = values.copy()
     items = values.copy()
     ungraded = np.zeros(len(values), bool)
+    without_answer = ungraded.copy()
     columns = [*_COLUMNS, "gold", "label"] if benchmark.kind.of_labels else _COLUMNS
     for number, shard in enumerate(benchmark.shards):
         if (table := store.read_table(verdicts_name(point_key, shard), columns, digest)) is not None:
@@ -88,6 +91,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
             is_cut_off = (table["stop_reason"].to_numpy() == "length") & (table["score"].to_numpy() == 0)
             cut_off[part] = is_cut_off.reshape(by_question).mean(1)
             ungraded[part] = table["error"].is_valid().to_numpy().reshape(by_question).any(1)
+            without_answer[part] = ungraded[part] | ~table["answered"].to_numpy().reshape(by_question).all(1)
             tables.append(table)
             if _has_items(table, benchmark):
                 counts = table["items"].fill_null(0).to_numpy().reshape(by_question)
@@ -133,6 +137,7 @@ def read_verdicts(store: Store, benchmark: PlannedBenchmark, point_key: str, dig
         probabilities=known,
         other=other,
         items=None if np.isnan(items).all() else items,
+        without_answer=without_answer if benchmark.kind.is_a_reward else None,
     )
 
 

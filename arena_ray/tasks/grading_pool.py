@@ -20,10 +20,6 @@ class GradingError(Exception):
     """A call raised, overran its limit, or took its process down."""
 
 
-class UnscoredError(GradingError):
-    """The grader has no verdict on this reply, which says nothing against the reply."""
-
-
 class _DiedError(GradingError):
     pass
 
@@ -73,9 +69,12 @@ class GradingPool:
         for _ in range(processes):
             self._idle.put(_Process())
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
-        """The future raises `GradingError` if the call fails. A method's owner may `prepare()` first, untimed."""
-        return self._threads.submit(self._call, function, arguments)
+    def submit(self, function: Callable[..., T], *arguments: Any, limits: float = 1) -> Future[T]:
+        """The future raises `GradingError` if the call fails, or takes `limits` times the time limit.
+
+        A method's owner may `prepare()` first, untimed.
+        """
+        return self._threads.submit(self._call, function, arguments, limits * self._seconds)
 
     def submit_here(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         """Runs a call that mostly waits in a thread of this process. It has no time limit, and no exit waits for it."""
@@ -84,12 +83,12 @@ class GradingPool:
         self._waiting_threads.apply_async(function, arguments, {}, future.set_result, future.set_exception)
         return future
 
-    def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def _call(self, function: Callable[..., T], arguments: tuple[Any, ...], seconds: float) -> T:
         process = self._idle.get()
         try:
             with suppress(_DiedError):  # something else may have killed it
-                return process.call(self._seconds, function, arguments)
-            return process.call(self._seconds, function, arguments)
+                return process.call(seconds, function, arguments)
+            return process.call(seconds, function, arguments)
         finally:
             self._idle.put(process)
 

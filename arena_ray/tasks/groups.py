@@ -3,6 +3,7 @@
 A group is held out whole, lies in one half of a benchmark, and counts once in an interval.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -45,13 +46,21 @@ def groups_of(examples: Sequence[Example], ids: Sequence[Sequence[Hashable]]) ->
     counts = Counter(mark for own in marks for mark in own)
     firsts: dict[Mark, int] = {}
     links = [(row, firsts.setdefault(x, row)) for row, own in enumerate(marks) for x in own if 1 < counts[x] <= x[1]]
-    rows, others = np.array([(0, 0), *links, *_near_duplicates(questions)]).T
+    links += [(a, b) for a, b in _near_duplicates(questions) if not _are_other_problems(examples[a], examples[b])]
+    rows, others = np.array([(0, 0), *links]).T
     graph = coo_array((np.ones(len(rows)), (rows, others)), shape=(len(examples),) * 2)
     members = defaultdict(list)
     for row, group in enumerate(csgraph.connected_components(graph, directed=False)[1]):
         members[group].append(row)
     keyed = ((min(histories[row][-1][0] for row in group), group) for group in members.values())
     return dict(sorted((key if len(group) == 1 else key_of(key), group) for key, group in keyed))
+
+
+def _are_other_problems(first: Example, second: Example) -> bool:
+    """Prompts with no answer are problems for a reward, and one with other numbers is another problem."""
+    if first.taught or first.answer:
+        return False
+    return re.findall(r"\d+", first.question) != re.findall(r"\d+", second.question)
 
 
 def _words(turn: Message) -> Words:
@@ -82,9 +91,11 @@ def _marks(
     for paragraph in example.question.split("\n") if len(question) > PASSAGE_WORDS else ():
         if len(words := words_of(paragraph)) >= PASSAGE_WORDS:
             yield words, max(STOCK_EXCHANGE, rows / 10)
-    # Tickets that differ only in an order number have one answer. Sums that differ in their numbers do not.
+    # Tickets that differ only in an order number have one answer. Sums that differ in their numbers do not,
+    # and nothing says that prompts with no answer do.
     numbers = {word for word in question if not word.isalpha() and any(map(str.isdigit, word))}
-    if numbers and sum(word not in numbers for word in question) >= FEWEST_WORDS:
+    has_answer = example.taught or example.answer
+    if has_answer and numbers and sum(word not in numbers for word in question) >= FEWEST_WORDS:
         answer = words_of(example.taught or example.answer)
         masked = tuple("#" if word in numbers and len(answer) > FEWEST_WORDS else word for word in answer)
         yield (tuple("#" if word in numbers else word for word in question), masked, "#"), rows / 2

@@ -104,10 +104,11 @@ class Task:
     def training_set(self, rewarded: bool, reward: str | None = None) -> TrainingSet:
         marking, validation = self._marking(reward, "reward") if rewarded else None, []
         if marking and marking.grader.kind.is_likelihood:
-            raise InputError(f"GRPO needs a reward, and {self.name} has no answers: set grpo.reward to module:function")
+            raise InputError(f"GRPO needs a reward, and {self.name} has no answers: give --reward file.py:function")
         if marking:
             places = [place for place in range(len(self.rows)) if place not in self._held_out]
             examples, dropped = self._questions(places, marking, drops_odd_answers=True)
+            validation = self._held_out_prompts(marking)
         else:
             examples, dropped = self._with_replies()
             validation = sample([examples[place] for place in self._held_out], None)
@@ -128,6 +129,12 @@ class Task:
             notes=self.notes,
             template=self.schema.template_of(self.rows),
         )
+
+    def _held_out_prompts(self, marking: Marking) -> list[Example]:
+        if not self._held_out:
+            return []
+        examples, _ = self._questions(sorted(self._held_out), marking, drops_odd_answers=True)
+        return sample(self._asked(examples.values(), marking), None)
 
     def benchmark(self, caps: Caps) -> Benchmark:
         """Its own settings win over the sweep's caps. Of `data`, it is the held-out rows."""

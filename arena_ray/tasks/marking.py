@@ -103,7 +103,8 @@ def marking_of(
             _require_variety([str(row.any_of(*names.OPTION_ANSWERS, "answers")) for row in graded], rows[0].origin)
     if use == "general" and not is_named and _is_long_text(name):
         name = LIKELIHOOD
-    grader = Grader.named(name)
+    asking = (*schema.chat, *schema.prompt, "prompt")[0]
+    grader = Grader.named(name).for_file((graded or rows)[0], asking)
     return Marking(grader, rows, schema, replied, grader.of_the_file(graded))
 
 

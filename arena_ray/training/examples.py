@@ -2,19 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arena_ray.engines.engine import Completion
 from arena_ray.errors import InputError
 from arena_ray.models.chat import CHARACTERS_A_TOKEN, Chat, Renderer, Transcript
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders import Grader
-from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.tasks.task import Example, TrainingSet
 from arena_ray.training.settings import Train
 
@@ -102,16 +98,3 @@ def longest(table: pa.Table) -> int:
 def transcripts_of(table: pa.Table, row: int) -> Sequence[Transcript]:
     pairs = zip(table["tokens"][row].as_py(), table["spans"][row].as_py(), strict=True)
     return [Transcript(tuple(tokens), tuple(map(tuple, spans))) for tokens, spans in pairs]
-
-
-class GradedPrompts:
-    def __init__(self, table: pa.Table, renderer: Renderer, grader: Grader, pool: GradingPool) -> None:
-        self._table, self._renderer, self._grader, self._pool = table, renderer, grader, pool
-        self.stop = renderer.stop
-
-    def tokens(self, row: int) -> tuple[int, ...]:
-        return transcripts_of(self._table, row)[0].tokens
-
-    def reward(self, row: int, completion: Completion) -> Future[float]:
-        gold = json.loads(self._table["gold"][row].as_py())
-        return self._grader.reward(self._pool, self._renderer.reply(self.tokens(row), completion.tokens), gold)

@@ -29,8 +29,12 @@ class StoppedError(ArenaError):
     """Every rank has found that the run cannot go on, so trying it again is of no use."""
 
 
-class DivergedError(StoppedError):
-    """The loss or its gradient is no longer finite. The same run would diverge again, so this is a result."""
+class FutileError(StoppedError):
+    """The same run would stop in the same way again, so this is a result."""
+
+
+class DivergedError(FutileError):
+    """The loss or its gradient is no longer finite."""
 
 
 class Pass(NamedTuple):
@@ -38,6 +42,7 @@ class Pass(NamedTuple):
     loss: TokenLoss
     targets: Tensor | None = None
     """[supervised positions, k]: the tokens that the loss asks about, if not the transcripts' own."""
+    temperature: float = 1.0
 
 
 def logprobs(
@@ -77,6 +82,7 @@ class Learner:
         self.layout = ModelLayout.of_model(model)
         self.temperature = getattr(settings, "temperature", 1.0)
         self.updates = 0
+        self._longest = 0
         method.prepare(model, updates)
         method.fuse(model)
         use_chunked_head(model)
@@ -106,7 +112,8 @@ class Learner:
     def micro_batches(self, transcripts: Sequence[Transcript]) -> list[list[int]]:
         """This rank's micro-batches of a batch that every rank holds."""
         sequences = [transcript.tokens for transcript in transcripts]
-        tokens, recomputed = self._passes_for(max(map(len, sequences), default=0))
+        self._longest = max([self._longest, *map(len, sequences)])  # earlier micro-batches may be still to run
+        tokens, recomputed = self._passes_for(self._longest)
         for number, layer in enumerate(self._layers):
             layer.gradient_checkpointing = number < recomputed
         return micro_batches(sequences, tokens, self.ranks.size, is_packed(self.model))[self.ranks.rank]
@@ -117,15 +124,22 @@ class Learner:
         found = self.optimizer.forward(lambda: logprobs(model or self.model, batch or [_IDLE], self.temperature))
         return found if batch else found[:0]
 
-    def update(self, passes: Sequence[Pass], tokens: int, rate: float) -> dict[str, float]:
-        """One optimiser update on the token losses of all ranks' passes, summed and divided by `tokens`."""
+    @torch.no_grad()
+    def losses(self, micro_batch: Pass) -> Tensor:
+        """Returns the token losses of a pass, and takes no gradient."""
+        batch, token_loss, targets, temperature = micro_batch if micro_batch.batch else Pass([_IDLE], _no_loss)
+        values = self.optimizer.forward(lambda: logprobs(self.model, batch, temperature, targets=targets))
+        return token_loss(values, slice(None))
+
+    def update(self, passes: Sequence[Pass], rate: float) -> dict[str, float]:
+        """One optimiser update on the sum of the token losses of all ranks' passes."""
         total = torch.zeros((), device=self.model.device)
         idle = Pass([_IDLE], _no_loss)
         self.method.before_passes(self.model)
         if self.zero and not passes:  # DeepSpeed cannot step without a backward pass
             passes = [idle]
         for micro_batch in passes:
-            total += self._pass(micro_batch if micro_batch.batch else idle, tokens)
+            total += self._pass(micro_batch if micro_batch.batch else idle)
         self.method.after_passes(self.model, self.ranks)
         metrics = {"loss": float(self.ranks.sum(total))}
         if (penalty := self.method.penalty(self.model)) is not None:
@@ -140,11 +154,9 @@ class Learner:
         self.optimizer.zero_grad()
         return metrics
 
-    def _pass(self, one: Pass, tokens: int) -> Tensor:
-        def scaled(values: Tensor, chunk: slice) -> Tensor:
-            return one.loss(values, chunk) / tokens
-
-        loss = self.optimizer.forward(lambda: logprobs(self.model, one.batch, self.temperature, scaled, one.targets))
+    def _pass(self, micro_batch: Pass) -> Tensor:
+        batch, token_loss, targets, temperature = micro_batch
+        loss = self.optimizer.forward(lambda: logprobs(self.model, batch, temperature, token_loss, targets))
         self.optimizer.backward(loss)
         return loss.detach()
 
@@ -186,7 +198,7 @@ class Learner:
         if self.zero:
             # ZeRO makes its moments in a first update, and spreads restored weights only in another.
             for _ in range(2):
-                self.update([], 1, 0.0)
+                self.update([], 0.0)
                 self.optimizer.restore(state, updates)
         else:
             self.optimizer.restore(state, updates)

@@ -4,7 +4,7 @@ import gc
 import math
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -21,14 +21,15 @@ from arena_ray.training.examples import transcripts_of
 from arena_ray.training.learner import Learner
 from arena_ray.training.rollout import Sampler
 from arena_ray.training.run import Run
-from arena_ray.training.sft import validation_loss
+from arena_ray.training.sft import Batch, measure
 from arena_ray.training.snapshots import Snapshots
+from arena_ray.training.steps import Rollout
 
 VALIDATIONS = 4
 GPU_KERNELS = "fla", "causal_conv1d", "mamba_ssm"  # for hybrids, transformers takes them wherever they are installed
 
-OnStep = Callable[[int, int, dict[str, float]], None]
-"""Takes the step, the number of steps and the step's metrics."""
+OnStep = Callable[[int, int, dict[str, float], Sequence[Rollout]], None]
+"""Takes the step, the number of steps, the step's metrics and the rollouts that it keeps."""
 
 
 def train(run: Run, store: Store, on_step: OnStep, zero: int = 0, sampler: Sampler | None = None) -> None:
@@ -61,20 +62,23 @@ def _train(run: Run, store: Store, on_step: OnStep, zero: int, sampler: Sampler 
             started = time.perf_counter()
             rate = settings.rate(step, steps)
             torch.manual_seed(seed_of("dropout", run.seed, step, learner.ranks.rank))  # no random state to save
-            metrics = take_step(step, rate) | {"lr": rate, "seconds": time.perf_counter() - started}
+            metrics, rollouts = take_step(step, rate)
+            metrics |= {"lr": rate, "seconds": time.perf_counter() - started}
             if held_out and step in validated:
-                metrics["validation_loss"] = validation_loss(learner, held_out)
+                metrics |= measure(learner, Batch.of(held_out, "validation_loss"))
             history.append(metrics)
+            snapshots.rollouts += rollouts
             snapshots.after_step(history, steps)
             if learner.ranks.rank == 0:
-                on_step(step, steps, metrics)
+                on_step(step, steps, metrics, rollouts)
+            first_term.require_progress(run, history)
     snapshots.save_checkpoint(history)
     snapshots.discard_states()
 
 
 def _held_out(run: Run, store: Store) -> list[Transcript]:
     """Returns the texts for a validation loss during the run. A pilot is validated only once it has ended."""
-    if run.held_out is None or run.pilot_of:
+    if run.held_out is None or run.held_out.are_prompts or run.pilot_of:
         return []
     table = store.required_table(run.held_out.name)
     return [transcript for row in range(len(table)) for transcript in transcripts_of(table, row)]

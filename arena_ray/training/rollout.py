@@ -1,8 +1,7 @@
-"""Sampling from the live policy: sending its weights to an engine, and grading what comes back."""
+"""Sampling from the live policy: sending its weights to an engine, and collecting what comes back."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -59,11 +58,11 @@ class Rollouts:
         self.metrics: dict[str, float] = {}
 
     def collect(
-        self, requests: Sequence[Request], version: str, grade: Callable[[int, Completion], Future[float]]
-    ) -> list[tuple[Completion, Future[float]]]:
-        """Sync and sample, handing each completion to `grade` as it ends. Every rank calls this together."""
+        self, requests: Sequence[Request], version: str, on_reply: Callable[[int, Completion], None] = lambda *_: None
+    ) -> list[Completion]:
+        """Sync and sample, handing each completion to `on_reply` as it ends. Every rank calls this together."""
         self.metrics = {"sync_bytes": 0, "sync_seconds": 0, "rollout_seconds": 0}
-        done: dict[int, tuple[Completion, Future[float]]] = {}
+        done: dict[int, Completion] = {}
         torch.cuda.empty_cache()
         for _ in range(ATTEMPTS):
             if self._lost:
@@ -77,7 +76,8 @@ class Rollouts:
                 for place, completion in self._sampler.stream([requests[index] for index in waiting]):
                     if completion.version != version:
                         raise ArenaError(f"a rollout came from weights {completion.version}, not {version}")
-                    done[waiting[place]] = completion, grade(waiting[place], completion)
+                    done[waiting[place]] = completion
+                    on_reply(waiting[place], completion)
                 self._sampler.sleep()
             # Gathering ZeRO's weights takes every rank, so all go round again if any lost its engine.
             if not any(self._learner.ranks.gather(self._lost)):

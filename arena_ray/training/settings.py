@@ -3,9 +3,10 @@
 import math
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from arena_ray.settings import Settings
+from arena_ray.tasks.graders.kinds import reward_name
 from arena_ray.tasks.task import DataSettings
 
 Schedule = Literal["cosine", "constant", "wsd"]
@@ -24,6 +25,23 @@ class Use(NamedTuple):
     validation_rows: int = 0
 
 
+class Anchor(Settings):
+    """A second term of the loss, which holds the model to what the base does on general text."""
+
+    kind: Literal["kl", "replay"] = "kl"
+    """`kl` matches the base's next-token distribution. `replay` trains on the text itself."""
+    weight: NonNegativeFloat = 1.0
+    """Multiplies the anchor's mean loss per token, which is added to the task's. At 0 the run has no anchor."""
+    rows: PositiveInt | None = None
+    """How many rows of general text join each batch, beside the short ones of `lessons.near`. By default an eighth of
+    `batch_size`."""
+    data: DataSettings | None = None
+    """Prompts or conversations. The base answers prompts that have no reply. By default it writes both."""
+
+    def rows_beside(self, batch_size: int) -> int:
+        return self.rows or math.ceil(batch_size / 8)
+
+
 class Train(Settings):
     """What SFT and GRPO have in common."""
 
@@ -34,12 +52,12 @@ class Train(Settings):
     """A run that starts from a sampler's or a teacher's probabilities must compute the same ones, and so has none."""
 
     lr: PositiveFloat | Literal["auto"] | None = None
-    """AdamW's learning rate. For SFT in a sweep that names its `data` it is by default `auto`. Otherwise it is the
+    """AdamW's learning rate. In a sweep that names its `data` it is by default `auto`. Otherwise it is the
     paper's: 2e-4 for SFT and 1e-5 for GRPO; for full fine-tuning, 5e-5 and 1e-6."""
     batch_size: PositiveInt = 256
     """Rows in each step, or prompts for GRPO. An epoch's last partial batch is dropped."""
     steps: PositiveInt | Literal["auto"] | None = None
-    """How many steps to train for. For SFT in a sweep that names its `data` it is by default `auto`."""
+    """How many steps to train for. In a sweep that names its `data` it is by default `auto`."""
     epochs: PositiveInt | None = None
     """How many epochs to train for. If one file gives both, `steps` wins."""
     schedule: Schedule = "cosine"
@@ -58,6 +76,12 @@ class Train(Settings):
     """The gradient is clipped to this norm."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The dtype of the frozen weights and of the arithmetic. Trainable weights are always fp32."""
+    anchor: Anchor | None = None
+    """A second loss against forgetting: `none`, `kl`, `replay`, or a mapping. In a sweep that names its `data` it is by
+    default `kl`."""
+    validation_rows: NonNegativeInt = 0
+    """Where `data` has no `holdout`: keep so many rows out of training for validation, and at most a fifth. With an
+    `auto` setting or `halving`, 64 by default."""
 
     eval_steps: tuple[PositiveInt, ...] = ()
     """Earlier steps whose checkpoints are kept and scored too."""
@@ -82,13 +106,23 @@ class Train(Settings):
         "checkpoint_every",
         "keep_checkpoints",
         "max_logprob_gap",
+        "kept_groups",
     )
     """They change how a run is carried out, not what it computes."""
 
     def content(self) -> dict[str, Any]:
-        """What the run computes. Where `steps` is given, `epochs` has no say."""
-        content = {name: value for name, value in super().content().items() if name not in self.MECHANICS}
-        return content | ({"epochs": None} if self.steps else {})
+        """What the run computes. Where `steps` is given, `epochs` has no say.
+
+        An anchor's data and the rows that are left to train on count by their content.
+        """
+        left_out = (*self.MECHANICS, "validation_rows")
+        content = {name: value for name, value in super().content().items() if name not in left_out}
+        if self.steps:
+            content["epochs"] = None
+        if self.anchor:
+            rows = self.anchor.rows_beside(self.batch_size)
+            content["anchor"] = {"kind": self.anchor.kind, "weight": float(self.anchor.weight), "rows": rows}
+        return content
 
     @property
     def use(self) -> Use:
@@ -103,10 +137,6 @@ class Train(Settings):
     def sample_tokens(self) -> int:
         """The longest reply that the run samples, or 0 if it samples none."""
         return 0
-
-    @property
-    def anchoring(self) -> "Anchor | None":
-        return getattr(self, "anchor", None)
 
     @property
     def starts_alike_at_any_length(self) -> bool:
@@ -149,23 +179,6 @@ class Train(Settings):
         return self.lr * (1 + math.cos(math.pi * progress)) / 2
 
 
-class Anchor(Settings):
-    """A second term of the SFT loss, which holds the model to what the base does on general text."""
-
-    kind: Literal["kl", "replay"] = "kl"
-    """`kl` matches the base's next-token distribution. `replay` trains on the text itself."""
-    weight: NonNegativeFloat = 1.0
-    """Multiplies the anchor's mean loss per token, which is added to the task's. At 0 the run has no anchor."""
-    rows: PositiveInt | None = None
-    """How many rows of general text join each batch, beside the short ones of `lessons.near`. By default an eighth of
-    `batch_size`."""
-    data: DataSettings | None = None
-    """Prompts or conversations. The base answers prompts that have no reply. By default it writes both."""
-
-    def rows_beside(self, batch_size: int) -> int:
-        return self.rows or math.ceil(batch_size / 8)
-
-
 class Sft(Train):
     """The settings of supervised fine-tuning."""
 
@@ -177,18 +190,11 @@ class Sft(Train):
     max_length: PositiveInt = 8192
     """Rows of more tokens are dropped and counted, and never cut. For a file of yours it is by default the model's
     context, and a sweep stops if over a tenth of the rows would go."""
-    anchor: Anchor | None = None
-    """A second loss against forgetting: `none`, `kl`, `replay`, or a mapping. In a sweep that names its `data` it is by
-    default `kl`."""
     quantize: Literal["none", "nf4"] = "none"
     """`nf4` is QLoRA: the frozen base is held in four bits. Points are merged into the unquantised base."""
     loss: Literal["tokens", "pairs"] = "tokens"
     """`tokens` averages over the batch's tokens. `pairs` first averages within each pair of rows, as the paper's code
     does."""
-
-    validation_rows: NonNegativeInt = 0
-    """Where `data` has no `holdout`: keep so many rows out of training for a validation loss, and at most a fifth. With
-    an `auto` setting or `halving`, 64 by default."""
 
     @property
     def use(self) -> Use:
@@ -197,14 +203,6 @@ class Sft(Train):
     @property
     def row_limit(self) -> int:
         return self.max_length
-
-    def content(self) -> dict[str, Any]:
-        """An anchor's data and the rows that are left to train on count by their content."""
-        content = {name: value for name, value in super().content().items() if name != "validation_rows"}
-        if self.anchor is None:
-            return content
-        rows = self.anchor.rows_beside(self.batch_size)
-        return content | {"anchor": {"kind": self.anchor.kind, "weight": float(self.anchor.weight), "rows": rows}}
 
 
 class Repair(Sft):
@@ -248,24 +246,53 @@ class Grpo(Train):
     """The sampling temperature. There is no top-p or top-k, because the trainer could not match them."""
     clip: PositiveFloat = 0.2
     """PPO's clipping range for the probability ratio."""
+    clip_high: PositiveFloat | None = None
+    """Another range above 1, as in DAPO. By default `clip`."""
+    scale_rewards: bool = True
+    """Divide each advantage by its group's standard deviation. Dr. GRPO does not."""
+    divisor: Literal["tokens", "reply", "constant"] = "tokens"
+    """What divides the summed loss. `tokens` is the update's tokens. `reply` first averages within each reply, as the
+    original GRPO does. `constant` is the replies times `max_response_tokens`, as in Dr. GRPO."""
+    ratio: Literal["token", "sequence"] = "token"
+    """`sequence` clips the geometric mean of a reply's probability ratios, as in GSPO. It takes one more pass."""
+    mask_truncated: bool = False
+    """Leave replies that reached `max_response_tokens` out of the loss. They still count in their group's mean."""
     dual_clip: float = Field(3.0, gt=1)
     """The cap on that ratio where the advantage is negative."""
     kl: NonNegativeFloat = 0.0
     """The weight of a k3 KL term against the policy before the first update."""
+    importance_correction: bool | Literal["auto"] = "auto"
+    """Weight each token's loss by the trainer's probability over the engine's. `auto` does so with an engine in 16
+    bits, unless the protocol is `release`."""
     importance_cap: PositiveFloat = 2.0
-    """With an engine in 16 bits, each token's loss is weighted by the trainer's probability over the engine's. This
-    caps that weight."""
+    """The cap on that weight."""
     max_logprob_gap: PositiveFloat = 0.1
     """The run stops if the engine's and the trainer's log-probabilities differ by more than this on average."""
-    reward: str | None = None
-    """A grader's name or `module:function`. By default the training set's grader."""
+    reward: str | tuple[str, ...] | None = None
+    """A grader's name, `module:function` or `file.py:function`, or a list of them to add up. By default the training
+    set's grader."""
+    reward_weights: tuple[float, ...] | None = None
+    """A weight for each reward. By default all are 1."""
     start: str | None = None
-    """`sft` for this sweep's own SFT run of the method, or a checkpoint of the same method and settings. By default the
-    base."""
+    """`sft` for this sweep's own SFT run of the method, a checkpoint of the same method and settings, or `null` for the
+    base. In a sweep that names its `data` it is by default `auto`, which is `sft` if the base never earns a reward."""
+    kept_groups: NonNegativeInt = 4
+    """How many of each step's groups are stored and shown, with their replies and rewards."""
+
+    @model_validator(mode="after")
+    def _has_a_weight_for_each_reward(self) -> Self:
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise ValueError(f"there are {len(self.reward_weights)} reward_weights for {len(self.rewards)} rewards")
+        return self
+
+    @property
+    def rewards(self) -> tuple[str, ...]:
+        return (self.reward,) if isinstance(self.reward, str) else self.reward or ()
 
     @property
     def use(self) -> Use:
-        return Use(is_rewarded=True, reward=self.reward)
+        reward = reward_name(self.rewards, self.reward_weights) if self.rewards else None
+        return Use(is_rewarded=True, reward=reward, validation_rows=self.validation_rows)
 
     @property
     def row_limit(self) -> int:

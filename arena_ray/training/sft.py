@@ -21,8 +21,8 @@ class Batch:
     metric: str = "loss"
 
     @classmethod
-    def of(cls, transcripts: Sequence[Transcript]) -> Self:
-        return cls([[DistillationRow(transcript)] for transcript in transcripts])
+    def of(cls, transcripts: Sequence[Transcript], metric: str = "loss") -> Self:
+        return cls([[DistillationRow(transcript)] for transcript in transcripts], metric=metric)
 
 
 class _Text(NamedTuple):
@@ -33,22 +33,45 @@ class _Text(NamedTuple):
     """What each of its tokens counts for in its term's mean."""
 
 
+class SupervisedPasses:
+    """This rank's passes over some terms' batches. They share passes, which on small batches is far cheaper."""
+
+    def __init__(self, learner: Learner, batches: Sequence[Batch], first_in_pairs: bool = False) -> None:
+        self._learner, self._batches = learner, batches
+        texts: list[_Text] = []
+        for term, batch in enumerate(batches):
+            texts += _texts(batch, term, 2 if first_in_pairs and term == 0 else len(batch.rows))
+        self.tokens = sum(len(text.row.transcript.tokens) for text in texts)
+        self._means = torch.zeros(len(batches), device=learner.model.device)
+        weights = [batch.weight for batch in batches]
+        micro_batches = learner.micro_batches([text.row.transcript for text in texts]) if texts else []
+        self.passes = [_pass([texts[index] for index in indices], weights, self._means) for indices in micro_batches]
+
+    def means(self) -> dict[str, float]:
+        """Returns each term's mean loss by its metric, once the passes have run."""
+        if not self._batches:
+            return {}
+        means = self._learner.ranks.sum(self._means).tolist()
+        return {batch.metric: mean for batch, mean in zip(self._batches, means, strict=True)}
+
+
 def update(learner: Learner, batches: Sequence[Batch], rate: float) -> dict[str, float]:
-    """Takes one optimiser step. The terms share their passes, which on small batches is far cheaper."""
-    first, *others = batches
-    rows_a_group = 2 if getattr(learner.settings, "loss", None) == "pairs" else len(first.rows)
-    texts = _texts(first, 0, rows_a_group)
-    for term, batch in enumerate(others, 1):
-        texts += _texts(batch, term, len(batch.rows))
-    tokens = _supervised_tokens([text.row for text in texts if text.term == 0])
-    weights = [batch.weight * tokens for batch in batches]  # the learner divides by the tokens
-    means = torch.zeros(len(batches), device=learner.model.device)
-    micro_batches = learner.micro_batches([text.row.transcript for text in texts])
-    passes = [_pass([texts[index] for index in indices], weights, means) for indices in micro_batches]
-    metrics = learner.update(passes, tokens, rate)
-    if others:
-        metrics |= zip([batch.metric for batch in batches], learner.ranks.sum(means).tolist(), strict=True)
-    return metrics | {"tokens": sum(len(text.row.transcript.tokens) for text in texts)}
+    """Takes one optimiser step."""
+    supervised = SupervisedPasses(learner, batches, getattr(learner.settings, "loss", None) == "pairs")
+    metrics = learner.update(supervised.passes, rate)
+    if len(batches) > 1:
+        metrics |= supervised.means()
+    return metrics | {"tokens": supervised.tokens}
+
+
+def measure(learner: Learner, batch: Batch) -> dict[str, float]:
+    """Returns the mean loss on rows that are not trained on, by its metric. It is taken without dropout."""
+    learner.model.eval()
+    supervised = SupervisedPasses(learner, [batch])
+    for micro_batch in supervised.passes:
+        learner.losses(micro_batch)
+    learner.model.train()
+    return supervised.means()
 
 
 def _supervised_tokens(rows: Sequence[DistillationRow]) -> int:
@@ -90,12 +113,3 @@ def _pass(texts: Sequence[_Text], term_weights: Sequence[float], means: Tensor) 
         return weights[chunk] * losses
 
     return Pass(transcripts, loss, targets)
-
-
-def validation_loss(learner: Learner, batch: Sequence[Transcript]) -> float:
-    """Returns the mean loss on rows that are not trained on, without dropout."""
-    learner.model.eval()
-    passes = [learner.logprobs([batch[index] for index in indices]).sum() for indices in learner.micro_batches(batch)]
-    learner.model.train()
-    total = learner.ranks.sum(sum(passes, torch.zeros((), device=learner.model.device)))
-    return -float(total) / sum(len(transcript.supervised) for transcript in batch)

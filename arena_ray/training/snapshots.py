@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Self
 
 from torch import Tensor
@@ -15,9 +16,9 @@ from arena_ray.models.weights import TensorFiles, save_model
 from arena_ray.store.files import FORMAT, Store
 from arena_ray.training.learner import Learner
 from arena_ray.training.run import Run
+from arena_ray.training.steps import History, Rollout
 
-History = list[dict[str, float]]
-"""The metrics of each step so far."""
+ROLLOUTS = "rollouts.json"
 
 
 def _follow(tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -33,12 +34,23 @@ def history_so_far(store: Store, run_key: str) -> History:
     return []
 
 
+def stored_rollouts(store: Store, checkpoint: str) -> list[Rollout]:
+    """Returns the rollouts that a run has kept. For a run that has not ended, they go up to its last whole state."""
+    states = f"resume/{checkpoint.rpartition('/')[2]}"
+    for folder in (checkpoint, *(f"{states}/{name}" for name in reversed(store.names(states)))):
+        if stored := store.read_json_in(folder, ROLLOUTS):
+            return [Rollout(**fields) for fields in stored["rollouts"]]
+    return []
+
+
 class Snapshots:
     """Writes and reads a run's checkpoints and states. Leaving its block waits for a state that is being uploaded."""
 
     def __init__(self, run: Run, store: Store, learner: Learner, rows: int) -> None:
         self._run, self._store, self._learner, self._rows = run, store, learner, rows
         self._writes = learner.ranks.rank == 0
+        self.rollouts: list[Rollout] = []
+        """Those that the run has kept so far. They go with each state, and with its last checkpoint."""
         self._uploader = ThreadPoolExecutor(1)
         self._upload: Future[None] | None = None
 
@@ -85,6 +97,12 @@ class Snapshots:
                 "history": history,
             }
             write_json(manifest, folder / MANIFEST)
+            if step is None:
+                self._write_rollouts(folder)
+
+    def _write_rollouts(self, folder: Path) -> None:
+        if self.rollouts:
+            write_json({"format": FORMAT, "rollouts": list(map(vars, self.rollouts))}, folder / ROLLOUTS)
 
     def _save_state(self, history: History, key: str) -> None:
         """It is written to this node's disk. To an object store it then goes while the next steps run."""
@@ -96,6 +114,7 @@ class Snapshots:
             folder = writing.enter_context(self._store.new_folder(f"resume/{key}/{len(history):09}"))
             save_model(self._learner.state(), folder)
             write_json({"updates": self._learner.updates, "history": history}, folder / "progress.json")
+            self._write_rollouts(folder)
             self._upload = self._uploader.submit(self._publish, writing.pop_all(), key, len(history))
         if self._store.is_local:
             self._upload.result()
@@ -123,6 +142,8 @@ class Snapshots:
         folder = store.folder(last)
         progress = read_json(folder / "progress.json")
         self._learner.restore(TensorFiles(folder.glob("*.safetensors")), progress["updates"])
+        if (folder / ROLLOUTS).exists():
+            self.rollouts = [Rollout(**fields) for fields in read_json(folder / ROLLOUTS)["rollouts"]]
         return progress["history"]
 
     def discard_states(self) -> None:

@@ -23,20 +23,25 @@ from arena_ray.training import sft
 from arena_ray.training.batches import rows_of_step
 from arena_ray.training.distillation import DistillationRow
 from arena_ray.training.distillation_tables import distillation_row
-from arena_ray.training.examples import Examples, GradedPrompts, transcripts_of
-from arena_ray.training.grpo import GrpoStepper, PolicyUpdate, reference_policy
+from arena_ray.training.examples import Examples, transcripts_of
+from arena_ray.training.graded_prompts import GradedPrompts
+from arena_ray.training.grpo import GrpoStepper, require_signal
 from arena_ray.training.learner import Learner
+from arena_ray.training.policy_update import PolicyUpdate, reference_policy
 from arena_ray.training.rollout import Rollouts, Sampler
 from arena_ray.training.settings import Grpo
+from arena_ray.training.steps import History, Step
 
 if TYPE_CHECKING:
     from arena_ray.training.run import Run
 
 PAGE_STEPS = 16
 """A teacher's text is written a page at a time, and each page serves so many steps."""
+VALIDATE_EVERY = 16
+"""GRPO takes its held-out reward and its drift every so many steps, and in a short run four times."""
 
-Stepper = Callable[[int, float], dict[str, float]]
-"""Takes a step's number and its learning rate, updates the model, and returns the step's metrics."""
+Stepper = Callable[[int, float], Step]
+"""Takes a step's number and its learning rate, updates the model, and returns what the step leaves behind."""
 
 RowsOfStep = Callable[[int], list[list[DistillationRow]]]
 """Gives the texts of each row that a step trains on. A conversation can be several texts."""
@@ -84,6 +89,10 @@ class Term(ABC):
     ) -> AbstractContextManager[Stepper]:
         """Gives what takes the steps of a run whose first term this is."""
 
+    def require_progress(self, run: Run, history: History) -> None:
+        """Stops a run whose first term this is, if its steps so far show that it cannot learn."""
+        return
+
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedTerm(Term):
@@ -97,17 +106,16 @@ class SupervisedTerm(Term):
 
     @contextmanager
     def stepper(self, run: Run, store: Store, learner: Learner, sampler: Sampler | None) -> Iterator[Stepper]:
-        others = cast(Sequence[SupervisedTerm], run.objective[1:])
-        sources = [("loss", self.weight, self.rows(store, run.steps, run.seed))]
-        for term in others:
-            rows = term.rows(store, run.steps, seed_of(term.name, run.seed))
-            sources.append((f"{term.name}_loss", term.weight, rows))
+        rows = self.rows(store, run.steps, run.seed)
+        others = _later_batches(run, store)
+        yield lambda step, rate: Step(sft.update(learner, [sft.Batch(rows(step), self.weight), *others(step)], rate))
 
-        def take_step(step: int, rate: float) -> dict[str, float]:
-            batches = [sft.Batch(rows(step), weight, metric) for metric, weight, rows in sources]
-            return sft.update(learner, batches, rate)
 
-        yield take_step
+def _later_batches(run: Run, store: Store) -> Callable[[int], list[sft.Batch]]:
+    """Returns what gives a step's batch of each term after the run's first, such as an anchor."""
+    terms = cast(Sequence[SupervisedTerm], run.objective[1:])
+    sources = [(term, term.rows(store, run.steps, seed_of(term.name, run.seed))) for term in terms]
+    return lambda step: [sft.Batch(rows(step), term.weight, f"{term.name}_loss") for term, rows in sources]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +208,8 @@ class PolicyGradient(Term):
     """All that decides what the rollout engine samples, as plain data."""
     reply_tokens: float
     """About how many tokens are sampled for one prompt, over its whole group."""
+    drift_text: Page | None = None
+    """It is only measured on, and so has no part in the run's key."""
 
     @property
     def count(self) -> int:
@@ -220,21 +230,51 @@ class PolicyGradient(Term):
     def tables(self, steps: int) -> list[str]:
         return [self.examples.name]
 
+    def needs(self, steps: int) -> Sequence[Page]:
+        return [self.drift_text] if self.drift_text else []
+
     @contextmanager
     def stepper(self, run: Run, store: Store, learner: Learner, sampler: Sampler | None) -> Iterator[Stepper]:
-        assert sampler is not None and run.objective == (self,)
+        assert sampler is not None
         settings = cast(Grpo, run.settings)
         dtype = getattr(torch, run.engine_dtype)
-        table = store.required_table(self.examples.name)
         load_base = partial(run.load_base, settings.dtype, default_device())
         reference = reference_policy(learner, load_base) if settings.kl else None
-        update = PolicyUpdate(learner, settings, dtype != torch.float32, reference)
+        corrects = (
+            dtype != torch.float32 if settings.importance_correction == "auto" else settings.importance_correction
+        )
+        update = PolicyUpdate(learner, settings, corrects, reference)
         rollouts = Rollouts(learner, sampler, Weights.of_model(run.base.folder()), dtype)
+        anchors = _later_batches(run, store)
+        every = max(1, min(VALIDATE_EVERY, run.steps // 4))
+        with self.graded_prompts(run, store, self.examples, run.held_out) as (prompts, held_out):
+            stepper = GrpoStepper(settings, prompts, rollouts, update, run.seed, run.steps)
+
+            def take_step(step: int, rate: float) -> Step:
+                is_validated = (step - 1) % every == 0
+                drift = self._drift(store, learner) if is_validated else {}
+                rows = rows_of_step(step, len(prompts), self.rows_a_step, run.seed)
+                metrics, kept = stepper.step(step, rows, rate, anchors(step), held_out if is_validated else None)
+                return Step(metrics | drift, kept)
+
+            yield take_step
+
+    @contextmanager
+    def graded_prompts(self, run: Run, store: Store, *sets: Examples | None) -> Iterator[list[Any]]:
+        """Gives the `GradedPrompts` of each set of rows, or None for none. They share their grading processes."""
+        renderer = Renderer(run.chat)
         with ExitStack() as stack:
             stack.callback(self.grader.release)
             pool = stack.enter_context(GradingPool(torch.get_num_threads(), TIME_LIMIT))
-            prompts = GradedPrompts(table, Renderer(run.chat), self.grader, pool)
-            stepper = GrpoStepper(learner, settings, prompts, rollouts, update, run.seed)
-            yield lambda step, rate: stepper.step(
-                step, rows_of_step(step, len(table), self.rows_a_step, run.seed), rate
-            )
+            yield [x and GradedPrompts(store.required_table(x.name), renderer, self.grader, pool) for x in sets]
+
+    def _drift(self, store: Store, learner: Learner) -> dict[str, float]:
+        """Returns the KL divergence from the base, on text that the base wrote and that no anchor trains on."""
+        if self.drift_text is None:
+            return {}
+        table = store.required_table(self.drift_text.name)
+        rows = [[distillation_row(table, row, with_teacher=True)] for row in range(len(table))]
+        return sft.measure(learner, sft.Batch(rows, metric="drift"))
+
+    def require_progress(self, run: Run, history: History) -> None:
+        require_signal(history, cast(Grpo, run.settings))

@@ -26,9 +26,10 @@ Constant = str | int
 def constant_replies(benchmark: Benchmark, taught: Sequence[str] = ()) -> list[Constant]:
     """Returns the candidates for the best: a bare word, the commonest answer, and some replies that are `taught`.
 
-    For options they are the first and the second. A likelihood has none, and a judge has a check of its own.
+    For options they are the first and the second. A likelihood or a reward has none, and a judge has its own check.
     """
-    if benchmark.grader.kind.is_likelihood or benchmark.grader.kind.needs_a_judge:
+    kind = benchmark.grader.kind
+    if kind.is_likelihood or kind.needs_a_judge or kind.is_a_reward:
         return []
     if isinstance(benchmark.posed(benchmark.questions[0]), Continuations):
         return [0, 1]

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from arena_ray import plugins
 from arena_ray.errors import ArenaError
+from arena_ray.models.chat import Renderer
 from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT
@@ -114,6 +115,8 @@ class Grading(GradersWork):
         golds = [questions[row["question"]].gold for row in ungraded]
         responses = [row["response"] for row in ungraded]
         grader = self.shard.grader
+        if grader.kind.needs_whole_row:
+            self._add_token_ids(ungraded)
         graded = grader.grade_stored(tools, ungraded, golds)
         for row, gold, (verdict, error) in zip(ungraded, golds, graded, strict=True):
             row.update(gold=json.dumps(gold, ensure_ascii=False), extras=json.dumps(verdict.extras))
@@ -126,6 +129,13 @@ class Grading(GradersWork):
             for row, (verdict, error) in zip(ungraded, other.grade_all(tools, responses, golds), strict=True):
                 row["other_score"] = None if error else verdict.score
         store.write_table(self.name, pa.Table.from_pylist(rows, SCHEMA), replace=earlier is not None, digest=digest)
+
+    def _add_token_ids(self, replies: list[dict[str, Any]]) -> None:
+        """A user's function may ask for them. Only a reply's text and its length are stored, so it is encoded again."""
+        renderer = Renderer(self.model.chat)
+        for reply in replies:
+            ending = renderer.stop[:1] if reply["stop_reason"] == "stop" else ()
+            reply["token_ids"] = [*renderer.tokenizer.encode(reply["response"], add_special_tokens=False), *ending]
 
     def _overrule(self, rows: list[dict[str, Any]], of_base: pa.Table, questions: list[StoredQuestion]) -> None:
         """A grader that has asked for the base's replies reads the whole shard beside them."""

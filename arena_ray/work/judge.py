@@ -5,7 +5,6 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -18,7 +17,7 @@ from arena_ray.models.thinking import after_thinking
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, seed_of
 from arena_ray.tasks.graders import JUDGE, Graded, Grader, Verdict, judge
-from arena_ray.tasks.grading_pool import GradingPool, UnscoredError
+from arena_ray.tasks.grading_pool import GradingError, GradingPool
 from arena_ray.work.cost import REPLY_SHARE, Cost
 from arena_ray.work.endpoint import Answer, Endpoint, cut_off
 from arena_ray.work.generate import EngineWork, Generation, Generator
@@ -70,11 +69,8 @@ class Judge(Grader):
     def grade(self, response: str, gold: dict[str, Any]) -> Verdict:
         ((verdict, error),) = self.grade_many([response], [gold])
         if error:
-            raise UnscoredError(error)
+            raise GradingError(error)
         return verdict
-
-    def reward(self, pool: GradingPool, response: str, gold: dict[str, Any]) -> Future[float]:
-        return pool.submit_here(self.score, response, gold)
 
     def grade_all(self, pool: GradingPool, responses: Sequence[str], golds: Sequence[dict[str, Any]]) -> list[Graded]:
         return self.grade_many(responses, golds)

@@ -13,7 +13,7 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.methods import Method
 from arena_ray.models.layout import ModelLayout
 from arena_ray.store.files import Store
-from arena_ray.training.learner import DivergedError
+from arena_ray.training.learner import FutileError
 from arena_ray.training.loop import OnStep, train
 from arena_ray.training.rollout import Sampler
 from arena_ray.training.run import Run
@@ -40,7 +40,7 @@ class TrainingTools:
 
 @dataclass(frozen=True)
 class Training(Work[TrainingTools]):
-    """Trains a run. Its result is its checkpoints, or else the record that it diverged."""
+    """Trains a run. Its result is its checkpoints, or else the record that it diverged or had no reward."""
 
     trained: Run
     engine: EngineSpec
@@ -115,7 +115,7 @@ class Training(Work[TrainingTools]):
     def run(self, store: Store, tools: TrainingTools) -> None:
         try:
             train(self.trained, store, tools.on_step, tools.zero, tools.sampler)
-        except DivergedError as error:
+        except FutileError as error:
             store.write_json(self._divergence_name, {"cause": str(error)})
             store.remove(f"resume/{self.trained.key}")
             raise

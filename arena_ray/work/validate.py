@@ -1,5 +1,6 @@
 """Validation: a pilot's loss on held-out rows, and how far it has drifted on text that the base wrote."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,12 @@ import pyarrow.compute as pc
 
 from arena_ray.analysis.halving import Fit
 from arena_ray.errors import ArenaError
+from arena_ray.models.chat import Transcript
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.training.distillation_tables import distillation_row
 from arena_ray.training.examples import Examples, transcripts_of
+from arena_ray.training.run import Run
 from arena_ray.work.cost import Cost
 from arena_ray.work.generate import EngineWork, Generator
 from arena_ray.work.work import Work
@@ -40,6 +43,11 @@ class Validation(EngineWork):
         return Cost.of_engine(self.model.engine.parameters, held_out_tokens + self.text.tokens, 0)
 
     @property
+    def runs(self) -> list[Run]:
+        """Those whose rows it reads."""
+        return [training.trained for training in self.model.made_by]
+
+    @property
     def of_base(self) -> "Validation":
         """The base's loss on its own text, from which drift is measured."""
         return Validation(self.text.model, self.text)
@@ -55,15 +63,17 @@ class Validation(EngineWork):
         of_task = [texts for texts in of_task if all(len(text.tokens) < tools.engine.max_length for text in texts)]
         if self.held_out and not of_task:
             raise ArenaError("no held-out row fits the engine's context: raise eval.max_length")
+        losses = self._losses(tools, of_task, is_of_task=True) + self._losses_on_the_text(store, tools)
+        store.write_table(self.name, pa.Table.from_pylist(losses))
+
+    def _losses(self, tools: Generator, rows: Sequence[Sequence[Transcript]], is_of_task: bool) -> list[dict[str, Any]]:
+        logprobs = [[x for scored in row for x in scored.logprobs] for row in tools.scored(rows)] if rows else []
+        return [{"of_task": is_of_task, "loss": -sum(row), "tokens": len(row)} for row in logprobs]
+
+    def _losses_on_the_text(self, store: Store, tools: Generator) -> list[dict[str, Any]]:
         text = store.required_table(self.text.name)
-        of_base = [[distillation_row(text, row, with_teacher=False).transcript] for row in range(len(text))]
-        logprobs = [[x for scored in row for x in scored.logprobs] for row in tools.scored(of_task + of_base)]
-        columns = {
-            "of_task": [True] * len(of_task) + [False] * len(of_base),
-            "loss": [-sum(row) for row in logprobs],
-            "tokens": [len(row) for row in logprobs],
-        }
-        store.write_table(self.name, pa.table(columns))
+        rows = [[distillation_row(text, row, with_teacher=False).transcript] for row in range(len(text))]
+        return self._losses(tools, rows, is_of_task=False)
 
     def read_fit(self, store: Store) -> Fit | None:
         """Returns None until both this and the base's validation are stored."""
@@ -71,7 +81,10 @@ class Validation(EngineWork):
         base = store.read_table(self.of_base.name)
         if own is None or base is None:
             return None
-        task = own.filter(pc.field("of_task"))
-        text = own.filter(~pc.field("of_task"))
-        drift = (text["loss"].to_numpy().sum() - base["loss"].to_numpy().sum()) / base["tokens"].to_numpy().sum()
-        return Fit(task["loss"].to_numpy(), int(task["tokens"].to_numpy().sum()), max(float(drift), 0.0))
+        own_text, base_text = (table.filter(~pc.field("of_task")) for table in (own, base))
+        added_loss = own_text["loss"].to_numpy().sum() - base_text["loss"].to_numpy().sum()
+        drift = max(float(added_loss / base_text["tokens"].to_numpy().sum()), 0.0)
+        return self._fit(own.filter(pc.field("of_task")), base.filter(pc.field("of_task")), drift)
+
+    def _fit(self, on_task: pa.Table, of_base: pa.Table, drift: float) -> Fit:
+        return Fit(on_task["loss"].to_numpy(), int(on_task["tokens"].to_numpy().sum()), drift)

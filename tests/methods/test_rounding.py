@@ -16,6 +16,7 @@ from arena_ray.training.settings import Grpo
 from arena_ray.updates import merge
 from arena_ray.updates.merge import Merge
 from arena_ray.updates.rounding import dither, round_stochastically
+from arena_ray.updates.update import EXACT
 from arena_ray.updates.variants import Interpolate
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.generate import Generator
@@ -44,19 +45,19 @@ def share(served, true):
 def test_a_value_becomes_one_of_its_neighbours_and_is_their_mean(dtype):
     sizes = torch.tensor([1e-7, 3e-5, 0.02, 0.9999, 1.0, 175.3], dtype=torch.float64)
     values = torch.cat([sizes, -sizes])[:, None].expand(-1, 20_000).contiguous()
-    rounded = round_stochastically(values, dither("a", range(12), 20_000, CPU), dtype)
+    rounded = round_stochastically(values, dither("a", range(12), 20_000, EXACT), dtype)
     low, high = rounded.amin(1), rounded.amax(1)
     assert (low <= values[:, 0]).all() and (values[:, 0] <= high).all() and torch.nextafter(low, high).equal(high)
     assert ((rounded.double().mean(1) - values[:, 0]).abs() <= 0.02 * (high - low).double()).all()
     held = torch.cat([rounded, torch.zeros_like(rounded)])
-    assert round_stochastically(held.double(), dither("b", range(24), 20_000, CPU), dtype).equal(held)
+    assert round_stochastically(held.double(), dither("b", range(24), 20_000, EXACT), dtype).equal(held)
 
 
 def test_the_random_numbers_follow_from_name_and_index_alone():
-    whole = dither("model.norm.weight", range(300), 200, CPU)
-    assert dither("model.norm.weight", range(7, 9), 5, CPU).equal(whole[7:9, :5])
+    whole = dither("model.norm.weight", range(300), 200, EXACT)
+    assert dither("model.norm.weight", range(7, 9), 5, EXACT).equal(whole[7:9, :5])
     assert whole[7, 3].item() == 0.8771744571859017  # stored scores and later exports must meet the same numbers
-    neighbours = [whole[:-1, :-1], whole[1:, :-1], whole[:-1, 1:], dither("other", range(299), 199, CPU)]
+    neighbours = [whole[:-1, :-1], whole[1:, :-1], whole[:-1, 1:], dither("other", range(299), 199, EXACT)]
     assert (torch.stack([x.flatten() for x in neighbours]).corrcoef() - torch.eye(4)).abs().max() < 0.2
 
 

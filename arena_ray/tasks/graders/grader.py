@@ -1,27 +1,20 @@
 """A grader as an object. `Grader` serves the built-in rules, and a subclass changes what its own kind does otherwise.
 
-Two more subclasses need libraries of their own: `HarnessGrader`, and the `Judge` in `work/judge.py`.
+Three more subclasses have files of their own: `UsersGrader`, `HarnessGrader`, and the `Judge` in `work/judge.py`.
 """
 
 import importlib
-import json
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from importlib.metadata import version
-from math import isfinite
-from numbers import Real
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
-from arena_ray import plugins
-from arena_ray.errors import InputError
 from arena_ray.models.thinking import after_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.kinds import Kind, kind_of
-from arena_ray.tasks.graders.verdict import FIELD, Verdict
+from arena_ray.tasks.graders.response import Response
+from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.grading_pool import GradingError, GradingPool
 from arena_ray.tasks.row import Row
 
@@ -54,12 +47,10 @@ class Grader:
 
     @staticmethod
     def named(name: str, of_release: bool = False) -> "Grader":
-        """`name` is a built-in grader's, or `module:function`."""
+        """`name` is a built-in grader's, `module:function`, or a sum of rewards."""
         kind = kind_of(name)
         if kind.needs_whole_row:
-            if not callable(plugins.resolve(name)):
-                raise InputError(f"the grader '{name}' is not a function")
-            return UsersGrader(name, key_of(name.partition(":")[2], plugins.source_of(name)))
+            return _module("users").UsersGrader.of(name)
         if kind.is_likelihood:
             return Likelihood(name, "")
         key = key_of(name, kind.version, [version(library) for library in kind.libraries])
@@ -85,6 +76,10 @@ class Grader:
         read = getattr(_module(self.name), "of_the_file", None)
         return read(rows) if read else {}
 
+    def for_file(self, row: Row, prompt_column: str) -> "Grader":
+        """Returns the grader for the file that has this row, or refuses the file."""
+        return self
+
     def gold(self, row: Row) -> Gold:
         return _module(self.name).gold(row)
 
@@ -108,13 +103,10 @@ class Grader:
     def score(self, response: str, gold: Gold) -> float:
         return self.grade(response, gold).score
 
-    def reward(self, pool: GradingPool, response: str, gold: Gold) -> Future[float]:
-        return pool.submit(self.score, response, gold)
-
     def grade_all(self, pool: GradingPool, responses: Sequence[str], golds: Sequence[Gold]) -> list[Graded]:
         """Grades each response in one of the pool's processes. One that fails scores 0 and carries the cause."""
         pairs = zip(responses, golds, strict=True)
-        futures = [pool.submit(self.for_question(gold).grade, response, gold) for response, gold in pairs]
+        futures = [pool.submit(self.for_question(gold).grade, str(response), gold) for response, gold in pairs]
         graded: list[Graded] = []
         for future in futures:
             try:
@@ -125,7 +117,10 @@ class Grader:
 
     def grade_stored(self, pool: GradingPool, replies: Sequence[StoredReply], golds: Sequence[Gold]) -> list[Graded]:
         """Grades a point's replies to a shard, once all that `needs` names is stored."""
-        return self.grade_all(pool, [reply["response"] for reply in replies], golds)
+        responses = [Response.of(x["response"], x.get("token_ids"), x["stop_reason"] == "length") for x in replies]
+        for response, reply in zip(responses, replies, strict=True):
+            response.tokens = reply["tokens"] or response.tokens
+        return self.grade_all(pool, responses, golds)
 
     def needs(self, replies: Any, of_base: Any) -> tuple[Any, ...]:
         """Returns the work that it needs beside a point's replies. It is given that generation, and the base's."""
@@ -170,30 +165,3 @@ class Likelihood(Grader):
 
     def grade_stored(self, pool: GradingPool, replies: Sequence[StoredReply], golds: Sequence[Gold]) -> list[Graded]:
         return [(Verdict(reply["mean_logprob"]), None) for reply in replies]
-
-
-class UsersGrader(Grader):
-    """Calls `function(response, row)`, which returns a bool, a number, a mapping of numbers, or None for no answer."""
-
-    @property
-    def reward_key(self) -> str:
-        return self.key
-
-    def of_the_file(self, rows: Sequence[Row]) -> dict[str, Any]:
-        return {}
-
-    def gold(self, row: Row) -> Gold:
-        return json.loads(json.dumps(dict(row), default=str))
-
-    def prepare(self) -> None:
-        plugins.watch_files()
-        plugins.resolve(self.name)
-
-    def grade(self, response: str, gold: Gold) -> Verdict:
-        score = plugins.resolve(self.name)(after_thinking(response), Row(gold))
-        fields = dict(score) if isinstance(score, Mapping) and score else {"score": 0 if score is None else score}
-        if not all(isinstance(value, Real | np.bool_) and isfinite(value) for value in fields.values()):
-            raise TypeError(f"{self.name} returned {score!r}, not a number or a mapping of numbers")
-        overall = fields.pop("score") if "score" in fields else np.mean(list(fields.values()))
-        extras = {f"{FIELD}{name}": float(value) for name, value in fields.items()}
-        return Verdict(float(overall), score is not None, extras, files=plugins.files_read())

@@ -1,5 +1,7 @@
 """What each grader needs, and what its score means. Code elsewhere asks for these traits, and never for a name."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from arena_ray.errors import unknown
@@ -7,6 +9,8 @@ from arena_ray.errors import unknown
 BEHAVIOUR, JUDGE, LIKELIHOOD = "behaviour", "judge", "likelihood"
 HARNESS = "harness "
 """A harness task's grader is named by this and its metric."""
+REWARD = "reward "
+"""A sum of rewards is named by this and its terms, as in `reward 0.2*my.py:tidy + math`."""
 OVERLAP_SPREAD = 10
 """A score such as chrF moves by degrees, where others are right or wrong."""
 
@@ -30,6 +34,8 @@ class Kind:
     needs_own_columns: bool = False
     """Whether its rows have columns of a form that only it reads, such as IFEval's instructions."""
     needs_whole_row: bool = False
+    is_a_reward: bool = False
+    """Then a score is any real number, and only differences between scores mean anything."""
     needs_a_judge: bool = False
     """Then a reply with no verdict says nothing of the model, and has no part in the score."""
     may_run_long: bool = False
@@ -107,14 +113,34 @@ KINDS = {
 }
 """The built-in graders. Each but `likelihood` is a module with `gold(row)` and `grade(response, gold)`."""
 _OF_A_USER = Kind(needs_answers=False, needs_whole_row=True)
+_OF_REWARDS = replace(_OF_A_USER, is_a_reward=True, measure="mean reward x 100")
 _OF_THE_HARNESS = Kind(is_of_the_harness=True)
 
 
 def kind_of(name: str) -> Kind:
     if name.startswith(HARNESS):
         return _OF_THE_HARNESS
+    if name.startswith(REWARD):
+        return _OF_REWARDS
     if ":" in name:
         return _OF_A_USER
     if name not in KINDS:
         raise unknown("grader", name, KINDS)
     return KINDS[name]
+
+
+def reward_name(terms: Sequence[str], weights: Sequence[float] | None = None) -> str:
+    """Returns the name of the grader that gives a weighted sum of rewards. One built-in grader keeps its own."""
+    weights = weights or [1] * len(terms)
+    if list(weights) == [1] and ":" not in terms[0]:
+        return terms[0]
+    pairs = zip(terms, weights, strict=True)
+    return REWARD + " + ".join(term if weight == 1 else f"{weight!r}*{term}" for term, weight in pairs)
+
+
+def terms_of(name: str) -> list[tuple[str, float]]:
+    """Returns each term of a sum of rewards with its weight. Any other name is a sum of one."""
+    if not name.startswith(REWARD):
+        return [(name, 1.0)]
+    terms = (re.fullmatch(r"(?:(-?\d[\d.e+-]*)\*)?(.*)", term) for term in name.removeprefix(REWARD).split(" + "))
+    return [(term[2], float(term[1] or 1)) for term in terms if term]

@@ -1,0 +1,174 @@
+"""A grader that is made of users' functions: one as a `grader`, or the weighted sum that `grpo.reward` lists."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from arena_ray import plugins
+from arena_ray.errors import InputError
+from arena_ray.store.keys import key_of
+from arena_ray.tasks.graders.functions import Function, Value
+from arena_ray.tasks.graders.grader import TIME_LIMIT, Gold, Graded, Grader
+from arena_ray.tasks.graders.kinds import REWARD, kind_of, terms_of
+from arena_ray.tasks.graders.response import Response
+from arena_ray.tasks.graders.verdict import FIELD, Verdict
+from arena_ray.tasks.grading_pool import GradingError, GradingPool
+from arena_ray.tasks.row import Row
+
+BUILT_IN = "\0built-in"
+"""The entry of a gold that holds what the sum's built-in graders need. No column can have this name."""
+REPLIES_A_LIMIT = 8
+"""A call on a batch gets the time limit once more for so many replies."""
+
+Outcome = Value | str
+"""A value, or why there is none."""
+
+
+class Part(NamedTuple):
+    """One term of the sum."""
+
+    label: str
+    weight: float
+    source: Function | Grader
+
+
+@dataclass(frozen=True)
+class UsersGrader(Grader):
+    parts: tuple[Part, ...] = ()
+    reward_digest: str = ""
+
+    NONE_APPLIES = "every reward function returned None or NaN"
+
+    @classmethod
+    def of(cls, name: str) -> "UsersGrader":
+        is_a_reward = name.startswith(REWARD)
+        terms = terms_of(name)
+        labels = [re.sub(r"\W+", "_", term.rpartition(":")[2]) for term, _ in terms]
+        parts = []
+        for place, (term, weight) in enumerate(terms):
+            label = labels[place] if labels.count(labels[place]) == 1 else f"{labels[place]}_{place + 1}"
+            parts.append(Part(label, weight, _source(term, is_a_reward)))
+        of_rewards = _key(parts, "reward_key")
+        key = key_of(_key(parts, "key"), REWARD) if is_a_reward else of_rewards
+        return cls(name, key, tuple(parts), of_rewards)
+
+    @property
+    def reward_key(self) -> str:
+        return self.reward_digest
+
+    @property
+    def _built_in(self) -> list[Grader]:
+        return [part.source for part in self.parts if isinstance(part.source, Grader)]
+
+    def for_file(self, row: Row, prompt_column: str) -> "UsersGrader":
+        parts = []
+        for part in self.parts:
+            if isinstance(part.source, Function):
+                function = replace(part.source, spellings=dict(row.file.spellings), prompt_column=prompt_column)
+                function.require_columns(row)
+                parts.append(part._replace(source=function))
+            else:
+                parts.append(part)
+        return replace(self, parts=tuple(parts))
+
+    def of_the_file(self, rows: Sequence[Row]) -> dict[str, Any]:
+        return {name: cell for grader in self._built_in for name, cell in grader.of_the_file(rows).items()}
+
+    def gold(self, row: Row) -> Gold:
+        gold = json.loads(json.dumps(dict(row), default=str))
+        if self._built_in:
+            gold[BUILT_IN] = {grader.name: grader.gold(row) for grader in self._built_in}
+        return gold
+
+    def grade(self, response: str, gold: Gold) -> Verdict:
+        with GradingPool(1, TIME_LIMIT) as pool:
+            ((verdict, error),) = self.grade_all(pool, [response], [gold])
+        if error:
+            raise GradingError(error)
+        return verdict
+
+    def grade_all(self, pool: GradingPool, responses: Sequence[str], golds: Sequence[Gold]) -> list[Graded]:
+        replies = [x if isinstance(x, Response) else Response.of(x) for x in responses]
+        by_part = [_outcomes(part.source, pool, replies, golds) for part in self.parts]
+        floors = [_floor(part.weight, outcomes) for part, outcomes in zip(self.parts, by_part, strict=True)]
+        return [self._sum(outcomes, floors) for outcomes in zip(*by_part, strict=True)]
+
+    def _sum(self, outcomes: Sequence[Outcome], floors: Sequence[float]) -> Graded:
+        total = 0.0
+        is_answered = True
+        applies = False
+        extras: dict[str, float] = {}
+        files: dict[str, str] = {}
+        for part, outcome, floor in zip(self.parts, outcomes, floors, strict=True):
+            if isinstance(outcome, str):
+                return Verdict(0.0), outcome
+            files |= outcome.files
+            if outcome.score is None and isinstance(part.source, Function) and part.source.convention == "trl":
+                continue
+            applies = True
+            is_answered &= outcome.score is not None
+            total += floor if outcome.score is None else part.weight * outcome.score
+            extras |= self._extras(part, outcome)
+        if not applies:
+            return Verdict(0.0), self.NONE_APPLIES
+        return Verdict(total, is_answered, extras, files=files), None
+
+    def _extras(self, part: Part, value: Value) -> dict[str, float]:
+        if len(self.parts) == 1:
+            return {f"{FIELD}{name}": number for name, number in value.fields.items()}
+        own = {} if value.score is None else {part.label: value.score}
+        fields = {f"{part.label}_{name}": number for name, number in value.fields.items()}
+        return {f"{FIELD}{name}": number for name, number in (own | fields).items()}
+
+
+def _source(term: str, is_a_reward: bool) -> Function | Grader:
+    kind = kind_of(term)
+    if kind.needs_whole_row:
+        return Function.named(term, is_a_reward)
+    if kind.needs_a_judge or kind.is_likelihood or kind.shows_behaviour:
+        raise InputError(f"`{term}` cannot be one of several rewards, or have a weight")
+    return Grader.named(term)
+
+
+def _key(parts: Sequence[Part], of_a_built_in: str) -> str:
+    keys = [
+        key_of(x.reference.rpartition(":")[2], plugins.source_of(x.reference))
+        if isinstance(x, Function)
+        else getattr(x, of_a_built_in)
+        for _, _, x in parts
+    ]
+    weights = [part.weight for part in parts]
+    return keys[0] if weights == [1] else key_of(keys, weights)
+
+
+def _floor(weight: float, outcomes: Sequence[Outcome]) -> float:
+    """Returns what a reply with no answer gets: 0, or less than every answer beside it if any is below 0."""
+    answers = [weight * x.score for x in outcomes if isinstance(x, Value) and x.score is not None]
+    return min(0.0, 2 * min(answers, default=0.0))
+
+
+def _outcomes(
+    source: Function | Grader, pool: GradingPool, replies: Sequence[Response], golds: Sequence[Gold]
+) -> list[Outcome]:
+    """A function in TRL's form gets the batch. If that fails, it gets each reply alone, so that only some are lost."""
+    if isinstance(source, Grader):
+        graded = source.grade_all(pool, replies, [gold[BUILT_IN][source.name] for gold in golds])
+        return [error or Value(verdict.score) for verdict, error in graded]
+    rows: list[Mapping[str, Any]] = [{name: x for name, x in gold.items() if name != BUILT_IN} for gold in golds]
+    if source.convention == "trl" and len(replies) > 1:
+        limits = 1 + len(replies) / REPLIES_A_LIMIT
+        values = _result(pool.submit(source.values, replies, rows, limits=limits))
+        if not isinstance(values, str):
+            return list(values)
+    futures = [pool.submit(source.values, [reply], [row]) for reply, row in zip(replies, rows, strict=True)]
+    return [values if isinstance(values, str) else values[0] for values in map(_result, futures)]
+
+
+def _result(future: Future[list[Value]]) -> list[Value] | str:
+    try:
+        return future.result()
+    except GradingError as error:
+        return str(error)

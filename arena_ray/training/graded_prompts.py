@@ -1,0 +1,74 @@
+"""The prompts that a policy samples from, and the rewards of its replies."""
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import numpy as np
+import pyarrow as pa
+
+from arena_ray.engines.engine import Completion, Request
+from arena_ray.models.chat import Renderer, Transcript
+from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.graders.response import Response
+from arena_ray.tasks.graders.verdict import FIELD
+from arena_ray.tasks.grading_pool import GradingPool
+from arena_ray.training.examples import transcripts_of
+from arena_ray.training.policy_update import Sample
+
+
+class GradedPrompts:
+    """The rows of a training set, or those that are held out of it."""
+
+    def __init__(self, table: pa.Table, renderer: Renderer, grader: Grader, pool: GradingPool) -> None:
+        self._table, self._renderer, self._grader, self._pool = table, renderer, grader, pool
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def _tokens(self, row: int) -> tuple[int, ...]:
+        return transcripts_of(self._table, row)[0].tokens
+
+    def text(self, row: int) -> str:
+        return self._renderer.decode(self._tokens(row))
+
+    def requests(self, row: int, max_tokens: int, temperature: float, seeds: Sequence[int]) -> list[Request]:
+        prompt = self._tokens(row)
+        return [Request(prompt, max_tokens, self._renderer.stop, temperature, seed) for seed in seeds]
+
+    def grade(self, row: int, group: Sequence[Completion], step: int = 1, steps: int = 1) -> Future[list[Sample]]:
+        """Grades the replies to one prompt together, in the background, after `step` steps of a run of `steps`."""
+        prompt = self._tokens(row)
+        texts = [self._renderer.reply(prompt, completion.tokens) for completion in group]
+        responses = [
+            Response.of(text, x.tokens, x.truncated, step, steps) for text, x in zip(texts, group, strict=True)
+        ]
+        gold = json.loads(self._table["gold"][row].as_py())
+        return self._pool.submit_here(self._samples, prompt, group, responses, gold)
+
+    def _samples(
+        self,
+        prompt: tuple[int, ...],
+        group: Sequence[Completion],
+        responses: Sequence[Response],
+        gold: dict[str, object],
+    ) -> list[Sample]:
+        """A built-in rule fails only on a reply that is past reading, which counts as wrong."""
+        kind = self._grader.kind
+        graded = self._grader.grade_all(self._pool, responses, [gold] * len(group))
+        samples = []
+        for completion, response, (verdict, error) in zip(group, responses, graded, strict=True):
+            is_unscored = error and (kind.needs_a_judge or kind.needs_whole_row)
+            parts = {name.removeprefix(FIELD): x for name, x in verdict.extras.items() if kind.needs_whole_row}
+            sample = Sample(
+                transcript=Transcript.of_reply(prompt, completion.tokens),
+                logprobs=np.array(completion.logprobs, dtype=np.float32),
+                truncated=completion.truncated,
+                reward=None if is_unscored else verdict.score,
+                error=error,
+                text=str(response),
+                parts=parts,
+                has_answer=verdict.answered or not kind.needs_whole_row,
+            )
+            samples.append(sample)
+        return samples
