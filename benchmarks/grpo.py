@@ -5,16 +5,20 @@ The reward is the share of digits in a reply, so that no group has equal rewards
 
 from concurrent.futures import Future
 
+import numpy as np
 import torch
 
 from arena_ray.cluster.connection import connect
+from arena_ray.engines.engine import Request
 from arena_ray.methods import METHODS
 from arena_ray.models import kernels
 from arena_ray.models.allocator import keep_freed_memory
+from arena_ray.models.chat import Transcript
 from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.models.weights import Weights
-from arena_ray.training.grpo import GrpoStepper, PolicyUpdate
+from arena_ray.training.grpo import GrpoStepper
 from arena_ray.training.learner import Learner
+from arena_ray.training.policy_update import PolicyUpdate, Sample
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.work.engines import EngineSpec
@@ -33,15 +37,27 @@ def digits(text):
 
 
 class Prompts:
+    """Stands for `GradedPrompts`, with a reward that takes no time."""
+
     def __init__(self, steps):
         self.renderer, self.rows = inputs.renderer(), inputs.gsm8k(steps * PROMPTS, rewarded=True).rows
-        self.stop = self.renderer.stop
 
-    def tokens(self, row):
-        return self.renderer.prompt(self.rows[row].messages)
+    def requests(self, row, max_tokens, temperature, seeds):
+        prompt = self.renderer.prompt(self.rows[row].messages)
+        return [Request(prompt, max_tokens, self.renderer.stop, temperature, seed) for seed in seeds]
 
-    def reward(self, row, completion):
-        (future := Future()).set_result(digits(self.renderer.decode(completion.tokens)))
+    def text(self, row):
+        return self.rows[row].question
+
+    def grade(self, row, group, step, steps):
+        prompt = self.renderer.prompt(self.rows[row].messages)
+        samples = []
+        for reply in group:
+            logprobs = np.array(reply.logprobs, dtype=np.float32)
+            reward = digits(self.renderer.decode(reply.tokens))
+            samples.append(Sample(Transcript.of_reply(prompt, reply.tokens), logprobs, reply.truncated, reward))
+        future = Future()
+        future.set_result(samples)
         return future
 
 
@@ -56,11 +72,11 @@ def ours(clock, steps):
 
         actor = RolloutActor(EngineSpec("transformers", "float32", inputs.source(), True, 1024))
         rollouts = Rollouts(learner, actor, Weights.of_model(inputs.source().folder()), torch.float32)
-        stepper = GrpoStepper(learner, settings, Prompts(steps), rollouts, PolicyUpdate(learner, settings, False), 0)
+        stepper = GrpoStepper(settings, Prompts(steps), rollouts, PolicyUpdate(learner, settings, False), 0, steps)
         rollouts.sync("started")
         for step in range(steps):
             clock.start()
-            metrics = stepper.step(step + 1, range(step * PROMPTS, (step + 1) * PROMPTS), RATE)
+            metrics, _ = stepper.step(step + 1, range(step * PROMPTS, (step + 1) * PROMPTS), RATE, [], None)
             clock.lap(
                 length=metrics["response_length"],
                 **{k: v for k, v in metrics.items() if k.endswith(("_seconds", "groups"))},

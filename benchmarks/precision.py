@@ -44,7 +44,7 @@ def advantages(pair):
 def trained(learner, pairs, rate):
     for pair in pairs:
         signs = advantages(pair).to(learner.model.device)
-        learner.update([Pass(pair, lambda values, chunk, signs=signs: -signs[chunk] * values)], len(signs), rate)
+        learner.update([Pass(pair, lambda values, chunk, signs=signs: -signs[chunk] * values / len(signs))], rate)
     return dict(learner.optimizer.weights())
 
 

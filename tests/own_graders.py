@@ -25,3 +25,7 @@ def broken(response, row):
 
 def equal(response, row):
     return response == row["Answer"]
+
+
+def takes_only_42(response, row):
+    return 1 if response == "42" else broken(response, row)

@@ -262,7 +262,7 @@ sampler = RolloutEngine(trainings[0].rollout_engine())
 spec, engine = trainings[0].engine, sampler.engine
 for training in trainings:
     sampler._tensors = {}
-    loop.train(training.trained, store, lambda step, total, metrics: print("STEP", json.dumps(metrics)), sampler=sampler)
+    loop.train(training.trained, store, lambda step, total, metrics, _: print("STEP", json.dumps(metrics)), sampler=sampler)
 
 receive = engine._receive
 engine._receive = lambda tensors: receive((name, 2 * x if "norm" in name else x) for name, x in tensors)

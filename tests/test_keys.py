@@ -33,6 +33,8 @@ TRAIN = {
     **dict.fromkeys(("beta1", "beta2", "weight_decay", "max_grad_norm"), (0.7, EVERYTHING)),
     "epochs": (3, EVERYTHING),
     "dtype": ("bfloat16", EVERYTHING),
+    "anchor": ("kl", EVERYTHING),
+    "validation_rows": (2, EVERYTHING),
     "eval_steps": ([2], NOTHING),
     **dict.fromkeys(("micro_batch_tokens", "checkpoint_every", "keep_checkpoints"), (3, NOTHING)),
     **dict.fromkeys(("gradient_checkpointing", "compile"), (True, NOTHING)),
@@ -44,10 +46,8 @@ SECTIONS = {
         | {
             "max_length": (99, EVERYTHING),
             "schedule": ("constant", EVERYTHING),
-            "anchor": ("kl", EVERYTHING),
             "quantize": ("nf4", EVERYTHING),
             "loss": ("pairs", EVERYTHING),
-            "validation_rows": (2, EVERYTHING),
         },
     ),
     "grpo": (
@@ -56,7 +56,10 @@ SECTIONS = {
         | dict.fromkeys(("group_size", "mini_batch_size", "max_prompt_tokens", "max_response_tokens"), (9, EVERYTHING))
         | dict.fromkeys(("temperature", "clip", "dual_clip", "kl", "importance_cap"), (1.5, EVERYTHING))
         | {"schedule": ("cosine", EVERYTHING), "reward": ("own_graders:digits", EVERYTHING)}
-        | {"start": ("sft", EVERYTHING), "max_logprob_gap": (0.5, NOTHING)},
+        | {"start": ("sft", EVERYTHING), "max_logprob_gap": (0.5, NOTHING), "kept_groups": (1, NOTHING)}
+        | dict.fromkeys(("mask_truncated", "importance_correction"), (True, EVERYTHING))
+        | {"clip_high": (0.3, EVERYTHING), "scale_rewards": (False, EVERYTHING), "divisor": ("reply", EVERYTHING)}
+        | {"ratio": ("sequence", EVERYTHING), "reward_weights": (None, NOTHING)},
     ),
     "eval": (
         Evaluation,

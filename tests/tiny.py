@@ -200,6 +200,7 @@ def sweep(base, folder, **changes):
     listed = {"everyday": False, "rivals": False, "race": False, "probabilities": True}
     return described | {
         "train": {"anchor": "none"} | described["train"],
+        "grpo": {"start": None} | described["grpo"],
         "eval": listed | described["eval"],
         "analysis": {"spectra": True} | described["analysis"],
     }

@@ -21,6 +21,7 @@ from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
 from arena_ray.hardware import H100, Card, Hardware, this_machine
 from arena_ray.methods import method_class
+from arena_ray.tasks import gym
 from arena_ray.tasks.catalog import BENCHMARKS, SETS, TRAINING_SETS
 from arena_ray.tasks.files import SUFFIXES, name_of, suffix_of
 from arena_ray.tasks.graders import kind_of
@@ -148,6 +149,8 @@ def _document_of(sweep: str | Layer) -> tuple[Path, Layer]:
     """With the file that it is, or would be."""
     if not isinstance(sweep, str):
         return Path("sweep").absolute(), copy.deepcopy(sweep)
+    if sweep.startswith(gym.PREFIX):
+        return Path(f"{sweep.removeprefix(gym.PREFIX)}.yaml").absolute(), {"data": {"path": sweep}}
     if not _is_data(Path(sweep).expanduser()):
         path = _locate(sweep, SHIPPED, "sweep", Path.cwd())
         return path, _read(path)
@@ -341,7 +344,7 @@ def spelt_task(entry: Any) -> Any:
     if not isinstance(entry, str):
         return entry
     is_shipped = entry in (*BENCHMARKS, *TRAINING_SETS, *SETS)
-    return {"path" if re.search(r"[/.*]", entry) or (os.path.isdir(entry) and not is_shipped) else "name": entry}
+    return {"path" if re.search(r"[/.*:]", entry) or (os.path.isdir(entry) and not is_shipped) else "name": entry}
 
 
 def _members(entry: Any) -> list[Any]:

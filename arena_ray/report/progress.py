@@ -25,6 +25,7 @@ from arena_ray.work.graph import Graph, with_needs
 from arena_ray.work.train import Training
 
 LINE_SECONDS = 20
+MOST_CUT_OFF = 0.5
 TRUSTED_SHARE = 0.1
 """The plan's own pace counts as much as the pace that is seen over this share of the work."""
 
@@ -194,14 +195,23 @@ class LiveProgress:
             "drift",
         )
         shown += tuple(name for name in metrics if name.startswith("reward/"))
-        values = ", ".join(f"{x.replace('_', ' ')} {metrics[x]:.3f}" for x in shown if x in metrics)
+        values = ", ".join(f"{x.replace('_', ' ')} {metrics[x]:z.3f}" for x in shown if x in metrics)
         text = f"{name}step {event.step}/{event.steps}: {values}"
         self._set_bar(event.work, text, event.step / event.steps, visible=not is_last)
         self._warn_of_failed_rewards(event, name)
+        self._warn_of_cut_replies(event, name)
         is_validated = "validation_loss" in metrics or "validation_reward" in metrics
         has_lines = event.rollouts or not self._has_bars
         if is_last or is_validated or (has_lines and self._is_due(event.work)):
             self._say("\n".join([f"{'trained' if is_last else 'training'} {text}", *rollouts.lines(event.rollouts)]))
+
+    def _warn_of_cut_replies(self, event: Stepped, name: str) -> None:
+        if event.metrics.get("truncated", 0) > MOST_CUT_OFF and ("", "cut") not in self._failures:
+            self._failures.add(("", "cut"))
+            self._say(
+                f"warning: {name}step {event.step}: {event.metrics['truncated']:.0%} of the replies were cut off. "
+                "If the task needs longer ones, raise grpo.max_response_tokens"
+            )
 
     def _warn_of_failed_rewards(self, event: Stepped, name: str) -> None:
         failed = next((rollout for rollout in event.rollouts if rollout.error), None)

@@ -31,7 +31,7 @@ class _Process:
     def call(self, seconds: float, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         if self._child is None:
             self._child = subprocess.Popen(
-                [sys.executable, "-m", __name__],
+                [sys.executable, "-P", "-m", __name__],  # or a user's `math.py` would be taken for Python's
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},

@@ -8,6 +8,7 @@ from heapq import nlargest
 
 from arena_ray.errors import InputError
 from arena_ray.models.thinking import split_thinking
+from arena_ray.tasks import gym
 from arena_ray.tasks.catalog import BENCHMARKS, SIZES
 from arena_ray.tasks.files import name_of
 from arena_ray.tasks.graders import JUDGE, Grader
@@ -48,7 +49,7 @@ class Task:
         self._markings: dict[tuple[str | None, Purpose], Marking] = {}
         self._source = RowSource(self.settings, locations)
         self._of_release = of_release
-        self.name = settings.name or name_of(settings.paths[0])
+        self.name = settings.name or name_of(settings.paths[0].removeprefix(gym.PREFIX))
         self._entry = self._source.entry
         self._holdout = getattr(settings, "holdout", None)
         if settings.grader:

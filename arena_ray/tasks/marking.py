@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from arena_ray.errors import InputError
 from arena_ray.models.message import Message
-from arena_ray.tasks import names
+from arena_ray.tasks import gym, names
 from arena_ray.tasks.graders import BEHAVIOUR, LIKELIHOOD, Grader, kind_of
 from arena_ray.tasks.graders.inference import grader_for
 from arena_ray.tasks.row import Row, RowError, as_text, fold, is_blank
@@ -19,7 +19,7 @@ from arena_ray.tasks.task import Example
 
 SHARE_OF_CALLS = 0.1
 """Beside free text, so many rows that call tools make that the task. Fewer are each graded by their calls."""
-_OWN_COLUMNS = ("instruction_id_list", "kwargs", "tool_calls", "wrong", "topic", "pattern", "other_topics")
+_OWN_COLUMNS = ("instruction_id_list", "kwargs", "tool_calls", "wrong", "topic", "pattern", "other_topics", gym.ENTRY)
 
 Purpose = Literal["holdout", "target", "general", "reward"]
 """What a file's rows are graded for."""

@@ -1,4 +1,4 @@
-"""Where a task's rows come from: the catalog, a file or the Hub."""
+"""Where a task's rows come from: the catalog, a file, the Hub or reasoning-gym."""
 
 import glob
 import json
@@ -12,6 +12,7 @@ from typing import NoReturn
 from arena_ray.errors import InputError, unknown
 from arena_ray.models.source import require_pinned
 from arena_ray.store.keys import key_of
+from arena_ray.tasks import gym
 from arena_ray.tasks.catalog import BENCHMARKS, TRAINING_SETS, Entry
 from arena_ray.tasks.files import SUFFIXES, read_rows, suffix_of
 from arena_ray.tasks.hub import Hub
@@ -77,6 +78,11 @@ class RowSource:
                 raise unknown(kind, settings.name, catalog)
             self.entry = catalog[settings.name]
             self._copy = None if self.entry.synthetic else f"{settings.name}.{'train' if training else 'test'}"
+        elif isinstance(path, str) and path.startswith(gym.PREFIX):
+            task = path.removeprefix(gym.PREFIX)
+            gym.require_allowed(task)
+            self.entry = Entry(lambda read: gym.rows(task, settings.config), gym.GRADER)
+            return
         elif isinstance(path, str) and re.fullmatch(_HUB_ID, path) and not _is_local(path, locations):
             split = settings.split or ("train" if training else "test")
             hub = Hub(path, split, settings.config, settings.file, revision=settings.revision)

@@ -30,9 +30,10 @@ class TaskSettings(Settings):
     name: str | None = None
     """A shipped task. With `path`, it is only a label."""
     path: str | tuple[str, ...] | None = None
-    """A Parquet, JSON, CSV or Excel file, or a Hub id. A folder, a pattern or a list names the shards of one table."""
+    """A Parquet, JSON, CSV or Excel file, or a Hub id. A folder, a pattern or a list names the shards of one table.
+    `reasoning-gym:TASK` makes problems up."""
     config: str | None = None
-    """For a Hub id: the dataset's configuration."""
+    """For a Hub id: the dataset's configuration. For `reasoning-gym`: its options, as in `max_terms=3,size=500`."""
     split: str | None = None
     """For a Hub id: the split. By default `train` for training data, and `test` for a benchmark."""
     file: str | None = None
@@ -49,7 +50,7 @@ class TaskSettings(Settings):
     prompt: str | None = None
     """A template for the user's turn. `{column}` takes a cell, and `{prompt}` the row's own question."""
     grader: str | None = None
-    """A grader's name or `module:function`. By default it is chosen from the answers."""
+    """A grader's name, `module:function` or `file.py:function`. By default it is chosen from the answers."""
     rubric: str | None = None
     """When a reply passes, in plain words. It implies `grader: judge`. By default it must agree with the file's own."""
     limit: PositiveInt | None = None

@@ -246,7 +246,7 @@ class PolicyGradient(Term):
         update = PolicyUpdate(learner, settings, corrects, reference)
         rollouts = Rollouts(learner, sampler, Weights.of_model(run.base.folder()), dtype)
         anchors = _later_batches(run, store)
-        every = max(1, min(VALIDATE_EVERY, run.steps // 4))
+        every = max(1, min(VALIDATE_EVERY, (run.pilot_of or run.steps) // 4))
         with self.graded_prompts(run, store, self.examples, run.held_out) as (prompts, held_out):
             stepper = GrpoStepper(settings, prompts, rollouts, update, run.seed, run.steps)
 

@@ -5,7 +5,7 @@ domains:
   medical: {data: clinical, target: [clinical]}
 general: [facts, instructions, puzzles]
 sft: {batch_size: 8, checkpoint_every: 25}
-grpo: {batch_size: 4, mini_batch_size: 4, max_response_tokens: 512, checkpoint_every: 4}
+grpo: {batch_size: 4, mini_batch_size: 4, max_response_tokens: 128, checkpoint_every: 4}
 lessons: {count: 256, prompt_tokens: 20, reply_tokens: 28}
 engine: transformers
 eval: {samples: 2, shard_size: 64, probe_prompts: 8, probe_tokens: 16}

@@ -53,7 +53,7 @@ def test_the_method_of_ones_own_and_the_python_api(base, tmp_path, monkeypatch):
     )
     (ready,) = tiny.runs(described, "arena-results")
     losses = []
-    ready.train(lambda step, steps, metrics: losses.append(metrics["loss"]))
+    ready.train(lambda step, steps, metrics, _: losses.append(metrics["loss"]))
     assert losses[-1] < losses[0] / 2
     Path("quickstart").write_text(json.dumps(described | {"methods": ["lora"]}))  # stands in for the shipped sweep
     (lora,) = tiny.runs("quickstart", "arena-results")

@@ -1,4 +1,3 @@
-from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +11,9 @@ from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.training import rollout
-from arena_ray.training.grpo import PolicyUpdate, Sample
 from arena_ray.training.learner import StoppedError
 from arena_ray.training.policy_loss import advantages
+from arena_ray.training.policy_update import PolicyUpdate, Sample
 from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.training.sft import Batch, update
@@ -50,10 +49,10 @@ def test_loss_and_gradient_match_the_formula_in_float64(base, monkeypatch, kl, c
     ]
     seen, update = [], learner.update
 
-    def watched(passes, tokens, rate):
+    def watched(passes, rate):
         model.load_state_dict(learner.model.state_dict())
         learner.model.zero_grad()
-        seen.append((sum(len(one.batch) for one in passes), update(passes, tokens, rate)))
+        seen.append((sum(len(one.batch) for one in passes), update(passes, rate)))
         return seen[-1][1]
 
     monkeypatch.setattr(learner, "update", watched)
@@ -82,7 +81,7 @@ def test_loss_and_gradient_match_the_formula_in_float64(base, monkeypatch, kl, c
                     else "plain"
                 )
                 weight = min((before - drawn).exp(), 2) if corrects else 1
-                total = total - weight * gain + kl * ((fixed - now).exp() - (fixed - now) - 1)
+                total = total - weight * gain + kl * ((fixed - now).exp() - (fixed - now) - 1).clamp(max=10)
     (loss := total / sum(len(new[i]) for i in (3, 4, 5, 9, 10, 11))).backward()
     assert kinds == {"high", "low", "dual", "plain"} and metrics["clip_fraction"] > 0
     assert [count for count, _ in seen] == ([6, 6] if kl else [5, 3])
@@ -105,7 +104,7 @@ def ready_grpo(base, folder, *overrides, **changes):
 
 def history(ready, sampler):
     steps = []
-    ready.train(lambda step, total, metrics: steps.append(metrics), sampler=sampler)
+    ready.train(lambda step, total, metrics, _: steps.append(metrics), sampler=sampler)
     return steps
 
 
@@ -162,7 +161,7 @@ def test_an_engine_with_stale_weights_stops_the_run(base, tmp_path, monkeypatch)
 
 def test_a_reward_that_always_fails_stops_the_run(base, tmp_path):
     with pytest.raises(StoppedError, match="no verdict"):
-        history(ready_grpo(base, tmp_path, "grpo.reward=own_graders:broken"), engine(base))
+        history(ready_grpo(base, tmp_path, "grpo.reward=own_graders:takes_only_42"), engine(base))
 
 
 def test_a_thousand_syncs_in_bf16_leave_both_bases_bit_identical(tmp_path):
@@ -195,6 +194,6 @@ def test_a_whole_model_travels_in_bounded_buckets(base, monkeypatch):
     )
     request = Request((1, 2), 2, temperature=1.0)
     found = Rollouts(tiny.learner(base, "full"), sampler, Weights.of_model(base), torch.float32).collect(
-        [request, replace(request, seed=1)], "7", lambda *_: Future()
+        [request, replace(request, seed=1)], "7"
     )
-    assert len(sizes) > 3 and max(sizes) <= 70_000 and [completion.version for completion, _ in found] == ["7", "7"]
+    assert len(sizes) > 3 and max(sizes) <= 70_000 and [completion.version for completion in found] == ["7", "7"]

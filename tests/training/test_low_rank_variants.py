@@ -50,7 +50,7 @@ def test_keeplora_takes_its_factors_from_the_first_gradient(base, starts_at_base
 
 def test_keeplora_waits_for_a_gradient_that_is_not_zero(base):
     waited, prompt = (tiny.learner(base, "keeplora") for _ in range(2))
-    waited.update([], 1, 1e-2)
+    waited.update([], 1e-2)
     for learner in (waited, prompt):
         step(learner, 1e-2)
     assert tiny.distance(*(learner.method.state(learner.model) for learner in (waited, prompt))) == 0

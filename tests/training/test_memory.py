@@ -38,7 +38,7 @@ def measured_peak(method, config, recomputed):
         for parameter in tiny.trainable(model):  # as from an earlier pass of the same step
             parameter.grad = torch.zeros_like(parameter)
         live.peak = live.now
-        learner._pass(Pass(BATCH, lambda logprobs, chunk: -logprobs), TOKENS)
+        learner._pass(Pass(BATCH, lambda logprobs, chunk: -logprobs))
     del moments
     return live.peak, learner.trainable_params
 

@@ -107,6 +107,7 @@ KINDS = {
         1, ("lm-eval", "nltk", "langdetect"), needs_answers=False, needs_own_columns=True, has_release_rule=True
     ),
     "short_answer": Kind(2, needs_own_columns=True, has_alternatives=True),
+    "reasoning_gym": Kind(1, ("reasoning-gym",), measure="accuracy", needs_own_columns=True),
     "instruction": Kind(needs_answers=False, needs_own_columns=True),
     BEHAVIOUR: Kind(2, ("langdetect",), needs_answers=False, shows_behaviour=True),
     LIKELIHOOD: Kind(needs_answers=False, is_likelihood=True),
