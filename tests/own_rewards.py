@@ -72,3 +72,12 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 
 def verl_none(data_source, solution_str, ground_truth, extra_info=None):
     return None if "7" in solution_str else 1.0
+
+
+def trl_adds(prompts, completions, **kwargs):
+    sums = [sum(map(int, re.findall("[0-9]+", prompt[-1]["content"]))) for prompt in prompts]
+    return [float(str(total) == reply[0]["content"]) for total, reply in zip(sums, completions, strict=True)]
+
+
+def verl_equal(data_source, solution_str, ground_truth, extra_info=None):
+    return float(solution_str == str(ground_truth))

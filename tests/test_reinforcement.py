@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from statistics import fmean
 
+import pyarrow as pa
 import pytest
 
 import tiny
@@ -15,6 +16,7 @@ from arena_ray.training.snapshots import stored_rollouts
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.rollout_engine import RolloutEngine
 from arena_ray.work.train import Training
+from arena_ray.work.validate_rewards import RewardValidation
 
 SHORT_TEXT = {"prompt_tokens": 4, "reply_tokens": 4}
 
@@ -132,3 +134,15 @@ def test_a_base_that_never_earns_a_reward_starts_from_sft_if_the_file_has_replie
     prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in rows])
     with pytest.raises(ArenaError, match="no reply was ever rewarded, so GRPO has nothing to learn from"):
         tiny.swept(described | {"data": prompts}, tmp_path / "other", *settings, "grpo.reward=own_rewards:never")
+
+
+def test_a_pilot_that_never_answers_ranks_below_one_whose_answers_are_worse_than_the_bases():
+    def fit(*rewards):
+        own, base = (
+            pa.Table.from_pylist([{"reward": x or 0.0, "has_answer": x is not None} for x in side])
+            for side in (rewards, (-0.5, -0.1, -0.1, None))
+        )
+        return RewardValidation._fit(None, own, base, 0.0)
+
+    silent, poor = fit(None, None, None, None), fit(-0.2, -0.2, -30, None)
+    assert poor.total < silent.total and poor.has_signal and not silent.has_signal

@@ -31,6 +31,8 @@ class Fit:
     """How much worse it predicts the base's own text than the base does, in nats a token."""
     reward: float | None = None
     """For GRPO, the mean reward. A row's loss is then minus its reward, in units of the range of the base's rewards."""
+    has_signal: bool = True
+    """For GRPO, whether any of its replies beat another to the same prompt."""
 
     @property
     def loss(self) -> float:

@@ -87,6 +87,10 @@ class VllmEngine(Engine):
         from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
         super().sleep()
+        if self._asleep:  # or its allocator would release the same memory a second time
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._llm.wake_up()
         LAYERWISE_INFO.clear()  # what it records for a reload keeps every layer alive
         self._llm.llm_engine.engine_core.shutdown()
         del self._model, self._llm

@@ -157,6 +157,8 @@ class Bracket:
         before = entrant.fits[-2]
         if entrant.fit.has_diverged:
             return replace(self, stop=(steps_before, "more made it diverge"))
+        if not (entrant.fit.has_signal or before.has_signal):
+            return replace(self, stop=(steps, "no reply beat another to the same prompt"))
         if steps < PATIENT_STEPS:
             return self
         is_rewarded = entrant.fit.reward is not None

@@ -149,12 +149,10 @@ class Lab:
         """A pilot that diverged has lost. Any other failure stops the sweep, since it says nothing of the pilot."""
         if fit := validation.read_fit(self.store):
             return fit
-        failure = validation.model.made_by[0].stored_failure(self.store)
-        if failure:
+        if validation.model.made_by[0].stored_failure(self.store):
             self.uses.add(pilot.key)
-        if failure and failure.startswith("diverged"):
             return DIVERGED
-        cause = failure or self.outcomes.get(validation.name) or self.outcomes.get(validation.of_base.name)
+        cause = self.outcomes.get(validation.name) or self.outcomes.get(validation.of_base.name)
         raise ArenaError(f"the {pilot.label} failed: {cause}")
 
     def follow(self, brackets: Sequence[Bracket]) -> None:

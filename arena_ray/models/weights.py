@@ -9,7 +9,6 @@ from pickle import UnpicklingError
 from typing import Any
 from zipfile import is_zipfile
 
-import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -18,12 +17,11 @@ from torch import Tensor
 from arena_ray.errors import ArenaError, InputError
 from arena_ray.models.layout import ModelLayout, overridden, with_overrides
 from arena_ray.models.naming import Fusion, naming_of
+from arena_ray.models.pinning import pinned_block
 from arena_ray.models.source import INDEX, Source, model_files, read_json, write_json
 
 SHARD_BYTES = 2**31
 SMALL_FILE_BYTES = 2**26
-PINNED_SHARE = 1 / 3
-"""The most of the host's free memory that one model may lock."""
 ALIGNMENT = 64
 COMPUTED = ("inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 """Buffers that older checkpoints hold, and that a model now computes."""
@@ -58,9 +56,9 @@ class TensorFiles(Mapping[str, Tensor]):
             return
         self._has_tried_pinning = True
         sizes = {name: ALIGNMENT * math.ceil(tensor.nbytes / ALIGNMENT) for name, tensor in self.items()}
-        if sum(sizes.values()) > PINNED_SHARE * psutil.virtual_memory().available:
+        block = pinned_block(sum(sizes.values()))
+        if block is None:
             return
-        block = torch.empty(sum(sizes.values()), dtype=torch.uint8, pin_memory=True)
         pinned = {}
         for (name, tensor), room in zip(self.items(), block.split(list(sizes.values())), strict=True):
             pinned[name] = room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -227,12 +227,12 @@ class Finder:
             return replace(caps, max_tokens=self._longest_sample)
         data, has_limit = self.domain(domain).data, given.max_tokens or getattr(settings, "max_tokens", None)
         if role == "target" and data and self.sweep.methods and not has_limit:
-            return replace(caps, longest_taught=self.task(data).longest_reply)
+            return replace(caps, longest_taught=max(self.task(data).longest_reply, (self._longest_sample or 0) - 1))
         return caps
 
     @cached_property
     def _longest_sample(self) -> int | None:
-        """A reward scores replies of the length that it trained, since it may well depend on that."""
+        """The longest reply that GRPO may teach. A target must leave room for it."""
         return max((cell.train.sample_tokens for cell in grid.outermost_cells(self.sweep)), default=0) or None
 
     def benchmarks(self, domain: str) -> dict[Role, list[Benchmark]]:

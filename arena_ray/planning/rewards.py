@@ -34,8 +34,8 @@ def _tried(grader: UsersGrader, function: Function, pool: GradingPool, replies: 
     errors = []
     for reply in replies:
         ((verdict, error),) = grader.grade_all(pool, [reply], [row.gold])
-        if error is None or error == grader.NONE_APPLIES:
-            value = f"{verdict.score:g}" if verdict.answered and not error else "None"
+        if error is None:
+            value = f"{verdict.score:g}" if verdict.answered else "None"
             return f"{name} gives {value} to the reply {reply[:60]!r} on {row.origin}"
         errors.append(error)
     raise InputError(f"{name} fails on every sample reply to {row.origin}: {errors[0]}. It must be one of {SIGNATURES}")

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from heapq import nlargest
 
 from arena_ray.errors import InputError
@@ -243,6 +243,7 @@ class Task:
                     raise
                 odd.append(f"{row.origin}: {error}")
                 raise _OddAnswerError(str(error)) from error
+            gold = marking.grader.with_exchange(gold, messages, partial(self._reply_of, place))
             taught = chats[place].taught if place in chats else ""
             stratum = row[entry.stratum] if entry.stratum else ""
             return Example(messages, gold, question, row.origin, stratum, answer=answer, taught=taught)
@@ -251,6 +252,10 @@ class Task:
         if 2 * len(odd) > len(places):
             raise InputError(odd[0])
         return examples, dropped
+
+    def _reply_of(self, place: int) -> str:
+        chats, _ = self._chats
+        return chats[place].taught if place in chats else ""
 
     def _asked(self, questions: Iterable[Example], marking: Marking) -> list[Example]:
         """Free text is asked for at every turn of a chat, and a judge is told the question."""

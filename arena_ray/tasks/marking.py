@@ -12,10 +12,11 @@ from arena_ray.models.message import Message
 from arena_ray.tasks import gym, names
 from arena_ray.tasks.graders import BEHAVIOUR, LIKELIHOOD, Grader, kind_of
 from arena_ray.tasks.graders.inference import grader_for
-from arena_ray.tasks.row import Row, RowError, as_text, fold, is_blank
+from arena_ray.tasks.row import Row, RowError, as_structure, as_text, fold, is_blank
 from arena_ray.tasks.schema import Schema
 from arena_ray.tasks.shapes import are_short
 from arena_ray.tasks.task import Example
+from arena_ray.tasks.turns import are_turns
 
 SHARE_OF_CALLS = 0.1
 """Beside free text, so many rows that call tools make that the task. Fewer are each graded by their calls."""
@@ -52,6 +53,8 @@ class Marking:
     def gold(self, place: int) -> tuple[dict[str, Any], str]:
         """With the answer as a reply. A row that calls a tool is graded by its calls, whatever the others are."""
         row = self.replied[place] if self.of_replies else self.schema.for_grading(self.rows[place])
+        if self.grader.kind.needs_whole_row:
+            return self.grader.gold(row.with_cells(self.shared)), ""
         if self.grader.name == "tool_call" or (self.of_replies and row["tool_calls"]):
             return Grader.named("tool_call").gold(row), ""
         gold = self.grader.gold(row.with_cells(self.shared))
@@ -103,8 +106,8 @@ def marking_of(
             _require_variety([str(row.any_of(*names.OPTION_ANSWERS, "answers")) for row in graded], rows[0].origin)
     if use == "general" and not is_named and _is_long_text(name):
         name = LIKELIHOOD
-    asking = (*schema.chat, *schema.prompt, "prompt")[0]
-    grader = Grader.named(name).for_file((graded or rows)[0], asking)
+    has_chats = bool(schema.chat) or are_turns(as_structure(rows[0].any_of(*schema.prompt)))
+    grader = Grader.named(name).for_file((graded or rows)[0], has_chats)
     return Marking(grader, rows, schema, replied, grader.of_the_file(graded))
 
 

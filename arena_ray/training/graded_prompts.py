@@ -11,7 +11,7 @@ from arena_ray.engines.engine import Completion, Request
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.graders.response import Response
-from arena_ray.tasks.graders.verdict import FIELD
+from arena_ray.tasks.graders.verdict import FIELD, NONE_APPLIES
 from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.training.examples import transcripts_of
 from arena_ray.training.policy_update import Sample
@@ -58,6 +58,8 @@ class GradedPrompts:
         graded = self._grader.grade_all(self._pool, responses, [gold] * len(group))
         samples = []
         for completion, response, (verdict, error) in zip(group, responses, graded, strict=True):
+            if verdict.reason == NONE_APPLIES:
+                error = NONE_APPLIES
             is_unscored = error and (kind.needs_a_judge or kind.needs_whole_row)
             parts = {name.removeprefix(FIELD): x for name, x in verdict.extras.items() if kind.needs_whole_row}
             sample = Sample(

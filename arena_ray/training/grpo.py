@@ -10,6 +10,7 @@ import numpy as np
 
 from arena_ray.engines.engine import Completion, Request
 from arena_ray.store.keys import seed_of
+from arena_ray.tasks.graders.verdict import NONE_APPLIES
 from arena_ray.training import policy_loss
 from arena_ray.training.graded_prompts import GradedPrompts
 from arena_ray.training.learner import FutileError, StoppedError
@@ -47,6 +48,8 @@ class GrpoStepper:
         self._settings, self._seed, self._steps = settings, seed, steps
         self._prompts, self._rollouts, self._update = prompts, rollouts, update
         self._ranks = Ranks()
+        self._floor = 0.0
+        """What a reply with no answer counts for in the curves: the lowest reward of an answer so far."""
 
     def step(
         self, step: int, rows: Sequence[int], rate: float, anchors: Sequence[Batch], held_out: GradedPrompts | None
@@ -59,7 +62,7 @@ class GrpoStepper:
         graded, metrics = self._sample(step, asks)
         groups, validated = graded[: len(rows)], [sample for (sample,) in graded[len(rows) :]]
         samples = [sample for group in groups for sample in group]
-        if all(sample.error for sample in samples):
+        if all(sample.error not in (None, NONE_APPLIES) for sample in samples):
             raise StoppedError(f"the reward failed on every reply of step {step}: {samples[0].error}")
         started = time.perf_counter()
         metrics |= self._update(groups, rate, anchors)
@@ -69,8 +72,11 @@ class GrpoStepper:
                 f"past max_logprob_gap={self._settings.max_logprob_gap:g}: the engine is not running the trained policy"
             )
         metrics |= {"train_seconds": time.perf_counter() - started} | _metrics_of(groups)
+        self._floor = min(self._floor, lowest_answer([*samples, *validated]))
+        if scored := [sample for sample in samples if sample.reward is not None]:
+            metrics["reward"] = float(comparable_rewards(scored, self._floor).mean())
         if validated:
-            metrics["validation_reward"] = float(comparable_rewards(validated, [*validated, *samples]).mean())
+            metrics["validation_reward"] = float(comparable_rewards(validated, self._floor).mean())
         return Step(metrics, list(self._kept(step, rows, groups)))
 
     def _ask(self, step: int, row: int) -> _Ask:
@@ -130,15 +136,19 @@ class Rewarded(Protocol):
     def has_answer(self) -> bool: ...
 
 
-def comparable_rewards(samples: Sequence[Rewarded], beside: Sequence[Rewarded]) -> np.ndarray:
-    """Returns rewards that can be averaged across groups. One with no answer is no higher than any answer `beside`."""
-    floor = min([0.0, *(x.reward for x in beside if x.reward is not None and x.has_answer)])
+def lowest_answer(samples: Sequence[Rewarded]) -> float:
+    """Returns the lowest reward that an answer has got, or 0 if that is lower."""
+    return min([0.0, *(sample.reward for sample in samples if sample.reward is not None and sample.has_answer)])
+
+
+def comparable_rewards(samples: Sequence[Rewarded], floor: float) -> np.ndarray:
+    """Returns rewards that can be averaged across groups. A reply with no answer gets the floor, and none gets less."""
     rewards = []
     for sample in samples:
         if sample.reward is None or (floor < 0 and not sample.has_answer):
             rewards.append(floor)
         else:
-            rewards.append(sample.reward)
+            rewards.append(max(sample.reward, floor))
     return np.array(rewards)
 
 
@@ -147,10 +157,11 @@ def _metrics_of(groups: Sequence[Group]) -> dict[str, float]:
     logprobs = np.concatenate([sample.logprobs for sample in samples])
     names = dict.fromkeys(name for sample in samples for name in sample.parts)
     return {
-        "reward": float(comparable_rewards([x for x in samples if x.reward is not None], samples).mean()),
+        "reward": 0.0,
         **{f"reward/{name}": fmean(x.parts[name] for x in samples if name in x.parts) for name in names},
         "response_length": len(logprobs) / len(samples),
         "truncated": fmean(sample.truncated for sample in samples),
+        "no_answer": fmean(not sample.has_answer for sample in samples),
         "grader_errors": fmean(bool(sample.error) for sample in samples),
         "equal_reward_groups": fmean(len({x.reward for x in group} - {None}) < 2 for group in groups),
         "entropy": -float(logprobs.mean()),  # estimated from the tokens drawn
@@ -172,7 +183,9 @@ def why_no_signal(rewards: Sequence[float]) -> str:
 def require_signal(history: History, settings: Grpo) -> None:
     replies = len(history) * settings.batch_size * settings.group_size
     if len(history) >= PATIENT_STEPS and replies >= PATIENT_REPLIES and has_no_signal(history):
+        rewards = [metrics["reward"] for metrics in history]
+        advice = "start from SFT with grpo.start: sft" if max(rewards) <= 0 else "take harder prompts"
         raise FutileError(
-            f"{why_no_signal([metrics['reward'] for metrics in history])} in {len(history)} steps and {replies:,} "
-            "replies, so GRPO has nothing to learn from: check the reward, or start from SFT with grpo.start: sft"
+            f"{why_no_signal(rewards)} in {len(history)} steps and {replies:,} replies, so GRPO has nothing to learn "
+            f"from: check the reward, or {advice}"
         )

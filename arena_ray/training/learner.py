@@ -172,7 +172,8 @@ class Learner:
             return memory.footprint(*parts, max(tokens, longest), self.zero, self.ranks.size)
 
         # All ranks must cut a batch alike, and ZeRO's must recompute the same layers.
-        available = min(self.ranks.gather(free_bytes() + torch.cuda.memory_allocated() - self._others_bytes))
+        own = min(torch.cuda.memory_allocated() - self._others_bytes, footprint(0).state)  # a judge may have come
+        available = min(self.ranks.gather(free_bytes() + own))
         tokens = self.settings.pass_tokens(auto=memory.pass_tokens(footprint, available))
         return tokens, footprint(tokens).layers_to_recompute(available) if choice == "auto" else given
 

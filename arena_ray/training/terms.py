@@ -277,4 +277,6 @@ class PolicyGradient(Term):
         return sft.measure(learner, sft.Batch(rows, metric="drift"))
 
     def require_progress(self, run: Run, history: History) -> None:
-        require_signal(history, cast(Grpo, run.settings))
+        """A pilot is short, and its bracket takes it no further if it has nothing to learn from."""
+        if run.pilot_of is None:
+            require_signal(history, cast(Grpo, run.settings))

@@ -13,7 +13,7 @@ from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, seed_of
 from arena_ray.tasks.task import VALIDATION_ROWS
 from arena_ray.training.examples import Examples
-from arena_ray.training.grpo import comparable_rewards
+from arena_ray.training.grpo import comparable_rewards, lowest_answer
 from arena_ray.training.run import Run
 from arena_ray.training.settings import Grpo
 from arena_ray.training.terms import PolicyGradient
@@ -101,9 +101,11 @@ class RewardValidation(Validation):
 
     def _fit(self, on_task: pa.Table, of_base: pa.Table, drift: float) -> Fit:
         own, base = ([_Rewarded(row["reward"], row["has_answer"]) for row in x.to_pylist()] for x in (on_task, of_base))
-        rewards = comparable_rewards(own, [*own, *base]).reshape(-1, SAMPLES).mean(1)
-        unit = float(np.ptp(comparable_rewards(base, base))) or 1.0
-        return Fit(-rewards / unit, len(rewards), drift, reward=float(rewards.mean()))
+        floor = 2 * lowest_answer(base)  # it is the same for every pilot
+        groups = comparable_rewards(own, floor).reshape(-1, SAMPLES)
+        unit = float(np.ptp(comparable_rewards(base, floor))) or 1.0
+        has_signal = bool(np.ptp(groups, axis=1).any())
+        return Fit(-groups.mean(1) / unit, len(groups), drift, reward=float(groups.mean()), has_signal=has_signal)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def rewards():
 
     def of(names, replies, weights=None, row=ROW, whole=False):
         terms = [name if name == "math" else f"own_rewards:{name}" for name in names.split()]
-        grader = Grader.named(reward_name(terms, weights)).for_file(row, "prompt")
+        grader = Grader.named(reward_name(terms, weights)).for_file(row, False)
         graded = grader.grade_all(pool, replies, [grader.gold(row)] * len(replies))
         return [verdict if whole else error or verdict.score for verdict, error in graded]
 
@@ -38,6 +38,32 @@ def test_no_answer_never_ranks_above_an_answer(rewards, weight):
         answers = [str(draw.randint(0, 9)) for _ in range(draw.randint(1, 4))]
         *of_answers, of_none = rewards("near_nine", [*answers, "no digit"], [weight])
         assert of_none <= min(of_answers) and (of_none < min(of_answers) or min(of_answers) == 0)
+
+
+def test_no_answer_does_not_win_by_another_term_of_the_sum(rewards):
+    empty, *answers = rewards("near_nine trl_letters", ["", "9 abc", "9 abcd"], [1, -0.01])
+    assert empty < min(answers)
+
+
+LAYOUTS = {
+    "columns": lambda n: {"Question": f"Add {n} and 1", "Target": str(n + 1)},
+    "alpaca": lambda n: {"instruction": "Add", "input": f"{n} and 1", "output": str(n + 1)},
+    "sharegpt": lambda n: {
+        "conversations": [{"from": "human", "value": f"Add {n} and 1"}, {"from": "gpt", "value": str(n + 1)}]
+    },
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_prompt_as_it_is_asked_and_the_right_answer(base, tmp_path, layout):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", map(LAYOUTS[layout], range(10, 40)))
+    described = {"model": str(base), "data": rows, "algorithm": "grpo", "grpo": {"start": None}}
+    terms = "[own_rewards:trl_adds, own_rewards:verl_equal, math]"
+    (data,) = tiny.inputs(described, f"grpo.reward={terms}").training_sets.values()
+    right = str(int(data.rows[0].question.split()[1]) + 1)
+    with GradingPool(1, TIME_LIMIT) as pool:
+        graded = data.grader.grade_all(pool, [right, "0"], [data.rows[0].gold] * 2)
+    assert [(verdict.score, error) for verdict, error in graded] == [(3, None), (0, None)]
 
 
 def test_a_reward_sees_the_reasoning_the_length_and_a_cut_and_a_grader_sees_the_answer(rewards):
@@ -63,7 +89,8 @@ def test_trls_functions_get_batches_in_the_form_that_they_take_and_none_means_th
     assert rewards("trl_by_topic trl_letters", [late], [2, 1]) == [24]
     other = ROW.with_cells({"topic": "poems"})
     assert rewards("trl_by_topic trl_letters", ["77 a"], row=other) == [1]
-    assert rewards("trl_by_topic", ["77"], row=other) == ["every reward function returned None or NaN"]
+    (verdict,) = rewards("trl_by_topic", ["77"], row=other, whole=True)
+    assert (verdict.answered, verdict.reason) == (False, "every reward function returned None or NaN")
 
 
 def test_verls_function_gets_its_arguments_and_its_dict_gives_curves_and_none_is_a_failure(rewards):

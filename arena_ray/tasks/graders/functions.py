@@ -15,10 +15,12 @@ import numpy as np
 from arena_ray import plugins
 from arena_ray.errors import InputError
 from arena_ray.models.thinking import after_thinking
+from arena_ray.tasks import names
 from arena_ray.tasks.graders.response import Response
 from arena_ray.tasks.row import Row, as_structure
 
 Convention = Literal["ours", "trl", "verl"]
+Turns = list[dict[str, Any]]
 
 SIGNATURES = (
     "f(response, row), TRL's f(prompts, completions, **columns), or verl's "
@@ -26,7 +28,9 @@ SIGNATURES = (
 )
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-GROUND_TRUTHS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
+GROUND_TRUTHS = ("reward_model.ground_truth", "ground_truth", *names.ANSWERS)
+ASKED = "\0asked"
+"""The entry of a gold that has the row's `turns` as they are asked, and its own `reply`. No column has this name."""
 
 
 class Value(NamedTuple):
@@ -60,7 +64,7 @@ class Function:
     convention: Convention
     sees_reasoning: bool
     spellings: Mapping[str, str] = field(default_factory=dict)
-    prompt_column: str = "prompt"
+    is_a_file_of_chats: bool = False
 
     @classmethod
     def named(cls, reference: str, is_a_reward: bool) -> "Function":
@@ -87,31 +91,38 @@ class Function:
     def values(self, responses: Sequence[Response], rows: Sequence[Mapping[str, Any]]) -> list[Value]:
         function = plugins.resolve(self.reference)
         columns = list(map(self._columns, rows))
+        asked = [row.get(ASKED) or {"turns": [{"role": "user", "content": row.get("prompt", "")}]} for row in rows]
         if self.convention == "trl":
-            returned = self._as_trl(function, responses, columns)
+            returned = self._as_trl(function, [entry["turns"] for entry in asked], responses, columns)
+        elif self.convention == "verl":
+            replies = [entry.get("reply") for entry in asked]
+            returned = [self._as_verl(function, *row) for row in zip(responses, columns, replies, strict=True)]
         else:
-            call = self._as_verl if self.convention == "verl" else self._as_ours
-            returned = [_awaited(call(function, *pair)) for pair in zip(responses, columns, strict=True)]
-        return [self._value(result)._replace(files=plugins.files_read()) for result in returned]
+            returned = [self._as_ours(function, *row) for row in zip(responses, columns, strict=True)]
+        return [self._value(_awaited(result))._replace(files=plugins.files_read()) for result in returned]
 
     def _columns(self, row: Mapping[str, Any]) -> Columns:
-        return Columns({self.spellings.get(name, name): cell for name, cell in row.items()})
+        return Columns({self.spellings.get(name, name): cell for name, cell in row.items() if name != ASKED})
 
     def _as_ours(self, function: Callable[..., Any], response: Response, row: Columns) -> Any:
         return function(response if self.sees_reasoning else response.showing(after_thinking(response)), row)
 
-    def _as_verl(self, function: Callable[..., Any], response: Response, row: Columns) -> Any:
-        """A file that is not in verl's layout gives its whole row as `extra_info`."""
-        truth = next((row[column] for column in GROUND_TRUTHS if column in row), None)
+    def _as_verl(self, function: Callable[..., Any], response: Response, row: Columns, reply: str | None) -> Any:
+        """A file that is not in verl's layout gives its answer or its reply, and its whole row as `extra_info`."""
+        truth = next((row[column] for column in GROUND_TRUTHS if column in row), reply or None)
         given = row.get("data_source", ""), str(response), truth, as_structure(row.get("extra_info", row))
         return function(**_accepted(function, dict(zip(VERL_ARGUMENTS, given, strict=True))))
 
-    def _as_trl(self, function: Callable[..., Any], responses: Sequence[Response], rows: Sequence[Columns]) -> Any:
+    def _as_trl(
+        self,
+        function: Callable[..., Any],
+        prompts: Sequence[Turns],
+        responses: Sequence[Response],
+        rows: Sequence[Columns],
+    ) -> Any:
         """TRL gives texts for a file of texts, and turns for a file of chats. A function gets what it takes."""
-        prompts = [as_structure(row.get(self.prompt_column, "")) for row in rows]
-        is_a_file_of_chats = isinstance(prompts[0], list)
         if self.reference not in _takes_chats:
-            _takes_chats[self.reference] = _form_that_works(function, is_a_file_of_chats, prompts[0], rows[0])
+            _takes_chats[self.reference] = _form_that_works(function, self.is_a_file_of_chats, prompts[0], rows[0])
         returned = _call_as_trl(function, _takes_chats[self.reference], prompts, responses, rows)
         if not hasattr(returned, "__len__") or len(returned) != len(responses):
             raise TypeError(f"{self.reference} returned {returned!r:.80}, not a list with a reward for each completion")
@@ -159,35 +170,33 @@ def _accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dic
 
 
 def _convention_of(reference: str, function: Callable[..., Any]) -> Convention:
-    names = _parameters(function).keys()
-    if names & {"completions", "completion_ids"}:
+    parameters = _parameters(function).keys()
+    if parameters & {"completions", "completion_ids"}:
         return "trl"
-    if "solution_str" in names and set(_required(function)) <= set(VERL_ARGUMENTS):
+    if "solution_str" in parameters and set(_required(function)) <= set(VERL_ARGUMENTS):
         return "verl"
     try:
         inspect.signature(function).bind("response", "row")
     except TypeError:
-        raise InputError(f"{reference} takes ({', '.join(names)}), and must be one of {SIGNATURES}") from None
+        raise InputError(f"{reference} takes ({', '.join(parameters)}), and must be one of {SIGNATURES}") from None
     return "ours"
 
 
 def _call_as_trl(
     function: Callable[..., Any],
     as_chats: bool,
-    prompts: Sequence[Any],
+    prompts: Sequence[Turns],
     responses: Sequence[Response],
     rows: Sequence[Columns],
 ) -> Any:
-    def in_form(turns: Any, role: str) -> Any:
-        if as_chats:
-            return turns if isinstance(turns, list) else [{"role": role, "content": turns}]
-        return turns[-1].get("content", "") if isinstance(turns, list) else turns
+    def in_form(turns: Turns) -> Turns | str:
+        return turns if as_chats else turns[-1]["content"]
 
-    names = [*rows[0], *(name for name in _parameters(function) if name in rows[0])]
-    arguments: dict[str, Any] = {name: [row.get(name) for row in rows] for name in names if name != "prompt"}
+    columns = [*rows[0], *(name for name in _parameters(function) if name in rows[0])]
+    arguments: dict[str, Any] = {name: [row.get(name) for row in rows] for name in columns if name != "prompt"}
     arguments |= {
-        "prompts": [in_form(prompt, "user") for prompt in prompts],
-        "completions": [in_form(str(response), "assistant") for response in responses],
+        "prompts": list(map(in_form, prompts)),
+        "completions": [in_form([{"role": "assistant", "content": str(response)}]) for response in responses],
         "completion_ids": [list(response.token_ids) for response in responses],
         "trainer_state": SimpleNamespace(global_step=responses[0].step, max_steps=responses[0].steps),
         "log_extra": lambda *_, **__: None,
@@ -196,7 +205,7 @@ def _call_as_trl(
     return _awaited(function(**_accepted(function, arguments)))
 
 
-def _form_that_works(function: Callable[..., Any], usual: bool, prompt: Any, row: Columns) -> bool:
+def _form_that_works(function: Callable[..., Any], usual: bool, prompt: Turns, row: Columns) -> bool:
     """Says whether to give it chats. Text where it expects turns, or the reverse, fails with one of these errors."""
     for as_chats in (usual, not usual):
         try:

@@ -4,12 +4,13 @@ Three more subclasses have files of their own: `UsersGrader`, `HarnessGrader`, a
 """
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
+from arena_ray.models.message import Message
 from arena_ray.models.thinking import after_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.kinds import Kind, kind_of
@@ -76,12 +77,16 @@ class Grader:
         read = getattr(_module(self.name), "of_the_file", None)
         return read(rows) if read else {}
 
-    def for_file(self, row: Row, prompt_column: str) -> "Grader":
+    def for_file(self, row: Row, has_chats: bool) -> "Grader":
         """Returns the grader for the file that has this row, or refuses the file."""
         return self
 
     def gold(self, row: Row) -> Gold:
         return _module(self.name).gold(row)
+
+    def with_exchange(self, gold: Gold, asked: Sequence[Message], reply: Callable[[], str]) -> Gold:
+        """Returns the gold with whatever it needs of the row's turns and of its own reply."""
+        return gold
 
     def for_question(self, gold: Gold) -> "Grader":
         """Returns as little of itself as has to travel to a grading process."""

@@ -122,7 +122,8 @@ def kind_of(name: str) -> Kind:
     if name.startswith(HARNESS):
         return _OF_THE_HARNESS
     if name.startswith(REWARD):
-        return _OF_REWARDS
+        has_built_in = any(":" not in term for term, _ in terms_of(name))
+        return replace(_OF_REWARDS, needs_answers=has_built_in)
     if ":" in name:
         return _OF_A_USER
     if name not in KINDS:

@@ -2,19 +2,20 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from arena_ray import plugins
 from arena_ray.errors import InputError
+from arena_ray.models.message import Message
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders.functions import Function, Value
+from arena_ray.tasks.graders.functions import ASKED, Function, Value
 from arena_ray.tasks.graders.grader import TIME_LIMIT, Gold, Graded, Grader
 from arena_ray.tasks.graders.kinds import REWARD, kind_of, terms_of
 from arena_ray.tasks.graders.response import Response
-from arena_ray.tasks.graders.verdict import FIELD, Verdict
+from arena_ray.tasks.graders.verdict import FIELD, NONE_APPLIES, Verdict
 from arena_ray.tasks.grading_pool import GradingError, GradingPool
 from arena_ray.tasks.row import Row
 
@@ -40,8 +41,6 @@ class UsersGrader(Grader):
     parts: tuple[Part, ...] = ()
     reward_digest: str = ""
 
-    NONE_APPLIES = "every reward function returned None or NaN"
-
     @classmethod
     def of(cls, name: str) -> "UsersGrader":
         is_a_reward = name.startswith(REWARD)
@@ -63,11 +62,11 @@ class UsersGrader(Grader):
     def _built_in(self) -> list[Grader]:
         return [part.source for part in self.parts if isinstance(part.source, Grader)]
 
-    def for_file(self, row: Row, prompt_column: str) -> "UsersGrader":
+    def for_file(self, row: Row, has_chats: bool) -> "UsersGrader":
         parts = []
         for part in self.parts:
             if isinstance(part.source, Function):
-                function = replace(part.source, spellings=dict(row.file.spellings), prompt_column=prompt_column)
+                function = replace(part.source, spellings=dict(row.file.spellings), is_a_file_of_chats=has_chats)
                 function.require_columns(row)
                 parts.append(part._replace(source=function))
             else:
@@ -83,6 +82,11 @@ class UsersGrader(Grader):
             gold[BUILT_IN] = {grader.name: grader.gold(row) for grader in self._built_in}
         return gold
 
+    def with_exchange(self, gold: Gold, asked: Sequence[Message], reply: Callable[[], str]) -> Gold:
+        if all(part.source.convention == "ours" for part in self.parts if isinstance(part.source, Function)):
+            return gold
+        return gold | {ASKED: {"turns": [turn.fields() for turn in asked], "reply": reply()}}
+
     def grade(self, response: str, gold: Gold) -> Verdict:
         with GradingPool(1, TIME_LIMIT) as pool:
             ((verdict, error),) = self.grade_all(pool, [response], [gold])
@@ -93,16 +97,17 @@ class UsersGrader(Grader):
     def grade_all(self, pool: GradingPool, responses: Sequence[str], golds: Sequence[Gold]) -> list[Graded]:
         replies = [x if isinstance(x, Response) else Response.of(x) for x in responses]
         by_part = [_outcomes(part.source, pool, replies, golds) for part in self.parts]
-        floors = [_floor(part.weight, outcomes) for part, outcomes in zip(self.parts, by_part, strict=True)]
-        return [self._sum(outcomes, floors) for outcomes in zip(*by_part, strict=True)]
+        graded = [self._sum(outcomes) for outcomes in zip(*by_part, strict=True)]
+        answers = [verdict.score for verdict, error in graded if verdict.answered and not error]
+        return [(_below(answers, verdict), error) for verdict, error in graded]
 
-    def _sum(self, outcomes: Sequence[Outcome], floors: Sequence[float]) -> Graded:
+    def _sum(self, outcomes: Sequence[Outcome]) -> Graded:
         total = 0.0
         is_answered = True
         applies = False
         extras: dict[str, float] = {}
         files: dict[str, str] = {}
-        for part, outcome, floor in zip(self.parts, outcomes, floors, strict=True):
+        for part, outcome in zip(self.parts, outcomes, strict=True):
             if isinstance(outcome, str):
                 return Verdict(0.0), outcome
             files |= outcome.files
@@ -110,10 +115,10 @@ class UsersGrader(Grader):
                 continue
             applies = True
             is_answered &= outcome.score is not None
-            total += floor if outcome.score is None else part.weight * outcome.score
+            total += part.weight * (outcome.score or 0.0)
             extras |= self._extras(part, outcome)
         if not applies:
-            return Verdict(0.0), self.NONE_APPLIES
+            return Verdict(0.0, answered=False, reason=NONE_APPLIES, files=files), None
         return Verdict(total, is_answered, extras, files=files), None
 
     def _extras(self, part: Part, value: Value) -> dict[str, float]:
@@ -144,10 +149,12 @@ def _key(parts: Sequence[Part], of_a_built_in: str) -> str:
     return keys[0] if weights == [1] else key_of(keys, weights)
 
 
-def _floor(weight: float, outcomes: Sequence[Outcome]) -> float:
-    """Returns what a reply with no answer gets: 0, or less than every answer beside it if any is below 0."""
-    answers = [weight * x.score for x in outcomes if isinstance(x, Value) and x.score is not None]
-    return min(0.0, 2 * min(answers, default=0.0))
+def _below(answers: Sequence[float], verdict: Verdict) -> Verdict:
+    """A reply with no answer gets no more than any answer beside it, and clearly less than one below 0."""
+    if verdict.answered or not answers:
+        return verdict
+    lowest = min(answers)
+    return replace(verdict, score=min(verdict.score, lowest, 2 * lowest))
 
 
 def _outcomes(

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 FIELD = "field_"
 """Starts the name of a figure that is one field's."""
+NONE_APPLIES = "every reward function returned None or NaN"
+"""The reason in a verdict that says nothing of its reply, as TRL's functions give for a row that they cannot grade."""
 
 
 @dataclass(frozen=True)
