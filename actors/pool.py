@@ -1,4 +1,4 @@
-"""The pool of engine actors. An engine starts when work waits, beside the others, and ends when none does."""
+"""The engines that score. An engine gets a seat when work waits, and goes back to the keeper when none does."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ from typing import Any, cast
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from actors.engine import EngineActor
+from actors.engine import Seat
 from actors.mailboxes import Mailboxes
 from arena_ray.cluster.bad_nodes import BadNodes
 from arena_ray.cluster.capacity import Slot, fullest_node, live_nodes
@@ -20,9 +20,10 @@ from arena_ray.cluster.ray_internals import declare_in_use, node_of, preferring
 from arena_ray.cluster.waiting import announcing
 from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
-from arena_ray.events import Done, Failed, Note
+from arena_ray.events import Done, Failed, Note, Starting
 from arena_ray.store.files import Store
-from arena_ray.work.backlog import Backlog, Order, Part, deliver
+from arena_ray.work.backlog import Backlog, Order, Part
+from arena_ray.work.serving import Feed
 from arena_ray.work.toolbox import Toolbox
 from arena_ray.work.work import PointWork, Work
 
@@ -34,7 +35,9 @@ DECLARE_SECONDS = 2.0
 class EnginePool:
     """An asynchronous actor that takes no resources. Grading runs here, while the engines go on generating."""
 
-    def __init__(self, store: Store, slot: Slot, resources: Resources, events: Mailboxes) -> None:
+    def __init__(self, store: Store, slot: Slot, resources: Resources, events: Mailboxes, keeper: Any) -> None:
+        """`slot` is that of one engine."""
+        self._keeper = keeper
         self._store, self._slot, self._events, self._most = store, slot, events, resources.engines
         self._toolbox = Toolbox(store)
         self._awaited: dict[Order, asyncio.Future[None]] = {}
@@ -46,7 +49,6 @@ class EnginePool:
         self._failed_starts = Counter[Hashable]()
         self._say = lambda text: events.put(Note(f"scoring {text}"))
         self._homes: dict[Any, str | None] = {}
-        self._may_linger = False
 
     async def keep_announcing(self) -> None:
         """Say when work waits and no engine has a slot, for as long as the pool lives."""
@@ -62,9 +64,9 @@ class EnginePool:
             )
             await asyncio.sleep(DECLARE_SECONDS)
 
-    async def limit(self, engines: int, may_linger: bool) -> None:
-        """Start no engine while there are so many. They may linger if no other work needs their slots."""
-        self._most, self._may_linger = engines, may_linger
+    async def limit(self, engines: int) -> None:
+        """Start no engine while there are so many."""
+        self._most = engines
         self._scale()
 
     async def run(self, work: Sequence[Work[Any]]) -> None:
@@ -106,17 +108,17 @@ class EnginePool:
 
     async def _run_engine(self, kind: Hashable) -> None:
         options = self._slot.options() | {"label_selector": self._bad_nodes.selector()}
-        if home := fullest_node(self._slot, Counter(filter(None, self._homes.values())), self._bad_nodes.nodes):
+        if home := self._home(await self._keeper.resting_nodes.remote(repr(kind))):
             options["scheduling_strategy"] = preferring(home)
-        actor = ray.remote(EngineActor).options(**options).remote(self._store)
+        seat = ray.remote(Seat).options(**options).remote()
         failure = None
-        self._homes[actor] = home
+        self._homes[seat] = home
         try:
-            failure = await self._start_and_serve(actor, kind)
+            failure = await self._start_and_serve(seat, kind)
         finally:
-            self._placed.discard(actor)
-            del self._homes[actor]
-            ray.kill(actor)
+            self._placed.discard(seat)
+            del self._homes[seat]
+            ray.kill(seat)
             del self._engines[cast(asyncio.Task[None], asyncio.current_task())]
         if kind not in self._engines.values() and self._failed_starts[kind] >= ATTEMPTS:
             del self._failed_starts[kind]
@@ -124,63 +126,80 @@ class EnginePool:
                 self._fail(self._backlogs[kind].take_all(), f"the engine did not start: {failure}")
         self._scale()
 
-    async def _start_and_serve(self, actor: Any, kind: Hashable) -> str | None:
-        """Returns the cause if the engine did not start."""
+    def _home(self, resting: Sequence[str]) -> str | None:
+        """Returns the node for one more seat. One on which an engine sleeps spares a start."""
+        claimed = Counter(home for seat, home in self._homes.items() if home and seat not in self._placed)
+        unclaimed = Counter(resting) - claimed
+        homes = Counter(filter(None, self._homes.values()))
+        return next(iter(unclaimed), None) or fullest_node(self._slot, homes, self._bad_nodes.nodes)
+
+    async def _start_and_serve(self, seat: Any, kind: Hashable) -> str | None:
+        """Returns the cause if the engine did not start. The keeper ends an engine that is not given back."""
         backlog = self._backlogs[kind]
         try:
-            placed = actor.ping.remote()
+            placed = seat.place.remote(self._slot.threads)
             if not await _ends_while_needed(placed, backlog):
                 return None
-            await placed
-            self._placed.add(actor)
-            self._homes[actor] = node_of(actor)
-            began = time.monotonic()
+            place = await placed
+            self._placed.add(seat)
+            self._homes[seat] = place.node
             if not backlog:
                 return None
-            started = actor.start.remote(backlog.any_work)
-            if not await _ends_while_needed(started, backlog):
+            work = backlog.any_work
+            engine, is_new = await self._keeper.borrow.remote(repr(kind), place)
+            if is_new and not await self._has_started(engine, work, backlog):
                 return None
-            await started
         except RayError as error:
-            if (node := node_of(actor)) in live_nodes() and self._bad_nodes.add(node):
+            if (node := node_of(seat)) in live_nodes() and self._bad_nodes.add(node):
                 self._say(f"moves to another node: {root_cause(error)}")
             else:
                 self._failed_starts[kind] += 1
             return root_cause(error)
         self._failed_starts[kind] = 0
-        await self._serve(actor, backlog, time.monotonic() - began)
+        is_sound = await self._serve(engine, Feed(backlog))
+        await (self._keeper.give_back if is_sound else self._keeper.discard).remote(engine)
         return None
 
-    async def _serve(self, actor: Any, backlog: Backlog, start_seconds: float) -> None:
-        """Until no work is left or the engine fails. A lost engine's batch is served again."""
-        held = None
-        while await self._has_work(backlog, start_seconds):
-            batch = [part for part in backlog.take(held, len(self._placed)) if part.order in self._awaited]
-            if not batch:  # another part of each order has failed
+    async def _has_started(self, engine: Any, work: PointWork[Any], backlog: Backlog) -> bool:
+        """It is given up if the other engines get through the backlog first."""
+        await self._events.put_async(Starting(repr(engine), "an engine"))
+        try:
+            started = engine.start.remote(work)
+            if await _ends_while_needed(started, backlog):
+                await started
+                return True
+            return False
+        finally:
+            await self._events.put_async(Starting(repr(engine), None))
+
+    async def _serve(self, engine: Any, feed: Feed) -> bool:
+        """Returns True when no work is left, and False if the engine fails. A lost engine's parts are served again."""
+        while feed.begun or await _has_work(feed.backlog):
+            parts = feed.take(len(self._placed))
+            batch = feed.begin([part for part in parts if part.order in self._awaited])  # others' orders have failed
+            if not feed.begun:
                 continue
-            held = batch[0].order.work.point
             try:
-                tables = await actor.serve.remote([(part.order.work, part.questions) for part in batch])
+                tables = await engine.serve.remote(batch)
             except RayError as error:
-                for part in (replace(part, attempts=part.attempts + 1) for part in batch):
+                for part in (replace(part, attempts=part.attempts + 1) for part in feed.abandon()):
                     if isinstance(error, RayTaskError) or part.attempts == ATTEMPTS:
                         self._fail([part], f"the engine failed: {root_cause(error)}")
                     else:
-                        backlog.add(part)
-                return
-            for order in deliver(batch, tables):
+                        feed.backlog.add(part)
+                return False
+            for order in feed.deliver(tables):
                 if order in self._awaited:
                     self._awaited.pop(order).set_result(None)
-
-    async def _has_work(self, backlog: Backlog, start_seconds: float) -> bool:
-        """An idle engine waits for work as long as two starts would take, unless its slot is wanted."""
-        idle_since = time.monotonic()
-        while not backlog:
-            is_wanted = not self._may_linger or len(self._engines) > self._most or any(self._backlogs.values())
-            if time.monotonic() - idle_since > LINGER_SECONDS + (0 if is_wanted else 2 * start_seconds):
-                return False
-            await asyncio.sleep(0.05)
         return True
+
+
+async def _has_work(backlog: Backlog) -> bool:
+    """An idle engine keeps its seat for a moment, in which the next point's work may come."""
+    deadline = time.monotonic() + LINGER_SECONDS
+    while not backlog and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+    return bool(backlog)
 
 
 async def _ends_while_needed(call: ray.ObjectRef, backlog: Backlog) -> bool:

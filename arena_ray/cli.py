@@ -64,7 +64,11 @@ Rewards = Annotated[
         help="Train by GRPO on this reward function, written for us, TRL or verl. Repeat it to add several up.",
     ),
 ]
-Algorithm = Annotated[str | None, Option(help="sft or grpo. [default: sft, or with --reward grpo]")]
+Environment = Annotated[
+    str | None,
+    Option(metavar="FILE.py:CLASS", help="Train by GRPO on episodes with this class's tools, as TRL takes it."),
+]
+Algorithm = Annotated[str | None, Option(help="sft or grpo. [default: sft, or with a reward or an environment grpo]")]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 
 
@@ -75,16 +79,18 @@ def _config(sweep: str, profile: str | None, sets: list[str] | None, data_dir: P
     return load_config(sweep, profile, sets or (), data_dir, hardware_at_hand())
 
 
-def _with_flags(sets: list[str] | None, method: str | None, reward: list[str] | None, **settings: Any) -> list[str]:
+def _with_flags(
+    sets: list[str] | None, method: str | None, of_grpo: dict[str, Any], settings: dict[str, Any]
+) -> list[str]:
     """Returns the flags as `--set` would give them, followed by the `--set`s themselves."""
     from arena_ray.config.loading import method_entries
 
     if method:
         settings |= {"methods": method_entries(method.replace(",", " ").split()), "halving": True}
-    if reward:
+    for name in (name for name, value in of_grpo.items() if value):
         if settings["algorithm"] not in (None, "grpo"):
-            raise InputError(f"--reward is for GRPO, and --algorithm is {settings['algorithm']}")
-        settings |= {"algorithm": "grpo", "grpo.reward": reward}
+            raise InputError(f"--{name} is for GRPO, and --algorithm is {settings['algorithm']}")
+        settings |= {"algorithm": "grpo", f"grpo.{name}": of_grpo[name]}
     return [*(f"{key}={json.dumps(value)}" for key, value in settings.items() if value), *(sets or ())]
 
 
@@ -126,6 +132,7 @@ def sweep(
     budget: TimeBudget = None,
     instruction: Instruction = None,
     reward: Rewards = None,
+    environment: Environment = None,
     algorithm: Algorithm = None,
     profile: Profile = None,
     sets: Sets = None,
@@ -139,7 +146,8 @@ def sweep(
     """
     from arena_ray.commands.sweep import run
 
-    flags = _with_flags(sets, method, reward, model=model, budget=budget, instruction=instruction, algorithm=algorithm)
+    settings = {"model": model, "budget": budget, "instruction": instruction, "algorithm": algorithm}
+    flags = _with_flags(sets, method, {"reward": reward, "environment": environment}, settings)
     config = _config(name, profile, flags, data_dir)
     raise typer.Exit(0 if run(config, _store(storage), runner, out) else 1)
 
@@ -153,6 +161,7 @@ def plan(
     budget: TimeBudget = None,
     instruction: Instruction = None,
     reward: Rewards = None,
+    environment: Environment = None,
     algorithm: Algorithm = None,
     profile: Profile = None,
     sets: Sets = None,
@@ -162,7 +171,8 @@ def plan(
     """Show what a sweep would run and cost, without running it."""
     from arena_ray.commands.plan import run
 
-    flags = _with_flags(sets, method, reward, model=model, budget=budget, instruction=instruction, algorithm=algorithm)
+    settings = {"model": model, "budget": budget, "instruction": instruction, "algorithm": algorithm}
+    flags = _with_flags(sets, method, {"reward": reward, "environment": environment}, settings)
     run(_config(name, profile, flags, data_dir), _store(storage), as_json)
 
 

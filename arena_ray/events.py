@@ -41,6 +41,15 @@ class Note:
     """The text goes on from the name of this piece's trial."""
 
 
+@dataclass(frozen=True)
+class Starting:
+    """Something is being started, which no plan can time. It has started by the next step or end of this `work`."""
+
+    work: str
+    what: str | None
+    """None says only that the start is over."""
+
+
 class TrialStatus(NamedTuple):
     """One of Ray Tune's trials, with its latest result."""
 
@@ -61,4 +70,4 @@ class TrialsTable:
     work: str = ""
 
 
-Event = Stepped | Done | Failed | Note | TrialsTable
+Event = Stepped | Done | Failed | Note | Starting | TrialsTable

@@ -8,7 +8,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from importlib.machinery import ModuleSpec
@@ -94,6 +94,11 @@ def files_read() -> dict[str, str]:
 
 def digest_of(path: str) -> str:
     return file_digest(Path(path)) if os.path.isfile(path) else "absent"
+
+
+def have_changed(files: Mapping[str, str]) -> bool:
+    """Takes what `files_read` gave."""
+    return any(digest_of(path) != digest for path, digest in files.items())
 
 
 def source_of(reference: str) -> str:

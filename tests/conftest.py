@@ -121,3 +121,8 @@ def s3(s3_server):
     files, root = fs.FileSystem.from_uri(uri + "&allow_bucket_creation=true")
     files.create_dir(root)
     return uri
+
+
+@pytest.fixture(scope="session")
+def looker(tmp_path_factory):
+    return tiny.save_looker(tmp_path_factory.mktemp("looker"))

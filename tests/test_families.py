@@ -23,7 +23,7 @@ from arena_ray.models.source import Source
 from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
 from arena_ray.training.sft import Batch, update
-from arena_ray.work.generate import Generator
+from arena_ray.work.generator import Generator
 from arena_ray.work.grade import Grading
 
 BATCH = tiny.transcripts((3, 20, 5, 11))
@@ -253,12 +253,12 @@ ON_VLLM = """
 import json, sys
 import tiny
 from arena_ray.training import loop
-from arena_ray.work.rollout_engine import RolloutEngine
+from arena_ray.work.generator import Generator
 from arena_ray.work.train import Training
 
 store, plan = tiny.prepared(json.loads(sys.argv[1]), sys.argv[2])
 trainings = tiny.pieces(plan, Training)
-sampler = RolloutEngine(trainings[0].rollout_engine())
+sampler = Generator(trainings[0].rollout_engine())
 spec, engine = trainings[0].engine, sampler.engine
 for training in trainings:
     sampler._tensors = {}

@@ -18,7 +18,7 @@ from arena_ray.config.loading import load_config
 from arena_ray.engines import memory as engine_memory
 from arena_ray.engines import vllm_engine
 from arena_ray.engines.engine import EngineSetup
-from arena_ray.engines.transformers_engine import KeyValueCache
+from arena_ray.engines.packed_decoding import KeyValueCache
 from arena_ray.models import packing
 from arena_ray.models.decoder import logits, run_layers
 from arena_ray.models.layout import ModelLayout

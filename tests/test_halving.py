@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tiny
-from arena_ray import InputError, load_results, plan
+from arena_ray import load_results, plan
 from arena_ray.analysis.halving import DIVERGED, Fit
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.errors import ArenaError
@@ -160,11 +160,9 @@ def test_a_search_halves_each_batch_of_suggestions_and_resumes(described, tmp_pa
     assert not tiny.swept(search, tmp_path / "store", *settings)[1]
 
 
-def test_grpo_has_no_held_out_loss_to_halve_by_but_its_sft_start_has(described, tmp_path):
+def test_listed_rates_of_grpo_share_the_sft_start_that_halving_chose(described, tmp_path):
     staged = described | {"algorithm": "grpo", "sft": {"steps": 4}}
     settings = "grpo={start: sft, steps: 1, lr: [1e-4, 1e-3], reward: 'own_graders:digits'}"
-    with pytest.raises(InputError, match="GRPO has none"):
-        tiny.inputs(staged, settings, "halving=true")
     results, done = tiny.swept(staged, tmp_path / "store", settings)
     assert len(results.arena.pilots) == 4 and len({trial.params["sft_lr"] for trial in results.arena.trials}) == 1
     assert sorted(run.algorithm for run in runs_in(done) if not run.pilot_of) == ["grpo", "grpo", "sft"]

@@ -14,7 +14,7 @@ from arena_ray.report.recommendation import recommend
 from arena_ray.store.files import Store
 from arena_ray.training.snapshots import stored_rollouts
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.rollout_engine import RolloutEngine
+from arena_ray.work.generator import Generator
 from arena_ray.work.train import Training
 from arena_ray.work.validate_rewards import RewardValidation
 
@@ -28,7 +28,7 @@ def trained(base, folder, reward, *overrides):
     store, plan = tiny.prepared(described, folder / "store", *settings)
     tiny.run(store, (training := plan.trials[0].trainings[0]).needs)
     history = []
-    engine = RolloutEngine(EngineSpec("transformers", "float32", Source(str(base)), True, 512))
+    engine = Generator(EngineSpec("transformers", "float32", Source(str(base)), True, 512))
     tiny.Ready(training.trained, store).train(lambda step, steps, metrics, _: history.append(metrics), sampler=engine)
     return history, stored_rollouts(store, training.name)
 

@@ -139,7 +139,7 @@ def plan(inputs, monkeypatch):
         "analysis": {"spectra": True, "layers": [0], "modules": ["down_proj"]},
         # That release's `cpu` profile set these for every task.
         "sft": {"steps": 16, "max_length": 1024, "lr": None, "anchor": "none"},
-        "grpo": {"steps": 16, "max_response_tokens": 48},
+        "grpo": {"steps": 16, "max_response_tokens": 48, "lr": None, "anchor": "none", "start": None},
         "eval": {"limit": 48, "max_tokens": 256, "everyday": False},
     }
     return lambda *settings: tiny.inputs(sweep, *settings, storage=inputs / "named")
@@ -189,7 +189,13 @@ def test_a_checkpoint_from_elsewhere(plan, inputs):
 
 def test_a_search(plan):
     inputs = plan("search=optuna", "trials=2", "train.lr={low: 1e-4, high: 1e-2}")
-    del inputs.config.sweep.sft["anchor"]  # that release had none to turn off
+    sweep = inputs.config.sweep
+    del (
+        sweep.sft["anchor"],
+        sweep.grpo["anchor"],
+        sweep.grpo["start"],
+        sweep.grpo["lr"],
+    )  # that release had none to undo
     assert Search(Lab(inputs, STORE, Deadline(), None, print)).key == "a7d9735053924a0ef42a40d8"
 
 

@@ -118,13 +118,22 @@ def test_an_engine_that_runs_out_of_memory_goes_on_in_smaller_batches_with_the_s
 
 def test_an_engines_batches_follow_the_memory_that_is_free(gpu, specimen):
     engine = gpu_check._engine(specimen, "bfloat16")
-    assert len(list(engine._batches(REQUESTS))) == 1
+
+    def at_once():
+        for request in REQUESTS:
+            engine.submit(request)
+        engine.step()
+        running = engine._decoder.running
+        engine.cancel()
+        return running
+
+    assert at_once() == len(REQUESTS)
     gpu.held_by_others += gpu.free - 2**20
-    batches = list(engine._batches(REQUESTS))
-    assert 1 < len(batches[0]) * engine_memory.SHORTEST_ROW <= engine_memory.batch_tokens(engine._layout, 2, 2**20)
+    rows = at_once()
+    assert 1 < rows * engine_memory.SHORTEST_ROW <= engine_memory.batch_tokens(engine._layout, 2, 2**20)
     gpu.limit = gpu.allocated + 2**20
     engine.generate(REQUESTS)
-    assert len(batches) > 1 and not gpu.shortages
+    assert rows < len(REQUESTS) and not gpu.shortages
 
 
 def test_passes_shrink_and_layers_are_recomputed_as_the_gpu_fills(gpu, specimen):

@@ -104,7 +104,8 @@ def third(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "upgrade"), [("automatic", ["unanchored_run=true"]), ("staged", AS_LISTED[1:]), ("searched", AS_LISTED)]
+    ("name", "upgrade"),
+    [("automatic", ["unanchored_run=true"]), ("staged", [*AS_LISTED[1:], "grpo.anchor=none"]), ("searched", AS_LISTED)],
 )
 def test_the_third_store_opens_whole_and_resumes_twice_with_no_training(third, cli, name, upgrade):
     store = third / "store"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+import own_environments
 import peft
 import pytest
 import torch
@@ -323,3 +324,26 @@ def weights(checkpoint):
 def distance(a, b):
     assert a.keys() == b.keys()
     return max(float((a[name].cpu() - b[name].cpu()).abs().max()) for name in a)
+
+
+def save_looker(folder):
+    """A model that looks a safe's code up three times in ten, and otherwise guesses it."""
+    save_model(folder)
+    save_tokenizer(folder, own_environments.TEMPLATE)
+    tokenizer, model, draw = PreTrainedTokenizerFast.from_pretrained(folder), stock(folder), random.Random(0)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+
+    def chat(share):
+        code = draw.randrange(10)
+        looking = f"look()<|end|>t:{code}<|end|>a:" if draw.random() < share else ""
+        return f"<|bos|>t:look<|end|>u:code?<|end|>a:{looking}{code}<|end|>"
+
+    for step in range(200):
+        chats = [chat(0.3 if step > 140 else 0.9) for _ in range(32)]
+        batch = tokenizer(chats, add_special_tokens=False, padding=True, return_tensors="pt")
+        optimizer.param_groups[0]["lr"] = 3e-3 * min(1, (200 - step) / 50)
+        model(batch.input_ids, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    return Path(folder)

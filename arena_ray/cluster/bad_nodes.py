@@ -1,5 +1,6 @@
 """Nodes on which work cannot start, and keeping later work off them."""
 
+import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ def starting(store: Store) -> Iterator[None]:
     """Check the storage, and get the GPU or the CPU ready. What fails here or in the block is laid to this node."""
     try:
         store.require_visible()
-        if not ray.get_gpu_ids():
+        if not os.environ.get("CUDA_VISIBLE_DEVICES"):
             keep_freed_memory()
         elif "torch" in sys.modules:
             from arena_ray.models.decoder import require_gpu

@@ -43,16 +43,20 @@ class Slot:
         return {"num_cpus": self.cpus, "num_gpus": self.gpus}
 
     def resources(self) -> Amounts:
-        return {"CPU": self.cpus} | ({"GPU": 1} if self.gpus else {})
+        return {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
+
+    def times(self, count: int) -> "Slot":
+        """Returns the slot of an engine that spans so many of these, on one node."""
+        return Slot(count * self.cpus, count * self.gpus)
 
     def count_in(self, nodes: list[tuple[Amounts, float]]) -> float:
         def fit(node: Amounts) -> float:
-            return min(node.get("CPU", 0) // self.cpus, node.get("GPU", 0) if self.gpus else math.inf)
+            return min(node.get("CPU", 0) // self.cpus, node.get("GPU", 0) // self.gpus if self.gpus else math.inf)
 
         return sum(fit(node) * count for node, count in nodes if fit(node))
 
     def __str__(self) -> str:
-        return f"{self.cpus:g} CPU" + " and 1 GPU" * self.gpus
+        return f"{self.cpus:g} CPU" + (f" and {self.gpus} GPU" if self.gpus else "")
 
 
 def live_nodes() -> dict[str, Amounts]:
@@ -83,6 +87,10 @@ def find_slot(resources: Resources, workers: int) -> tuple[Slot, str | None]:
     live, possible = [(amounts, 1.0) for amounts in live_nodes().values()], possible_nodes()
     largest = max(node.get("CPU", 0) for node, _ in live + possible)
     slot = Slot(resources.cpus or min(MAX_DEFAULT_CPUS, max(1, largest // 2)), int(resources.gpu))
+    if resources.engine_gpus > 1 and not fits_one_node(slot, resources.engine_gpus):
+        raise InputError(
+            f"resources.engine_gpus is {resources.engine_gpus}, and no node has room for so many x ({slot})"
+        )
     wanted = f"{workers} x ({slot})"
     if slot.count_in(live) >= workers:
         idle = not resources.gpu and any(node.get("GPU") for node, _ in live)

@@ -155,9 +155,13 @@ def allow_other_machines(allowed: bool) -> bool:
     return before
 
 
+def id_of(actor: ray.actor.ActorHandle) -> str:
+    return actor._actor_id.hex()
+
+
 def node_of(actor: ray.actor.ActorHandle) -> str:
     """Also of an actor that died as it was made, and so cannot be asked."""
-    return ray._private.state.actors(actor._actor_id.hex())["Address"]["NodeID"]
+    return ray._private.state.actors(id_of(actor))["Address"]["NodeID"]
 
 
 def free_by_node() -> dict[str, Amounts]:

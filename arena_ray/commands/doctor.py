@@ -18,7 +18,7 @@ from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
 from arena_ray.versions import versions
 from arena_ray.work.cost import Rates
-from arena_ray.work.rollout_engine import RolloutEngine
+from arena_ray.work.generator import Generator
 
 HERE = "this machine"
 
@@ -64,7 +64,7 @@ def run(profile: str | None, overrides: Sequence[str], data_dir: Path | None, st
 
 def _findings(checkup: Checkup, say: Callable[[str], None]) -> Iterator[tuple[str, list[Finding]]]:
     if find_spec("ray") is None:
-        yield HERE, [*checkup.of_machine(works=True), *checkup.of_slot(RolloutEngine)]
+        yield HERE, [*checkup.of_machine(works=True), *checkup.of_slot(Generator)]
         return
     with connect():
         from arena_ray.runners.checkups import check_cluster

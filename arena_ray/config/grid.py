@@ -55,7 +55,7 @@ def _axes(kind: type[BaseModel], values: Mapping[str, Any], where: str) -> dict[
             key in kind.model_fields
             and isinstance(value, list | dict)
             and not _holds_many(kind.model_fields[key].annotation)
-            and (isinstance(value, list) or key not in _TASKS)
+            and (isinstance(value, list) or key not in (*_TASKS, "environment"))
         ):
             if value == []:
                 raise InputError(f"{_joined(where, key)}: an empty list leaves nothing to run")
@@ -249,7 +249,7 @@ def _of_protocol(sweep: Sweep, algorithm: str) -> dict[str, Any]:
         return {}
     if algorithm == "sft":
         return {"loss": "pairs"}
-    return {} if sweep.engine_dtype == "float32" else {"importance_correction": False}
+    return {} if sweep.engine_dtype == "float32" or sweep.grpo.get("lag") else {"importance_correction": False}
 
 
 def _with_defaults_for_pilots(train: Train, halving: bool) -> Train:

@@ -115,6 +115,7 @@ def load_config(
     holds_out = isinstance(merged.get("data"), dict) and merged["data"].get("holdout")
     if holds_out:
         merged["data"] = _with_the_reward_as_grader(merged)
+    merged |= _in_the_environment(merged)
     merged.setdefault("domain", "custom" if merged.get("target") or holds_out else "math")
     checked = validate(Sweep, spelt_out(merged), also=("train", "extends", "profiles"))
     for override in overrides:
@@ -250,6 +251,26 @@ def _with_the_reward_as_grader(merged: Layer) -> Layer:
     rewards = {name: given[name] for name in ("reward", "reward_weights") if name in given}
     name = str(validate(Grpo, rewards, "grpo").use.reward)
     return data | {"grader": name} if kind_of(name).is_a_reward else data
+
+
+def _in_the_environment(merged: Layer) -> Layer:
+    """Returns the sweep's `data` and `target`, if GRPO has an environment. Their files are then played in it."""
+    given, algorithms = merged["grpo"], merged.get("algorithm")
+    environment = given.get("environment")
+    if not environment:
+        return {}
+    if "grpo" not in (algorithms if isinstance(algorithms, list) else [algorithms]):
+        raise InputError("grpo.environment would change nothing, as the algorithm is sft: set `algorithm: grpo`")
+    rewards = validate(Grpo, {name: given[name] for name in ("reward", "reward_weights") if name in given}, "grpo")
+    settings = {"environment": environment[0] if isinstance(environment, list) else environment}
+    if rewards.use.reward:
+        settings["grader"] = rewards.use.reward
+
+    def played(task: Any) -> Any:
+        return settings | task if isinstance(task, dict) and task.get("path") else task
+
+    tasks = spelt_out({name: merged[name] for name in ("data", "target") if merged.get(name)})
+    return {name: list(map(played, task)) if name == "target" else played(task) for name, task in tasks.items()}
 
 
 def _locate(name: str, shipped: Path, what: str, folder: Path) -> Path:

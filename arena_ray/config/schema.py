@@ -15,9 +15,10 @@ from pydantic import (
     model_validator,
 )
 
-from arena_ray.engines.vllm_engine import OWN_OPTIONS
+from arena_ray.engines.vllm_engine import OWN_OPTIONS, PARALLEL_OPTIONS
 from arena_ray.settings import Settings
 from arena_ray.tasks.task import BenchmarkSettings, DataSettings
+from arena_ray.training.settings import Grpo, Train
 
 Benchmarks = Annotated[tuple[BenchmarkSettings, ...], Field(min_length=1)]
 
@@ -29,6 +30,8 @@ def _a_duration(given: Any) -> Any:
 
 
 def _not_our_own(options: dict[str, Any]) -> dict[str, Any]:
+    if parallel := sorted(PARALLEL_OPTIONS.intersection(options)):
+        raise ValueError(f"{parallel[0]} cannot be set here: for an engine on several GPUs, set resources.engine_gpus")
     if own := sorted(OWN_OPTIONS.intersection(options)):
         raise ValueError(f"{own[0]} follows from the sweep's other settings, and cannot be set here")
     return options
@@ -181,13 +184,37 @@ class Resources(Settings):
     trials: PositiveInt = 2
     """The most trials that train at once."""
     engines: PositiveInt = 2
-    """The most engines that run at once."""
+    """The most engines that score at once."""
+    engine_gpus: PositiveInt = 1
+    """How many GPUs of one node each vLLM engine spans. By default the fewest that hold the model."""
+    rollout_engines: NonNegativeInt | None = None
+    """How many engines on GPUs of their own sample for each GRPO trial. With 0, each worker's GPU samples and trains in
+    turn. That is the default, unless the trial has a `grpo.lag` or `engine_gpus` is above 1: then it is `workers`."""
     graders: PositiveInt = 1
     """How many processes grade replies, on the driver's node."""
 
     @property
     def most_workers(self) -> int:
         return self.workers if isinstance(self.workers, int) else self.workers[1]
+
+    @property
+    def samples_apart(self) -> bool:
+        """Whether no rollout engine may share a GPU with its trainer."""
+        return bool(self.rollout_engines) or self.engine_gpus > 1
+
+    def engines_beside(self, train: Train) -> int:
+        """Returns how many engines on GPUs of their own a run would have."""
+        if not isinstance(train, Grpo):
+            return 0
+        if self.rollout_engines is not None:
+            return self.rollout_engines
+        return self.most_workers if train.lag or self.samples_apart else 0
+
+    @model_validator(mode="after")
+    def _can_sample(self) -> Self:
+        if self.rollout_engines == 0 and self.engine_gpus > 1:
+            raise ValueError("an engine on several GPUs cannot share a worker's: raise rollout_engines")
+        return self
 
 
 class CheckpointSettings(Settings):

@@ -1,7 +1,7 @@
 """Which checks a profile calls for, in their order."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,7 @@ from arena_ray.doctor.specimen import random_model
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.store.files import Store
-from arena_ray.training.rollout import Sampler
+from arena_ray.training.sampler import Sampler
 from arena_ray.training.settings import Train
 from arena_ray.work.engines import EngineSpec
 
@@ -58,7 +58,8 @@ class Checkup:
             yield examine("merge", partial(numerics.check_merge, Path(folder), dtype), REINSTALL)
             yield examine("spectrum", partial(numerics.check_spectrum, Path(folder)), REINSTALL)
             try:
-                sampler = start_engine(EngineSpec.of(self.sweep, Source(folder), False, sampling.CONTEXT))
+                spec = EngineSpec.of(self.sweep, Source(folder), False, sampling.CONTEXT)
+                sampler = start_engine(replace(spec, gpus=1, takes_handles=spec.kind == "vllm"))
                 sampler.sleep()
             except Exception as error:
                 yield failed(ENGINE, error, OTHER_ENGINE)

@@ -9,11 +9,13 @@ from arena_ray.doctor.numerics import TOLERANCES, new_learner, require_close, st
 from arena_ray.doctor.specimen import random_rows
 from arena_ray.engines.engine import Request
 from arena_ray.methods import Method
-from arena_ray.models.chat import Transcript
 from arena_ray.models.weights import Weights
+from arena_ray.training.episodes import Episode, Opening
 from arena_ray.training.learner import Learner
-from arena_ray.training.rollout import Rollouts, Sampler
+from arena_ray.training.rollouts import Order, Rollouts, RolloutsInTurn
+from arena_ray.training.sampler import Sampler
 from arena_ray.training.settings import Train
+from arena_ray.training.weight_sync import Policy
 
 CONTEXT = 512
 REPLIES = {"cuda": (256, 128), "cpu": (16, 32)}  # how many, and how long
@@ -26,15 +28,15 @@ def _requests(learner: Learner) -> list[Request]:
     return [Request((*range(16), 16 + seed % 32), length, temperature=1.0, seed=seed) for seed in range(count)]
 
 
-def _sample(learner: Learner, rollouts: Rollouts, version: str, dtype: str) -> None:
-    requests = _requests(learner)
-    replies = rollouts.collect(requests, version)[:COMPARED]
-    rows = [
-        Transcript.of_reply(request.prompt, reply.tokens) for request, reply in zip(requests, replies, strict=False)
-    ]
-    sampled = torch.tensor([logprob for reply in replies for logprob in reply.logprobs])
+def _sample(learner: Learner, rollouts: Rollouts, version: str, dtype: str) -> dict[str, float]:
+    episodes: dict[int, Episode] = {}
+    order = Order(list(map(Opening, _requests(learner))), version, episodes.__setitem__)
+    rollouts.begin(order)
+    rows = [episodes[place].transcript for place in range(COMPARED)]
+    sampled = torch.tensor([logprob for place in range(COMPARED) for logprob in episodes[place].logprobs])
     gap = float((learner.logprobs(rows).cpu() - sampled).abs().mean())
     require_close("the engine's log-probabilities differ from the trainer's", gap, _tolerance(learner, dtype))
+    return order.metrics
 
 
 def _tolerance(learner: Learner, dtype: str) -> float:
@@ -56,11 +58,10 @@ def _sample_twice(
 ) -> tuple[Learner, dict[str, float]]:
     """Before and after a large update, with a sleep between. Returns the second round's metrics."""
     learner = new_learner(method, settings)
-    rollouts = Rollouts(learner, sampler, Weights.of_model(folder), getattr(torch, dtype))
+    rollouts = RolloutsInTurn(Policy(learner, Weights.of_model(folder), getattr(torch, dtype)), sampler)
     _sample(learner, rollouts, "before", dtype)
     _move_far(learner, 4 * _tolerance(learner, dtype))
-    _sample(learner, rollouts, "after", dtype)
-    return learner, rollouts.metrics
+    return learner, _sample(learner, rollouts, "after", dtype)
 
 
 def check_engine(method: Method, settings: Train, sampler: Sampler, folder: Path, dtype: str) -> Measured:

@@ -1,10 +1,14 @@
-"""The contract of an engine: it is started once, is handed weights, and continues or scores token ids."""
+"""The contract of an engine: it is started once, is handed weights, and continues or scores token ids.
+
+It takes a request at any time, and gives back each reply as it ends. Whoever uses it calls `step` in a loop.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,9 +27,11 @@ class EngineSetup:
     trainer_bytes: int = 0
     """What a trainer keeps on the same GPU while the engine is awake."""
     takes_handles: bool = False
-    """Whether that trainer is another process, which may send its tensors by CUDA's handles."""
+    """Whether that trainer may be another process, which sends its tensors by CUDA's handles."""
     options: dict[str, Any] = field(default_factory=dict)
     """The user's own arguments for vLLM."""
+    gpus: int = 1
+    """vLLM splits each layer among so many."""
 
     def context(self) -> int:
         from transformers import AutoConfig
@@ -62,7 +68,13 @@ class Scored:
     """If asked for: the likeliest tokens at each position and their log-probabilities, each [positions, k]."""
 
 
+Ended = tuple[int, Sequence[int], Sequence[float]]
+"""A request's ticket, with the tokens of its reply and their log-probabilities."""
+
+
 class Engine(ABC):
+    """A model that holds one set of weights at a time."""
+
     device: torch.device
     dtype: torch.dtype
     max_length: int
@@ -71,6 +83,11 @@ class Engine(ABC):
     version: str | None = None
     """Names the weights. It is None before the first load and during one, and then the engine refuses work."""
 
+    def __init__(self) -> None:
+        self._tickets = count()
+        self._open: dict[int, Request] = {}
+        self._ended: dict[int, Completion] = {}
+
     def load(self, tensors: Iterable[tuple[str, Tensor]], version: str) -> None:
         """Replace every weight in place."""
         self.begin_load()
@@ -78,6 +95,7 @@ class Engine(ABC):
         self.end_load(version)
 
     def begin_load(self) -> None:
+        self.cancel()
         self.version = None
         self._missing = self._begin_load()
 
@@ -90,16 +108,52 @@ class Engine(ABC):
         self._end_load()
         self.version = version
 
-    def stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Completion]]:
-        """Yield each request's index and completion as soon as it ends."""
-        version = self._loaded_version()
-        for index, tokens, logprobs in self._stream([self._fit(request) for request in requests]):
-            truncated = tokens[-1] not in requests[index].stop
-            yield index, Completion(tuple(tokens), tuple(logprobs), truncated, version)
+    def submit(self, request: Request) -> int:
+        """Returns the ticket under which `step` will give the reply."""
+        self._loaded_version()
+        ticket = next(self._tickets)
+        self._submit(ticket, self._fit(request))
+        self._open[ticket] = request
+        return ticket
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether `step` has yet to give the reply to some request."""
+        return bool(self._open or self._ended)
+
+    def step(self) -> dict[int, Completion]:
+        """Writes about one more token of each reply. Returns those that have ended, by their tickets."""
+        if self._open:
+            self._advance()
+        ended, self._ended = self._ended, {}
+        return ended
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        completions = dict(self.stream(requests))
-        return [completions[index] for index in range(len(requests))]
+        """Returns the replies in order. Those to earlier requests wait for the next `step`."""
+        tickets = [self.submit(request) for request in map(self._fit, requests)]
+        self._finish()
+        return [self._ended.pop(ticket) for ticket in tickets]
+
+    def cancel(self) -> None:
+        """Forgets every request."""
+        if self._open:
+            self._cancel(list(self._open))
+        self._open = {}
+        self._ended = {}
+
+    def _advance(self) -> None:
+        version = self._loaded_version()
+        for ticket, tokens, logprobs in self._step():
+            is_truncated = tokens[-1] not in self._open.pop(ticket).stop
+            self._ended[ticket] = Completion(tuple(tokens), tuple(logprobs), is_truncated, version)
+
+    def _finish(self) -> None:
+        try:
+            while self._open:
+                self._advance()
+        except BaseException:
+            self.cancel()
+            raise
 
     def score(
         self, sequences: Sequence[Sequence[int]], starts: Sequence[int] | None = None, top_k: int = 0
@@ -108,10 +162,12 @@ class Engine(ABC):
         self._loaded_version()
         for sequence in sequences:
             self._room_after(sequence)
+        self._finish()
         return self._score(sequences, starts or [1] * len(sequences), top_k)
 
     def sleep(self) -> None:
         """Give the device's memory back. The weights are lost; the next load wakes the engine."""
+        self.cancel()
         self.version = None
 
     def close(self) -> None:
@@ -143,7 +199,13 @@ class Engine(ABC):
     def _end_load(self) -> None: ...
 
     @abstractmethod
-    def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]: ...
+    def _submit(self, ticket: int, request: Request) -> None: ...
+
+    @abstractmethod
+    def _step(self) -> list[Ended]: ...
+
+    @abstractmethod
+    def _cancel(self, tickets: Sequence[int]) -> None: ...
 
     @abstractmethod
     def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int], top_k: int) -> list[Scored]: ...

@@ -19,29 +19,32 @@ LOGIT_COPIES = 5
 """Drawing a token holds so many fp32 values for each word of the vocabulary."""
 
 
-def least_card(layout: ModelLayout, width: int, context: int, trainer_bytes: int = 0) -> int:
+def least_card(layout: ModelLayout, width: int, context: int, trainer_bytes: int = 0, gpus: int = 1) -> int:
     """Returns the smallest card for an engine with `width` bytes a value. It must cache one sequence of `context`."""
-    engine = (layout.parameters + layout.cached_values * context) * width + WORKSPACE_BYTES
+    engine = (layout.parameters + layout.cached_values * context) * width // gpus + WORKSPACE_BYTES
     beside_a_trainer = engine + trainer_bytes + SPARE_BYTES if trainer_bytes else 0
     return max(int(engine / MOST_SHARE), beside_a_trainer)
 
 
-def vllm_sizes(layout: ModelLayout, width: int, card: int, free: int, trainer_bytes: int = 0) -> dict[str, Any]:
+def vllm_sizes(
+    layout: ModelLayout, width: int, card: int, free: int, trainer_bytes: int = 0, gpus: int = 1
+) -> dict[str, Any]:
     """Returns vLLM's options for a card of which `free` bytes are unused, before the trainer is on it.
 
     vLLM refuses to start a hybrid whose cache cannot hold the recurrent state of `max_num_seqs` sequences.
     """
     reserved = trainer_bytes + SPARE_BYTES if trainer_bytes else SPARE_BYTES // 2
     taken = min(MOST_SHARE * card, free - reserved)
-    if taken < layout.parameters * width:
+    weights = layout.parameters * width // gpus
+    if taken < weights:
         beside = " beside its trainer" if trainer_bytes else ""
         raise InputError(
             f"the GPU has {free / GIB:.1f} GiB free, which cannot hold the engine{beside}: "
             "stop whatever else uses it, or take a smaller model"
         )
     sizes: dict[str, Any] = {"gpu_memory_utilization": taken / card}
-    if state := 4 * layout.recurrent_state:
-        cache = taken - layout.parameters * width - WORKSPACE_BYTES
+    if state := 4 * layout.recurrent_state // gpus:
+        cache = taken - weights - WORKSPACE_BYTES
         sizes["max_num_seqs"] = int(min(MOST_SEQUENCES, max(1, cache // state)))
     return sizes
 

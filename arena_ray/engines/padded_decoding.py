@@ -1,37 +1,51 @@
 """Generation for a model that cannot be packed: through its own `generate` and cache, with our sampling."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from arena_ray.engines.engine import Request
+from arena_ray.engines.engine import Ended, Request
 from arena_ray.engines.sampling import TokenSampler
 from arena_ray.models.decoder import ignores_left_padding
 from arena_ray.models.packing import padded_batches
 
 
 class PaddedDecoder:
+    """A step is a whole batch, which later requests cannot join."""
+
     def __init__(self, model: Any) -> None:
         from transformers import GenerationConfig
 
         model.generation_config = GenerationConfig()  # no penalties or stop tokens from the model's folder
         self._model = model
         self._mixes_lengths = ignores_left_padding(model)
+        self._waiting: dict[int, Request] = {}
+        self.running = 0
 
-    def batches(self, requests: Sequence[Request], budget: int) -> Iterator[list[int]]:
+    def add(self, ticket: int, request: Request) -> None:
+        self._waiting[ticket] = request
+
+    def step(self, budget: int) -> list[Ended]:
+        """`budget` is how many tokens the batch may have."""
+        tickets = self._next_batch(budget)
+        self.running = len(tickets)
+        replies = self._decode([self._waiting.pop(ticket) for ticket in tickets])
+        self.running = 0
+        return [(ticket, *reply) for ticket, reply in zip(tickets, replies, strict=True)]
+
+    def _next_batch(self, budget: int) -> list[int]:
         """A row that has ended runs on with the others, so all have one limit, which none of them can then pass."""
         groups = defaultdict(list)
-        for index, request in enumerate(requests):
-            groups[request.max_tokens, self._mixes_lengths or len(request.prompt)].append(index)
-        for group in groups.values():
-            sizes = [len(requests[index].prompt) + requests[index].max_tokens for index in group]
-            yield from ([group[place] for place in batch] for batch in padded_batches(sizes, budget))
+        for ticket, request in self._waiting.items():
+            groups[request.max_tokens, self._mixes_lengths or len(request.prompt)].append(ticket)
+        group = next(iter(groups.values()))
+        sizes = [len(self._waiting[ticket].prompt) + self._waiting[ticket].max_tokens for ticket in group]
+        return [group[place] for place in next(iter(padded_batches(sizes, budget)))]
 
     @torch.inference_mode()
-    def decode(self, requests: list[Request]) -> Iterator[tuple[int, list[int], list[float]]]:
+    def _decode(self, requests: list[Request]) -> list[tuple[list[int], list[float]]]:
         sampler = TokenSampler(requests)
         device = self._model.device
 
@@ -51,4 +65,4 @@ class PaddedDecoder:
         )
         options = {"logits_processor": [force_our_draw], "stopping_criteria": [have_ended], "do_sample": False}
         self._model.generate(tokens, attention_mask=mask, max_new_tokens=requests[0].max_tokens, **options)
-        yield from ((index, *reply) for index, reply in enumerate(sampler.replies))
+        return sampler.replies

@@ -1,21 +1,23 @@
-"""vLLM in the actor's own process, taking new weights in place."""
+"""vLLM in the caller's own process, taking new weights in place. On several GPUs, it starts a worker for each."""
 
 import gc
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from arena_ray.engines.engine import Engine, EngineSetup, Request, Scored
+from arena_ray.engines import vllm_weights
+from arena_ray.engines.engine import Ended, Engine, EngineSetup, Request, Scored
 from arena_ray.engines.memory import vllm_sizes
 from arena_ray.models.decoder import default_device
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import read_json
+from arena_ray.models.weights import BUCKET_BYTES, buckets
 
 CPU_CACHE_BYTES = 2**31
 MOST_ASKED_TOKENS = 128  # vLLM's limit on `logprob_token_ids`
@@ -27,9 +29,9 @@ FIXED_OPTIONS = {
     "generation_config": "vllm",  # no sampling defaults from the model's folder
     "logprobs_mode": "processed_logprobs",
     "max_logprobs": -1,
-    "distributed_executor_backend": "uni",
-    "tensor_parallel_size": 1,
 }
+PARALLEL_OPTIONS = {"distributed_executor_backend", "tensor_parallel_size", "pipeline_parallel_size"}
+"""They follow from `resources.engine_gpus`."""
 OWN_OPTIONS = {*FIXED_OPTIONS, "model", "dtype", "max_model_len", "hf_overrides", "hf_token", "enable_sleep_mode"}
 """A user may not set these."""
 SIZING_OPTIONS = {
@@ -38,15 +40,20 @@ SIZING_OPTIONS = {
 }
 """They change an engine's memory and speed. Any other may change its replies."""
 
+T = TypeVar("T")
 Candidates = dict[int, Any]
 """vLLM's log-probabilities of some tokens at one position."""
 
 
 class VllmEngine(Engine):
+    """Starts vLLM with no weights, and drives its scheduler a step at a time."""
+
     takes_disk_form = True
 
     def __init__(self, setup: EngineSetup) -> None:
+        super().__init__()
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork would inherit CUDA's state and our threads
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         from vllm import LLM
 
@@ -54,6 +61,7 @@ class VllmEngine(Engine):
         self.dtype = getattr(torch, setup.dtype)
         self.max_length = setup.context()
         self._sleeps = self.device.type == "cuda"
+        self._workers = setup.gpus
         self._takes_handles = self._sleeps and setup.takes_handles
         self._asleep = False
         self._llm = LLM(
@@ -61,13 +69,17 @@ class VllmEngine(Engine):
             dtype=setup.dtype,
             max_model_len=self.max_length,
             hf_overrides=setup.config,
+            tensor_parallel_size=setup.gpus,
+            distributed_executor_backend="uni" if setup.gpus == 1 else "mp",
             **FIXED_OPTIONS | {"disable_log_stats": True} | self._for_the_device(setup) | setup.options,
         )
-        (self._model,) = self._llm.apply_model(lambda model: model)
-        self._names = {name for name, _ in self._model.named_parameters()}
-        self._request_ids = count()
+        self._names = self._on_workers(vllm_weights.parameter_names)
         if self._takes_handles:
             self._llm.init_weight_transfer_engine({"init_info": {}})
+
+    def _on_workers(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Returns the first worker's result."""
+        return self._llm.collective_rpc(function, args=arguments)[0]
 
     def _for_the_device(self, setup: EngineSetup) -> dict[str, Any]:
         if self.device.type == "cpu":
@@ -77,7 +89,8 @@ class VllmEngine(Engine):
         layout = ModelLayout.of_config(read_json(Path(setup.folder, "config.json")))
         torch.cuda.empty_cache()
         free, card = torch.cuda.mem_get_info()
-        options = vllm_sizes(layout, self.dtype.itemsize, card, free, setup.trainer_bytes) | {"enable_sleep_mode": True}
+        options = vllm_sizes(layout, self.dtype.itemsize, card, free, setup.trainer_bytes, setup.gpus)
+        options["enable_sleep_mode"] = True
         if self._takes_handles:
             options["weight_transfer_config"] = {"backend": "ipc"}
         return options
@@ -93,7 +106,7 @@ class VllmEngine(Engine):
             self._llm.wake_up()
         LAYERWISE_INFO.clear()  # what it records for a reload keeps every layer alive
         self._llm.llm_engine.engine_core.shutdown()
-        del self._model, self._llm
+        del self._llm
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -109,39 +122,33 @@ class VllmEngine(Engine):
         torch.cuda.synchronize()  # the sender frees them once this returns
         self._missing = set()  # vLLM does not say what they filled; the sender lists every parameter
 
-    def _configured(self) -> Any:
-        from vllm.config import set_current_vllm_config
-
-        return set_current_vllm_config(self._llm.llm_engine.vllm_config)
-
     def _begin_load(self) -> set[str]:
-        from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
-
         if self._asleep:
             torch.cuda.empty_cache()  # of what a trainer in this process has freed
             self._llm.wake_up(["weights"])
         if self._takes_handles:
             self._llm.start_weight_update()
         else:
-            with self._configured():
-                initialize_layerwise_reload(self._model)
+            self._on_workers(vllm_weights.begin)
         return set(self._names)
 
     def _receive(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str]:
-        with self._configured():
-            return set(self._model.load_weights(tensors))
+        if self._workers == 1:
+            return self._on_workers(vllm_weights.receive, tensors)
+        filled = set()
+        for bucket in buckets(tensors, BUCKET_BYTES):
+            copies = {name: tensor.to(self.device, copy=True) for name, tensor in bucket.items()}
+            handles = [bytes(ForkingPickler.dumps(copies)) for _ in range(self._workers)]
+            filled |= self._on_workers(vllm_weights.receive_shared, handles)
+        return filled
 
     def _end_load(self) -> None:
-        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
-
-        model_config = self._llm.llm_engine.model_config
         if self._takes_handles:
             self._llm.finish_weight_update()
         else:
-            with self._configured():
-                finalize_layerwise_reload(self._model, model_config)
+            self._on_workers(vllm_weights.end)
         if self.device.type == "cpu":
-            self._pack_for_the_cpu(model_config.hf_text_config.tie_word_embeddings)
+            self._on_workers(vllm_weights.pack_for_the_cpu)
         if self._asleep:
             torch.cuda.empty_cache()
             self._llm.wake_up()
@@ -149,42 +156,31 @@ class VllmEngine(Engine):
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept the prefix cache of the old weights")
 
-    def _pack_for_the_cpu(self, tied: bool) -> None:
-        """Its kernels take packed weights. A reload does not pack a tied head, or a layer's experts, again."""
-        if tied:
-            head = getattr(self._model, "language_model", self._model).lm_head
-            head.quant_method.process_weights_after_loading(head)
-        for layer in self._model.modules():
-            if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
-                kernel.fused_experts.process_weights_after_loading(layer)
-
-    def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, Sequence[int], Sequence[float]]]:
+    def _submit(self, ticket: int, request: Request) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        engine, indices = self._llm.llm_engine, {}
-        for index, request in enumerate(requests):
-            sampling = SamplingParams(
-                temperature=request.temperature,
-                top_p=1.0,
-                top_k=0,
-                min_p=0.0,
-                repetition_penalty=1.0,
-                seed=request.seed,
-                max_tokens=request.max_tokens,
-                stop_token_ids=list(request.stop),
-                ignore_eos=True,
-                logprobs=0,
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            name = str(next(self._request_ids))
-            indices[name] = index
-            engine.add_request(name, {"prompt_token_ids": list(request.prompt)}, sampling)
-        while engine.has_unfinished_requests():
-            for output in engine.step():
-                if output.finished and output.request_id in indices:
-                    (reply,) = output.outputs
-                    yield indices[output.request_id], reply.token_ids, _chosen(reply.logprobs, reply.token_ids)
+        sampling = SamplingParams(
+            temperature=request.temperature,
+            top_p=1.0,
+            top_k=0,
+            min_p=0.0,
+            repetition_penalty=1.0,
+            seed=request.seed,
+            max_tokens=request.max_tokens,
+            stop_token_ids=list(request.stop),
+            ignore_eos=True,
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        self._llm.llm_engine.add_request(str(ticket), {"prompt_token_ids": list(request.prompt)}, sampling)
+
+    def _step(self) -> list[Ended]:
+        replies = [(output.request_id, output.outputs[0]) for output in self._llm.llm_engine.step() if output.finished]
+        return [(int(name), reply.token_ids, _chosen(reply.logprobs, reply.token_ids)) for name, reply in replies]
+
+    def _cancel(self, tickets: Sequence[int]) -> None:
+        self._llm.llm_engine.abort_request(list(map(str, tickets)))
 
     def _score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int], top_k: int) -> list[Scored]:
         if top_k := min(top_k, self._llm.llm_engine.model_config.get_vocab_size()):

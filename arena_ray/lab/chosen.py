@@ -101,6 +101,8 @@ def _target(finder: Finder, settings: Any) -> dict[str, Any]:
 
 def _findable(value: Any, finder: Finder, store: Store, key: str = "") -> Any:
     """With paths that hold in any folder. Rows that a program gave are copied beside the file."""
+    if key == "environment":
+        return value | {"name": _findable(value["name"], finder, store, "reward")}
     if isinstance(value, dict):
         return {
             name: _findable(x, finder, store, name)

@@ -9,7 +9,8 @@ from arena_ray.hardware import H100
 from arena_ray.lab.budget import deadline_of
 from arena_ray.lab.pricing import Pricing, price_at_most
 from arena_ray.lab.wall_time import WallTime, wall_time
-from arena_ray.models.chat import CHARACTERS_A_TOKEN, Renderer
+from arena_ray.models.chat import Renderer
+from arena_ray.models.message import CHARACTERS_A_TOKEN
 from arena_ray.planning.checks import checked_cells
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.fitting import Load

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from arena_ray.errors import InputError
-from arena_ray.methods.method import Method, WeightLink
+from arena_ray.methods.method import Method
 from arena_ray.models.layout import Linear, ModelLayout, require_same_function
 from arena_ray.models.source import Source, model_files
 from arena_ray.models.weights import COMPUTED, Weights, checked, save_config, save_model
@@ -20,6 +20,7 @@ class Full(Method):
     rates: ClassVar[dict[str, float]] = {"sft": 5e-5, "grpo": 1e-6}
     usual_rate = 4e-5
     flops_per_weight = 6
+    syncs_whole_model = True
     elastic = False  # restarting a whole model at every change of size would cost more than it gains
 
     def attach(self, model: nn.Module, modules: list[str]) -> None:
@@ -41,9 +42,6 @@ class Full(Method):
     def extra_gradient_bytes(self, layout: ModelLayout) -> int:
         """A chunk's gradient, the fp32 sum of all chunks', and its cast."""
         return 12 * layout.head_size
-
-    def sync_through(self, link: WeightLink, version: str) -> float:
-        return link.send_weights(version)
 
     def write_checkpoint(
         self, model: nn.Module, trained: Iterable[tuple[str, Tensor]], base: Source, folder: Path

@@ -20,13 +20,6 @@ from arena_ray.settings import Settings
 from arena_ray.updates import Dense, Updates
 
 
-class WeightLink(Protocol):
-    """The two ways to a rollout engine. Each returns the share of the update that the engine's dtype kept."""
-
-    def send_adapter(self, version: str) -> float: ...
-    def send_weights(self, version: str) -> float: ...
-
-
 class Workers(Protocol):
     rank: int
 
@@ -54,6 +47,8 @@ class Method(Settings):
     """Whether a run may change its number of workers."""
     quantizes: ClassVar[bool] = False
     """Whether it can be trained on a base in four bits."""
+    syncs_whole_model: ClassVar[bool] = False
+    """Whether a rollout engine is sent every weight, and not an adapter to merge."""
     compiles: ClassVar[bool] = False
     """Whether its compiled step has been held against its eager one. No other method's is compiled."""
     shared_tensors: ClassVar[tuple[str, ...]] = ()
@@ -113,9 +108,6 @@ class Method(Settings):
     def zero_stage(self, asked: int) -> int:
         """An adapter's optimiser state is too small to be worth sharing out."""
         return 0
-
-    def sync_through(self, link: WeightLink, version: str) -> float:
-        return link.send_adapter(version)
 
     def for_rl(self) -> "Method":
         """Dropout would make the trainer's policy differ from the sampler's."""

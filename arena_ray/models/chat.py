@@ -15,8 +15,6 @@ from arena_ray.models.template import MARK, Template
 from arena_ray.models.thinking import CLOSE, OPEN, Marks, split_thinking
 from arena_ray.store.keys import key_of
 
-CHARACTERS_A_TOKEN = 3.5
-"""Costs are estimated by this, before any text is tokenized."""
 EMPTY_BLOCK_END = f"\n{CLOSE}\n\n"
 
 
@@ -178,6 +176,25 @@ class Renderer:
                 spans = found.pop().spans if continues else ()
                 found.append(Transcript(prompt + reply, (*spans, (len(prompt), len(prompt) + len(reply)))))
         return found
+
+    def after_calls(self, results: Sequence[tuple[str, str]]) -> tuple[int, ...]:
+        """Returns the tokens between a reply that called tools and the next reply. Each result has its tool's name.
+
+        They are cut from a chat with stand-in calls, so the model's own turns are never rendered again.
+        """
+        calls, turns = [], []
+        for number, (name, result) in enumerate(results):
+            call_id = f"call{number:05}"
+            name = self.template.defused(name)
+            calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": {"x": MARK}}})
+            turns.append(Message.of("tool", self.template.defused(result), tool_call_id=call_id, name=name))
+        whole = self.text([Message("user", "?"), Message.of("assistant", "", tool_calls=calls), *turns])
+        rest = whole.split(MARK, len(calls))[-1]
+        stops = (self.tokenizer.decode([stop]) for stop in self.stop)
+        ends = [rest.find(stop) + len(stop) for stop in stops if stop in rest]
+        if not ends:
+            raise InputError("the chat template does not end a turn that calls a tool with a stop token")
+        return self._encode_bare(rest[min(ends) :].encode(errors="replace").decode())
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Without the stop token. Other special tokens stay, as think tags may be among them."""

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+CHARACTERS_A_TOKEN = 3.5
+"""Costs are estimated by this, before any text is tokenized."""
+
 
 @dataclass(frozen=True)
 class Message:

@@ -21,6 +21,8 @@ from arena_ray.models.pinning import pinned_block
 from arena_ray.models.source import INDEX, Source, model_files, read_json, write_json
 
 SHARD_BYTES = 2**31
+BUCKET_BYTES = 2**29
+"""A whole model travels to an engine in pieces of this size."""
 SMALL_FILE_BYTES = 2**26
 ALIGNMENT = 64
 COMPUTED = ("inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")

@@ -36,6 +36,9 @@ from arena_ray.tasks.task import (
 )
 from arena_ray.training.settings import Use
 
+EPISODE_TOKENS = 2048
+"""The limit on an episode that is scored, in a sweep with no GRPO."""
+
 
 def _repository(name: str) -> str:
     return "/".join(name.partition("@")[0].split("/")[:2])
@@ -156,7 +159,7 @@ class Finder:
     def task(self, settings: TaskSettings) -> Task:
         if (key := (type(settings), settings.model_dump_json())) not in self._tasks:
             own = (self.sweep.data, *(self.sweep.target or ()))
-            guesses = settings in own and not self.sweep.grpo.get("reward")
+            guesses = settings in own and not (self.sweep.grpo.get("reward") or settings.environment)
             of_domains = [task for domain in self.sweep.domains.values() for task in (domain.data, *domain.target)]
             is_the_task = settings in (*own, *of_domains)
             instruction = self.sweep.instruction if is_the_task else None
@@ -223,8 +226,9 @@ class Finder:
         caps = Caps(given.limit, given.max_tokens, given.samples, demo.limit, takes_all, is_target=role == "target")
         if not settings.path:
             return replace(caps, max_tokens=given.max_tokens or demo.max_tokens if role == "target" else None)
-        if role == "target" and settings.grader and kind_of(settings.grader).is_a_reward and not given.max_tokens:
-            return replace(caps, max_tokens=self._longest_sample)
+        is_rewarded = settings.environment or (settings.grader and kind_of(settings.grader).is_a_reward)
+        if is_rewarded and (role == "target" or settings.environment) and not given.max_tokens:
+            return replace(caps, max_tokens=self._longest_sample or (EPISODE_TOKENS if settings.environment else None))
         data, has_limit = self.domain(domain).data, given.max_tokens or getattr(settings, "max_tokens", None)
         if role == "target" and data and self.sweep.methods and not has_limit:
             return replace(caps, longest_taught=max(self.task(data).longest_reply, (self._longest_sample or 0) - 1))
@@ -258,8 +262,10 @@ class Finder:
         """Of held-out rows, only the selection half gives a validation loss, since settings may be chosen by it."""
         task = self.tasks(domain)[0]
         assert isinstance(task, Task)
-        data = task.training_set(use.is_rewarded, use.reward)
+        data = task.training_set(use.is_rewarded, use.reward, use.environment)
         self.revisions |= data.revisions
+        if use.environment and not any(target.environment for target in self._targets(domain)):
+            raise InputError("grpo.environment trains with tools, and no target has them: set a target's `environment`")
         if self.sweep.protocol != "release":
             scored = (benchmark for role in ROLES for benchmark in self.benchmarks(domain)[role])
             data = data.apart_from(example.question for benchmark in scored for example in benchmark.questions)

@@ -28,7 +28,15 @@ OTHER_CARDS = "For another machine's GPUs, set resources.gpu_memory"
 def engine_bytes(layout: ModelLayout, sweep: Sweep, context: int, trainer_bytes: int = 0) -> int:
     """Returns the smallest card that holds one of the sweep's engines."""
     width = getattr(torch, sweep.engine_dtype).itemsize
-    return least_card(layout, width, min(context, layout.context or context), trainer_bytes)
+    return least_card(
+        layout, width, min(context, layout.context or context), trainer_bytes, sweep.resources.engine_gpus
+    )
+
+
+def engine_widths(layout: ModelLayout) -> list[int]:
+    """Returns the numbers of GPUs among which vLLM can split the model's attention heads."""
+    heads = layout.config.get("text_config", layout.config).get("num_attention_heads", 1)
+    return [gpus for gpus in (2, 4, 8) if heads % gpus == 0]
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,9 @@ class Load:
     @property
     def beside_the_engine(self) -> int:
         """What stays on the GPU while the engine samples for the run. A run that samples nothing is never there."""
-        return self._footprint().state + self.judge_bytes if self.train.sample_tokens else 0
+        if not self.train.sample_tokens or self.sweep.resources.samples_apart:
+            return 0
+        return self._footprint().state + self.judge_bytes
 
     @property
     def for_the_engine(self) -> int:
@@ -97,6 +107,8 @@ class Load:
                 flags = " ".join(f"--set {key}={value}" for key, value in settings.items())
                 if workers := settings.get("resources.workers"):
                     return f"{flags} would fit on {workers} GPUs; with fewer, take an adapter such as lora"
+                if settings.keys() & {"resources.rollout_engines", "resources.engine_gpus"}:
+                    return f"{flags} would fit, on several GPUs"
                 if "train.quantize" in settings:
                     return f"{flags} would fit, as QLoRA"
                 return f"{flags} would fit"
@@ -111,6 +123,10 @@ class Load:
         yield from ({"eval.max_length": context} for context in reversed(SHORT_CONTEXTS))
         if self.can_quantise:
             yield {"train.quantize": "nf4"}
+        if self.train.sample_tokens:
+            yield {"resources.rollout_engines": 1}
+        if self.sweep.engine == "vllm":
+            yield from ({"resources.engine_gpus": gpus} for gpus in engine_widths(self.layout))
         if self.method.zero_stage(3):
             yield from ({"resources.zero": 3, "resources.workers": workers} for workers in (2, 4, 8, 16))
 
@@ -128,6 +144,8 @@ class Load:
 def require_fit(finder: Finder, cells: Sequence[Cell]) -> None:
     """Refuses a sweep that cannot fit the GPU, even on the shortest rows."""
     sweep, card = finder.sweep, finder.config.card
+    if sweep.resources.engine_gpus > 1 and sweep.engine != "vllm":
+        raise InputError("resources.engine_gpus: only vLLM can span several GPUs, so set `engine: vllm`")
     if not sweep.resources.gpu or card is None:
         return
 
@@ -145,4 +163,4 @@ def require_fit(finder: Finder, cells: Sequence[Cell]) -> None:
     for model, context in contexts.items():
         needed = engine_bytes(finder.layout(model), sweep, context)
         if needed > card.memory:
-            raise refusal(f"an engine for {model}", needed, "take a smaller model or a larger GPU")
+            raise refusal(f"an engine for {model}", needed, "take a smaller model, or set resources.engine_gpus")

@@ -140,7 +140,9 @@ class Inputs:
     def engine(self, model: str) -> EngineSpec:
         sweep, base = self.config.sweep, self.bases[model]
         spec = EngineSpec.of(sweep, base.source, base.tied, sweep.eval.max_length, base.layout.parameters)
-        return replace(spec, trainer_bytes=base.trainer_bytes)
+        sends_models = any(cell.train.sample_tokens and cell.method.syncs_whole_model for cell in self.cells)
+        takes_handles = sends_models and spec.kind == "vllm" and spec.gpus == 1
+        return replace(spec, trainer_bytes=base.trainer_bytes, takes_handles=takes_handles)
 
     def base_model(self, model: str) -> PointModel:
         return PointModel.of(self.bases[model].digest, self.engine(model), self.bases[model].chat)

@@ -1,9 +1,10 @@
-"""The defaults that follow from the hardware together with the sweep: the engine, its context, and a 4-bit base.
+"""The defaults that follow from the hardware together with the sweep: the engine with its size, and a 4-bit base.
 
 They decide results, so they go by a card's whole memory. What is free at the moment only sizes passes and caches.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 from arena_ray.config import grid
 from arena_ray.config.cell import Cell
 from arena_ray.config.loading import Config
-from arena_ray.config.schema import Sweep
+from arena_ray.config.schema import Resources, Sweep
 from arena_ray.planning.finder import Finder
-from arena_ray.planning.fitting import SHORT_CONTEXTS, Load, engine_bytes
+from arena_ray.planning.fitting import SHORT_CONTEXTS, Load, engine_bytes, engine_widths
 from arena_ray.planning.inputs import THINKING_TOKENS
 from arena_ray.store.files import Store
 from arena_ray.store.usage import stored_plan
@@ -31,8 +32,7 @@ def sized(config: Config, store: Store) -> Config:
         return config
     card = config.card.memory
     cells = grid.outermost_cells(config.sweep)
-    if context := _shorter_context(Finder(config), cells, card):
-        config = _with(config, eval=config.sweep.eval.model_copy(update={"max_length": context}))
+    config = _with_engines_that_fit(config, cells, card)
     if _needs_four_bits(Finder(config), cells, card):
         config = _with(config, sft=config.sweep.sft | {"quantize": "nf4"})
     return config
@@ -69,15 +69,44 @@ def _longest_reply(sweep: Sweep) -> float:
     return max([limit, *shipped])
 
 
-def _shorter_context(finder: Finder, cells: list[Cell], card: int) -> int | None:
-    """Returns the shortest context that holds every question with its reply, if the usual one does not fit."""
+def _with_engines_that_fit(config: Config, cells: list[Cell], card: int) -> Config:
+    """An engine that does not fit gets a shorter context. If that is not enough, it gets GPUs of its own, or more."""
+    if _engines_fit(Finder(config), cells, card):
+        return config
+    shortened = config
+    if context := _shorter_context(Finder(config)):
+        shortened = _with(config, eval=config.sweep.eval.model_copy(update={"max_length": context}))
+    candidates = [shortened, *(_with(config, resources=resources) for resources in _more_gpus(config, cells))]
+    return next((x for x in candidates if _engines_fit(Finder(x), cells, card)), shortened)
+
+
+def _more_gpus(config: Config, cells: list[Cell]) -> Iterator[Resources]:
+    """Yields the resources with which engines take more of the GPUs at hand, as far as the user has left that open."""
+    sweep, resources = config.sweep, config.sweep.resources
+    if config.hardware.gpus == 1 or resources.rollout_engines == 0:
+        return
+    if resources.rollout_engines is None and any(cell.train.sample_tokens for cell in cells):
+        yield resources.model_copy(update={"rollout_engines": resources.most_workers})
+    if sweep.engine == "vllm" and "engine_gpus" not in resources.model_fields_set:
+        finder = Finder(config)
+        models = {*finder.external_bases(), *(cell.subject.model for cell in cells)}
+        widths = set.intersection(*(set(engine_widths(finder.layout(model))) for model in models))
+        for gpus in sorted(widths):
+            if gpus <= (config.hardware.gpus or gpus):
+                yield resources.model_copy(update={"engine_gpus": gpus})
+
+
+def _engines_fit(finder: Finder, cells: list[Cell], card: int) -> bool:
+    sweep = finder.sweep
+    needs = [Load.of(finder, cell).for_the_engine for cell in cells]
+    needs += [engine_bytes(finder.layout(base), sweep, sweep.eval.max_length) for base in finder.external_bases()]
+    return max(needs, default=0) <= card
+
+
+def _shorter_context(finder: Finder) -> int | None:
+    """Returns the shortest context that holds every question with its reply."""
     sweep = finder.sweep
     if "max_length" in sweep.eval.model_fields_set:
-        return None
-    bases = finder.external_bases()
-    needs = [Load.of(finder, cell).for_the_engine for cell in cells]
-    needs += [engine_bytes(finder.layout(base), sweep, sweep.eval.max_length) for base in bases]
-    if max(needs, default=0) <= card:
         return None
     domains = {subject.domain for subject in grid.subjects(sweep)}
     try:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from arena_ray.errors import ArenaError, printable
-from arena_ray.events import Done, Event, Failed, Note, Stepped, TrialsTable
+from arena_ray.events import Done, Event, Failed, Note, Starting, Stepped, TrialsTable
 from arena_ray.planning.plan import Arena, Plan, Trial
 from arena_ray.report import rollouts
 from arena_ray.report.heartbeat import BEAT_SECONDS, Heartbeat, duration
@@ -41,6 +41,9 @@ class Tally:
         self._left: dict[str, float] = {}
         self._done = 0.0
         self._later = rates.seconds(at_most)
+        self._starting: dict[str, str] = {}
+        self._stalled_since: float | None = None
+        """Since when something has been starting, with no progress beside it. Such time says nothing of the pace."""
 
     def expect(self, costs: Mapping[str, Cost]) -> None:
         """Is told the cost of each piece of the next graph."""
@@ -49,6 +52,15 @@ class Tally:
         self._later = max(0, self._later - sum(self._seconds.values()))
 
     def count(self, event: Event) -> None:
+        if isinstance(event, Starting) and event.what:
+            self._starting[event.work] = event.what
+            self._stalled_since = self._stalled_since or time.monotonic()
+        elif isinstance(event, Starting | Stepped | Done | Failed):
+            has_started = self._starting.pop(event.work, None)
+            now = time.monotonic()
+            if has_started and self._stalled_since:
+                self._started += now - self._stalled_since
+            self._stalled_since = now if self._starting else None
         if isinstance(event, Stepped | Done | Failed) and event.work in self._left:
             left = self._left[event.work]
             if isinstance(event, Stepped):
@@ -60,9 +72,12 @@ class Tally:
 
     def progress(self) -> tuple[float, str]:
         left = sum(self._left.values()) + self._later
-        if not left:
+        share, trusted = self._done / (self._done + left or 1), TRUSTED_SHARE * (self._done + left)
+        is_stalled = self._stalled_since and (not self._done or time.monotonic() > self._stalled_since + BEAT_SECONDS)
+        if is_stalled:
+            return share, f"{int(100 * share)}% done, starting {' and '.join(sorted(set(self._starting.values())))}"
+        if not (left and self._done):
             return 0.0, "under way"
-        share, trusted = self._done / (self._done + left), TRUSTED_SHARE * (self._done + left)
         pace = (time.monotonic() - self._started + trusted) / (self._done + trusted)
         bound = "up to" if self._later > TRUSTED_SHARE * left else "about"
         return share, f"{int(100 * share)}% done, {bound} {duration(pace * left)} left"

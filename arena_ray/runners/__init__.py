@@ -23,10 +23,11 @@ class Runner(Protocol):
 
 
 def choose_runner(asked: str | None, resources: Resources, hardware: Hardware) -> RunnerName:
-    """By default, Ray is for a cluster, several GPUs, or more than one worker to a trial."""
+    """By default, Ray is for a cluster, several GPUs, or a trial that takes more than one slot."""
     if asked not in (None, "local", "ray"):
         raise unknown("runner", asked, ("local", "ray"))
-    needs_ray = has_cluster() or resources.workers != 1 or (resources.gpu and hardware.gpus != 1)
+    needs_several_slots = resources.workers != 1 or resources.samples_apart
+    needs_ray = has_cluster() or needs_several_slots or (resources.gpu and hardware.gpus != 1)
     return cast(RunnerName, asked or ("ray" if needs_ray else "local"))
 
 

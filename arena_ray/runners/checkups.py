@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from typing import cast
 
 import ray
 import torch
 
-from actors.rollout import RolloutActor
-from arena_ray.cluster.capacity import NODE_LABEL, Slot, fewest, find_slot, live_nodes
+from actors.keeper import Keeper
+from actors.sampler_proxy import SamplerProxy
+from arena_ray.cluster.capacity import NODE_LABEL, Slot, fewest, find_slot, live_nodes, on_this_node
 from arena_ray.cluster.failures import root_error
 from arena_ray.cluster.waiting import holders
 from arena_ray.cluster.workers import run_on_workers
 from arena_ray.doctor.checkup import NETWORK, REINSTALL, Checkup
 from arena_ray.doctor.finding import Finding, failed
 from arena_ray.errors import InputError
+from arena_ray.training.sampler import Sampler
 
 CLUSTER = "cluster"
 
@@ -25,7 +28,9 @@ def _on_node(checkup: Checkup, threads: int | None) -> list[Finding]:
     if threads:
         torch.set_num_threads(threads)
         with ExitStack() as engines:
-            findings += checkup.of_slot(lambda spec: engines.enter_context(closing(RolloutActor(spec))))
+            keeper = ray.remote(Keeper).options(**on_this_node()).remote(checkup.store)
+            engines.callback(ray.kill, keeper)
+            findings += checkup.of_slot(lambda spec: cast(Sampler, SamplerProxy(keeper, spec)))
     return findings
 
 

@@ -4,7 +4,8 @@ import errno
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -12,12 +13,13 @@ from typing import Any, Self
 import torch
 
 from arena_ray.errors import cause
-from arena_ray.events import Done, Failed, Note, Stepped
+from arena_ray.events import Done, Failed, Note, Starting, Stepped
 from arena_ray.models.allocator import release_freed_memory
 from arena_ray.models.decoder import default_device
 from arena_ray.store.files import Store
-from arena_ray.work.backlog import Backlog, Order, Part, deliver, serve
+from arena_ray.work.backlog import Backlog, Order
 from arena_ray.work.graph import Graph
+from arena_ray.work.serving import Feed, Serving
 from arena_ray.work.toolbox import Toolbox
 from arena_ray.work.train import Training
 from arena_ray.work.work import PointWork, Work
@@ -35,6 +37,7 @@ class LocalRunner:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._toolbox = Toolbox(store)
+        self._serving = Serving(store, self._toolbox)
         self._released = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -45,23 +48,20 @@ class LocalRunner:
         self._release()
 
     def run(self, graph: Graph) -> None:
-        backlogs: dict[Hashable, Backlog] = defaultdict(lambda: Backlog(default_device().type == "cuda"))
         queues: dict[str, dict[Hashable, list[Any]]] = defaultdict(lambda: defaultdict(list))
-        held = None
+        feeds: dict[Hashable, Feed] = defaultdict(lambda: Feed(Backlog(default_device().type == "cuda")))
         with torch.random.fork_rng(devices=[]):  # training seeds it
             while graph:
                 for piece in graph.take_ready():
                     if isinstance(piece, PointWork):
-                        backlogs[piece.tools_key].add(Order(piece).whole())
+                        feeds[piece.tools_key].backlog.add(Order(piece).whole())
                     else:
                         queues[piece.runs_on][piece.tools_key].append(piece)
-                backlog = self._next_backlog(backlogs, has_training=bool(queues["workers"]))
+                feed = self._next_feed(feeds, has_training=bool(queues["workers"]))
                 if piece := _take(queues["graders"]):
                     self._do(piece, partial(self._toolbox.run, piece), graph)
-                elif backlog:
-                    batch = backlog.take(held, engines=1)
-                    held = batch[0].order.work.point
-                    self._serve(batch, graph)
+                elif feed:
+                    self._serve(feed, graph)
                 elif training := _take(queues["workers"]):
                     self._do(training, partial(self._train, training, graph), graph)
                     self._release()
@@ -69,11 +69,12 @@ class LocalRunner:
                     piece = _take(queues["task"])
                     self._toolbox.rest_engine()
                     self._do(piece, partial(self._toolbox.run, piece), graph)
+        self._serving.cancel()
         self._toolbox.put_away("task")
         self._release()
 
-    def _next_backlog(self, backlogs: dict[Hashable, Backlog], has_training: bool) -> Backlog | None:
-        waiting = {key: backlog for key, backlog in backlogs.items() if backlog}
+    def _next_feed(self, feeds: dict[Hashable, Feed], has_training: bool) -> Feed | None:
+        waiting = {key: feed for key, feed in feeds.items() if feed.begun or feed.backlog}
         running = self._toolbox.engine_key
         if running in waiting:
             return waiting[running]
@@ -90,25 +91,40 @@ class LocalRunner:
             _fail([piece], error, graph)
         graph.tell(Done(piece.name))
 
-    def _serve(self, batch: Sequence[Part], graph: Graph) -> None:
+    def _serve(self, feed: Feed, graph: Graph) -> None:
+        parts = feed.take(engines=1)
         try:
-            for piece in (part.order.work for part in batch):
+            for piece in (part.order.work for part in parts):
                 if piece.is_done(self._store):
                     graph.tell(Done(piece.name))
-            batch = [part for part in batch if part.order.work.name in graph.pending]
+            batch = feed.begin([part for part in parts if part.order.work.name in graph.pending])
             if batch:
-                tables = serve(self._store, self._toolbox, [(part.order.work, part.questions) for part in batch])
-                for order in deliver(batch, tables):
-                    order.save(self._store)
-                    graph.tell(Done(order.work.name))
+                with self._announced(batch[0][1].tools_key, graph):
+                    self._toolbox.tools_for(batch[0][1])
+            answered = feed.deliver(self._serving.serve(batch)) if feed.begun else []
         except Exception as error:
-            _fail([part.order.work for part in batch], error, graph)
+            self._serving.cancel()
+            return _fail([part.order.work for part in (*parts, *feed.abandon())], error, graph)
+        for order in answered:
+            self._do(order.work, partial(order.save, self._store), graph)
+
+    @contextmanager
+    def _announced(self, engine_key: Hashable, graph: Graph) -> Iterator[None]:
+        """Around the first use of an engine."""
+        is_new = engine_key != self._toolbox.engine_key
+        if is_new:
+            graph.tell(Starting("engine", "an engine"))
+        try:
+            yield
+        finally:
+            if is_new:
+                graph.tell(Starting("engine", None))
 
     def _train(self, training: Training, graph: Graph) -> None:
         sampler = None
         if spec := training.rollout_engine():
-            sampler = self._toolbox.engine(spec)
-            sampler.restart()
+            with self._announced(spec, graph):
+                sampler = self._toolbox.engine(spec)
         self._toolbox.rest_engine()
         self._release()
         with training.tools(self._store) as tools:

@@ -11,6 +11,7 @@ from typing import Any, Self, cast
 import ray
 import torch
 
+from actors.keeper import Keeper
 from actors.mailboxes import Mailboxes
 from actors.pool import EnginePool
 from arena_ray.cluster.capacity import fewest, find_slot, most_slots, on_this_node
@@ -18,7 +19,7 @@ from arena_ray.cluster.failures import root_cause
 from arena_ray.config.schema import Resources
 from arena_ray.events import Done, Event, Failed, Note
 from arena_ray.runners.ray_tasks import run_tasks
-from arena_ray.runners.train_jobs import fit, workers_for
+from arena_ray.runners.train_jobs import Site, fit, workers_for
 from arena_ray.runners.tuning import Context, TrialErred, Trials
 from arena_ray.store.files import Store
 from arena_ray.work.graph import Graph
@@ -34,6 +35,7 @@ class RayRunner:
         self._dispatcher = ThreadPoolExecutor(1)
         self._mail = Mailboxes(on_this_node())
         self._relay = _background(self._relay_events)
+        self._keeper = ray.remote(Keeper).options(**on_this_node(), max_restarts=3, max_task_retries=3).remote(store)
         self._pool: Any = None
         self._fault: Exception | None = None
 
@@ -46,6 +48,7 @@ class RayRunner:
         self._dispatcher.shutdown(cancel_futures=True)
         if self._pool:
             ray.kill(self._pool)
+        ray.kill(self._keeper)
         self._mail.close()
 
     def run(self, graph: Graph) -> None:
@@ -56,9 +59,13 @@ class RayRunner:
         self._ended = Flag()
         self._tasks: list[Work[Any]] = []
         self._untrained = {piece.name for piece in trainings}
-        context = Context(self._store, self._slot, self._resources, self._mail, self._fit)
+        site = Site(self._store, self._slot, self._resources, self._keeper)
+        self._job_slots = max(map(site.slots_of, trainings), default=1)
+        self._trials_at_once = self._resources.trials
+        if any(map(site.rollout_engines, trainings)):  # or their trainers could take the slots that the engines need
+            self._trials_at_once = int(max(1, min(self._trials_at_once, most_slots(self._slot) // self._job_slots)))
+        context = Context(site, self._trials_at_once, self._mail, self._fit)
         self._trials = Trials(context, self._tune_folder, self._tell)
-        self._has_analysis = any(piece.runs_on == "task" for piece in graph.pending.values())
         self._leave_room()
         self._tell(None)
         if trainings:
@@ -77,9 +84,9 @@ class RayRunner:
         if self._slot.gpus and not torch.version.cuda:
             graph.tell(Note("warning: this torch is a CPU build, so the GPUs that the sweep reserves will not be used"))
         options = on_this_node() | {"max_restarts": 3, "max_task_retries": 3, "max_concurrency": 100_000}
-        self._pool = (
-            ray.remote(EnginePool).options(**options).remote(self._store, self._slot, self._resources, self._mail)
-        )
+        engine_slot = self._slot.times(self._resources.engine_gpus)
+        arguments = self._store, engine_slot, self._resources, self._mail, self._keeper
+        self._pool = ray.remote(EnginePool).options(**options).remote(*arguments)
         self._pool.keep_announcing.remote()
         if isinstance(self._resources.workers, tuple):
             self._pool.keep_declaring.remote()
@@ -129,13 +136,11 @@ class RayRunner:
 
     def _leave_room(self) -> None:
         """An engine that took one slot of a job's would idle the others, so engines get whole jobs' worth."""
-        resources = self._resources
-        workers = fewest(self._resources.workers)
-        spare = most_slots(self._slot) - workers * min(len(self._untrained), resources.trials)
+        engines = self._resources.engines
         if self._untrained:
-            self._pool.limit.remote(int(min(resources.engines, max(workers, spare))), spare >= workers)
-        else:
-            self._pool.limit.remote(resources.engines, spare > resources.engines or not self._has_analysis)
+            spare = most_slots(self._slot) - self._job_slots * min(len(self._untrained), self._trials_at_once)
+            engines = int(min(engines, max(1, max(self._job_slots, spare) / self._resources.engine_gpus)))
+        self._pool.limit.remote(engines)
 
     def _on_pool_return(self, pieces: Sequence[Work[Any]], call: Future[None]) -> None:
         """The pool tells of each piece itself, unless it is lost."""

@@ -17,14 +17,12 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from actors.mailboxes import DRIVER, Mailboxes
-from arena_ray.cluster.capacity import Slot
 from arena_ray.cluster.connection import environment
 from arena_ray.cluster.failures import root_cause
 from arena_ray.cluster.ray_internals import keep_credentials_out_of_tune, own_node_resource
-from arena_ray.config.schema import Resources
 from arena_ray.errors import ArenaError
-from arena_ray.events import Done, Event, Failed, Note, Stepped, TrialsTable, TrialStatus
-from arena_ray.store.files import Store
+from arena_ray.events import Done, Event, Failed, Note, Starting, Stepped, TrialsTable, TrialStatus
+from arena_ray.runners.train_jobs import Site
 from arena_ray.training.steps import Rollout
 from arena_ray.work.train import Training
 
@@ -36,9 +34,8 @@ TABLE_SECONDS = 30
 class Context:
     """What every trial of a sweep shares."""
 
-    store: Store
-    slot: Slot
-    resources: Resources
+    site: Site
+    trials_at_once: int
     mail: Mailboxes
     fit: Callable[..., None]
     """Runs a training, as `train_jobs.fit` does."""
@@ -71,8 +68,9 @@ def _drive(context: Context) -> None:
     reporter = Thread(target=report_steps, daemon=True)
     reporter.start()
     try:
-        context.fit(training, context.store, context.slot, context.resources, on_step, say)
-        if not training.is_done(context.store):
+        mail.put(Starting(name, "a training job"))
+        context.fit(training, context.site, on_step, say)
+        if not training.is_done(context.site.store):
             raise ArenaError("training ended without its checkpoint")
         mail.put(Done(name))
     except Exception as error:
@@ -135,8 +133,8 @@ class Trials(Searcher):
     def run(self) -> None:
         """Returns when every trial has ended."""
         shared = ray.put(self._context)
-        store = self._context.store
-        at_once = self._context.resources.trials
+        store = self._context.site.store
+        at_once = self._context.trials_at_once
         experiment = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid4().hex[:4]}"
 
         def train(config: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from arena_ray.scoring.rows import Labels
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders.batch import answer_in
+from arena_ray.tasks.graders.response import Played
 from arena_ray.work.grade import verdicts_name
 from arena_ray.work.shard import StoredQuestion, stored_questions
 
@@ -22,7 +23,11 @@ class GradedReply:
     sample: Annotated[int, "Which of the samples of that question it is, from 0"]
     question: Annotated[str, "The user's last turn. A store of the first release has the whole prompt here."]
     gold: Annotated[str | None, "The right answer, where there is one"]
-    response: Annotated[str, "The reply. For options scored by likelihood, each option with its log-probability."]
+    response: Annotated[
+        str,
+        "The reply. For an episode, every turn with its calls and their results. For options scored by likelihood, "
+        "each option with its log-probability.",
+    ]
     score: Annotated[float, "The verdict, from 0 to 1. For `likelihood`, the mean log-probability of the given reply."]
     correct: Annotated[bool | None, "Whether the score is 1. It is empty for `likelihood`."]
     label: Annotated[str | None, "The label that the reply names. On everyday prompts, how the reply broke."]
@@ -70,12 +75,14 @@ class StoredReplies:
             self._questions[shard] = stored_questions(self._store, shard)
         for row in table.to_pylist():
             question = questions[row["question"]] if (questions := self._questions[shard]) else None
+            response = question_of(question.messages).readable(row["response"]) if question else row["response"]
+            played = Played.from_json(row.get("played"))
             yield GradedReply(
                 number=place * self._shard_size + row["question"],
                 sample=row["sample"],
                 question=question.text if question else row["prompt"],
                 gold=answer_in(json.loads(row["gold"])),
-                response=question_of(question.messages).readable(row["response"]) if question else row["response"],
+                response=played.shown() if played else response,
                 score=row["score"],
                 correct=None if benchmark.kind.is_likelihood else row["score"] >= 1,
                 label=row.get("label"),

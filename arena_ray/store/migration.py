@@ -21,7 +21,7 @@ SAME_RECIPE = 2
 """The recipe of training that computes what those releases did. After a fix raises it, no old checkpoint serves."""
 LATER_SETTINGS: Content = {"anchor": None, "quantize": "none", "loss": "tokens"}
 LATER_SETTINGS |= {"clip_high": None, "scale_rewards": True, "divisor": "tokens", "ratio": "token"}
-LATER_SETTINGS |= {"mask_truncated": False, "importance_correction": "auto"}
+LATER_SETTINGS |= {"mask_truncated": False, "importance_correction": "auto", "lag": 0}
 """The training settings that the first release lacked. Each entered a key only where it differed from this value."""
 LATER_METHOD_SETTINGS = {"rslora": False, "experts": False, "lr_ratio": 1.0, "prune": True}
 ROW_LIMITS = 1024, 4096, 8192

@@ -5,13 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from heapq import nlargest
+from typing import Any
 
 from arena_ray.errors import InputError
+from arena_ray.models.message import Message
+from arena_ray.models.questions import ChatPrompt
 from arena_ray.models.thinking import split_thinking
+from arena_ray.store.keys import key_of
 from arena_ray.tasks import gym
 from arena_ray.tasks.catalog import BENCHMARKS, SIZES
 from arena_ray.tasks.files import name_of
 from arena_ray.tasks.graders import JUDGE, Grader
+from arena_ray.tasks.graders.environment import tools_of
 from arena_ray.tasks.graders.judge import with_question
 from arena_ray.tasks.groups import groups_of, hold_out, rows_to_hold_out
 from arena_ray.tasks.guessing import guess_columns
@@ -23,7 +28,16 @@ from arena_ray.tasks.row import BlankError, FileFacts, Row, RowError, is_blank, 
 from arena_ray.tasks.schema import Schema
 from arena_ray.tasks.shapes import are_labels, are_uneven
 from arena_ray.tasks.sources import Locations, RowSource
-from arena_ray.tasks.task import Benchmark, BenchmarkSettings, Caps, DataSettings, Example, TaskSettings, TrainingSet
+from arena_ray.tasks.task import (
+    Benchmark,
+    BenchmarkSettings,
+    Caps,
+    DataSettings,
+    EnvironmentSettings,
+    Example,
+    TaskSettings,
+    TrainingSet,
+)
 from arena_ray.tasks.unused import require_idle, unused_in
 
 BARE_ANSWER_TOKENS, REASONING_TOKENS, MOST_TOKENS = 32, 512, 8192
@@ -46,7 +60,7 @@ class Task:
         self._guesses = guesses and settings.path is not None
         self.settings = settings.with_columns({})
         self._instruction = instruction
-        self._markings: dict[tuple[str | None, Purpose], Marking] = {}
+        self._markings: dict[tuple[str | None, Purpose, EnvironmentSettings | None], Marking] = {}
         self._source = RowSource(self.settings, locations)
         self._of_release = of_release
         self.name = settings.name or name_of(settings.paths[0].removeprefix(gym.PREFIX))
@@ -102,8 +116,11 @@ class Task:
         """In bytes."""
         return len("".join(self.longest_replies[:1]).encode())
 
-    def training_set(self, rewarded: bool, reward: str | None = None) -> TrainingSet:
-        marking, validation = self._marking(reward, "reward") if rewarded else None, []
+    def training_set(
+        self, rewarded: bool, reward: str | None = None, environment: EnvironmentSettings | None = None
+    ) -> TrainingSet:
+        marking = self._marking(reward, "reward", environment) if rewarded else None
+        validation = []
         if marking and marking.grader.kind.is_likelihood:
             raise InputError(f"GRPO needs a reward, and {self.name} has no answers: give --reward file.py:function")
         if marking:
@@ -173,7 +190,7 @@ class Task:
             name=settings.name or self.name,
             questions=tuple(questions),
             weights=weights_of(questions),
-            grader=Grader.named(grader.name, of_release=True) if self._of_release else grader,
+            grader=(self._of_release and grader.counterpart()) or grader,
             samples=settings.samples or (min(entry.samples, caps.samples or entry.samples) if temperature else 1),
             temperature=temperature,
             max_tokens=settings.max_tokens or max_tokens,
@@ -200,6 +217,9 @@ class Task:
             chat, question = self.schema.conversation(row := self.rows[place], with_reply=True)
             turn = graded_turn(chat, by_calls=False)
             taught = "" if turn is None else split_thinking(chat[turn].content, is_open=True)[1]
+            if self.settings.environment:
+                chat = _with_tools(chat, tools_of(self.settings.environment.name))
+                question = _as_a_problem(question, row)
             return Example(chat, {}, question, row.origin, taught=taught)
 
         return self._read(range(len(self.rows)), read)
@@ -211,12 +231,14 @@ class Task:
                 raise InputError(f"{example.origin}: {problem}, only {', '.join(self.rows[place])}")
         return self._chats
 
-    def _marking(self, reward: str | None, purpose: Purpose) -> Marking:
+    def _marking(self, reward: str | None, purpose: Purpose, environment: EnvironmentSettings | None = None) -> Marking:
         name = reward or self.settings.grader or (JUDGE if self.settings.rubric else self._entry.grader)
         purpose = "holdout" if self._holdout else purpose
-        if (name, purpose) not in self._markings:
-            self._markings[name, purpose] = marking_of(self.rows, self.schema, name, purpose, lambda: self._chats[0])
-        return self._markings[name, purpose]
+        environment = environment or self.settings.environment
+        key = name, purpose, environment
+        if key not in self._markings:
+            self._markings[key] = marking_of(self.rows, self.schema, name, purpose, lambda: self._chats[0], environment)
+        return self._markings[key]
 
     def _questions(
         self, places: Sequence[int], marking: Marking, drops_odd_answers: bool = False
@@ -234,6 +256,9 @@ class Task:
                 question = chats[place].question
             else:
                 messages, question = self.schema.conversation(row, with_reply=False)
+            if marking.grader.environment:
+                messages = _with_tools(ChatPrompt(tuple(messages)).as_prompt(), marking.grader.environment.tools)
+                question = _as_a_problem(self.schema.conversation(row, with_reply=False)[1], row)
             if self._of_release and entry.release_turn and not self.settings.prompt:
                 messages = (entry.release_turn(row),)
             try:
@@ -311,7 +336,11 @@ class Task:
         places = list(examples)
         rows = [self.rows[place] for place in examples]
         ids = [[(x, str(row[x])) for x in self.schema.groups if not is_blank(row.get(x))] for row in rows]
-        groups = groups_of(list(examples.values()), ids)
+        compared = list(examples.values())
+        if self.settings.environment:  # rows with one prompt may be other problems, by what `reset` is given
+            names = [_as_a_problem("", row) for row in rows]
+            compared = [Example((Message("user", name),), {}, name, "") for name in names]
+        groups = groups_of(compared, ids)
         return {key: [places[number] for number in group] for key, group in groups.items()}
 
     @cached_property
@@ -337,6 +366,15 @@ class Task:
 
 class _OddAnswerError(BlankError):
     cause = "whose answer cannot be read"
+
+
+def _with_tools(chat: Sequence[Message], tools: list[dict[str, Any]]) -> tuple[Message, ...]:
+    return chat[0].changed(tools=tools), *chat[1:]
+
+
+def _as_a_problem(question: str, row: Row) -> str:
+    """In an environment, two rows ask the same only if all their cells are equal."""
+    return f"{question}\n{key_of({name: str(cell) for name, cell in row.items()})}"
 
 
 def _keys_of(groups: dict[str, list[int]]) -> dict[int, str]:

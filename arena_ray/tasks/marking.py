@@ -12,10 +12,11 @@ from arena_ray.models.message import Message
 from arena_ray.tasks import gym, names
 from arena_ray.tasks.graders import BEHAVIOUR, LIKELIHOOD, Grader, kind_of
 from arena_ray.tasks.graders.inference import grader_for
+from arena_ray.tasks.graders.users import UsersGrader
 from arena_ray.tasks.row import Row, RowError, as_structure, as_text, fold, is_blank
 from arena_ray.tasks.schema import Schema
 from arena_ray.tasks.shapes import are_short
-from arena_ray.tasks.task import Example
+from arena_ray.tasks.task import EnvironmentSettings, Example
 from arena_ray.tasks.turns import are_turns
 
 SHARE_OF_CALLS = 0.1
@@ -84,9 +85,16 @@ def graded_turn(chat: Sequence[Message], by_calls: bool) -> int | None:
 
 
 def marking_of(
-    rows: Sequence[Row], schema: Schema, name: str | None, use: Purpose, chats: Callable[[], Mapping[int, Example]]
+    rows: Sequence[Row],
+    schema: Schema,
+    name: str | None,
+    use: Purpose,
+    chats: Callable[[], Mapping[int, Example]],
+    environment: EnvironmentSettings | None = None,
 ) -> Marking:
     """`name` is the grader, if the sweep names one."""
+    if environment:
+        name = environment.with_rewards(name)
     is_named, is_held_out = name is not None, use == "holdout"
     replied = {}
     if _takes_replies(rows, schema, name, use):
@@ -108,6 +116,10 @@ def marking_of(
         name = LIKELIHOOD
     has_chats = bool(schema.chat) or are_turns(as_structure(rows[0].any_of(*schema.prompt)))
     grader = Grader.named(name).for_file((graded or rows)[0], has_chats)
+    if isinstance(grader, UsersGrader) and environment:
+        grader = grader.in_environment(environment.max_turns, environment.tool_seconds)
+    elif isinstance(grader, UsersGrader):
+        grader.require_no_environment()
     return Marking(grader, rows, schema, replied, grader.of_the_file(graded))
 
 

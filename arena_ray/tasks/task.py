@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from arena_ray.errors import InputError
 from arena_ray.models.instruction import SLOT, Instruction
@@ -18,12 +18,37 @@ from arena_ray.models.thinking import split_thinking
 from arena_ray.settings import Settings
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.graders.environment import MAX_TURNS, TOOL_SECONDS
+from arena_ray.tasks.graders.kinds import reward_name, terms_of
 from arena_ray.tasks.overlap import asking
 from arena_ray.tasks.shapes import are_labels, are_uneven
 
 VALIDATION_ROWS = 64
 
 ColumnRole = Literal["prompt", "response", "answer", "messages", "options", "keep"]
+
+
+class EnvironmentSettings(Settings):
+    """An environment with its limits. Its name alone stands for it with the defaults."""
+
+    name: str
+    """`module:Class` or `file.py:Class`."""
+    max_turns: PositiveInt = MAX_TURNS
+    """The most replies of the model in one episode. The calls of the last one are still made."""
+    tool_seconds: PositiveFloat = TOOL_SECONDS
+    """A tool that takes longer is interrupted, and the model is told so."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+    def with_rewards(self, grader: str | None) -> str:
+        """Returns the name of the grader that adds these rewards to the environment's own."""
+        if ":" not in self.name:
+            raise InputError(f"environment: '{self.name}' must be module:Class or file.py:Class")
+        terms, weights = zip((self.name, 1), *(terms_of(grader) if grader else ()), strict=True)
+        return reward_name(terms, weights)
 
 
 class TaskSettings(Settings):
@@ -51,6 +76,9 @@ class TaskSettings(Settings):
     """A template for the user's turn. `{column}` takes a cell, and `{prompt}` the row's own question."""
     grader: str | None = None
     """A grader's name, `module:function` or `file.py:function`. By default it is chosen from the answers."""
+    environment: EnvironmentSettings | None = None
+    """Each row is played as an episode in it, and any `grader` is added to its reward. For a file that is the `data` or
+    a `target`, it is by default `grpo.environment`."""
     rubric: str | None = None
     """When a reply passes, in plain words. It implies `grader: judge`. By default it must agree with the file's own."""
     limit: PositiveInt | None = None
@@ -281,7 +309,7 @@ class Benchmark:
     @property
     def is_a_greedy_chat(self) -> bool:
         is_chat = type(self.posed(self.questions[0])) is ChatPrompt and not framing_of(self.questions[0].messages)
-        return is_chat and not (self.temperature or self.bare_for_base)
+        return is_chat and not (self.temperature or self.bare_for_base or self.grader.environment)
 
     @property
     def groups(self) -> list[int] | None:

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arena_ray.errors import InputError
-from arena_ray.models.chat import CHARACTERS_A_TOKEN, Chat, Renderer, Transcript
+from arena_ray.models.chat import Chat, Renderer, Transcript
+from arena_ray.models.message import CHARACTERS_A_TOKEN
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.task import Example, TrainingSet
 from arena_ray.training.settings import Train

@@ -7,12 +7,14 @@ from concurrent.futures import Future
 import numpy as np
 import pyarrow as pa
 
-from arena_ray.engines.engine import Completion, Request
-from arena_ray.models.chat import Renderer, Transcript
+from arena_ray.engines.engine import Request
+from arena_ray.models.chat import Renderer
 from arena_ray.tasks.graders import Grader
+from arena_ray.tasks.graders.grader import Gold
 from arena_ray.tasks.graders.response import Response
 from arena_ray.tasks.graders.verdict import FIELD, NONE_APPLIES
 from arena_ray.tasks.grading_pool import GradingPool
+from arena_ray.training.episodes import Episode, Opening, openings_of
 from arena_ray.training.examples import transcripts_of
 from arena_ray.training.policy_update import Sample
 
@@ -32,45 +34,41 @@ class GradedPrompts:
     def text(self, row: int) -> str:
         return self._renderer.decode(self._tokens(row))
 
-    def requests(self, row: int, max_tokens: int, temperature: float, seeds: Sequence[int]) -> list[Request]:
-        prompt = self._tokens(row)
-        return [Request(prompt, max_tokens, self._renderer.stop, temperature, seed) for seed in seeds]
+    def openings(
+        self, row: int, max_tokens: int, temperature: float, seeds: Sequence[int], step: int = 1, steps: int = 1
+    ) -> list[Opening]:
+        request = Request(self._tokens(row), max_tokens, self._renderer.stop, temperature)
+        environment = self._grader.environment
+        return openings_of(request, seeds, environment, self._renderer.chat, self._gold(row), step=step, steps=steps)
 
-    def grade(self, row: int, group: Sequence[Completion], step: int = 1, steps: int = 1) -> Future[list[Sample]]:
-        """Grades the replies to one prompt together, in the background, after `step` steps of a run of `steps`."""
-        prompt = self._tokens(row)
-        texts = [self._renderer.reply(prompt, completion.tokens) for completion in group]
-        responses = [
-            Response.of(text, x.tokens, x.truncated, step, steps) for text, x in zip(texts, group, strict=True)
-        ]
-        gold = json.loads(self._table["gold"][row].as_py())
-        return self._pool.submit_here(self._samples, prompt, group, responses, gold)
+    def _gold(self, row: int) -> Gold:
+        return json.loads(self._table["gold"][row].as_py())
 
-    def _samples(
-        self,
-        prompt: tuple[int, ...],
-        group: Sequence[Completion],
-        responses: Sequence[Response],
-        gold: dict[str, object],
-    ) -> list[Sample]:
+    def grade(self, row: int, group: Sequence[Episode], step: int = 1, steps: int = 1) -> Future[list[Sample]]:
+        """Grades the episodes of one prompt together, in the background, after `step` steps of a run of `steps`."""
+        responses = [episode.response(self._renderer, step, steps) for episode in group]
+        return self._pool.submit_here(self._samples, group, responses, self._gold(row))
+
+    def _samples(self, group: Sequence[Episode], responses: Sequence[Response], gold: Gold) -> list[Sample]:
         """A built-in rule fails only on a reply that is past reading, which counts as wrong."""
         kind = self._grader.kind
         graded = self._grader.grade_all(self._pool, responses, [gold] * len(group))
         samples = []
-        for completion, response, (verdict, error) in zip(group, responses, graded, strict=True):
+        for episode, response, (verdict, error) in zip(group, responses, graded, strict=True):
             if verdict.reason == NONE_APPLIES:
                 error = NONE_APPLIES
             is_unscored = error and (kind.needs_a_judge or kind.needs_whole_row)
             parts = {name.removeprefix(FIELD): x for name, x in verdict.extras.items() if kind.needs_whole_row}
             sample = Sample(
-                transcript=Transcript.of_reply(prompt, completion.tokens),
-                logprobs=np.array(completion.logprobs, dtype=np.float32),
-                truncated=completion.truncated,
+                transcript=episode.transcript,
+                logprobs=np.array(episode.logprobs, dtype=np.float32),
+                truncated=episode.truncated,
                 reward=None if is_unscored else verdict.score,
                 error=error,
-                text=str(response),
+                text=episode.played.shown() if episode.played else str(response),
                 parts=parts,
                 has_answer=verdict.answered or not kind.needs_whole_row,
+                counts=episode.played.counts() if episode.played else {},
             )
             samples.append(sample)
         return samples

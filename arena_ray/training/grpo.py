@@ -1,77 +1,136 @@
 """GRPO: sample a group of replies to each prompt, and move towards those that beat their group."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import pyarrow as pa
 
-from arena_ray.engines.engine import Completion, Request
+from arena_ray.models.chat import Transcript
 from arena_ray.store.keys import seed_of
 from arena_ray.tasks.graders.verdict import NONE_APPLIES
 from arena_ray.training import policy_loss
+from arena_ray.training.ahead import Sampled, as_table, from_table
+from arena_ray.training.episodes import Episode, Opening
 from arena_ray.training.graded_prompts import GradedPrompts
 from arena_ray.training.learner import FutileError, StoppedError
-from arena_ray.training.policy_update import Group, PolicyUpdate, Sample
+from arena_ray.training.policy_update import Group, PolicyUpdate, Probe, Sample, first_written
 from arena_ray.training.ranks import Ranks
-from arena_ray.training.rollout import Rollouts
+from arena_ray.training.rollouts import Order, Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.training.sft import Batch
-from arena_ray.training.steps import History, Rollout, Step
+from arena_ray.training.steps import History, Rollout, Step, Stepper
 
 PATIENT_STEPS, PATIENT_REPLIES = 4, 256
 """A run is stopped once it has taken so many steps and sampled so many replies with nothing to learn from."""
 
 
 class _Ask(NamedTuple):
-    """A prompt, with a request for each of its replies."""
+    """A prompt, with the opening of each of its episodes."""
 
     prompts: GradedPrompts
     row: int
-    requests: list[Request]
+    openings: list[Opening]
 
 
-class GrpoStepper:
-    """Takes the steps of GRPO: it samples and grades a group for each prompt, and updates the policy on them."""
+class _Sampling:
+    """One step's episodes while they are sampled. A rank grades each of its groups as soon as that has ended."""
+
+    def __init__(self, asks: Mapping[int, _Ask], step: int, steps: int, version: int, probe: Probe | None) -> None:
+        """`asks` are this rank's, by their places among all of the step's."""
+        self._asks, self._step, self._steps = asks, step, steps
+        self._places = [(number, draw) for number, ask in asks.items() for draw in range(len(ask.openings))]
+        self._ended: dict[int, dict[int, Episode]] = {number: {} for number in asks}
+        self._grading: dict[int, Future[list[Sample]]] = {}
+        openings = [opening for ask in asks.values() for opening in ask.openings]
+        self.order = Order(openings, str(version), self._on_episode, probe)
+
+    def _on_episode(self, place: int, episode: Episode) -> None:
+        number, draw = self._places[place]
+        ask, ended = self._asks[number], self._ended[number]
+        ended[draw] = episode
+        if len(ended) == len(ask.openings):
+            group = [ended[draw] for draw in sorted(ended)]
+            self._grading[number] = ask.prompts.grade(ask.row, group, self._step - 1, self._steps)
+
+    def result(self, ranks: Ranks) -> Sampled:
+        """Gives every rank every group, once the episodes have ended."""
+        started = time.perf_counter()
+        own = {number: grading.result() for number, grading in self._grading.items()}
+        metrics = self.order.metrics | {"grading_seconds": time.perf_counter() - started}
+        shares = ranks.gather((own, metrics))
+        groups = {number: group for share, _ in shares for number, group in share.items()}
+        metrics = dict(shares[0][1])
+        if gaps := [of_rank["logprob_gap"] for _, of_rank in shares if "logprob_gap" in of_rank]:
+            metrics["logprob_gap"] = float(np.max(gaps))
+        return Sampled([groups[number] for number in sorted(groups)], metrics)
+
+
+@dataclass(frozen=True)
+class Course:
+    """Which prompts each step of a run samples."""
+
+    prompts: GradedPrompts
+    rows: Callable[[int], Sequence[int]]
+    seed: int
+    steps: int
+    last_sampled: int
+    """A lagged pilot may sample past its own end, for the longer run that goes on from its state."""
+    held_out: GradedPrompts | None = None
+    validate_every: int = 1
+
+    def is_validated(self, step: int) -> bool:
+        return (step - 1) % self.validate_every == 0
+
+
+class GrpoStepper(Stepper):
+    """Takes the steps of GRPO: it samples and grades a group for each prompt, and updates the policy on them.
+
+    With a lag of n, the groups of each step were ordered n steps before, from the weights of that time.
+    """
 
     def __init__(
         self,
         settings: Grpo,
-        prompts: GradedPrompts,
+        course: Course,
         rollouts: Rollouts,
         update: PolicyUpdate,
-        seed: int,
-        steps: int,
+        anchors: Callable[[int], Sequence[Batch]] = lambda step: (),
+        drift: Callable[[], dict[str, float]] = dict,
     ) -> None:
-        self._settings, self._seed, self._steps = settings, seed, steps
-        self._prompts, self._rollouts, self._update = prompts, rollouts, update
+        self._settings, self._course, self._rollouts = settings, course, rollouts
+        self._update, self._anchors, self._drift = update, anchors, drift
         self._ranks = Ranks()
+        self._ahead: dict[int, _Sampling | Sampled] = {}
+        self._recent: Transcript | None = None
+        """A reply of the last step."""
         self._floor = 0.0
         """What a reply with no answer counts for in the curves: the lowest reward of an answer so far."""
 
-    def step(
-        self, step: int, rows: Sequence[int], rate: float, anchors: Sequence[Batch], held_out: GradedPrompts | None
-    ) -> Step:
+    def step(self, step: int, rate: float) -> Step:
         """Any held-out prompts are answered greedily, by the same weights that sample the step's groups."""
-        asks = [self._ask(step, row) for row in rows]
-        if held_out:
-            longest = self._settings.max_response_tokens
-            asks += [_Ask(held_out, row, held_out.requests(row, longest, 0.0, [0])) for row in range(len(held_out))]
-        graded, metrics = self._sample(step, asks)
+        drift = self._drift() if self._course.is_validated(step) else {}
+        for later in range(step, min(step + self._settings.lag, self._course.last_sampled) + 1):
+            if later not in self._ahead:
+                self._ahead[later] = self._order(later, version=step - 1)
+        graded, sampling = self._collected(step)
+        del self._ahead[step]
+        rows = self._course.rows(step)
         groups, validated = graded[: len(rows)], [sample for (sample,) in graded[len(rows) :]]
         samples = [sample for group in groups for sample in group]
         if all(sample.error not in (None, NONE_APPLIES) for sample in samples):
             raise StoppedError(f"the reward failed on every reply of step {step}: {samples[0].error}")
+        self._recent = first_written(groups).transcript
         started = time.perf_counter()
-        metrics |= self._update(groups, rate, anchors)
-        if not metrics["logprob_gap"] <= self._settings.max_logprob_gap:
-            raise StoppedError(
-                f"at step {step} the sampler's log-probabilities are {metrics['logprob_gap']:.3g} from the trainer's, "
-                f"past max_logprob_gap={self._settings.max_logprob_gap:g}: the engine is not running the trained policy"
-            )
-        metrics |= {"train_seconds": time.perf_counter() - started} | _metrics_of(groups)
+        metrics = self._update(groups, rate, self._anchors(step))
+        if self._settings.lag and step > 1:
+            metrics["lag_gap"] = metrics.pop("logprob_gap")
+        metrics |= sampling | drift | {"train_seconds": time.perf_counter() - started} | _metrics_of(groups)
+        self._require_the_trained_policy(step, metrics.get("logprob_gap", 0))
         self._floor = min(self._floor, lowest_answer([*samples, *validated]))
         if scored := [sample for sample in samples if sample.reward is not None]:
             metrics["reward"] = float(comparable_rewards(scored, self._floor).mean())
@@ -79,40 +138,55 @@ class GrpoStepper:
             metrics["validation_reward"] = float(comparable_rewards(validated, self._floor).mean())
         return Step(metrics, list(self._kept(step, rows, groups)))
 
-    def _ask(self, step: int, row: int) -> _Ask:
-        settings = self._settings
-        seeds = [seed_of("rollout", self._seed, step, row, draw) for draw in range(settings.group_size)]
-        requests = self._prompts.requests(row, settings.max_response_tokens, settings.temperature, seeds)
-        return _Ask(self._prompts, row, requests)
+    def ahead(self) -> pa.Table | None:
+        return as_table({step: self._collected(step) for step in sorted(self._ahead)}) if self._ahead else None
 
-    def _sample(self, step: int, asks: Sequence[_Ask]) -> tuple[list[list[Sample]], dict[str, float]]:
-        """Each rank samples its share of the prompts, and grades a group as soon as it ends. All get every group."""
-        ranks = self._ranks
-        mine = asks[ranks.rank :: ranks.size]
-        places = [(number, draw) for number, ask in enumerate(mine) for draw in range(len(ask.requests))]
-        ended: list[dict[int, Completion]] = [{} for _ in mine]
-        grading: dict[int, Future[list[Sample]]] = {}
+    def restore(self, ahead: pa.Table) -> None:
+        restored = from_table(ahead)
+        self._ahead = dict(restored)
+        self._recent = first_written(restored[min(restored)].groups).transcript
 
-        def on_reply(index: int, completion: Completion) -> None:
-            number, draw = places[index]
-            ended[number][draw] = completion
-            ask = mine[number]
-            if len(ended[number]) == len(ask.requests):
-                group = [ended[number][place] for place in range(len(ask.requests))]
-                grading[number] = ask.prompts.grade(ask.row, group, step - 1, self._steps)
+    def _order(self, step: int, version: int) -> _Sampling:
+        """With a lag, the step's own replies cannot show that an engine has the right weights. So a probe does."""
+        asks = self._asks(step)
+        own = {number: asks[number] for number in self._rollouts.share(len(asks))}
+        probe = self._update.probe(self._recent) if self._settings.lag and self._recent else None
+        sampling = _Sampling(own, step, self._course.steps, version, probe)
+        self._rollouts.begin(sampling.order)
+        return sampling
 
-        self._rollouts.collect([request for ask in mine for request in ask.requests], str(step - 1), on_reply)
-        started = time.perf_counter()
-        groups = [grading[number].result() for number in range(len(mine))]
-        metrics = self._rollouts.metrics | {"grading_seconds": time.perf_counter() - started}
-        shares = ranks.gather(groups)
-        return [shares[place % ranks.size][place // ranks.size] for place in range(len(asks))], metrics
+    def _asks(self, step: int) -> list[_Ask]:
+        settings, course = self._settings, self._course
+        longest, when = settings.max_response_tokens, (step - 1, course.steps)
+        asks = []
+        for row in course.rows(step):
+            seeds = [seed_of("rollout", course.seed, step, row, draw) for draw in range(settings.group_size)]
+            openings = course.prompts.openings(row, longest, settings.temperature, seeds, *when)
+            asks.append(_Ask(course.prompts, row, openings))
+        if course.held_out and course.is_validated(step):
+            for row in range(len(course.held_out)):
+                asks.append(_Ask(course.held_out, row, course.held_out.openings(row, longest, 0.0, [0], *when)))
+        return asks
+
+    def _collected(self, step: int) -> Sampled:
+        sampled = self._ahead[step]
+        if isinstance(sampled, _Sampling):
+            self._rollouts.wait(sampled.order)
+            self._ahead[step] = sampled = sampled.result(self._ranks)
+        return sampled
+
+    def _require_the_trained_policy(self, step: int, gap: float) -> None:
+        if not gap <= self._settings.max_logprob_gap:
+            raise StoppedError(
+                f"at step {step} the sampler's log-probabilities are {gap:.3g} from the trainer's, past "
+                f"max_logprob_gap={self._settings.max_logprob_gap:g}: the engine is not running the trained policy"
+            )
 
     def _kept(self, step: int, rows: Sequence[int], groups: Sequence[Group]) -> Iterator[Rollout]:
         """Yields the replies of the first groups, and of the first in which the reward failed."""
         failed = [number for number, group in enumerate(groups) if any(sample.error for sample in group)]
         for number in sorted({*range(min(self._settings.kept_groups, len(groups))), *failed[:1]}):
-            prompt = self._prompts.text(rows[number])
+            prompt = self._course.prompts.text(rows[number])
             advantages = policy_loss.advantages([x.reward for x in groups[number]], self._settings.scale_rewards)
             for sample, advantage in zip(groups[number], advantages, strict=True):
                 yield Rollout(
@@ -159,6 +233,7 @@ def _metrics_of(groups: Sequence[Group]) -> dict[str, float]:
     return {
         "reward": 0.0,
         **{f"reward/{name}": fmean(x.parts[name] for x in samples if name in x.parts) for name in names},
+        **{name: fmean(sample.counts[name] for sample in samples) for name in samples[0].counts},
         "response_length": len(logprobs) / len(samples),
         "truncated": fmean(sample.truncated for sample in samples),
         "no_answer": fmean(not sample.has_answer for sample in samples),

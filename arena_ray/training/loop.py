@@ -19,11 +19,11 @@ from arena_ray.store.keys import seed_of
 from arena_ray.training import fusion
 from arena_ray.training.examples import transcripts_of
 from arena_ray.training.learner import Learner
-from arena_ray.training.rollout import Sampler
 from arena_ray.training.run import Run
 from arena_ray.training.sft import Batch, measure
 from arena_ray.training.snapshots import Snapshots
 from arena_ray.training.steps import Rollout
+from arena_ray.training.terms import Samplers
 
 VALIDATIONS = 4
 GPU_KERNELS = "fla", "causal_conv1d", "mamba_ssm"  # for hybrids, transformers takes them wherever they are installed
@@ -32,7 +32,7 @@ OnStep = Callable[[int, int, dict[str, float], Sequence[Rollout]], None]
 """Takes the step, the number of steps, the step's metrics and the rollouts that it keeps."""
 
 
-def train(run: Run, store: Store, on_step: OnStep, zero: int = 0, sampler: Sampler | None = None) -> None:
+def train(run: Run, store: Store, on_step: OnStep, zero: int = 0, sampler: Samplers = None) -> None:
     """Trains a run, going on from its last state in the store. Every rank calls this.
 
     If a step that the user did not ask to compile cannot be compiled, the run goes on without.
@@ -48,21 +48,23 @@ def train(run: Run, store: Store, on_step: OnStep, zero: int = 0, sampler: Sampl
     _train(replace(run, settings=eager), store, on_step, zero, sampler)
 
 
-def _train(run: Run, store: Store, on_step: OnStep, zero: int, sampler: Sampler | None) -> None:
+def _train(run: Run, store: Store, on_step: OnStep, zero: int, sampler: Samplers) -> None:
     settings, first_term = run.settings, run.objective[0]
     rows = len(store.required_table(first_term.tables(run.steps)[0]))
     steps = settings.total_steps(rows)
     learner = new_learner(run, store, steps * settings.updates_per_step, zero)
     held_out = _held_out(run, store)
     validated = {math.ceil(steps * part / VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
-    snapshots = Snapshots(run, store, learner, rows)
-    with snapshots, first_term.stepper(run, store, learner, sampler) as take_step:
+    with (
+        first_term.stepper(run, store, learner, sampler) as stepper,
+        Snapshots(run, store, learner, stepper, rows) as snapshots,
+    ):
         history = snapshots.resume(steps)
         for step in range(len(history) + 1, steps + 1):
             started = time.perf_counter()
             rate = settings.rate(step, steps)
             torch.manual_seed(seed_of("dropout", run.seed, step, learner.ranks.rank))  # no random state to save
-            metrics, rollouts = take_step(step, rate)
+            metrics, rollouts = stepper.step(step, rate)
             metrics |= {"lr": rate, "seconds": time.perf_counter() - started}
             if held_out and step in validated:
                 metrics |= measure(learner, Batch.of(held_out, "validation_loss"))

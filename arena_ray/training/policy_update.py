@@ -19,6 +19,8 @@ from arena_ray.training.sft import Batch, SupervisedPasses
 
 Reference = Callable[[Sequence[Transcript]], Tensor]
 """Gives the log-probabilities of some replies under the policy before the first update."""
+Probe = tuple[Transcript, np.ndarray]
+"""A text, with the trainer's log-probabilities of its supervised tokens at temperature 1."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,16 @@ class Sample:
     """The value of each of several rewards, and of each entry of a reward's mapping."""
     has_answer: bool = True
     """False where a user's function has found none."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """Of an episode in an environment: its turns, its calls, the calls that failed, and whether it crashed."""
 
 
 Group = Sequence[Sample]
+
+
+def first_written(groups: Sequence[Group]) -> Sample:
+    """An episode that crashed at its start has no tokens of the model's."""
+    return next(sample for group in groups for sample in group if len(sample.logprobs))
 
 
 @dataclass
@@ -69,7 +78,7 @@ class PolicyUpdate:
         self._sums = torch.zeros(4, device=learner.model.device)  # tokens, gap, clipped, KL
         split = [self._micro_batches(groups[start : start + size]) for start in range(0, len(groups), size)]
         if not any(split):  # nothing to learn from, but the sampler is still checked
-            sample = groups[0][0]
+            sample = first_written(groups)
             gap = learner.logprobs([sample.transcript]).cpu() - torch.from_numpy(sample.logprobs)
             self._sums[:2] = torch.stack([torch.tensor(len(gap)), gap.abs().sum()])
         for number, micro_batches in enumerate(split):
@@ -82,6 +91,10 @@ class PolicyUpdate:
         metrics = {name: fmean(result[name] for result in results) for name in results[0]}
         metrics |= {"logprob_gap": gap / seen, "clip_fraction": clipped / every}
         return metrics | ({"kl": kl / every} if self._reference else {})
+
+    def probe(self, transcript: Transcript) -> Probe:
+        logprobs = self._learner.losses(Pass([transcript], lambda values, chunk: values))
+        return transcript, logprobs.float().cpu().numpy()
 
     def _update(self, micro_batches: Sequence[_MicroBatch], anchors: Sequence[Batch], rate: float) -> dict[str, float]:
         if self._settings.ratio == "sequence":

@@ -20,7 +20,7 @@ from arena_ray.training.terms import Term
 
 RECIPE = 2
 """A fix that changes what training computes raises it."""
-_NAMES_OF_INPUTS = ("start", "reward", "reward_weights")
+_NAMES_OF_INPUTS = ("start", "reward", "reward_weights", "environment")
 """These settings only say where something lies. What lies there counts through the run's start and its terms."""
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from arena_ray.settings import Settings
 from arena_ray.tasks.graders.kinds import reward_name
-from arena_ray.tasks.task import DataSettings
+from arena_ray.tasks.task import DataSettings, EnvironmentSettings
 
 Schedule = Literal["cosine", "constant", "wsd"]
 Warmup = Annotated[float, Field(ge=0, lt=1)] | PositiveInt
@@ -23,6 +23,7 @@ class Use(NamedTuple):
     is_rewarded: bool = False
     reward: str | None = None
     validation_rows: int = 0
+    environment: EnvironmentSettings | None = None
 
 
 class Anchor(Settings):
@@ -241,7 +242,7 @@ class Grpo(Train):
     max_prompt_tokens: PositiveInt = 1024
     """Longer prompts are dropped."""
     max_response_tokens: PositiveInt = 8192
-    """The longest sample, in tokens."""
+    """The longest sample, in tokens. In an episode, the tools' results count too."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature. There is no top-p or top-k, because the trainer could not match them."""
     clip: PositiveFloat = 0.2
@@ -262,8 +263,8 @@ class Grpo(Train):
     kl: NonNegativeFloat = 0.0
     """The weight of a k3 KL term against the policy before the first update."""
     importance_correction: bool | Literal["auto"] = "auto"
-    """Weight each token's loss by the trainer's probability over the engine's. `auto` does so with an engine in 16
-    bits, unless the protocol is `release`."""
+    """Weight each token's loss by the trainer's probability over the engine's. `auto` does so with a `lag`, and
+    with an engine in 16 bits unless the protocol is `release`."""
     importance_cap: PositiveFloat = 2.0
     """The cap on that weight."""
     max_logprob_gap: PositiveFloat = 0.1
@@ -273,6 +274,12 @@ class Grpo(Train):
     set's grader."""
     reward_weights: tuple[float, ...] | None = None
     """A weight for each reward. By default all are 1."""
+    environment: EnvironmentSettings | None = None
+    """A class in TRL's shape, in which each prompt is played as an episode with tools. Any `reward` is added to
+    its own."""
+    lag: NonNegativeInt = 0
+    """Sample each step's episodes so many steps early, with the weights of that time, so that engines on GPUs of their
+    own can work while the model trains."""
     start: str | None = None
     """`sft` for this sweep's own SFT run of the method, a checkpoint of the same method and settings, or `null` for the
     base. In a sweep that names its `data` it is by default `auto`, which is `sft` if the base never earns a reward."""
@@ -280,9 +287,11 @@ class Grpo(Train):
     """How many of each step's groups are stored and shown, with their replies and rewards."""
 
     @model_validator(mode="after")
-    def _has_a_weight_for_each_reward(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise ValueError(f"there are {len(self.reward_weights)} reward_weights for {len(self.rewards)} rewards")
+        if self.lag and self.importance_correction is False:
+            raise ValueError("a lag needs importance_correction, since older weights write the replies")
         return self
 
     @property
@@ -292,7 +301,7 @@ class Grpo(Train):
     @property
     def use(self) -> Use:
         reward = reward_name(self.rewards, self.reward_weights) if self.rewards else None
-        return Use(is_rewarded=True, reward=reward, validation_rows=self.validation_rows)
+        return Use(is_rewarded=True, reward=reward, validation_rows=self.validation_rows, environment=self.environment)
 
     @property
     def row_limit(self) -> int:

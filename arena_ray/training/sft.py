@@ -1,6 +1,6 @@
 """A supervised update: the weighted sum of several terms, each the mean loss over its own batch's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from arena_ray.models.chat import Transcript
 from arena_ray.training.distillation import DistillationRow, Teacher, divergence
 from arena_ray.training.learner import Learner, Pass
+from arena_ray.training.steps import Step, Stepper
 
 
 @dataclass(frozen=True)
@@ -113,3 +114,13 @@ def _pass(texts: Sequence[_Text], term_weights: Sequence[float], means: Tensor) 
         return weights[chunk] * losses
 
     return Pass(transcripts, loss, targets)
+
+
+class SupervisedStepper(Stepper):
+    """Takes one update for each step's batches."""
+
+    def __init__(self, learner: Learner, batches: Callable[[int], Sequence[Batch]]) -> None:
+        self._learner, self._batches = learner, batches
+
+    def step(self, step: int, rate: float) -> Step:
+        return Step(update(self._learner, self._batches(step), rate))

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+import pyarrow.parquet as pq
 from torch import Tensor
 
 from arena_ray.checkpoints.checkpoint import MANIFEST
@@ -16,9 +17,10 @@ from arena_ray.models.weights import TensorFiles, save_model
 from arena_ray.store.files import FORMAT, Store
 from arena_ray.training.learner import Learner
 from arena_ray.training.run import Run
-from arena_ray.training.steps import History, Rollout
+from arena_ray.training.steps import History, Rollout, Stepper
 
 ROLLOUTS = "rollouts.json"
+AHEAD = "ahead.parquet"
 
 
 def _follow(tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -46,8 +48,9 @@ def stored_rollouts(store: Store, checkpoint: str) -> list[Rollout]:
 class Snapshots:
     """Writes and reads a run's checkpoints and states. Leaving its block waits for a state that is being uploaded."""
 
-    def __init__(self, run: Run, store: Store, learner: Learner, rows: int) -> None:
-        self._run, self._store, self._learner, self._rows = run, store, learner, rows
+    def __init__(self, run: Run, store: Store, learner: Learner, stepper: Stepper, rows: int) -> None:
+        self._run, self._store, self._rows = run, store, rows
+        self._learner, self._stepper = learner, stepper
         self._writes = learner.ranks.rank == 0
         self.rollouts: list[Rollout] = []
         """Those that the run has kept so far. They go with each state, and with its last checkpoint."""
@@ -106,6 +109,7 @@ class Snapshots:
 
     def _save_state(self, history: History, key: str) -> None:
         """It is written to this node's disk. To an object store it then goes while the next steps run."""
+        ahead = self._stepper.ahead()
         if not self._writes:
             return _follow(self._learner.state())
         if self._upload:
@@ -115,6 +119,8 @@ class Snapshots:
             save_model(self._learner.state(), folder)
             write_json({"updates": self._learner.updates, "history": history}, folder / "progress.json")
             self._write_rollouts(folder)
+            if ahead:
+                pq.write_table(ahead, folder / AHEAD)
             self._upload = self._uploader.submit(self._publish, writing.pop_all(), key, len(history))
         if self._store.is_local:
             self._upload.result()
@@ -144,6 +150,8 @@ class Snapshots:
         self._learner.restore(TensorFiles(folder.glob("*.safetensors")), progress["updates"])
         if (folder / ROLLOUTS).exists():
             self.rollouts = [Rollout(**fields) for fields in read_json(folder / ROLLOUTS)["rollouts"]]
+        if (folder / AHEAD).exists():
+            self._stepper.restore(pq.read_table(folder / AHEAD))
         return progress["history"]
 
     def discard_states(self) -> None:

@@ -1,8 +1,11 @@
-"""What a step of training leaves behind."""
+"""A step of training, and what it leaves behind."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import pyarrow as pa
 
 History = list[dict[str, float]]
 """The metrics of each step so far."""
@@ -27,3 +30,18 @@ class Rollout:
 class Step(NamedTuple):
     metrics: dict[str, float]
     rollouts: Sequence[Rollout] = ()
+
+
+class Stepper(ABC):
+    """Takes a run's steps. Every rank calls each method together."""
+
+    @abstractmethod
+    def step(self, step: int, rate: float) -> Step:
+        """Updates the model. Steps count from 1."""
+
+    def ahead(self) -> pa.Table | None:
+        """Returns what later steps need and the weights no longer give, such as rollouts of older ones."""
+        return None
+
+    def restore(self, ahead: pa.Table) -> None:
+        raise NotImplementedError

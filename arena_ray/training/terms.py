@@ -24,13 +24,16 @@ from arena_ray.training.batches import rows_of_step
 from arena_ray.training.distillation import DistillationRow
 from arena_ray.training.distillation_tables import distillation_row
 from arena_ray.training.examples import Examples, transcripts_of
+from arena_ray.training.fleet import Fleet
 from arena_ray.training.graded_prompts import GradedPrompts
-from arena_ray.training.grpo import GrpoStepper, require_signal
+from arena_ray.training.grpo import Course, GrpoStepper, require_signal
 from arena_ray.training.learner import Learner
 from arena_ray.training.policy_update import PolicyUpdate, reference_policy
-from arena_ray.training.rollout import Rollouts, Sampler
+from arena_ray.training.rollouts import Rollouts, RolloutsInTurn
+from arena_ray.training.sampler import Sampler
 from arena_ray.training.settings import Grpo
-from arena_ray.training.steps import History, Step
+from arena_ray.training.steps import History, Stepper
+from arena_ray.training.weight_sync import Policy
 
 if TYPE_CHECKING:
     from arena_ray.training.run import Run
@@ -40,8 +43,8 @@ PAGE_STEPS = 16
 VALIDATE_EVERY = 16
 """GRPO takes its held-out reward and its drift every so many steps, and in a short run four times."""
 
-Stepper = Callable[[int, float], Step]
-"""Takes a step's number and its learning rate, updates the model, and returns what the step leaves behind."""
+Samplers = Sampler | Sequence[Sampler] | None
+"""What samples for a rank: an engine on its own GPU, or several on theirs. The first rank has all of those."""
 
 RowsOfStep = Callable[[int], list[list[DistillationRow]]]
 """Gives the texts of each row that a step trains on. A conversation can be several texts."""
@@ -84,9 +87,7 @@ class Term(ABC):
         return ()
 
     @abstractmethod
-    def stepper(
-        self, run: Run, store: Store, learner: Learner, sampler: Sampler | None
-    ) -> AbstractContextManager[Stepper]:
+    def stepper(self, run: Run, store: Store, learner: Learner, sampler: Samplers) -> AbstractContextManager[Stepper]:
         """Gives what takes the steps of a run whose first term this is."""
 
     def require_progress(self, run: Run, history: History) -> None:
@@ -105,10 +106,10 @@ class SupervisedTerm(Term):
     def rows(self, store: Store, steps: int, seed: int) -> RowsOfStep: ...
 
     @contextmanager
-    def stepper(self, run: Run, store: Store, learner: Learner, sampler: Sampler | None) -> Iterator[Stepper]:
+    def stepper(self, run: Run, store: Store, learner: Learner, sampler: Samplers) -> Iterator[Stepper]:
         rows = self.rows(store, run.steps, run.seed)
         others = _later_batches(run, store)
-        yield lambda step, rate: Step(sft.update(learner, [sft.Batch(rows(step), self.weight), *others(step)], rate))
+        yield sft.SupervisedStepper(learner, lambda step: [sft.Batch(rows(step), self.weight), *others(step)])
 
 
 def _later_batches(run: Run, store: Store) -> Callable[[int], list[sft.Batch]]:
@@ -234,30 +235,35 @@ class PolicyGradient(Term):
         return [self.drift_text] if self.drift_text else []
 
     @contextmanager
-    def stepper(self, run: Run, store: Store, learner: Learner, sampler: Sampler | None) -> Iterator[Stepper]:
+    def stepper(self, run: Run, store: Store, learner: Learner, sampler: Samplers) -> Iterator[Stepper]:
         assert sampler is not None
         settings = cast(Grpo, run.settings)
         dtype = getattr(torch, run.engine_dtype)
         load_base = partial(run.load_base, settings.dtype, default_device())
         reference = reference_policy(learner, load_base) if settings.kl else None
-        corrects = (
-            dtype != torch.float32 if settings.importance_correction == "auto" else settings.importance_correction
-        )
+        corrects = settings.importance_correction
+        if corrects == "auto":
+            corrects = dtype != torch.float32 or settings.lag > 0
         update = PolicyUpdate(learner, settings, corrects, reference)
-        rollouts = Rollouts(learner, sampler, Weights.of_model(run.base.folder()), dtype)
-        anchors = _later_batches(run, store)
-        every = max(1, min(VALIDATE_EVERY, (run.pilot_of or run.steps) // 4))
-        with self.graded_prompts(run, store, self.examples, run.held_out) as (prompts, held_out):
-            stepper = GrpoStepper(settings, prompts, rollouts, update, run.seed, run.steps)
-
-            def take_step(step: int, rate: float) -> Step:
-                is_validated = (step - 1) % every == 0
-                drift = self._drift(store, learner) if is_validated else {}
-                rows = rows_of_step(step, len(prompts), self.rows_a_step, run.seed)
-                metrics, kept = stepper.step(step, rows, rate, anchors(step), held_out if is_validated else None)
-                return Step(metrics | drift, kept)
-
-            yield take_step
+        policy = Policy(learner, Weights.of_model(run.base.folder()), dtype)
+        rollouts: Rollouts
+        if isinstance(sampler, Sequence):
+            rollouts = Fleet(policy, sampler, settings.lag)
+        else:
+            rollouts = RolloutsInTurn(policy, sampler)
+        with self.graded_prompts(run, store, self.examples, run.held_out) as (prompts, held_out), rollouts:
+            past_its_end = settings.stable_steps(run.steps) + settings.lag if run.pilot_of else 0
+            course = Course(
+                prompts=prompts,
+                rows=lambda step: rows_of_step(step, len(prompts), self.rows_a_step, run.seed),
+                seed=run.seed,
+                steps=run.steps,
+                last_sampled=max(run.steps, past_its_end),
+                held_out=held_out,
+                validate_every=max(1, min(VALIDATE_EVERY, (run.pilot_of or run.steps) // 4)),
+            )
+            drift = partial(self._drift, store, learner)
+            yield GrpoStepper(settings, course, rollouts, update, _later_batches(run, store), drift)
 
     @contextmanager
     def graded_prompts(self, run: Run, store: Store, *sets: Examples | None) -> Iterator[list[Any]]:

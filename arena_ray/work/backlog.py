@@ -1,14 +1,12 @@
-"""The work that waits for engines, and how it is cut into batches that fill an engine and leave none idle."""
+"""The work that waits for engines, and how it is cut into batches that leave no engine idle."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
 from arena_ray.store.files import Store
-from arena_ray.work.toolbox import Toolbox
 from arena_ray.work.work import PointWork
 
 GPU_BATCH_TOKENS, CPU_BATCH_TOKENS = 2**23, 2**16
@@ -94,6 +92,15 @@ class Backlog:
         untouched = (point for point in self._by_point if point not in self._begun)
         point = held if held in self._by_point else next(untouched, next(iter(self._by_point)))
         self._begun.add(point)
+        return self._batch_of(point, engines)
+
+    def take_more(self, point: str, engines: int) -> list[Part]:
+        """Returns a batch that can join what an engine is writing as that point. It is empty if there is none."""
+        parts = self._by_point.get(point, [])
+        parts.sort(key=lambda part: part.order.work.division is None)
+        return self._batch_of(point, engines) if parts and parts[0].order.work.division else []
+
+    def _batch_of(self, point: str, engines: int) -> list[Part]:
         room = min(self._most, max(self._least, self._tokens // engines))
         batch, rest = _fill(self._by_point[point], room)
         self._tokens -= sum(map(self._size, batch))
@@ -101,22 +108,6 @@ class Backlog:
         if not rest:
             del self._by_point[point]
         return batch
-
-
-def serve(store: Store, toolbox: Toolbox, batch: Sequence[tuple[PointWork[Any], range]]) -> list[pa.Table]:
-    """Does a batch on this process's engine. Returns a table for each part, or none for work that is done whole."""
-    first, _ = batch[0]
-    if first.division:
-        return first.run_parts(store, toolbox.tools_for(first), batch)
-    toolbox.run(first)
-    return []
-
-
-def deliver(batch: Sequence[Part], tables: Sequence[pa.Table]) -> list[Order]:
-    """Hands the tables of a served batch to their orders. Returns the orders that are now answered."""
-    for part, table in zip(batch, tables, strict=False):
-        part.order.tables[part.questions] = table
-    return [order for order in dict.fromkeys(part.order for part in batch) if order.is_answered]
 
 
 def _fill(parts: list[Part], room: int) -> tuple[list[Part], list[Part]]:

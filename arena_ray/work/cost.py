@@ -8,8 +8,8 @@ import torch
 from arena_ray.config.loading import Config
 from arena_ray.config.schema import Sweep
 from arena_ray.hardware import H100, Card
-from arena_ray.models.chat import CHARACTERS_A_TOKEN
 from arena_ray.models.kernels import product_rate
+from arena_ray.models.message import CHARACTERS_A_TOKEN
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 

@@ -38,11 +38,15 @@ class EngineSpec:
     """The sweep's `engine_options`, as JSON."""
     trainer_bytes: int = 0
     """The most that any of the sweep's runs keeps on the GPU while an engine samples for it."""
+    takes_handles: bool = False
+    """Whether a trainer may send it a whole model by CUDA's handles."""
+    gpus: int = 1
 
     @classmethod
     def of(cls, sweep: Sweep, base: Source, tied: bool, max_length: int, parameters: int = 0) -> Self:
         options = json.dumps(sweep.engine_options, sort_keys=True)
-        return cls(sweep.engine, sweep.engine_dtype, base, tied, max_length, parameters=parameters, options=options)
+        model = sweep.engine, sweep.engine_dtype, base, tied, max_length
+        return cls(*model, parameters=parameters, options=options, gpus=sweep.resources.engine_gpus)
 
     @property
     def keyed_options(self) -> list[tuple[str, Any]]:
@@ -53,10 +57,18 @@ class EngineSpec:
     def takes_disk_form(self) -> bool:
         return ENGINES[self.kind].takes_disk_form
 
-    def start(self, takes_handles: bool = False) -> Engine:
-        config = overridden(self.base.config(), self.tied, self.vocabulary)
-        model = str(self.base.folder()), self.dtype, self.max_length, config
-        return ENGINES[self.kind](EngineSetup(*model, self.trainer_bytes, takes_handles, json.loads(self.options)))
+    def start(self) -> Engine:
+        setup = EngineSetup(
+            folder=str(self.base.folder()),
+            dtype=self.dtype,
+            max_length=self.max_length,
+            config=overridden(self.base.config(), self.tied, self.vocabulary),
+            trainer_bytes=self.trainer_bytes,
+            takes_handles=self.takes_handles,
+            options=json.loads(self.options),
+            gpus=self.gpus,
+        )
+        return ENGINES[self.kind](setup)
 
     def require_faithful(self, engine: Engine, base: Weights) -> None:
         """vLLM has its own code for each family, and its own way to take new weights. Either can be silently wrong.

@@ -1,24 +1,28 @@
 """Generation: a point's replies to a shard, or the likelihood of the replies that it gives."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from arena_ray.engines.engine import Request, Scored
-from arena_ray.models.chat import Renderer, Transcript
+from arena_ray import plugins
+from arena_ray.engines.engine import Request
+from arena_ray.errors import ArenaError
+from arena_ray.models.chat import Renderer
 from arena_ray.models.message import as_data
 from arena_ray.models.questions import ChatPrompt, GivenReplies
 from arena_ray.store.files import Store
 from arena_ray.store.keys import seed_of
+from arena_ray.tasks.graders.response import Played
+from arena_ray.training.episodes import Episode, Opening, openings_of
 from arena_ray.work.cost import REPLY_SHARE, Cost
 from arena_ray.work.engines import EngineSpec
+from arena_ray.work.generator import Generator
 from arena_ray.work.point_model import PointModel
-from arena_ray.work.rollout_engine import RolloutEngine
 from arena_ray.work.shard import Shard, StoredQuestion
 from arena_ray.work.work import PointWork, Work
 
@@ -27,70 +31,33 @@ READ_TOKENS_A_REPLY_TOKEN = 8
 
 
 class Reply(NamedTuple):
+    """One sample of a question, as it is stored."""
+
     prompt: str
     response: str
     tokens: int
     stop_reason: str
     mean_logprob: float
+    played: str | None = None
+    """For an episode in an environment, all that happened, as JSON. The response is then the model's last reply."""
 
 
-_TYPES = pa.int32(), pa.int32(), pa.string(), pa.string(), pa.int32(), pa.string(), pa.float64(), pa.float64()
-SCHEMA = pa.schema(zip(("question", "sample", *Reply._fields, "rounding_error"), _TYPES, strict=True))
+Replies = dict[tuple[int, int], Reply]
+"""By the place of the question in its shard, and the number of the sample."""
 
-
-class Generator(RolloutEngine):
-    """An engine that also loads one point after another, and answers questions as that point."""
-
-    def __init__(self, spec: EngineSpec) -> None:
-        super().__init__(spec)
-        self.rounding_error = 0.0
-        self._renderers: dict[str, Renderer] = {}
-
-    def load(self, model: PointModel) -> Renderer:
-        if self.engine.version != model.key:
-            base = model.starts_from(self.base)
-            self.require_faithful(base)
-            self.rounding_error = model.load_into(self.engine, base, model.updates(base)).rounding_error
-        if model.chat.key not in self._renderers:
-            self._renderers[model.chat.key] = Renderer(model.chat)
-        return self._renderers[model.chat.key]
-
-    def generate(self, asked: Sequence[tuple[ChatPrompt, Shard]], renderer: Renderer) -> Iterator[list[Reply]]:
-        """Each question's samples. A seed follows from its question, and not from what is asked beside it."""
-        requests = []
-        for question, shard in asked:
-            prompt = question.prompt(renderer)
-            stop = question.stop(renderer)
-            seeds = (seed_of("evaluation", shard.seed, as_data(question.messages), x) for x in range(shard.samples))
-            requests.append([Request(prompt, shard.max_tokens, stop, shard.temperature, seed) for seed in seeds])
-        completions = iter(self.engine.generate([request for samples in requests for request in samples]))
-        for (question, _), samples in zip(asked, requests, strict=True):
-            prompt, replies = samples[0].prompt, []
-            for completion in islice(completions, len(samples)):
-                response, has_ended = question.reply(renderer, prompt, completion.tokens)
-                stop_reason = "length" if completion.truncated and not has_ended else "stop"
-                logprob = fmean(completion.logprobs)
-                replies.append(Reply(renderer.decode(prompt), response, len(completion.tokens), stop_reason, logprob))
-            yield replies
-
-    def scored(self, groups: Sequence[Sequence[Transcript]], top_k: int = 0) -> list[list[Scored]]:
-        """The supervised tokens of each question's transcripts."""
-        flat = [transcript for group in groups for transcript in group]
-        scores = iter(self.engine.score([one.tokens for one in flat], [one.spans[0][0] for one in flat], top_k))
-
-        def supervised(one: Transcript, scored: Scored) -> Scored:
-            places = [position - one.spans[0][0] for position in one.supervised]
-            top = scored.top and (scored.top[0][places], scored.top[1][places])
-            return Scored([scored.logprobs[place] for place in places], scored.greedy, top)
-
-        return [[supervised(one, next(scores)) for one in group] for group in groups]
-
-    def score(self, questions: Sequence[GivenReplies], renderer: Renderer) -> Iterator[list[Reply]]:
-        groups = [question.transcripts(renderer) for question in questions]
-        for question, transcripts, scores in zip(questions, groups, self.scored(groups), strict=True):
-            logprobs = [logprob for scored in scores for logprob in scored.logprobs]
-            texts = question.texts(renderer, transcripts[-1], [(sum(x.logprobs), x.greedy) for x in scores])
-            yield [Reply(*texts, len(logprobs), "given", fmean(logprobs))]
+SCHEMA = pa.schema(
+    {
+        "question": pa.int32(),
+        "sample": pa.int32(),
+        "prompt": pa.string(),
+        "response": pa.string(),
+        "tokens": pa.int32(),
+        "stop_reason": pa.string(),
+        "mean_logprob": pa.float64(),
+        "played": pa.string(),
+        "rounding_error": pa.float64(),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -145,26 +112,87 @@ class Generation(ShardWork):
     def questions(self, store: Store, renderer: Renderer, context: int) -> list[StoredQuestion]:
         return self.shard.questions(store)
 
-    def run(self, store: Store, tools: Generator) -> None:
-        self.save(store, self.run_parts(store, tools, [(self, range(self.shard.size))]))
+    def is_done(self, store: Store) -> bool:
+        if not self.shard.grader.environment:
+            return super().is_done(store)
+        table = store.read_table(self.name, ["played"], self.model.digest(store))
+        return table is not None and not any(plugins.have_changed(played.files) for played in _episodes_in(table))
 
-    @staticmethod
-    def run_parts(store: Store, tools: Generator, parts: Sequence[tuple["Generation", range]]) -> list[pa.Table]:
-        renderer = tools.load(parts[0][0].model)
-        asked = []
-        for work, numbers in parts:
-            questions = work.questions(store, renderer, tools.engine.max_length)
-            asked += [(work.shard.posed(questions[number]), work.shard) for number in numbers]
-        written = tools.generate([(x, shard) for x, shard in asked if isinstance(x, ChatPrompt)], renderer)
-        scored = tools.score([x for x, _ in asked if isinstance(x, GivenReplies)], renderer)
-        samples = (next(written if isinstance(question, ChatPrompt) else scored) for question, _ in asked)
-        return [replies_table(zip(numbers, samples, strict=False), tools.rounding_error) for _, numbers in parts]
+    def run(self, store: Store, tools: Generator) -> None:
+        self.begin(store, tools, range(self.shard.size), lambda table: self.save(store, [table]))
+        while tools.episodes:
+            tools.episodes.step()
+
+    def begin(self, store: Store, tools: Generator, questions: range, on_end: Callable[[pa.Table], None]) -> None:
+        renderer = tools.load(self.model)
+        stored = self.questions(store, renderer, tools.engine.max_length)
+        posed = {number: self.shard.posed(stored[number]) for number in questions}
+        given = {number: question for number, question in posed.items() if isinstance(question, GivenReplies)}
+        written = {number: question for number, question in posed.items() if isinstance(question, ChatPrompt)}
+        replies = _scored(given, tools, renderer) if given else {}
+        expected = len(given) + len(written) * self.shard.samples
+
+        def end_if_all_are_in() -> None:
+            if len(replies) == expected:
+                on_end(replies_table(replies, tools.rounding_error))
+
+        def on_episode(number: int, sample: int, episode: Episode) -> None:
+            replies[number, sample] = _reply(written[number], episode, renderer)
+            end_if_all_are_in()
+
+        end_if_all_are_in()
+        for number, question in written.items():
+            for sample, opening in enumerate(self._openings(question, stored[number], renderer)):
+                tools.episodes.begin(opening, partial(on_episode, number, sample))
+
+    def _openings(self, question: ChatPrompt, stored: StoredQuestion, renderer: Renderer) -> list[Opening]:
+        """A seed follows from its question, and not from what is asked beside it."""
+        shard, environment = self.shard, self.shard.grader.environment
+        asked = [as_data(question.messages), stored.gold] if environment else as_data(question.messages)
+        seeds = [seed_of("evaluation", shard.seed, asked, sample) for sample in range(shard.samples)]
+        request = Request(question.prompt(renderer), shard.max_tokens, question.stop(renderer), shard.temperature)
+        return openings_of(request, seeds, environment, renderer.chat, stored.gold)
 
     def save(self, store: Store, tables: Sequence[pa.Table]) -> None:
-        store.write_table(self.name, pa.concat_tables(tables), digest=self.model.digest(store))
+        """If most episodes crashed, the environment was down. That is no result, and is tried again."""
+        table = pa.concat_tables(tables)
+        crashes = [played.crash for played in _episodes_in(table) if played.crash]
+        if 2 * len(crashes) > len(table):
+            raise ArenaError(f"in {len(crashes)} of {len(table)} episodes, {crashes[0]}")
+        is_stale = bool(self.shard.grader.environment) and not self.is_done(store)
+        store.write_table(self.name, table, replace=is_stale, digest=self.model.digest(store))
 
 
-def replies_table(replies: Iterable[tuple[int, Sequence[Reply]]], rounding_error: float) -> pa.Table:
-    """From each question's place in its shard, with its samples."""
-    rows = [(number, sample, *x, rounding_error) for number, samples in replies for sample, x in enumerate(samples)]
+def _episodes_in(replies: pa.Table) -> Iterator[Played]:
+    return filter(None, map(Played.from_json, replies["played"].to_pylist()))
+
+
+def _reply(question: ChatPrompt, episode: Episode, renderer: Renderer) -> Reply:
+    prompt = episode.prompt
+    if episode.played:
+        response, has_ended = str(episode.response(renderer)), False
+    else:
+        response, has_ended = question.reply(renderer, prompt, episode.transcript.tokens[len(prompt) :])
+    return Reply(
+        prompt=renderer.decode(prompt),
+        response=response,
+        tokens=len(episode.logprobs),
+        stop_reason="length" if episode.truncated and not has_ended else "stop",
+        mean_logprob=fmean(episode.logprobs or [0.0]),
+        played=episode.played.to_json() if episode.played else None,
+    )
+
+
+def _scored(questions: Mapping[int, GivenReplies], tools: Generator, renderer: Renderer) -> Replies:
+    groups = [question.transcripts(renderer) for question in questions.values()]
+    replies = {}
+    for (number, question), transcripts, scores in zip(questions.items(), groups, tools.scored(groups), strict=True):
+        logprobs = [logprob for scored in scores for logprob in scored.logprobs]
+        texts = question.texts(renderer, transcripts[-1], [(sum(x.logprobs), x.greedy) for x in scores])
+        replies[number, 0] = Reply(*texts, len(logprobs), "given", fmean(logprobs))
+    return replies
+
+
+def replies_table(replies: Replies, rounding_error: float) -> pa.Table:
+    rows = [(*place, *replies[place], rounding_error) for place in sorted(replies)]
     return pa.table(list(zip(*rows, strict=True)), SCHEMA)

@@ -13,6 +13,7 @@ from arena_ray.models.chat import Renderer
 from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT
+from arena_ray.tasks.graders.response import CRASHED
 from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.work import generate
 from arena_ray.work.cost import Cost
@@ -104,14 +105,15 @@ class Grading(GradersWork):
         generation = self.replies
         digest = self.model.digest(store)
         earlier = store.read_table(self.name, digest=digest)
-        replies = earlier if earlier is not None else store.read_table(generation.name, digest=digest)
+        grades_all = earlier is None or self.shard.grader.environment  # its episodes may have been played again
+        replies = store.read_table(generation.name, digest=digest) if grades_all else earlier
         if replies is None:
             raise ArenaError(f"{store.address(generation.name)} is missing or damaged")
         rows = replies.to_pylist()
         questions = self.shard.questions(store)
         if not all(math.isfinite(row["mean_logprob"]) for row in rows):
             raise ArenaError("the model's log-probabilities are not finite")
-        ungraded = rows if earlier is None else [rows[place] for place in self._to_grade_again(earlier)]
+        ungraded = rows if grades_all else [rows[place] for place in self._to_grade_again(replies)]
         golds = [questions[row["question"]].gold for row in ungraded]
         responses = [row["response"] for row in ungraded]
         grader = self.shard.grader
@@ -146,12 +148,12 @@ class Grading(GradersWork):
                 rows[place].update(score=verdict.score, label=verdict.label, extras=json.dumps(verdict.extras))
 
     def _to_grade_again(self, table: pa.Table) -> list[int]:
-        """The replies that the grader failed on, or all if a file that it read has changed."""
+        """The replies that the grader failed on, or all if a file that it read has changed. A crashed episode stays."""
         is_users = self.shard.grader.kind.needs_whole_row
         is_stale = older.are_stale_verdicts(table.column_names, is_users) or (is_users and has_changed_files(table))
-        return [place for place, error in enumerate(table["error"].to_pylist()) if error or is_stale]
+        errors = table["error"].to_pylist()
+        return [place for place, error in enumerate(errors) if is_stale or (error and not error.startswith(CRASHED))]
 
 
 def has_changed_files(verdicts: pa.Table) -> bool:
-    read = {pair for text in verdicts["grader_files"].unique().to_pylist() for pair in json.loads(text).items()}
-    return any(plugins.digest_of(path) != digest for path, digest in read)
+    return any(plugins.have_changed(json.loads(text)) for text in verdicts["grader_files"].unique().to_pylist())

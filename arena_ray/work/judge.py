@@ -20,7 +20,8 @@ from arena_ray.tasks.graders import JUDGE, Graded, Grader, Verdict, judge
 from arena_ray.tasks.grading_pool import GradingError, GradingPool
 from arena_ray.work.cost import REPLY_SHARE, Cost
 from arena_ray.work.endpoint import Answer, Endpoint, cut_off
-from arena_ray.work.generate import EngineWork, Generation, Generator
+from arena_ray.work.generate import EngineWork, Generation
+from arena_ray.work.generator import Generator
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.shard import Shard
 from arena_ray.work.work import Work

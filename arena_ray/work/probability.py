@@ -10,7 +10,8 @@ from arena_ray.models.message import Message
 from arena_ray.models.packing import shared_prefix
 from arena_ray.store.files import Store
 from arena_ray.work.cost import Cost
-from arena_ray.work.generate import Generator, ShardWork
+from arena_ray.work.generate import ShardWork
+from arena_ray.work.generator import Generator
 from arena_ray.work.shard import StoredQuestion
 
 RECIPE = 1

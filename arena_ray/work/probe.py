@@ -9,9 +9,9 @@ from itertools import zip_longest
 from arena_ray.analysis.probe import ByPrompt, Probe, ProbeMeasures
 from arena_ray.engines.engine import Request
 from arena_ray.engines.transformers_engine import TransformersEngine
-from arena_ray.models.chat import CHARACTERS_A_TOKEN, Renderer, Transcript
+from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.layout import ModelLayout
-from arena_ray.models.message import Message, as_data
+from arena_ray.models.message import CHARACTERS_A_TOKEN, Message, as_data
 from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of

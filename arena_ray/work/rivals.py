@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-from arena_ray.models.chat import CHARACTERS_A_TOKEN, Renderer
-from arena_ray.models.message import Message, as_data
+from arena_ray.models.chat import Renderer
+from arena_ray.models.message import CHARACTERS_A_TOKEN, Message, as_data
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.grading_pool import GradingPool
@@ -76,8 +76,9 @@ class Lookup(GradersWork):
         questions = [question.text for question in self.shard.questions(store)]
         replies = [row.messages[-1].content for row in rows]
         answers = looked_up([row.text for row in rows], replies, questions, self.classifies)
-        samples = [[Reply(*exchange, 0, "stop", 0.0)] for exchange in zip(questions, answers, strict=True)]
-        store.write_table(self.name, replies_table(enumerate(samples), 0.0))
+        exchanges = enumerate(zip(questions, answers, strict=True))
+        written = {(number, 0): Reply(*exchange, 0, "stop", 0.0) for number, exchange in exchanges}
+        store.write_table(self.name, replies_table(written, 0.0))
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 from arena_ray.config.schema import Evaluation
 from arena_ray.errors import ArenaError
-from arena_ray.models.chat import CHARACTERS_A_TOKEN, Chat
-from arena_ray.models.message import Message, as_data
+from arena_ray.models.chat import Chat
+from arena_ray.models.message import CHARACTERS_A_TOKEN, Message, as_data
 from arena_ray.models.questions import ChatPrompt, Question, question_of
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
@@ -90,6 +90,8 @@ def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterato
         chats, bare = [question.messages for question in questions], benchmark.bare_for_base
         is_given = grader.kind.is_likelihood
         how = None if is_given else decoding, *chat.revision_for(chats, with_replies=is_given)
+        if grader.environment:  # it reads the rows, and gives its rewards as the episodes are played
+            how += (grader.key, key_of([question.gold for question in questions]))
         prompts_key = key_of(list(map(as_data, chats)), bare, *how)
         key = key_of(prompts_key, grader.key or None, [question.gold for question in questions])
         written = benchmark.max_tokens if any(isinstance(benchmark.posed(x), ChatPrompt) for x in questions) else 0

@@ -14,7 +14,8 @@ from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, seed_of
 from arena_ray.training.distillation_tables import as_table
 from arena_ray.work.cost import REPLY_SHARE, Cost
-from arena_ray.work.generate import EngineWork, Generator
+from arena_ray.work.generate import EngineWork
+from arena_ray.work.generator import Generator
 from arena_ray.work.shard import StoredQuestion, required_questions, save_questions
 
 RECIPE = 1

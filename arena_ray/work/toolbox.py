@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from arena_ray.store.files import Store
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.generate import Generator
+from arena_ray.work.generator import Generator
 from arena_ray.work.work import Work
 
 

@@ -15,8 +15,8 @@ from arena_ray.models.layout import ModelLayout
 from arena_ray.store.files import Store
 from arena_ray.training.learner import FutileError
 from arena_ray.training.loop import OnStep, train
-from arena_ray.training.rollout import Sampler
 from arena_ray.training.run import Run
+from arena_ray.training.terms import Samplers
 from arena_ray.work.cost import Cost
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.work import Work
@@ -35,7 +35,7 @@ class TrainingTools:
 
     on_step: OnStep
     zero: int = 0
-    sampler: Sampler | None = None
+    sampler: Samplers = None
 
 
 @dataclass(frozen=True)

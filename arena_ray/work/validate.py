@@ -16,7 +16,8 @@ from arena_ray.training.distillation_tables import distillation_row
 from arena_ray.training.examples import Examples, transcripts_of
 from arena_ray.training.run import Run
 from arena_ray.work.cost import Cost
-from arena_ray.work.generate import EngineWork, Generator
+from arena_ray.work.generate import EngineWork
+from arena_ray.work.generator import Generator
 from arena_ray.work.work import Work
 from arena_ray.work.write import Writing
 

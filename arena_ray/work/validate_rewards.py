@@ -18,7 +18,7 @@ from arena_ray.training.run import Run
 from arena_ray.training.settings import Grpo
 from arena_ray.training.terms import PolicyGradient
 from arena_ray.work.cost import REPLY_SHARE, Cost
-from arena_ray.work.generate import Generator
+from arena_ray.work.generator import Generator
 from arena_ray.work.validate import Validation
 
 SAMPLES = 4
@@ -84,9 +84,10 @@ class RewardValidation(Validation):
         with self._term.graded_prompts(self.of_run, store, self._prompts) as (prompts,):
             rows = range(min(VALIDATION_ROWS, len(prompts)))
             seeds = {row: [seed_of("validation", row, draw) for draw in range(SAMPLES)] for row in rows}
-            requests = [request for row in rows for request in prompts.requests(row, *sampling, seeds[row])]
-            completions = iter(tools.engine.generate(requests))
-            grading = [prompts.grade(row, list(islice(completions, SAMPLES))) for row in rows]
+            openings = [opening for row in rows for opening in prompts.openings(row, *sampling, seeds[row])]
+            ended = dict(tools.play(openings))
+            episodes = (ended[place] for place in range(len(openings)))
+            grading = [prompts.grade(row, list(islice(episodes, SAMPLES))) for row in rows]
             samples = [sample for group in grading for sample in group.result()]
         rewards = [{"of_task": True, "reward": x.reward, "has_answer": x.has_answer, "error": x.error} for x in samples]
         store.write_table(self.name, pa.Table.from_pylist(rewards + self._losses_on_the_text(store, tools), _SCHEMA))

@@ -1,7 +1,7 @@
 """What every piece of work says about itself. Pieces are small frozen values, and know nothing of a runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -74,9 +74,8 @@ class PointWork(Work[Tools]):
         """
         return None
 
-    @staticmethod
-    def run_parts(store: Store, tools: Tools, parts: Sequence[tuple[Any, range]]) -> list[pa.Table]:
-        """A table for each part, which is a piece of this kind and a range of its questions."""
+    def begin(self, store: Store, tools: Tools, questions: range, on_end: Callable[[pa.Table], None]) -> None:
+        """Hands some of its questions to the engine. A later step of the engine calls `on_end` with their table."""
         raise NotImplementedError
 
     def save(self, store: Store, tables: Sequence[pa.Table]) -> None:

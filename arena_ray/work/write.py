@@ -18,7 +18,7 @@ from arena_ray.store.keys import key_of, seed_of
 from arena_ray.tasks.overlap import asking, words_of
 from arena_ray.tasks.suite.small_talk import PROMPTS
 from arena_ray.work.cost import Cost
-from arena_ray.work.generate import Generator
+from arena_ray.work.generator import Generator
 from arena_ray.work.shard import required_questions
 from arena_ray.work.teach import Teaching
 

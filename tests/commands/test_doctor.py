@@ -18,7 +18,7 @@ from arena_ray.models.source import Source
 from arena_ray.training.settings import Sft
 from arena_ray.updates import merge
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.rollout_engine import RolloutEngine
+from arena_ray.work.generator import Generator
 
 
 def verdicts(said):
@@ -102,7 +102,7 @@ def test_a_merge_that_rounds_to_nearest_fails(specimen, monkeypatch):
 
 @pytest.mark.parametrize("name", ["lora", "full"])
 def test_an_engine_that_wakes_with_its_old_weights_fails(specimen, name, monkeypatch):
-    sampler = RolloutEngine(EngineSpec("transformers", "bfloat16", Source(str(specimen)), False, sampling.CONTEXT))
+    sampler = Generator(EngineSpec("transformers", "bfloat16", Source(str(specimen)), False, sampling.CONTEXT))
     monkeypatch.setattr(Engine, "receive", lambda engine, tensors: engine._missing.clear())
     with pytest.raises(ArenaError, match="differ from the trainer's"):
         sampling.check_sync(tiny.method(name), Sft(), sampler, specimen, "bfloat16")

@@ -7,8 +7,9 @@ import pytest
 
 import tiny
 from arena_ray.work.backlog import GPU_BATCH_TOKENS, Backlog, Order
-from arena_ray.work.generate import Generation
 from arena_ray.work.grade import Grading
+from arena_ray.work.serving import Feed, Serving
+from arena_ray.work.toolbox import Toolbox
 
 
 def order(point, division):
@@ -34,6 +35,16 @@ def test_aime_is_split_among_idle_engines_and_small_shards_are_joined():
     assert aime.engines_wanted == 8 and [len(part.questions) for (part,) in batches(aime, 32)] == [4] * 7 + [2]
     nq = backlog_of([order("a", (256, 50)) for _ in range(14)])
     assert nq.engines_wanted == 1 and list(map(len, batches(nq, 32))) == [14]
+
+
+def test_an_engine_with_parts_under_way_gets_only_what_can_join_them():
+    feed = Feed(backlog_of([order("a", (30, 2**19)), order("a", None), order("b", (4, 50)), order("a", (4, 50))]))
+    taken = []
+    while parts := feed.take(engines=1):
+        feed.begin(parts)
+        taken += [(part.order.work.point, len(part.questions)) for part in parts]
+    assert taken == [("a", 16), ("a", 14), ("a", 4)]
+    assert len(feed.abandon()) == 3 and [part.order.work.division for part in feed.take(engines=1)] == [None]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -64,9 +75,14 @@ def test_parts_of_several_shards_give_the_replies_of_whole_ones(base, tmp_path):
     tiny.run(store, plan.arenas[0].work)
     other, _ = tiny.prepared(described, tmp_path / "in parts")
     sampled, greedy = (grading.needs[0] for grading in tiny.pieces(plan.arenas[0], Grading))
-    with sampled.tools(other) as tools:
-        late, every = Generation.run_parts(other, tools, [(sampled, range(5, 12)), (greedy, range(12))])
-        (early,) = Generation.run_parts(other, tools, [(sampled, range(5))])
+    with Toolbox(other) as toolbox:
+        serving = Serving(other, toolbox)
+        ended = serving.serve([("late", sampled, range(5, 12)), ("every", greedy, range(12))])
+        assert len(toolbox.tools_for(sampled).episodes) > 0  # so the next batch joins these
+        ended |= serving.serve([("early", sampled, range(5))])
+        while len(ended) < 3:
+            ended |= serving.serve([])
+    early, late, every = (ended[ticket] for ticket in ("early", "late", "every"))
     sampled.save(other, [early, late])
     greedy.save(other, [every])
     for work in (sampled, greedy):

@@ -3,6 +3,7 @@
 import weakref
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,27 +13,37 @@ from arena_ray.engines.engine import Request
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
-from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
 from arena_ray.training.sft import Batch, update
+from arena_ray.training.weight_sync import Link, Policy
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.rollout_engine import RolloutEngine
+from arena_ray.work.generator import Generator
 
 PROMPTS = [(tiny.BOS, *(x % 256 for x in range(10, 10 + n))) for n in (3, 40, 9, 3, 300)] + [(tiny.BOS, 99, 98)]
 
 
-@pytest.fixture(scope="module", params=["transformers", "vllm"])
+ON_TWO_RANKS = pytest.param(("vllm", 2), marks=pytest.mark.cluster, id="vllm on two ranks")
+
+
+@pytest.fixture(scope="module", params=[("transformers", 1), ("vllm", 1), ON_TWO_RANKS], ids=lambda param: param[0])
 def sampler(request, tmp_path_factory):
-    if request.param == "vllm":
+    kind, gpus = request.param
+    if kind == "vllm":
         pytest.importorskip("vllm")
     folder = tiny.save_model(tmp_path_factory.mktemp("model"))
     (folder / "generation_config.json").write_text('{"repetition_penalty": 3.0, "top_k": 2, "top_p": 0.1}')
-    spec = EngineSpec(request.param, "float32", Source(str(folder)), True, 512, options='{"max_num_seqs": 77}')
-    sampler = RolloutEngine(spec)
+    spec = EngineSpec(kind, "float32", Source(str(folder)), True, 512, options='{"max_num_seqs": 77}', gpus=gpus)
+    sampler = Generator(spec)
     sampler.folder = folder
     yield sampler
-    if request.param == "vllm":  # which freezes the heap, so that only a shutdown frees its weights
-        weights = [weakref.ref(weight) for weight in sampler.engine._model.parameters()]
+    if gpus > 1:
+        workers = psutil.Process().children()
+        sampler.close()
+        assert len(psutil.wait_procs(workers, timeout=20)[0]) >= gpus
+    elif kind == "vllm":  # which freezes the heap, so that only a shutdown frees its weights
+        weights = [
+            weakref.ref(weight) for weight in sampler.engine._llm.apply_model(lambda model: model)[0].parameters()
+        ]
         sampler.close()
         assert not any(weight() is not None and weight().numel() for weight in weights)
 
@@ -56,6 +67,35 @@ def test_greedy_replies_are_those_of_stock_generate(engine, reference):
         )
         assert request.prompt + completion.tokens == tuple(expected[0].tolist())
         assert (completion.truncated, completion.version) == (True, "base")
+
+
+def test_a_request_joins_while_others_run_and_each_reply_comes_back_as_it_ends(engine):
+    requests = [Request(PROMPTS[number], tokens, temperature=1.0) for number, tokens in enumerate((40, 3, 9, 2, 30))]
+    alone = [engine.generate([request])[0] for request in requests]
+    tickets = [engine.submit(request) for request in requests[:2]]
+    ended = {}
+    for request in requests[2:]:
+        for _ in range(4):
+            ended |= engine.step()
+        tickets.append(engine.submit(request))
+    while engine.is_busy:
+        ended |= engine.step()
+    assert [tickets.index(ticket) for ticket in ended][:3] == [1, 3, 2]
+    for ticket, expected in zip(tickets, alone, strict=True):
+        assert ended[ticket].tokens == expected.tokens
+        assert ended[ticket].logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+def test_scoring_leaves_the_running_replies_alone_and_new_weights_end_them(engine, sampler):
+    (expected,) = engine.generate([request := Request(PROMPTS[1], 12)])
+    ticket = engine.submit(request)
+    engine.step()
+    engine.score(PROMPTS[:2])
+    assert engine.step()[ticket].tokens == expected.tokens
+    engine.submit(request)
+    engine.step()
+    engine.load(load_file(sampler.folder / "model.safetensors").items(), "again")
+    assert not engine.is_busy and engine.generate([request])[0].tokens == expected.tokens
 
 
 def test_a_reply_ends_with_its_stop_token_or_at_the_context(engine):
@@ -155,18 +195,16 @@ def test_after_an_update_and_a_sync_the_engine_is_the_trainer(sampler, name):
         tiny.learner(sampler.folder, name, Grpo(), **{"rank": 16} if name in ("lora", "pissa") else {}),
         tiny.transcripts(),
     )
-    rollouts, sampler._tensors = Rollouts(learner, sampler, Weights.of_model(sampler.folder), torch.float32), {}
-    rollouts.sync("0")
+    policy, link = Policy(learner, Weights.of_model(sampler.folder), torch.float32), Link(sampler)
     before = learner.logprobs(batch)
     for step in (1, 2):
-        rollouts.sync(f"before {step}")
+        link.send(policy.calls(f"before {step}", sampler.takes_disk_form))
         update(learner, [Batch.of(batch)], 1e-2)
-    rollouts.metrics.clear()
-    rollouts.sync("1")
+    sent = link.send(policy.calls("1", sampler.takes_disk_form))
     scores = [x.logprobs for x in sampler.engine.score([one.tokens for one in batch])]
     found = torch.tensor([x[position - 1] for one, x in zip(batch, scores, strict=True) for position in one.supervised])
     assert (learner.logprobs(batch) - before).abs().max() > 5e-3
     torch.testing.assert_close(found, learner.logprobs(batch).cpu(), atol=1e-3, rtol=0)
     header = 150 * len(learner.optimizer.parameters)  # a name and a shape for each tensor
     size = 4 * learner.trainable_params + header
-    assert (0.6 if name == "adalora" else 0.9) * (size - header) <= rollouts.metrics["sync_bytes"] <= size
+    assert (0.6 if name == "adalora" else 0.9) * (size - header) <= sent["sync_bytes"] <= size

@@ -11,16 +11,15 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.report.recommendation import export_command
-from arena_ray.training.rollout import Rollouts
 from arena_ray.training.settings import Grpo
+from arena_ray.training.weight_sync import Link, Policy
 from arena_ray.updates import merge
 from arena_ray.updates.merge import Merge
 from arena_ray.updates.rounding import dither, round_stochastically
 from arena_ray.updates.update import EXACT
 from arena_ray.updates.variants import Interpolate
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.generate import Generator
-from arena_ray.work.rollout_engine import RolloutEngine
+from arena_ray.work.generator import Generator
 
 FORMS = ["lora", "dora", "oft", "ia3", "vera", "full"]
 CPU = torch.device("cpu")
@@ -91,15 +90,16 @@ def test_a_merge_in_pieces_is_the_merge_in_one(families, tmp_path, name, dtype, 
 def test_rollouts_come_from_a_small_update_and_its_share_is_logged(wide, name):
     learner, base = tiny.learner(wide, name, Grpo(dtype="bfloat16")), Weights.of_model(wide)
     tiny.perturb(learner.model, 3e-6 if name == "full" else 2e-5)
-    sampler = RolloutEngine(EngineSpec("transformers", "bfloat16", Source(str(wide)), True, 512))
-    (rollouts := Rollouts(learner, sampler, base, torch.bfloat16)).sync("1")
+    sampler = Generator(EngineSpec("transformers", "bfloat16", Source(str(wide)), True, 512))
+    policy = Policy(learner, base, torch.bfloat16)
+    sent = Link(sampler).send(policy.calls("1", in_disk_form=False))
     if name == "full":
         true = {key: tuned.cpu().double() - base[key] for key, tuned in learner.optimizer.weights()}
     else:
         layers = [(key, layer) for key, layer in learner.model.named_modules() if hasattr(layer, "lora_A")]
         true = {f"{key}.weight": layer.get_delta_weight("default") for key, layer in layers}
     found = share(flat(sampler.engine.model.state_dict(), true) - flat(base, true), flat(true, true))
-    assert 0.9 < found < 1.1 and rollouts.metrics["update_kept"] == pytest.approx(found, rel=1e-3)
+    assert 0.9 < found < 1.1 and sent.get("update_kept", policy.kept) == pytest.approx(found, rel=1e-3)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

@@ -11,7 +11,7 @@ from arena_ray.models.source import Source
 from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.task import TrainingSet
 from arena_ray.training.examples import transcripts_of
-from arena_ray.work.generate import Generator
+from arena_ray.work.generator import Generator
 
 ASK, REPLY = Message("user", "say 100"), Message("assistant", "sept é")
 

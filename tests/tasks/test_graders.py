@@ -9,7 +9,8 @@ import pytest
 
 import tiny
 from arena_ray.tasks.graders import Grader
-from arena_ray.tasks.graders.grader import UsersGrader
+from arena_ray.tasks.graders.functions import Function
+from arena_ray.tasks.graders.response import Response
 from arena_ray.tasks.grading_pool import GradingError, GradingPool
 from arena_ray.tasks.row import Row
 
@@ -169,4 +170,5 @@ def test_a_slow_import_does_not_count_against_the_limit(tmp_path, monkeypatch):
     (tmp_path / "slow.py").write_text("import time\ntime.sleep(1)\ndef grade(response, row):\n    return True\n")
     monkeypatch.syspath_prepend(tmp_path)
     with GradingPool(1, seconds=0.5) as pool:
-        assert pool.submit(UsersGrader("slow:grade", "").score, "", {}).result() == 1
+        (value,) = pool.submit(Function.named("slow:grade", False).values, [Response.of("")], [{}]).result()
+    assert value.score == 1

@@ -229,7 +229,6 @@ def test_ways_to_write_an_anchor(base, tmp_path, anchor, overrides, expected):
         ("train.anchor={weight: -1}", "train.anchor.weight"),
         ("train.anchor=[]", "empty list"),
         ("train.anchor={data: nowhere.jsonl}", "nowhere.jsonl"),
-        ("algorithm=grpo", "only SFT"),
         ("repair={anchor: none}", "change nothing"),
         ("repair={stpes: 3}", "steps"),
     ],

@@ -10,22 +10,24 @@ from arena_ray.engines.engine import Request
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
-from arena_ray.training import rollout
+from arena_ray.training import weight_sync
+from arena_ray.training.episodes import Opening
 from arena_ray.training.learner import StoppedError
 from arena_ray.training.policy_loss import advantages
 from arena_ray.training.policy_update import PolicyUpdate, Sample
-from arena_ray.training.rollout import Rollouts
+from arena_ray.training.rollouts import Order, RolloutsInTurn
 from arena_ray.training.settings import Grpo
 from arena_ray.training.sft import Batch, update
+from arena_ray.training.weight_sync import Link, Policy
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.rollout_engine import RolloutEngine
+from arena_ray.work.generator import Generator
 
 BATCH = tiny.transcripts((3, 20, 5, 9, 2, 17, 12, 4, 8, 8, 6, 30))
 REWARDS = [1, 0, 0, 0.35, 0.35, 0.35, 0, 0.5, 1, 1, 1, 0]
 
 
 def engine(base, dtype="float32"):
-    return RolloutEngine(EngineSpec("transformers", dtype, Source(str(base)), True, 512))
+    return Generator(EngineSpec("transformers", dtype, Source(str(base)), True, 512))
 
 
 def response_logprobs(model, temperature):
@@ -170,14 +172,14 @@ def test_a_thousand_syncs_in_bf16_leave_both_bases_bit_identical(tmp_path):
         tiny.learner(base, "lora", Grpo(dtype="bfloat16"), target_modules=("up_proj",)),
         engine(base, "bfloat16"),
     )
-    rollouts, start = Rollouts(learner, sampler, Weights.of_model(base), torch.bfloat16), dict(Weights.of_model(base))
+    policy, start = Policy(learner, Weights.of_model(base), torch.bfloat16), dict(Weights.of_model(base))
     update(learner, [Batch.of(BATCH)], 5e-2)
-    rollouts.sync("first")
+    (link := Link(sampler)).send(policy.calls("first", in_disk_form=False))
     first = {name: x.clone() for name, x in sampler.engine.model.named_parameters()}
     sampler.begin_load()
     sampler.receive({"model.norm.weight": torch.zeros(64)})  # a sync that fails midway
     for version in range(1000):
-        rollouts.sync(str(version))
+        link.send(policy.calls(str(version), in_disk_form=False))
     assert all(torch.equal(x, first[name]) for name, x in sampler.engine.model.named_parameters())
     frozen = {name.replace(".base_layer", ""): x for name, x in learner.model.named_parameters() if not x.requires_grad}
     assert tiny.distance(frozen, start) == 0 < tiny.distance(first, start)
@@ -186,14 +188,14 @@ def test_a_thousand_syncs_in_bf16_leave_both_bases_bit_identical(tmp_path):
 
 
 def test_a_whole_model_travels_in_bounded_buckets(base, monkeypatch):
-    monkeypatch.setattr(rollout, "BUCKET_BYTES", 70_000)
+    monkeypatch.setattr(weight_sync, "BUCKET_BYTES", 70_000)
     sampler, sizes = engine(base), []
     receive = sampler.receive
     monkeypatch.setattr(
         sampler, "receive", lambda bucket: sizes.append(sum(x.nbytes for x in bucket.values())) or receive(bucket)
     )
     request = Request((1, 2), 2, temperature=1.0)
-    found = Rollouts(tiny.learner(base, "full"), sampler, Weights.of_model(base), torch.float32).collect(
-        [request, replace(request, seed=1)], "7"
-    )
-    assert len(sizes) > 3 and max(sizes) <= 70_000 and [completion.version for completion in found] == ["7", "7"]
+    found = {}
+    order = Order([Opening(request), Opening(replace(request, seed=1))], "7", found.__setitem__)
+    RolloutsInTurn(Policy(tiny.learner(base, "full"), Weights.of_model(base), torch.float32), sampler).begin(order)
+    assert len(sizes) > 3 and max(sizes) <= 70_000 and [episode.version for episode in found.values()] == ["7", "7"]

@@ -9,7 +9,7 @@ import tiny
 from arena_ray.checkpoints.checkpoint import MANIFEST
 from arena_ray.methods import METHODS
 from arena_ray.work.engines import EngineSpec
-from arena_ray.work.rollout_engine import RolloutEngine
+from arena_ray.work.generator import Generator
 
 pytestmark = pytest.mark.cluster
 
@@ -52,7 +52,7 @@ def trained(cluster, base, tmp_path_factory):
 
     def run(ready, zero=0):
         spec = EngineSpec("transformers", "float32", ready.run.base, True, 512)
-        ready.train(lambda *_: None, zero, RolloutEngine(spec) if ready.run.settings.algorithm == "grpo" else None)
+        ready.train(lambda *_: None, zero, Generator(spec) if ready.run.settings.algorithm == "grpo" else None)
 
     def work():
         import deepspeed

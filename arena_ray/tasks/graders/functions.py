@@ -19,7 +19,7 @@ from arena_ray.tasks import names
 from arena_ray.tasks.graders.response import Response
 from arena_ray.tasks.row import Row, as_structure
 
-Convention = Literal["ours", "trl", "verl"]
+Convention = Literal["ours", "trl", "verl", "environment"]
 Turns = list[dict[str, Any]]
 
 SIGNATURES = (
@@ -27,10 +27,12 @@ SIGNATURES = (
     "compute_score(data_source, solution_str, ground_truth, extra_info)"
 )
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
 GROUND_TRUTHS = ("reward_model.ground_truth", "ground_truth", *names.ANSWERS)
 ASKED = "\0asked"
 """The entry of a gold that has the row's `turns` as they are asked, and its own `reply`. No column has this name."""
+BUILT_IN = "\0built-in"
+"""The entry of a gold that holds what the built-in graders of a sum need."""
 
 
 class Value(NamedTuple):
@@ -70,16 +72,30 @@ class Function:
     def named(cls, reference: str, is_a_reward: bool) -> "Function":
         """A grader of ours sees the reply after any reasoning. Every other function sees all of it."""
         function = plugins.resolve(reference)
+        if inspect.isclass(function) and is_a_reward:
+            if not callable(getattr(function, "reset", None)):
+                raise InputError(f"{reference} is a class with no `reset` method, so it is no environment")
+            return cls(reference, "environment", sees_reasoning=True)
         if not callable(function) or inspect.isclass(function):
             raise InputError(f"'{reference}' is not a function")
         convention = _convention_of(reference, function)
         return cls(reference, convention, sees_reasoning=is_a_reward or convention != "ours")
 
+    @property
+    def reads_the_environment(self) -> bool:
+        """Then it is called at an episode's end, in that episode's process."""
+        return self.convention == "environment" or "environments" in _parameters(plugins.resolve(self.reference))
+
+    @property
+    def may_not_apply(self) -> bool:
+        """Whether None from it leaves it out of the sum, as in TRL."""
+        return self.convention in ("trl", "environment")
+
     def require_columns(self, row: Mapping[str, Any]) -> None:
         """Refuses a function in TRL's form that asks for a column which the file lacks."""
         if self.convention != "trl":
             return
-        columns = self._columns(row)
+        columns = self.columns(row)
         for name in _required(plugins.resolve(self.reference)):
             if name not in TRL_ARGUMENTS and name not in columns:
                 raise InputError(f"{self.reference} takes `{name}`, and the rows have only {', '.join(columns)}")
@@ -88,21 +104,26 @@ class Function:
         plugins.watch_files()
         plugins.resolve(self.reference)
 
-    def values(self, responses: Sequence[Response], rows: Sequence[Mapping[str, Any]]) -> list[Value]:
+    def values(
+        self, responses: Sequence[Response], rows: Sequence[Mapping[str, Any]], environments: Sequence[Any] = ()
+    ) -> list[Value]:
         function = plugins.resolve(self.reference)
-        columns = list(map(self._columns, rows))
+        columns = list(map(self.columns, rows))
         asked = [row.get(ASKED) or {"turns": [{"role": "user", "content": row.get("prompt", "")}]} for row in rows]
-        if self.convention == "trl":
-            returned = self._as_trl(function, [entry["turns"] for entry in asked], responses, columns)
+        if self.convention == "environment":
+            returned = [getattr(environment, "get_reward", lambda: None)() for environment in environments]
+        elif self.convention == "trl":
+            returned = self._as_trl(function, [entry["turns"] for entry in asked], responses, columns, environments)
         elif self.convention == "verl":
             replies = [entry.get("reply") for entry in asked]
             returned = [self._as_verl(function, *row) for row in zip(responses, columns, replies, strict=True)]
         else:
             returned = [self._as_ours(function, *row) for row in zip(responses, columns, strict=True)]
-        return [self._value(_awaited(result))._replace(files=plugins.files_read()) for result in returned]
+        return [self._value(awaited(result))._replace(files=plugins.files_read()) for result in returned]
 
-    def _columns(self, row: Mapping[str, Any]) -> Columns:
-        return Columns({self.spellings.get(name, name): cell for name, cell in row.items() if name != ASKED})
+    def columns(self, row: Mapping[str, Any]) -> Columns:
+        names = [name for name in row if name not in (ASKED, BUILT_IN)]
+        return Columns({self.spellings.get(name, name): row[name] for name in names})
 
     def _as_ours(self, function: Callable[..., Any], response: Response, row: Columns) -> Any:
         return function(response if self.sees_reasoning else response.showing(after_thinking(response)), row)
@@ -111,7 +132,7 @@ class Function:
         """A file that is not in verl's layout gives its answer or its reply, and its whole row as `extra_info`."""
         truth = next((row[column] for column in GROUND_TRUTHS if column in row), reply or None)
         given = row.get("data_source", ""), str(response), truth, as_structure(row.get("extra_info", row))
-        return function(**_accepted(function, dict(zip(VERL_ARGUMENTS, given, strict=True))))
+        return function(**accepted(function, dict(zip(VERL_ARGUMENTS, given, strict=True))))
 
     def _as_trl(
         self,
@@ -119,17 +140,20 @@ class Function:
         prompts: Sequence[Turns],
         responses: Sequence[Response],
         rows: Sequence[Columns],
+        environments: Sequence[Any],
     ) -> Any:
         """TRL gives texts for a file of texts, and turns for a file of chats. A function gets what it takes."""
-        if self.reference not in _takes_chats:
-            _takes_chats[self.reference] = _form_that_works(function, self.is_a_file_of_chats, prompts[0], rows[0])
-        returned = _call_as_trl(function, _takes_chats[self.reference], prompts, responses, rows)
+        if not environments and self.reference not in _takes_chats:
+            usual = self.is_a_file_of_chats or responses[0].played is not None
+            _takes_chats[self.reference] = _form_that_works(function, usual, prompts[0], rows[0])
+        as_chats = bool(environments) or _takes_chats[self.reference]
+        returned = _call_as_trl(function, as_chats, prompts, responses, rows, environments)
         if not hasattr(returned, "__len__") or len(returned) != len(responses):
             raise TypeError(f"{self.reference} returned {returned!r:.80}, not a list with a reward for each completion")
         return returned.tolist() if hasattr(returned, "tolist") else returned
 
     def _value(self, result: Any) -> Value:
-        if self.convention == "trl" and (result is None or (isinstance(result, Real) and isnan(result))):
+        if self.may_not_apply and (result is None or (isinstance(result, Real) and isnan(result))):
             return Value(None)
         if self.convention == "ours" and result is None:
             return Value(None)
@@ -149,7 +173,7 @@ def _is_a_number(value: Any) -> bool:
     return isinstance(value, Real | np.bool_) and isfinite(value)
 
 
-def _awaited(result: Any) -> Any:
+def awaited(result: Any) -> Any:
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
@@ -163,7 +187,7 @@ def _required(function: Callable[..., Any]) -> list[str]:
     return [x.name for x in parameters if x.default is x.empty and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
 
 
-def _accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     parameters = _parameters(function)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in arguments.items() if takes_any or name in parameters}
@@ -171,7 +195,7 @@ def _accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dic
 
 def _convention_of(reference: str, function: Callable[..., Any]) -> Convention:
     parameters = _parameters(function).keys()
-    if parameters & {"completions", "completion_ids"}:
+    if parameters & {"completions", "completion_ids", "environments"}:
         return "trl"
     if "solution_str" in parameters and set(_required(function)) <= set(VERL_ARGUMENTS):
         return "verl"
@@ -188,21 +212,21 @@ def _call_as_trl(
     prompts: Sequence[Turns],
     responses: Sequence[Response],
     rows: Sequence[Columns],
+    environments: Sequence[Any] = (),
 ) -> Any:
-    def in_form(turns: Turns) -> Turns | str:
-        return turns if as_chats else turns[-1]["content"]
-
     columns = [*rows[0], *(name for name in _parameters(function) if name in rows[0])]
     arguments: dict[str, Any] = {name: [row.get(name) for row in rows] for name in columns if name != "prompt"}
     arguments |= {
-        "prompts": list(map(in_form, prompts)),
-        "completions": [in_form([{"role": "assistant", "content": str(response)}]) for response in responses],
+        "prompts": [turns if as_chats else turns[-1]["content"] for turns in prompts],
+        "completions": [response.turns if as_chats else str(response) for response in responses],
         "completion_ids": [list(response.token_ids) for response in responses],
         "trainer_state": SimpleNamespace(global_step=responses[0].step, max_steps=responses[0].steps),
         "log_extra": lambda *_, **__: None,
         "log_metric": lambda *_, **__: None,
     }
-    return _awaited(function(**_accepted(function, arguments)))
+    if environments:
+        arguments["environments"] = list(environments)
+    return awaited(function(**accepted(function, arguments)))
 
 
 def _form_that_works(function: Callable[..., Any], usual: bool, prompt: Turns, row: Columns) -> bool:

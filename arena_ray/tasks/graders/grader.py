@@ -5,19 +5,22 @@ Three more subclasses have files of their own: `UsersGrader`, `HarnessGrader`, a
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from arena_ray.models.message import Message
 from arena_ray.models.thinking import after_thinking
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.kinds import Kind, kind_of
-from arena_ray.tasks.graders.response import Response
+from arena_ray.tasks.graders.response import Played, Response
 from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.grading_pool import GradingError, GradingPool
 from arena_ray.tasks.row import Row
+
+if TYPE_CHECKING:
+    from arena_ray.tasks.graders.environment import Environment
 
 TIME_LIMIT = 20.0
 RELEASE_RECIPE = 1
@@ -42,6 +45,8 @@ class Grader:
     name: str
     key: str
     """It changes whenever a verdict could."""
+    environment: "Environment | None" = field(default=None, kw_only=True)
+    """If it has one, it grades episodes in that, and not single replies."""
 
     of_release = False
     """Whether it follows the rule of the paper's release, and not ours."""
@@ -125,6 +130,7 @@ class Grader:
         responses = [Response.of(x["response"], x.get("token_ids"), x["stop_reason"] == "length") for x in replies]
         for response, reply in zip(responses, replies, strict=True):
             response.tokens = reply["tokens"] or response.tokens
+            response.played = Played.from_json(reply.get("played"))
         return self.grade_all(pool, responses, golds)
 
     def needs(self, replies: Any, of_base: Any) -> tuple[Any, ...]:

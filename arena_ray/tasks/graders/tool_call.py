@@ -3,10 +3,11 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from arena_ray.models.thinking import after_thinking
 from arena_ray.tasks.graders.json import same, values_in
 from arena_ray.tasks.graders.verdict import Verdict
 from arena_ray.tasks.names import ANSWERS
@@ -89,12 +90,42 @@ def _literal(node: ast.expr) -> Any:
     return json.loads(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
 
 
+def _calls_in(response: str) -> list[Call]:
+    return next(filter(None, (list(read(response)) for read in (_in_tags, _in_python, _in_json))), [])
+
+
+def _typed(given: Any, is_text: bool) -> Any:
+    if not isinstance(given, _Untyped):
+        return given
+    for parse in () if is_text else (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            return parse(given)
+    return str(given)
+
+
+def calls_to(tools: Sequence[Mapping[str, Any]], reply: str) -> list[Call]:
+    """Returns the calls that a reply makes after any reasoning.
+
+    With no mark of a call, JSON or code is one only if it names a tool. Otherwise it is the model's answer.
+    """
+    parameters = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
+    said = after_thinking(reply)
+    is_marked = any(opening in said for opening in _OPENINGS)
+    calls = []
+    for name, arguments in _calls_in(said):
+        if is_marked or name in parameters:
+            types = {key: schema.get("type") for key, schema in parameters.get(name, {}).items()}
+            calls.append((name, {key: _typed(x, types.get(key) == "string") for key, x in arguments.items()}))
+    return calls
+
+
+def text_before_calls(reply: str) -> str:
+    """It is empty if no mark shows where the calls begin."""
+    return reply[: min((reply.find(opening) for opening in _OPENINGS if opening in reply), default=0)].strip()
+
+
 def _equal(given: Any, expected: Any) -> bool:
-    if isinstance(given, _Untyped) and not isinstance(expected, str):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-                return same(parse(given), expected)
-    return same(given, expected)
+    return same(_typed(given, isinstance(expected, str)), expected)
 
 
 def _matches(call: Call, expected: dict[str, Any]) -> bool:
@@ -107,7 +138,7 @@ def _matches(call: Call, expected: dict[str, Any]) -> bool:
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
-    calls = next(filter(None, (list(read(response)) for read in (_in_tags, _in_python, _in_json))), [])
+    calls = _calls_in(response)
     if max(map(response.count, _OPENINGS)) > len(calls):  # one is broken or cut off
         return Verdict(0.0, bool(calls), {"right_function": 0.0})
     if not gold["calls"]:

@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from arena_ray import plugins
 from arena_ray.errors import InputError
 from arena_ray.models.message import Message
 from arena_ray.store.keys import key_of
-from arena_ray.tasks.graders.functions import ASKED, Function, Value
+from arena_ray.tasks.graders.environment import Environment
+from arena_ray.tasks.graders.functions import ASKED, BUILT_IN, Function, Value
 from arena_ray.tasks.graders.grader import TIME_LIMIT, Gold, Graded, Grader
 from arena_ray.tasks.graders.kinds import REWARD, kind_of, terms_of
 from arena_ray.tasks.graders.response import Response
@@ -19,8 +20,6 @@ from arena_ray.tasks.graders.verdict import FIELD, NONE_APPLIES, Verdict
 from arena_ray.tasks.grading_pool import GradingError, GradingPool
 from arena_ray.tasks.row import Row
 
-BUILT_IN = "\0built-in"
-"""The entry of a gold that holds what the sum's built-in graders need. No column can have this name."""
 REPLIES_A_LIMIT = 8
 """A call on a batch gets the time limit once more for so many replies."""
 
@@ -38,6 +37,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class UsersGrader(Grader):
+    """Adds up its parts. In an environment, the first part is the environment's own reward."""
+
     parts: tuple[Part, ...] = ()
     reward_digest: str = ""
 
@@ -53,6 +54,23 @@ class UsersGrader(Grader):
         of_rewards = _key(parts, "reward_key")
         key = key_of(_key(parts, "key"), REWARD) if is_a_reward else of_rewards
         return cls(name, key, tuple(parts), of_rewards)
+
+    def in_environment(self, max_turns: int, tool_seconds: float) -> "UsersGrader":
+        """Returns it as the grader of episodes in the environment that is its first part."""
+        of_class = self.parts[0].source
+        if not (isinstance(of_class, Function) and of_class.convention == "environment"):
+            raise InputError(f"environment: {terms_of(self.name)[0][0]} is not a class")
+        if len(self.parts) == 1 and not hasattr(plugins.resolve(of_class.reference), "get_reward"):
+            raise InputError(f"{of_class.reference} has no `get_reward`: add one, or name a `grpo.reward`")
+        readers = [(x.label, x.source) for x in self.parts if _reads_the_environment(x.source)]
+        environment = Environment(of_class, tuple(cast(list[tuple[str, Function]], readers)), max_turns, tool_seconds)
+        key, reward_digest = (key_of(x, max_turns, tool_seconds) for x in (self.key, self.reward_digest))
+        return replace(self, key=key, reward_digest=reward_digest, environment=environment)
+
+    def require_no_environment(self) -> None:
+        for function in (part.source for part in self.parts):
+            if isinstance(function, Function) and function.reads_the_environment:
+                raise InputError(f"{function.reference} needs episodes: name the class in `grpo.environment`")
 
     @property
     def reward_key(self) -> str:
@@ -96,7 +114,13 @@ class UsersGrader(Grader):
 
     def grade_all(self, pool: GradingPool, responses: Sequence[str], golds: Sequence[Gold]) -> list[Graded]:
         replies = [x if isinstance(x, Response) else Response.of(x) for x in responses]
-        by_part = [_outcomes(part.source, pool, replies, golds) for part in self.parts]
+        read_in_the_episode = dict(self.environment.readers if self.environment else ())
+        by_part = []
+        for part in self.parts:
+            if part.label in read_in_the_episode:
+                by_part.append([_as_played(part.label, reply) for reply in replies])
+            else:
+                by_part.append(_outcomes(part.source, pool, replies, golds))
         graded = [self._sum(outcomes) for outcomes in zip(*by_part, strict=True)]
         answers = [verdict.score for verdict, error in graded if verdict.answered and not error]
         return [(_below(answers, verdict), error) for verdict, error in graded]
@@ -111,7 +135,7 @@ class UsersGrader(Grader):
             if isinstance(outcome, str):
                 return Verdict(0.0), outcome
             files |= outcome.files
-            if outcome.score is None and isinstance(part.source, Function) and part.source.convention == "trl":
+            if outcome.score is None and isinstance(part.source, Function) and part.source.may_not_apply:
                 continue
             applies = True
             is_answered &= outcome.score is not None
@@ -136,6 +160,18 @@ def _source(term: str, is_a_reward: bool) -> Function | Grader:
     if kind.needs_a_judge or kind.is_likelihood or kind.shows_behaviour:
         raise InputError(f"`{term}` cannot be one of several rewards, or have a weight")
     return Grader.named(term)
+
+
+def _reads_the_environment(source: Function | Grader) -> bool:
+    return isinstance(source, Function) and source.reads_the_environment
+
+
+def _as_played(label: str, reply: Response) -> Outcome:
+    played = reply.played
+    if played is None or played.crash:
+        return (played and played.crash) or "the reply is from no episode"
+    score, fields = played.values[label]
+    return Value(score, fields, played.files)
 
 
 def _key(parts: Sequence[Part], of_a_built_in: str) -> str:
@@ -164,13 +200,12 @@ def _outcomes(
     if isinstance(source, Grader):
         graded = source.grade_all(pool, replies, [gold[BUILT_IN][source.name] for gold in golds])
         return [error or Value(verdict.score) for verdict, error in graded]
-    rows: list[Mapping[str, Any]] = [{name: x for name, x in gold.items() if name != BUILT_IN} for gold in golds]
     if source.convention == "trl" and len(replies) > 1:
         limits = 1 + len(replies) / REPLIES_A_LIMIT
-        values = _result(pool.submit(source.values, replies, rows, limits=limits))
+        values = _result(pool.submit(source.values, replies, golds, limits=limits))
         if not isinstance(values, str):
             return list(values)
-    futures = [pool.submit(source.values, [reply], [row]) for reply, row in zip(replies, rows, strict=True)]
+    futures = [pool.submit(source.values, [reply], [gold]) for reply, gold in zip(replies, golds, strict=True)]
     return [values if isinstance(values, str) else values[0] for values in map(_result, futures)]
 
 
