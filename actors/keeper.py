@@ -13,7 +13,7 @@ from arena_ray.cluster import ray_internals
 from arena_ray.store.files import Store
 
 RESTING_SECONDS = 300
-"""An engine that has slept so long is ended, since it keeps an autoscaler from removing its node."""
+"""An engine that has slept so long on an idle node is ended, since it keeps an autoscaler from removing that."""
 LOOK_SECONDS = 2
 
 
@@ -82,6 +82,12 @@ class Keeper:
                 is_over = kept.place.holder is not None and kept.place.holder not in alive
             else:
                 has_died = ray_internals.id_of(engine) not in alive
-                is_over = has_died or time.monotonic() > kept.rests_since + RESTING_SECONDS
+                is_late = time.monotonic() > kept.rests_since + RESTING_SECONDS
+                is_over = has_died or (is_late and _is_idle(kept.place.node))
             if is_over:
                 self._end(engine)
+
+
+def _is_idle(node: str) -> bool:
+    cpus = next(entry["Resources"].get("CPU", 0) for entry in ray.nodes() if entry["NodeID"] == node)
+    return ray_internals.free_by_node().get(node, {}).get("CPU", 0) >= cpus

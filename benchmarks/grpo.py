@@ -3,9 +3,11 @@
 The reward is the share of digits in a reply, so that no group has equal rewards and neither side skips any.
 """
 
+import tempfile
 from concurrent.futures import Future
 
 import numpy as np
+import ray
 import torch
 
 from arena_ray.cluster.connection import connect
@@ -13,14 +15,16 @@ from arena_ray.engines.engine import Request
 from arena_ray.methods import METHODS
 from arena_ray.models import kernels
 from arena_ray.models.allocator import keep_freed_memory
-from arena_ray.models.chat import Transcript
 from arena_ray.models.decoder import default_device, load_decoder
 from arena_ray.models.weights import Weights
-from arena_ray.training.grpo import GrpoStepper
+from arena_ray.store.files import Store
+from arena_ray.training.episodes import Opening
+from arena_ray.training.grpo import Course, GrpoStepper
 from arena_ray.training.learner import Learner
 from arena_ray.training.policy_update import PolicyUpdate, Sample
-from arena_ray.training.rollout import Rollouts
+from arena_ray.training.rollouts import RolloutsInTurn
 from arena_ray.training.settings import Grpo
+from arena_ray.training.weight_sync import Link, Policy
 from arena_ray.work.engines import EngineSpec
 from benchmarks import inputs
 from benchmarks.sft import RATE, common_settings, timing_callback
@@ -42,20 +46,19 @@ class Prompts:
     def __init__(self, steps):
         self.renderer, self.rows = inputs.renderer(), inputs.gsm8k(steps * PROMPTS, rewarded=True).rows
 
-    def requests(self, row, max_tokens, temperature, seeds):
+    def openings(self, row, max_tokens, temperature, seeds, step, steps):
         prompt = self.renderer.prompt(self.rows[row].messages)
-        return [Request(prompt, max_tokens, self.renderer.stop, temperature, seed) for seed in seeds]
+        return [Opening(Request(prompt, max_tokens, self.renderer.stop, temperature, seed)) for seed in seeds]
 
     def text(self, row):
         return self.rows[row].question
 
     def grade(self, row, group, step, steps):
-        prompt = self.renderer.prompt(self.rows[row].messages)
         samples = []
-        for reply in group:
-            logprobs = np.array(reply.logprobs, dtype=np.float32)
-            reward = digits(self.renderer.decode(reply.tokens))
-            samples.append(Sample(Transcript.of_reply(prompt, reply.tokens), logprobs, reply.truncated, reward))
+        for episode in group:
+            logprobs = np.array(episode.logprobs, dtype=np.float32)
+            reward = digits(episode.response(self.renderer))
+            samples.append(Sample(episode.transcript, logprobs, episode.truncated, reward))
         future = Future()
         future.set_result(samples)
         return future
@@ -68,15 +71,19 @@ def ours(clock, steps):
         load_decoder(inputs.folder(), torch.float32, default_device()), METHODS["lora"]().for_rl(), settings, steps
     )
     with connect():
-        from actors.rollout import RolloutActor
+        from actors.keeper import Keeper
+        from actors.sampler_proxy import SamplerProxy
 
-        actor = RolloutActor(EngineSpec("transformers", "float32", inputs.source(), True, 1024))
-        rollouts = Rollouts(learner, actor, Weights.of_model(inputs.source().folder()), torch.float32)
-        stepper = GrpoStepper(settings, Prompts(steps), rollouts, PolicyUpdate(learner, settings, False), 0, steps)
-        rollouts.sync("started")
-        for step in range(steps):
+        (store := Store(tempfile.mkdtemp())).create()
+        keeper = ray.remote(Keeper).options(num_cpus=0).remote(store)
+        sampler = SamplerProxy(keeper, EngineSpec("transformers", "float32", inputs.source(), True, 1024))
+        policy = Policy(learner, Weights.of_model(inputs.source().folder()), torch.float32)
+        course = Course(Prompts(steps), lambda step: range((step - 1) * PROMPTS, step * PROMPTS), 0, steps, steps)
+        stepper = GrpoStepper(settings, course, RolloutsInTurn(policy, sampler), PolicyUpdate(learner, settings, False))
+        Link(sampler).send(policy.calls("started", in_disk_form=False))
+        for step in range(1, steps + 1):
             clock.start()
-            metrics, _ = stepper.step(step + 1, range(step * PROMPTS, (step + 1) * PROMPTS), RATE, [], None)
+            metrics, _ = stepper.step(step, RATE)
             clock.lap(
                 length=metrics["response_length"],
                 **{k: v for k, v in metrics.items() if k.endswith(("_seconds", "groups"))},

@@ -10,7 +10,7 @@ from pathlib import Path
 import cpuinfo
 import torch
 
-SPEED = "sft", "grpo", "answer", "model", "spectra", "growth", "orchestration", "scheduler"
+SPEED = "sft", "grpo", "answer", "model", "spectra", "growth", "orchestration", "scheduler", "tails"
 QUALITY = "automatic", "halving", "study", "suite", "race", "rounding", "precision", "judge"
 RESULTS = Path(__file__).with_name("results.json")
 

@@ -1,23 +1,30 @@
-"""Work that sleeps for as long as an H100 would take, on a clock that runs `SPEED` times as fast. No torch here.
+"""Work that sleeps for as long as an H100 would take, on a clock that runs `SPEED` times as fast.
 
 Each piece logs the slot-seconds that it held and, of those, the ones that a full GPU would have needed.
 """
 
 import json
+import math
+import random
 import time
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 from uuid import uuid4
 
-import numpy as np
 import pyarrow as pa
 import ray
 
+from arena_ray.engines.engine import Engine, Request
+from arena_ray.store.keys import seed_of
+from arena_ray.training.episodes import Episodes, Opening
 from arena_ray.work.work import PointWork, Work
 
 SPEED = 60
 BATCH = 256
+LEAST_SLEEP = 2.0
 
 
 def spend(store, kind, seconds, slots=1, useful=0.0):
@@ -36,6 +43,81 @@ class Model:
     engine_start: float
 
 
+class SleepingEngine(Engine):
+    """Batches as vLLM does. A step takes as long as reading the weights once, or as its tokens' arithmetic.
+
+    A reply's length is drawn from its seed and is only slept: one token comes back.
+    """
+
+    max_length = 2**20
+    _begin_load = _receive = _end_load = _score = None
+
+    def __init__(self, model, wait):
+        """`wait` takes some seconds, and those of them that a full GPU would have needed."""
+        super().__init__()
+        self._model, self._wait = model, wait
+        self._tokens_left = {}
+
+    def _submit(self, ticket, request):
+        self._tokens_left[ticket] = reply_length(request.seed, request.max_tokens)
+
+    def _cancel(self, tickets):
+        self._tokens_left.clear()
+
+    def _step(self):
+        """Goes on to the end of the next reply."""
+        running = list(islice(self._tokens_left, BATCH))
+        steps = min(self._tokens_left[ticket] for ticket in running)
+        useful = steps * len(running) * self._model.seconds_a_token
+        self._wait(max(useful, steps * self._model.seconds_a_step), useful)
+        for ticket in running:
+            self._tokens_left[ticket] -= steps
+        ended = [ticket for ticket in running if not self._tokens_left[ticket]]
+        for ticket in ended:
+            del self._tokens_left[ticket]
+        return [(ticket, [0], [0.0]) for ticket in ended]
+
+
+def reply_length(seed, limit):
+    """Log-normal, with a median of a twelfth of the limit. One reply in a thousand reaches the limit."""
+    return int(min(limit, max(1, random.Random(seed).lognormvariate(math.log(limit / 12), 0.8))))
+
+
+class Sleeper:
+    """Stands for a `Generator`. Short waits are added up, since a sleep overruns."""
+
+    takes_disk_form = False
+
+    def __init__(self, model, spend):
+        self.engine = SleepingEngine(model, self._wait)
+        self.episodes = Episodes(self.engine)
+        self.play = self.episodes.play
+        self._spend = spend
+        self._owed = self._useful = 0.0
+
+    def _wait(self, seconds, useful):
+        self._owed += seconds
+        self._useful += useful
+        if self._owed > LEAST_SLEEP or len(self.episodes) <= 1:
+            self._spend("generation", self._owed, useful=self._useful)
+            self._owed = self._useful = 0.0
+
+    @property
+    def has_room(self):
+        return len(self.episodes) <= BATCH
+
+    def load(self, version, seconds):
+        if self.engine.version != version:
+            self._spend("loading weights", seconds)
+            self.engine.version = version
+
+    def get_ready(self):
+        pass
+
+    def sleep(self):
+        self.engine.sleep()
+
+
 class _Marked:
     def is_done(self, store):
         return store.read(self.name) is not None
@@ -48,7 +130,7 @@ class SleepingTraining(_Marked, Work):
     start_seconds: float
 
     runs_on = "workers"
-    trained = SimpleNamespace(method=None)
+    trained = SimpleNamespace(method=None, settings=None)
     tools = None
 
     @property
@@ -65,11 +147,11 @@ class SleepingTraining(_Marked, Work):
         store.write(self.name, b"")
 
 
-def fit(training, store, slot, resources, on_step, say):
+def fit(training, site, on_step, say):
     """It reserves a job's slots on one node, as Ray Train does, and starts no process in them."""
-    group = ray.util.placement_group([slot.resources()] * resources.workers, "STRICT_PACK")
+    group = ray.util.placement_group([site.slot.resources()] * site.resources.workers, "STRICT_PACK")
     group.wait(24 * 3600)
-    training.run(store, resources.workers)
+    training.run(site.store, site.resources.workers)
     ray.util.remove_placement_group(group)
 
 
@@ -106,27 +188,23 @@ class SleepingGeneration(_Marked, PointWork):
     @contextmanager
     def tools(self, store):
         spend(store, "starting engines", self.model.engine_start)
-        yield {}
+        yield Sleeper(self.model, partial(spend, store))
 
     def run(self, store, tools):
-        self.save(store, self.run_parts(store, tools, [(self, range(self.questions))]))
+        raise NotImplementedError("a runner serves it in parts")
 
-    @staticmethod
-    def run_parts(store, tools, parts):
-        """Replies take any share of their limit. The last batch ends slowly, as its sequences end one by one."""
-        first, _ = parts[0]
-        if tools.get("held") != first.key:
-            spend(store, "loading points", first.model.seconds_to_load)
-            tools["held"] = first.key
-        lengths = np.concatenate(
-            [(np.arange(count := len(numbers) * x.samples) + 0.5) / count * x.max_tokens for x, numbers in parts]
-        )
-        last = np.random.default_rng(0).permutation(lengths[lengths >= lengths.max() / 8])[:BATCH]
-        live = (last[:, None] > np.arange(last.max())).sum(0)
-        idle = np.maximum(0, first.model.seconds_a_step - live * first.model.seconds_a_token).sum()
-        useful = float(lengths.sum()) * first.model.seconds_a_token
-        spend(store, "generation", useful + float(idle), useful=useful)
-        return [pa.table({}) for _ in parts]
+    def begin(self, store, tools, questions, on_end):
+        tools.load(self.key, self.model.seconds_to_load)
+        seeds = [seed_of(self.shard, number, sample) for number in questions for sample in range(self.samples)]
+        ended = []
+
+        def on_episode(episode):
+            ended.append(episode)
+            if len(ended) == len(seeds):
+                on_end(pa.table({}))
+
+        for seed in seeds:
+            tools.episodes.begin(Opening(Request((0,), self.max_tokens, seed=seed)), on_episode)
 
     def save(self, store, tables):
         store.write(self.name, b"")

@@ -127,7 +127,8 @@ def test_auto_in_a_search_with_seeds_and_a_target_of_its_own(base, tmp_path):
         ({"data": "x.csv", "methods": ["oft"]}, "auto", "auto"),
         ({"data": "x.csv", "methods": ["oft"], "train": {"epochs": 2}}, "auto", None),
         ({"data": "x.csv", "methods": ["oft"], "protocol": "release"}, 2e-4, None),
-        ({"data": "x.csv", "algorithm": "grpo", "train": {"lr": "auto", "steps": "auto"}}, 1e-5, 200),
+        ({"data": "x.csv", "algorithm": "grpo"}, "auto", "auto"),
+        ("table2_grpo", 1e-5, 200),
         ("table2_sft", 2e-4, None),
     ],
 )

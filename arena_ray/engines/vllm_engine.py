@@ -82,11 +82,16 @@ class VllmEngine(Engine):
         return self._llm.collective_rpc(function, args=arguments)[0]
 
     def _for_the_device(self, setup: EngineSetup) -> dict[str, Any]:
-        if self.device.type == "cpu":
-            # The CPU's rotary kernel misreads queries that are split into heads, as LFM2's are.
-            kernels = {"custom_ops": ["all", "-rotary_embedding"]}
-            return {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES, "compilation_config": kernels}
         layout = ModelLayout.of_config(read_json(Path(setup.folder, "config.json")))
+        if self.device.type == "cpu":
+            return {
+                "enforce_eager": True,
+                "kv_cache_memory_bytes": CPU_CACHE_BYTES,
+                # The CPU's rotary kernel misreads queries that are split into heads, as LFM2's are.
+                "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]},
+                # A seeded request fails on a CPU if its prompt is read in chunks. A hybrid's cache needs them.
+                "enable_chunked_prefill": bool(layout.unpackable),
+            }
         torch.cuda.empty_cache()
         free, card = torch.cuda.mem_get_info()
         options = vllm_sizes(layout, self.dtype.itemsize, card, free, setup.trainer_bytes, setup.gpus)

@@ -220,7 +220,7 @@ def read_inputs(finder: Finder, cells: Sequence[Cell], store: Store, downloads: 
         starts,
         external,
         repairs,
-        _read_materials(finder, domains, cells, [repair for repair, _ in repairs]),
+        _read_materials(finder, domains, cells, [repair for repair, _ in repairs], training_sets.values()),
         {domain: training_exchanges(finder, domain) for domain in domains},
         finder.revisions,
         Migration(store, sweep.name, sweep.content(), sweep.lessons.model_fields_set),
@@ -264,19 +264,25 @@ def _with_judge(inputs: Inputs, finder: Finder, store: Store, downloads: bool) -
 
 
 def _read_materials(
-    finder: Finder, domains: Iterable[str], cells: Sequence[Cell], repairs: Sequence[Repair]
+    finder: Finder,
+    domains: Iterable[str],
+    cells: Sequence[Cell],
+    repairs: Sequence[Repair],
+    data: Iterable[TrainingSet],
 ) -> dict[tuple[str, str, str], Material]:
     """The base writes its own text for an anchor that has no data, and to measure a pilot's drift on."""
     of_cells = [x.train.anchor for cell in cells for x in (cell, cell.first)]
     anchors = *of_cells, *(repair.anchor for repair in repairs)
-    data = {repr(anchor.data): anchor.data for anchor in anchors if anchor}
+    of_anchors = {repr(anchor.data): anchor.data for anchor in anchors if anchor}
     prompts = {repr(repair.prompts): repair.prompts for repair in repairs}
     writes_own_text = any(anchor and not anchor.data for anchor in of_cells)
-    if finder.sweep.halving or writes_own_text or any(cell.automatic or cell.train.sample_tokens for cell in cells):
-        data["None"] = prompts["None"] = None
+    has_pilots = any(cell.automatic or getattr(cell.train, "start", None) == "auto" for cell in cells)
+    watches_drift = any(rows.grader and rows.validation for rows in data)
+    if finder.sweep.halving or writes_own_text or has_pilots or watches_drift:
+        of_anchors["None"] = prompts["None"] = None
     materials: dict[tuple[str, str, str], Material] = {}
     for domain in domains:
-        materials |= {(domain, "anchor", name): anchor_material(finder, domain, x) for name, x in data.items()}
+        materials |= {(domain, "anchor", name): anchor_material(finder, domain, x) for name, x in of_anchors.items()}
         materials |= {(domain, "task", name): task_prompts(finder, domain, x) for name, x in prompts.items()}
         if finder.sweep.instruction and any(anchors):
             materials[domain, "bare", ""] = bare_prompts(finder, domain, finder.sweep.instruction)

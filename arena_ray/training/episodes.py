@@ -205,8 +205,8 @@ class Episodes:
                 self.begin(opening, partial(ended.__setitem__, place))
             while self:
                 self.step()
-                yield from ended.items()
-                ended.clear()
+                while ended:
+                    yield ended.popitem()
         finally:
             self.cancel()
 

@@ -35,7 +35,8 @@ class Policy:
 
     def __init__(self, learner: Learner, base: Weights, dtype: torch.dtype) -> None:
         self._learner, self._base, self._dtype = learner, base, dtype
-        self._frozen: bytes | None = None
+        self._frozen_names: frozenset[str] | None = None
+        self._frozen = b""
         self.kept = 1.0
         """The share of a whole model's update that the engine's dtype kept, in the last calls."""
 
@@ -68,7 +69,8 @@ class Policy:
     def _adapter(self) -> AdapterTensors:
         method = self._learner.method
         adapter = method.snapshot(self._learner.model)
-        if self._frozen is None:
+        if self._frozen_names != adapter.frozen:  # a method may freeze more after its first update
+            self._frozen_names = adapter.frozen
             self._frozen = _saved({name: adapter.tensors[name] for name in adapter.frozen})
         trained = {name: tensor for name, tensor in adapter.tensors.items() if name not in adapter.frozen}
         return AdapterTensors(method, adapter.config, _saved(trained), self._frozen)
@@ -83,7 +85,7 @@ class Link:
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._has_frozen = False
+        self._frozen: bytes | None = None
 
     def send(self, calls: Iterable[Call]) -> dict[str, float]:
         """Returns the metrics of the sync."""
@@ -97,8 +99,7 @@ class Link:
         return metrics
 
     def _send_adapter(self, live: AdapterTensors, version: str) -> dict[str, float]:
-        if self._has_frozen:
-            live = replace(live, frozen=None)
-        kept = self._sampler.load_adapter(live, version)
-        self._has_frozen = True
-        return {"sync_bytes": len(live.trained) + len(live.frozen or b""), "update_kept": kept}
+        frozen = None if live.frozen is self._frozen else live.frozen
+        kept = self._sampler.load_adapter(replace(live, frozen=frozen), version)
+        self._frozen = live.frozen
+        return {"sync_bytes": len(live.trained) + len(frozen or b""), "update_kept": kept}

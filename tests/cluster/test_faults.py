@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -93,4 +95,33 @@ def test_rollout_engines_are_replaced_no_key_shows_and_neither_sigterm_nor_sigki
         nodes.wait_for(lambda: not nodes.running(family), 30)
         for driver in [nodes.Driver(sweep, tmp_path, "--runner=local") for _ in range(2)]:
             driver.finish()
+    assert_as_unbroken(sweep, tmp_path)
+
+
+def test_a_lagged_run_on_engines_of_its_own_outlives_a_late_node_an_engine_and_its_driver(base, tmp_path):
+    """The unbroken run is the local runner's. The engine that scores is the one that has sampled."""
+    grpo = {"reward": "own_graders:digits", "steps": 8, "group_size": 4, "max_response_tokens": 24, "lag": 1}
+    sweep = described(base, tmp_path, algorithm="grpo", grpo=grpo)
+    sweep["resources"] |= {"rollout_engines": 2}
+    with nodes.cluster(tmp_path) as (cluster, wires):
+        cluster.add(2)
+        wires.set("engine-2", "hold-5", "hold-7")
+        driver = nodes.Driver(sweep, tmp_path)
+        worker = psutil.Process(wires.reached(5, driver)["pid"])
+        assert len(list(wires.folder.glob("engine-died-*"))) == 1
+        family = [worker, *cluster.processes("ray::EngineActor")]
+        driver.process.kill()
+        nodes.wait_for(lambda: not nodes.running(family), 60)
+        wires.reached(7, driver := nodes.Driver(sweep, tmp_path))
+        assert len(cluster.processes("ray::EngineActor")) == 1
+        cluster.add(1)
+        nodes.wait_for(lambda: len(cluster.processes("ray::EngineActor")) == 2, driver=driver)
+        engines = set(cluster.processes("ray::EngineActor"))
+        wires.release(7)
+        while driver.process.poll() is None:
+            with suppress(psutil.Error):
+                assert set(cluster.processes("ray::EngineActor")) <= engines
+            time.sleep(0.5)
+        driver.finish()
+    assert [entry["update"] for entry in wires.log()] == [1, 2, 3, 4, 5, 5, 6, 7, 8]
     assert_as_unbroken(sweep, tmp_path)

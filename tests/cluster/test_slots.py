@@ -104,20 +104,21 @@ from arena_ray.work.graph import Graph
 from benchmarks.stand_ins import SPEED, Model, SleepingGeneration
 
 (store := Store(%r)).create()
-model = Model("slow to start", 0.1, 0, 0, 5 * SPEED)
+model = Model("slow to start", 3, 0, 0, 5 * SPEED)
 with RayRunner(store, Resources(cpus=1, engines=3), "tune") as runner:
     for turn in range(2):
         runner.run(Graph(store, [SleepingGeneration(model, f"{turn}-{x}", "a", 24, 1, 100, ()) for x in range(3)]))
         time.sleep(3)
-    free = sorted(amounts.get("CPU", 0) for amounts in ray_internals.free_by_node().values())
-result = "/".join(f"{x:g}" for x in (*free, sum(b"starting" in store.read(name) for name in store.sizes("log"))))
+    free = sum(amounts.get("CPU", 0) for amounts in ray_internals.free_by_node().values())
+    nodes = {x["Address"]["NodeID"] for x in ray._private.state.actors().values() if x["ActorClassName"] == "EngineActor"}
+result = f"{free:g}/{len(nodes)}/{sum(b'starting' in store.read(name) for name in store.sizes('log'))}"
 """
 
 
-def test_engines_share_one_node_and_outlast_a_pause_that_is_shorter_than_their_start(tmp_path, monkeypatch):
+def test_engines_share_one_node_and_outlast_a_pause_in_which_they_hold_no_slot(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")  # for the benchmarks' stand-ins
     with nodes.cluster(tmp_path) as (cluster, _):
         for _ in range(3):
             cluster.add(3)
         (program := nodes.Program()).run(CONNECT)
-        assert program.run(ENGINES % str(tmp_path / "store")) == "0/0/3/3/3"  # free CPUs by node, and starts
+        assert program.run(ENGINES % str(tmp_path / "store")) == "9/1/3"  # free CPUs, nodes with engines, and starts

@@ -98,6 +98,12 @@ def test_scoring_leaves_the_running_replies_alone_and_new_weights_end_them(engin
     assert not engine.is_busy and engine.generate([request])[0].tokens == expected.tokens
 
 
+def test_more_sampled_prompts_than_one_pass_can_read_get_the_replies_of_their_own_seeds(engine):
+    requests = [Request((seed, *PROMPTS[4]), 2, temperature=1.0, seed=seed) for seed in range(48)]
+    together = engine.generate(requests)
+    assert [x.tokens for x in together[::7]] == [engine.generate([request])[0].tokens for request in requests[::7]]
+
+
 def test_a_reply_ends_with_its_stop_token_or_at_the_context(engine):
     (whole,) = engine.generate([Request(PROMPTS[1], 8, temperature=1.0)])
     stopped, cut = engine.generate([Request(PROMPTS[1], 8, (whole.tokens[2],), 1.0), Request((5,) * 510, 8)])

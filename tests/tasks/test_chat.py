@@ -53,8 +53,8 @@ def test_sft_grpo_and_evaluation_make_the_same_prompt_with_one_bos(base, tmp_pat
     store, plan = tiny.prepared(described, tmp_path / "s", *settings)
     (generation,) = plan.arenas[0].work[0].needs
     generator = Generator(generation.model.engine)
-    asked, generate = [], generator.engine.generate
-    monkeypatch.setattr(generator.engine, "generate", lambda requests: asked.extend(requests) or generate(requests))
+    asked, submit = [], generator.engine.submit
+    monkeypatch.setattr(generator.engine, "submit", lambda request: asked.append(request) or submit(request))
     generation.run(store, generator)
     assert sft.tokens[: sft.spans[0][0]] == grpo.tokens == asked[0].prompt and grpo.tokens.count(tiny.BOS) == 1
     (stored,) = store.read_table(generation.name).to_pylist()
