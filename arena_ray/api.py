@@ -38,13 +38,18 @@ def run_sweep(
     `sweep` is a data file, a shipped name, a YAML file, or a mapping of what such a file holds. A DataFrame, a
     `datasets.Dataset` or a list of dicts serves wherever a data file does. `overrides` are as `--set`, and `runner` is
     `local` or `ray`. With `out`, the recommended point is exported there, and it raises if there is none.
+    A sweep that lists `stages` returns the results of each method's last stage.
     """
+    import pyarrow as pa
+
     from arena_ray.commands import sweep as command
+    from arena_ray.commands.stages import last_sweeps
     from arena_ray.commands.storage import open_store
 
     with _config(sweep, profile, overrides, data_dir) as config:
         command.run(config, open_store(_text(storage)), runner, Path(out) if out else None)
-    return load_results(config.sweep.name, storage=storage)
+    names = last_sweeps(config) if config.sweep.stages else [config.sweep.name]
+    return pa.concat_tables([load_results(name, storage=storage) for name in names], promote_options="default")
 
 
 def plan(
@@ -56,13 +61,12 @@ def plan(
     data_dir: StrPath | None = None,
 ) -> dict[str, Any]:
     """What `run_sweep` would run with the same arguments, and its cost, as `arena-ray plan --json` prints it."""
+    from arena_ray.commands.plan import estimated
     from arena_ray.commands.storage import open_store
-    from arena_ray.lab.estimate import estimate
-    from arena_ray.planning.sizing import sized
 
     with _config(sweep, profile, overrides, data_dir) as config:
-        store = open_store(_text(storage))
-        return json.loads(json.dumps(asdict(estimate(sized(config, store), store))))
+        _, estimate = estimated(config, open_store(_text(storage)))
+        return json.loads(json.dumps(asdict(estimate)))
 
 
 def rewind(
@@ -137,7 +141,8 @@ def score(
 
 
 def load_results(name: str, *, storage: StrPath | None = None, table: str = "results") -> pa.Table:
-    """One of a sweep's tables: `results`, `pooled`, `benchmarks`, `spectra`, `replies`, `history` or `pilots`.
+    """One of a sweep's tables: `results`, `pooled`, `benchmarks`, `spectra`, `replies`, `history`, `rollouts`,
+    `pilots` or `stages`.
 
     Of a sweep that is running or was stopped, it gives what there is so far.
     """

@@ -68,6 +68,17 @@ Environment = Annotated[
     str | None,
     Option(metavar="FILE.py:CLASS", help="Train by GRPO on episodes with this class's tools, as TRL takes it."),
 ]
+After = Annotated[
+    str | None, Option(metavar="SWEEP|FOLDER", help="Go on from this sweep's model or this export, and keep its tasks.")
+]
+AfterData = Annotated[
+    list[str] | None,
+    Option(metavar="FILE", help="For an export: a file of a task that it has learnt. Prompts are enough."),
+]
+Teacher = Annotated[
+    str | None,
+    Option(metavar="MODEL", help="Have this model write the answers. For an endpoint, also set teacher.url."),
+]
 Algorithm = Annotated[str | None, Option(help="sft or grpo. [default: sft, or with a reward or an environment grpo]")]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 
@@ -134,6 +145,9 @@ def sweep(
     reward: Rewards = None,
     environment: Environment = None,
     algorithm: Algorithm = None,
+    after: After = None,
+    after_data: AfterData = None,
+    teacher: Teacher = None,
     profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
@@ -146,7 +160,8 @@ def sweep(
     """
     from arena_ray.commands.sweep import run
 
-    settings = {"model": model, "budget": budget, "instruction": instruction, "algorithm": algorithm}
+    settings: dict[str, Any] = {"model": model, "budget": budget, "instruction": instruction, "algorithm": algorithm}
+    settings |= {"after": after, "after.data": after_data, "teacher": teacher}
     flags = _with_flags(sets, method, {"reward": reward, "environment": environment}, settings)
     config = _config(name, profile, flags, data_dir)
     raise typer.Exit(0 if run(config, _store(storage), runner, out) else 1)
@@ -163,6 +178,9 @@ def plan(
     reward: Rewards = None,
     environment: Environment = None,
     algorithm: Algorithm = None,
+    after: After = None,
+    after_data: AfterData = None,
+    teacher: Teacher = None,
     profile: Profile = None,
     sets: Sets = None,
     storage: Storage = None,
@@ -171,7 +189,8 @@ def plan(
     """Show what a sweep would run and cost, without running it."""
     from arena_ray.commands.plan import run
 
-    settings = {"model": model, "budget": budget, "instruction": instruction, "algorithm": algorithm}
+    settings: dict[str, Any] = {"model": model, "budget": budget, "instruction": instruction, "algorithm": algorithm}
+    settings |= {"after": after, "after.data": after_data, "teacher": teacher}
     flags = _with_flags(sets, method, {"reward": reward, "environment": environment}, settings)
     run(_config(name, profile, flags, data_dir), _store(storage), as_json)
 

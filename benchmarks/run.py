@@ -11,7 +11,7 @@ import cpuinfo
 import torch
 
 SPEED = "sft", "grpo", "answer", "model", "spectra", "growth", "orchestration", "scheduler", "tails"
-QUALITY = "automatic", "halving", "study", "suite", "race", "rounding", "precision", "judge"
+QUALITY = "automatic", "halving", "study", "suite", "race", "rounding", "precision", "judge", "sequence"
 RESULTS = Path(__file__).with_name("results.json")
 
 

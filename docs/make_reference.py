@@ -12,9 +12,10 @@ from arena_ray.methods import METHODS, Method
 from arena_ray.methods.lora import Lora
 from arena_ray.scoring.replies import ReplyRow
 from arena_ray.scoring.rows import BenchmarkRow, PilotRow, PointRow, PooledRow, RolloutRow, SpectrumRow, StepRow
+from arena_ray.scoring.stages import StageRow
 from arena_ray.settings import Settings
 from arena_ray.store.columns import columns_of
-from arena_ray.tasks.task import BenchmarkSettings, DataSettings, TaskSettings
+from arena_ray.tasks.task import BenchmarkSettings, DataSettings, EnvironmentSettings, TaskSettings
 from arena_ray.training.settings import Anchor, Grpo, Repair, Sft, Train
 from arena_ray.updates.variants import VARIANTS
 
@@ -88,6 +89,9 @@ def settings_page():
         settings_section("`train` and `sft`, for SFT", Sft, Train),
         settings_section("`train` and `grpo`, for GRPO", Grpo, Train),
         settings_section("`train.anchor`", Anchor),
+        settings_section("`grpo.environment`, and a task's `environment`", EnvironmentSettings),
+        settings_section("`teacher`", schema.TeacherSettings),
+        settings_section("`after`", schema.After),
         settings_section("`repair`, where it differs from `sft`", Repair, Sft),
         settings_section("`lessons`", schema.LessonSettings),
         settings_section("`eval`", schema.Evaluation),
@@ -118,6 +122,7 @@ def columns_page():
         + columns_section("`benchmarks.parquet`", columns_of(BenchmarkRow))
         + columns_section("`spectra.parquet`", columns_of(SpectrumRow))
         + columns_section('`load_results(table="replies")`', columns_of(ReplyRow))
+        + columns_section('`load_results(table="stages")`', columns_of(StageRow))
         + columns_section('`load_results(table="pilots")`', columns_of(PilotRow))
         + columns_section(
             '`load_results(table="rollouts")`, which also has a column for each of several rewards',

@@ -59,7 +59,7 @@ SECTIONS = {
         | {"start": ("sft", EVERYTHING), "max_logprob_gap": (0.5, NOTHING), "kept_groups": (1, NOTHING)}
         | dict.fromkeys(("mask_truncated", "importance_correction"), (True, EVERYTHING))
         | {"clip_high": (0.3, EVERYTHING), "scale_rewards": (False, EVERYTHING), "divisor": ("reply", EVERYTHING)}
-        | {"ratio": ("sequence", EVERYTHING), "reward_weights": (None, NOTHING)},
+        | {"ratio": ("sequence", EVERYTHING), "reward_weights": (None, NOTHING), "lag": (1, EVERYTHING)},
     ),
     "eval": (
         Evaluation,
@@ -101,7 +101,7 @@ SECTIONS = {
     "resources": (
         Resources,
         {"gpu": (True, NOTHING), "gpu_memory": (24, NOTHING), "price": (2.5, NOTHING)}
-        | dict.fromkeys(("cpus", "workers", "zero", "trials", "engines", "graders"), (3, NOTHING)),
+        | dict.fromkeys(("cpus", "workers", "zero", "trials", "engines", "graders", "rollout_engines"), (3, NOTHING)),
     ),
     "data": (
         DataSettings,
@@ -179,7 +179,8 @@ HOLD_OTHERS = {
     "judge",
     "engine_options",
 }
-ADD_TRIALS = {"checkpoints", "search", "trials", "repair"}
+ADD_TRIALS = {"checkpoints", "search", "trials", "repair", "stages"}
+TESTED_APART = {"environment", "engine_gpus", "teacher", "after"}  # each needs more than a changed value
 CHANGES = {f"{name}.{key}".lstrip("."): change for name, (_, own) in SECTIONS.items() for key, change in own.items()}
 
 
@@ -218,9 +219,11 @@ def changed(before, after):
 def test_every_setting_is_accounted_for(section):
     """A new setting fails this until it is listed above with what it decides."""
     kind, listed = SECTIONS[section]
-    passed_over = {"": HOLD_OTHERS | ADD_TRIALS, "data": PICK_THE_ROWS, "target.0": PICK_THE_ROWS | OF_THE_HARNESS}.get(
-        section, set()
-    )
+    passed_over = {
+        "": HOLD_OTHERS | TESTED_APART | ADD_TRIALS,
+        "data": PICK_THE_ROWS,
+        "target.0": PICK_THE_ROWS | OF_THE_HARNESS,
+    }.get(section, set())
     assert set(kind.model_fields) == set(listed) | passed_over
 
 

@@ -32,6 +32,8 @@ class TaskFile(BaseModel):
     reading: Reading = Reading()
     labels: list[str] = []
     max_tokens: int = 512
+    base: str | None = None
+    """The original base, if that is on the Hub."""
 
     def write(self, folder: Path) -> None:
         (folder / FILE).write_text(json.dumps(self.model_dump(), indent=2, ensure_ascii=False), encoding="utf-8")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from shutil import rmtree, which
 from tempfile import TemporaryDirectory
@@ -99,15 +99,15 @@ class Export:
         return (self.quantize or "Q8_0").upper()
 
     def _scored(self, scored: ScoredPoint) -> None:
-        plan, row = scored.plan, scored.row
+        row = scored.row
         if row.checkpoint is None:
             raise InputError(f"that is the base model, {row.model}, which needs no export")
-        trial = next(trial for trial in scored.results.arena.trials if trial.key == row.trial)
-        checkpoint = Checkpoint.open(row.checkpoint, self.base or trial.base, self.data_dir)
-        chat = replace(checkpoint.chat(), **trial.chat)
-        if trial.base and (tokenizer := plan.config["chat"]["tokenizer"]):
-            chat = replace(chat, tokenizer=Source.find(tokenizer, self.data_dir))
-        self._write(checkpoint, one_variant(row.variant, json.loads(row.variant_options)), chat, scored)
+        if self.adapter and scored.results.arena.start:
+            raise InputError(
+                "this model went on from another, and no one adapter holds both updates: leave out --adapter"
+            )
+        checkpoint, variant, chat = scored.model(self.store, self.base, self.data_dir)
+        self._write(checkpoint, variant, chat, scored)
         if self.register:
             self._register(checkpoint, scored, self.register)
 
@@ -129,6 +129,9 @@ class Export:
         form = "adapter" if self.adapter else "gguf" if self.format == "gguf" else "model"
         dtype = self.dtype or (scored.plan.engine_dtype if scored else checkpoint.manifest.get("engine_dtype"))
         told = self._instructions(checkpoint, scored)
+        origin = checkpoint.base
+        if scored and scored.results.arena.start:
+            origin = Source.find(scored.results.arena.model, self.data_dir)
         with drafted(self.out) as draft:
             folder = draft / "model" if form == "gguf" else draft
             folder.mkdir(exist_ok=True)
@@ -140,8 +143,8 @@ class Export:
                 rmtree(folder)
                 self._check_gguf(draft / gguf.FILE, Renderer(chat), scored)
             else:
-                _task_file(next(iter(told.values())), scored).write(draft)
-            card = Card(self.out.resolve().name, form, dtype, checkpoint, variant, chat, told, scored)
+                _task_file(next(iter(told.values())), scored, origin).write(draft)
+            card = Card(self.out.resolve().name, form, dtype, origin, checkpoint, variant, chat, told, scored)
             (draft / "README.md").write_text(card.text(), encoding="utf-8")
         for sentence, turns in what_to_send(told):
             self.say(f"{sentence}\n  {json.dumps(turns, ensure_ascii=False)}")
@@ -199,8 +202,10 @@ class Export:
             )
 
 
-def _task_file(instruction: Instruction, scored: ScoredPoint | None) -> TaskFile:
-    task = TaskFile(system=instruction.system, template=instruction.template)
+def _task_file(instruction: Instruction, scored: ScoredPoint | None, origin: Source) -> TaskFile:
+    task = TaskFile(
+        system=instruction.system, template=instruction.template, base=origin.name if origin.commit else None
+    )
     if scored and scored.results.arena.of_role("target"):
         target = scored.results.arena.of_role("target")[0]
         task.instruction = scored.plan.config.get("instruction")

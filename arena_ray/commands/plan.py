@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from arena_ray.commands.opening import opening
+from arena_ray.commands.preparing import for_a_plan
 from arena_ray.config.loading import Config
 from arena_ray.config.schema import Subject
-from arena_ray.lab.estimate import estimate
+from arena_ray.lab.estimate import Estimate, estimate
 from arena_ray.lab.wall_time import WallTime
 from arena_ray.models.questions import MARKS
 from arena_ray.planning.outline import Totals
 from arena_ray.planning.reading import Reading
-from arena_ray.planning.sizing import sized
 from arena_ray.report.formats import Table
 from arena_ray.report.heartbeat import duration
 from arena_ray.report.terminal import Terminal
@@ -84,9 +84,17 @@ def _time_and_money(time: WallTime) -> str:
     return f"{text}. At {time.price:g} for a GPU-hour, that costs {time.money:,.2f}"
 
 
+def estimated(config: Config, store: Store) -> tuple[Config, Estimate]:
+    """Of a sweep that lists `stages`, only the first can be priced, since the others follow from its model."""
+    stages = len(config.sweep.stages)
+    config, remarks, has_data = for_a_plan(config, store)
+    if stages > 1:
+        remarks.append(f"this is the first of {stages} stages, and the others are not counted")
+    return config, estimate(config, store, remarks, has_data)
+
+
 def run(config: Config, store: Store, as_json: bool) -> None:
-    config = sized(config, store)
-    found = estimate(config, store)
+    config, found = estimated(config, store)
     if as_json:
         return print(json.dumps(asdict(found)))
     trials = found.trials

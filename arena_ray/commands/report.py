@@ -9,6 +9,7 @@ from arena_ray.planning.plan import Plan
 from arena_ray.report import tables
 from arena_ray.report.contrast import contrast
 from arena_ray.report.recommendation import recommend
+from arena_ray.report.stages import own_stages
 from arena_ray.report.standing import anchor_costs
 from arena_ray.report.terminal import Terminal
 from arena_ray.report.tracking import View
@@ -36,7 +37,9 @@ def publish(store: Store, plan: Plan, terminal: Terminal, recommends: bool = Tru
             terminal.table(pilots)
         if arena.pooled:
             terminal.table(tables.points(arena))
-        for table in filter(None, (tables.labels(arena), tables.fields(arena), anchor_costs(arena))):
+        for table in filter(
+            None, (tables.labels(arena), tables.fields(arena), anchor_costs(arena), own_stages(plan.name, arena))
+        ):
             terminal.say(f"{table.title}:")
             terminal.table(table)
         for line in (*recommend(store, plan, arena).lines(), *contrast(store, plan, arena)) if recommends else ():

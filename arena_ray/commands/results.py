@@ -7,7 +7,7 @@ from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.store.files import Store
 
 STORED = ("results", "pooled", "benchmarks", "spectra")
-TABLES = (*STORED, "replies", "history", "pilots", "rollouts")
+TABLES = (*STORED, "replies", "history", "pilots", "rollouts", "stages")
 
 
 def load(store: Store, sweep: str, table: str) -> pa.Table:
@@ -34,9 +34,13 @@ def _computed(store: Store, sweep: str, table: str) -> pa.Table:
     from arena_ray.scoring.replies import ReplyRow, reply_rows
     from arena_ray.scoring.results import as_tables, collect, history_table, rollouts_table
     from arena_ray.scoring.rows import PilotRow, SpectrumRow
+    from arena_ray.scoring.stages import StageRow, stage_rows, standing_for_the_stage
     from arena_ray.store.columns import to_table
 
     plan = Plan.require(store, sweep)
+    if table == "stages":
+        arenas = collect(store, plan)
+        return to_table(StageRow, (row for x in arenas for row in stage_rows(sweep, x, standing_for_the_stage(x))))
     if table == "pilots":
         rows = [PilotRow(model=x.model, domain=x.domain, **dict(pilot)) for x in plan.arenas for pilot in x.pilots]
         return to_table(PilotRow, rows)

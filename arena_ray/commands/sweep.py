@@ -6,9 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import cast
 
+from arena_ray.commands import stages
 from arena_ray.commands.export import Export
 from arena_ray.commands.opening import opening
 from arena_ray.commands.outputs import require_exportable
+from arena_ray.commands.preparing import for_a_sweep
 from arena_ray.commands.report import publish
 from arena_ray.commands.versions import save_plan
 from arena_ray.config import grid
@@ -27,7 +29,6 @@ from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import Inputs, read_inputs
 from arena_ray.planning.plan import Plan
 from arena_ray.planning.reading import choices_from_data
-from arena_ray.planning.sizing import sized
 from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.report.progress import LiveProgress
 from arena_ray.report.terminal import Terminal
@@ -47,6 +48,8 @@ def run(config: Config, store: Store, runner: str | None = None, out: Path | Non
         require_exportable(out, store)
         if len({(subject.model, subject.domain) for subject in grid.subjects(config.sweep)}) > 1:
             raise InputError(ONE_ARENA)
+    if config.sweep.stages:
+        return stages.run(config, store, out, lambda stage, folder: run(stage, store, runner, folder))
     with Terminal() as terminal:
         plan = compute(config, store, terminal, runner)
         results = publish(store, plan, terminal)
@@ -61,7 +64,7 @@ def run(config: Config, store: Store, runner: str | None = None, out: Path | Non
 def compute(config: Config, store: Store, terminal: Terminal, runner_name: str | None = None) -> Plan:
     """Reads a sweep's inputs, runs its program in a lab, and saves its plan."""
     began = time.monotonic()
-    config = sized(config, store)
+    config = for_a_sweep(config, store, terminal, runner_name)
     finder = Finder(config)
     cells = checked_cells(finder)
     where = choose_runner(runner_name, config.sweep.resources, config.hardware)

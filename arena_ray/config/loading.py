@@ -4,9 +4,9 @@ import copy
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from importlib.resources import files
 from itertools import chain
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from arena_ray import plugins
+from arena_ray.config.continuation import Continuation
 from arena_ray.config.gpu_defaults import gpu_defaults, known_card
 from arena_ray.config.parsing import MAX_CHARACTERS, parse
 from arena_ray.config.schema import Resources, Sweep
@@ -21,6 +22,7 @@ from arena_ray.config.validation import validate
 from arena_ray.errors import InputError, unknown
 from arena_ray.hardware import H100, Card, Hardware, this_machine
 from arena_ray.methods import method_class
+from arena_ray.models.message import Message
 from arena_ray.tasks import gym
 from arena_ray.tasks.catalog import BENCHMARKS, SETS, TRAINING_SETS
 from arena_ray.tasks.files import SUFFIXES, name_of, suffix_of
@@ -55,6 +57,16 @@ class Config:
     """The profile's, for SFT."""
     command: tuple[str, ...] = ()
     """The words after `arena-ray` that run it again. A sweep that was given as a mapping has none."""
+    names_its_model: bool = True
+    """Whether the user has chosen `model`, and not a profile."""
+    reloaded: Callable[[int, Sequence[str]], "Config"] = field(kw_only=True, compare=False, repr=False)
+    """Gives the same sweep at one of its `stages`, with further overrides."""
+    continuation: Continuation | None = None
+    """What `after` stands for, once that has been found."""
+    replies: Mapping[tuple[Message, ...], str] | None = None
+    """The teacher's, by their prompts, once it has written them."""
+    keeps: tuple[str, ...] = ()
+    """The keys of further things in the store that the sweep needs."""
 
     @property
     def card(self) -> Card | None:
@@ -77,10 +89,11 @@ def load_config(
     overrides: Sequence[str] = (),
     data_dir: Path | None = None,
     hardware: Hardware | None = None,
+    stage: int = 0,
 ) -> Config:
     """`sweep` is a shipped name, a data file, a YAML file, or what such a file would hold.
 
-    `hardware` is by default this machine's.
+    `hardware` is by default this machine's. Of a sweep that lists `stages`, it returns the one at `stage`.
     """
     if data_dir and not data_dir.is_dir():
         raise InputError(f"--data-dir {data_dir} is not a folder")
@@ -93,6 +106,7 @@ def load_config(
     profiles = list(_lineage(profile_path, _read(profile_path), SHIPPED / "profiles"))
     sweeps = list(_lineage(path, document, SHIPPED))
     layers = list(_layers(sweeps, [file.stem for file, _ in profiles]))
+    layers += _stage_layers(reduce(merge, layers, Layer()), stage)
     of_profile = _of_profile(profiles, layers, overrides, hardware)
     merged = _laid(of_profile, layers, overrides)
     given_sft = merged["sft"]
@@ -128,7 +142,25 @@ def load_config(
         flags.append(("--data-dir", str(data_dir)))
     command = ("sweep", sweep, *chain(*flags)) if isinstance(sweep, str) else ()
     locations = Locations(folders, data_dir, checked.revisions)
-    return Config(checked, profile_path.stem, locations, hardware, of_profile["sft"].get("batch_size"), command)
+    return Config(
+        sweep=checked,
+        profile=profile_path.stem,
+        locations=locations,
+        hardware=hardware,
+        usual_batch_size=of_profile["sft"].get("batch_size"),
+        command=command,
+        names_its_model=any("model" in x for x in layers) or any(x.startswith("model=") for x in overrides),
+        reloaded=lambda place, more: load_config(sweep, profile, [*overrides, *more], data_dir, hardware, place),
+    )
+
+
+def _stage_layers(merged: Layer, stage: int) -> list[Layer]:
+    """Returns the layer of one of the sweep's stages, if it lists any."""
+    stages = spelt_out(merged).get("stages") or []
+    for number, entry in enumerate(stages, 1):
+        if not _mapping(entry, f"stage {number}").get("data") or entry.keys() & {"name", "methods", "after", "stages"}:
+            raise InputError(f"stage {number} needs `data`, and cannot have its own `name`, `methods` or `after`")
+    return list(stages[stage : stage + 1])
 
 
 def _of_profile(
@@ -165,7 +197,7 @@ def _is_data(path: Path) -> bool:
             document = json.loads(path.read_bytes())
             if not isinstance(document, dict):
                 return True
-            return {"data", "methods", "checkpoints", "extends"}.isdisjoint(document) or _holds_rows(document)
+            return {"data", "methods", "checkpoints", "extends", "stages"}.isdisjoint(document) or _holds_rows(document)
     return suffix_of(path) in SUFFIXES or (path.is_dir() and not (SHIPPED / f"{path}.yaml").exists())
 
 
@@ -309,8 +341,11 @@ def _lineage(path: Path, document: Layer, shipped: Path, seen: tuple[Path, ...] 
 def merge(earlier: Layer, later: Layer) -> Layer:
     """`train` speaks for both algorithms, so it is folded into `sft` and `grpo` as each layer is laid."""
     later = dict(later)
+    for name in ("teacher", "after"):
+        if isinstance(later.get(name), str):
+            later[name] = {"model": later[name]}
     common = _mapping(later.pop("train", None), "train")
-    every = {field for kind in ALGORITHMS.values() for field in kind.model_fields}
+    every = {name for kind in ALGORITHMS.values() for name in kind.model_fields}
     for key in set(common) - every:
         raise unknown(f"train.{key}: the key", key, every)
     for algorithm, kind in ALGORITHMS.items():
@@ -387,8 +422,10 @@ def spelt_out(layer: Layer) -> Layer:
     each("general", spelt_task)
     for key in (key for key in ("target", "general") if layer.get(key)):
         layer[key] = [member for entry in layer[key] for member in _members(entry)]
-    for key, field in (("methods", "name"), ("variants", "name"), ("checkpoints", "path")):
-        each(key, lambda entry, field=field: {field: entry} if isinstance(entry, str) else entry)
+    for key, name in (("methods", "name"), ("variants", "name"), ("checkpoints", "path"), ("stages", "data")):
+        each(key, lambda entry, name=name: {name: entry} if isinstance(entry, str) else entry)
+    if isinstance(layer.get("after"), dict) and (files := layer["after"].get("data")):
+        layer["after"] = layer["after"] | {"data": list(map(spelt_task, files if isinstance(files, list) else [files]))}
     if "data" in layer:
         layer["data"] = {"path": layer["data"]} if isinstance(layer["data"], list) else spelt_task(layer["data"])
     if isinstance(domains := layer.get("domains"), dict):

@@ -1,7 +1,7 @@
 """The sweep file, once its layers are merged."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -133,16 +133,19 @@ class LessonSettings(Settings):
     """How many of the teacher's likeliest tokens are stored at each position."""
 
 
-class JudgeSettings(Settings):
+class AskedModel(Settings):
+    """A model that is not under study, and that a sweep sends texts to."""
+
+    role: ClassVar[str]
+
     model: str
     """A folder or a Hub id to run on the sweep's own engines, or with `url` the model's name there."""
     url: str | None = None
-    """An OpenAI-compatible endpoint, such as `http://127.0.0.1:8000/v1`. Questions and replies are sent to it."""
+    """An OpenAI-compatible endpoint, such as `http://127.0.0.1:8000/v1`. Your texts are sent to it."""
     key_variable: str | None = None
     """The environment variable that holds the endpoint's key. By default `OPENAI_API_KEY` goes to OpenAI's own
     endpoint, or to the one in `OPENAI_BASE_URL`, and no key goes to any other."""
-    max_tokens: PositiveInt = 256
-    """The longest verdict with its reason. A judge that reasons first needs more."""
+    max_tokens: PositiveInt
     at_once: PositiveInt = 8
     """How many requests an endpoint is sent at a time."""
 
@@ -156,6 +159,35 @@ class JudgeSettings(Settings):
                 "`url` must be a plain address, and `key_variable` a variable's name: neither may hold a key"
             )
         return self
+
+
+class JudgeSettings(AskedModel):
+    """The model that grades replies."""
+
+    role = "judge"
+
+    max_tokens: PositiveInt = 256
+    """The longest verdict with its reason. A judge that reasons first needs more."""
+
+
+class TeacherSettings(AskedModel):
+    """The model that writes the answers to a file of prompts."""
+
+    role = "teacher"
+
+    max_tokens: PositiveInt = 1024
+    """The longest answer, with any reasoning. A row whose answer is cut off is dropped."""
+    instruction: str | None = None
+    """A system prompt for the teacher alone, which describes the task. For an export, by default its own."""
+
+
+class After(Settings):
+    """The model that a sweep goes on from."""
+
+    model: str
+    """A stored sweep, which stands for its recommended point, or one of its points, or a model's folder or Hub id."""
+    data: tuple[DataSettings, ...] = ()
+    """The files of the tasks that it has learnt, in their order. A stored sweep needs none. Prompts are enough."""
 
 
 class Analysis(Settings):
@@ -282,6 +314,13 @@ class Sweep(Settings):
     """The benchmarks that should not get worse, and any files of prompts alone. The profile gives a default."""
     judge: JudgeSettings | None = None
     """The model that grades for `grader: judge`."""
+    teacher: TeacherSettings | None = None
+    """The model that writes the answers of `data`. Its name alone is enough for one of your own."""
+    after: After | None = None
+    """The model to go on from, whose tasks are then kept and measured. Its name alone is enough for a stored sweep."""
+    stages: tuple[dict[str, Any], ...] = ()
+    """Tasks to learn in turn. Each is a file, or a mapping of the settings that differ for it, such as `data` and
+    `instruction`. Every entry of `methods` goes through them all."""
     chat: ChatSettings = ChatSettings()
     """How conversations become text."""
     protocol: Literal["arena", "release"] = "arena"

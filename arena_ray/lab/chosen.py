@@ -32,6 +32,7 @@ _CHOSEN_ANEW = {
     "domains",
     "demo",
     "unanchored_run",
+    "stages",
 }
 
 
@@ -49,6 +50,8 @@ def save_chosen(finder: Finder, inputs: Inputs, cells: Sequence[Cell], store: St
         document = {"name": f"{sweep.name[:90]}-{stem}", **dict(subject), "methods": list(methods.values())}
         document |= {key: x for key, x in _given(sweep).items() if key not in (*_CHOSEN_ANEW, *document)}
         document["data"] = _given(finder.task(domain.data).settings) if domain.data else None
+        if sweep.teacher:
+            del document["data"]["columns"]["response"]  # the teacher adds it
         if domain.data and kind_of(domain.data.grader or "label").is_a_reward:
             terms, weights = zip(*terms_of(str(domain.data.grader)), strict=True)
             document["data"]["grader"] = reward_name(_findable(list(terms), finder, store, "reward"), weights)

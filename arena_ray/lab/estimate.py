@@ -48,10 +48,10 @@ class Estimate:
     assumptions: list[str]
 
 
-def estimate(config: Config, store: Store) -> Estimate:
+def estimate(config: Config, store: Store, remarks_so_far: Sequence[str] = (), has_data: bool = True) -> Estimate:
     """It fetches no weights, and goes on without data that is out of reach. It refuses what the sweep would.
 
-    `config` has been through `sized`.
+    `config` has been through `sized`. Until a teacher has answered, the sweep has no data.
     """
     finder = Finder(config)
     sweep = finder.sweep
@@ -69,9 +69,13 @@ def estimate(config: Config, store: Store) -> Estimate:
         resolution=[],
         rewards=[],
         choices=[],
-        warnings=list(dict.fromkeys(remarks(finder, cells, trials))),
+        warnings=list(dict.fromkeys([*remarks_so_far, *remarks(finder, cells, trials)])),
         assumptions=list(_assumptions(finder, rates, has_pilots=sweep.halving or any(x.automatic for x in cells))),
     )
+    if not has_data:
+        return replace(
+            outline, warnings=[*outline.warnings, "the training can be priced once the teacher has answered"]
+        )
     try:
         inputs = read_inputs(finder, cells, store, downloads=False)
     except UnreachableError as error:

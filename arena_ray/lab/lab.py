@@ -47,7 +47,7 @@ class Lab:
         self.cells: list[Cell] = []
         self.choices: list[str] = []
         self.outcomes: Outcomes = {}
-        self.uses = set(deadline.uses)
+        self.uses = {*deadline.uses, *inputs.config.keeps}
         """The keys of what the sweep keeps in the store beside its trials' work."""
         self.preflight = Preflight(self.inputs, store, say, self._do_for_a_check)
         self._deadline, self._perform, self._say = deadline, perform, say
@@ -126,7 +126,7 @@ class Lab:
         """Trains the pilots, and returns how well each fits the held-out rows, by its key."""
         runs = {pilot.key: pilot for _, pilot in pilots}
         validations = {pilot.key: validation_of(self.inputs, self.store, place, pilot) for place, pilot in pilots}
-        work = [piece for validation in validations.values() for piece in (validation, validation.of_base)]
+        work = [piece for validation in validations.values() for piece in validation.pieces]
         self.uses |= keys_used_by(work) - runs.keys()
         self._pilot_folders.update(*map(folders_of, runs.values()))
         self._do(work)
@@ -152,7 +152,7 @@ class Lab:
         if validation.model.made_by[0].stored_failure(self.store):
             self.uses.add(pilot.key)
             return DIVERGED
-        cause = self.outcomes.get(validation.name) or self.outcomes.get(validation.of_base.name)
+        cause = next(filter(None, (self.outcomes.get(piece.name) for piece in validation.pieces)), None)
         raise ArenaError(f"the {pilot.label} failed: {cause}")
 
     def follow(self, brackets: Sequence[Bracket]) -> None:

@@ -79,7 +79,7 @@ class Pricing(Lab):
 
     def _fit(self, pilot: Run, validation: Validation) -> Fit:
         """A pilot to come has a loss that falls with its steps and is never learnt. The first of its rivals wins."""
-        if self.lacking.isdisjoint([validation.name, validation.of_base.name]):
+        if self.lacking.isdisjoint(piece.name for piece in validation.pieces):
             return super()._fit(pilot, validation)
         self._unseen_pilots += 1
         return Fit(np.ones(1), 1000 * pilot.steps, drift=self._unseen_pilots * 1e-6)

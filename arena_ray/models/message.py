@@ -1,7 +1,7 @@
 """One turn of a conversation."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,3 +49,12 @@ def as_data(messages: Iterable[Message]) -> list[list[Any]]:
         [turn.role, turn.content, *([turn.details, turn.supervised] if turn.details or not turn.supervised else [])]
         for turn in messages
     ]
+
+
+def without_reply(chat: Sequence[Message]) -> tuple[Message, ...]:
+    return tuple(chat[: max(place for place, turn in enumerate(chat) if turn.role != "assistant") + 1])
+
+
+def last_question(chat: Sequence[Message]) -> str:
+    """Returns the user's last turn."""
+    return next(turn.content for turn in reversed(chat) if turn.role == "user")

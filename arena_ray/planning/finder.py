@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from heapq import nlargest
 from pathlib import Path
+from typing import get_args
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.config import grid
@@ -14,11 +15,13 @@ from arena_ray.config.schema import CheckpointSettings, Domain
 from arena_ray.errors import InputError, unknown
 from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.layout import ModelLayout
+from arena_ray.models.message import without_reply
 from arena_ray.models.source import Source, matching_folders, require_pinned
 from arena_ray.models.template import PLAIN
+from arena_ray.planning.earlier import require_distinct
 from arena_ray.planning.plan import ROLES, Role
 from arena_ray.tasks.catalog import BENCHMARKS
-from arena_ray.tasks.graders import kind_of
+from arena_ray.tasks.graders import BEHAVIOUR, kind_of
 from arena_ray.tasks.harness import HarnessTask
 from arena_ray.tasks.loading import Task, with_validation
 from arena_ray.tasks.lookalikes import lookalikes_of
@@ -164,7 +167,14 @@ class Finder:
             is_the_task = settings in (*own, *of_domains)
             instruction = self.sweep.instruction if is_the_task else None
             self._tasks[key] = Task(settings, self._locations, self.sweep.protocol == "release", guesses, instruction)
+            if self.config.replies is not None and settings == self.sweep.data:
+                self._tasks[key] = self.prompts_alone(settings).taught(self.config.replies, settings)
         return self._tasks[key]
+
+    def prompts_alone(self, settings: TaskSettings) -> Task:
+        """Returns the sweep's data as a teacher is asked it, with no row held out."""
+        settings = settings.model_copy(update={"grader": BEHAVIOUR, "holdout": None})
+        return Task(settings, self._locations, guesses=True, instruction=self.sweep.instruction)
 
     def conversations(self, settings: DataSettings) -> list[Example]:
         found = (task := self.task(settings)).conversations()
@@ -176,7 +186,10 @@ class Finder:
         if (key := (settings.model_dump_json(), caps)) not in self._benchmarks:
             benchmark = self._task(settings).benchmark(caps)
             if isinstance(settings, DataSettings) and self.sweep.methods:
-                benchmark = without_questions(benchmark, partial(self._is_too_long, benchmark))
+                benchmark = without_questions(benchmark, partial(self._is_too_long, benchmark), "too_long")
+            if isinstance(settings, DataSettings) and (continuation := self.config.continuation):
+                learnt = {without_reply(chat) for stage in continuation.stages for chat in stage.chats}
+                benchmark = without_questions(benchmark, lambda x: without_reply(x.messages) in learnt, "learnt_before")
             if caps.is_target and not (caps.max_tokens or getattr(settings, "max_tokens", None)):
                 benchmark = self._with_fitting_limit(benchmark, domain)
             self._benchmarks[key] = benchmark
@@ -245,10 +258,12 @@ class Finder:
         if self.sweep.eval.everyday and not any(settings.name == "everyday" for settings in general):
             # All of them: on fewer, a model that breaks one reply in eight is not clearly worse than the base.
             general.append(BenchmarkSettings(name="everyday", limit=BENCHMARKS["everyday"].limit))
-        found: dict[Role, list[Benchmark]] = {"target": [], "general": [], "behaviour": [], "shown": []}
+        found: dict[Role, list[Benchmark]] = {role: [] for role in get_args(Role)}
+        if self.config.continuation:
+            found["earlier"] = self.config.continuation.benchmarks
         for settings in self._targets(domain):
             found["target"].append(target := self._benchmark(settings, "target", domain))
-            if target.grader.kind.shows_behaviour:
+            if target.grader.kind.shows_behaviour or target.grader.kind.measures_agreement:
                 raise InputError(f"the target {target.name} has no answers and no replies: list it under `general`")
             found["shown"] += filter(None, [replies_to_show(target)] if target.grader.kind.is_likelihood else [])
         for benchmark in (self._benchmark(settings, "general", domain) for settings in general):
@@ -264,10 +279,12 @@ class Finder:
         assert isinstance(task, Task)
         data = task.training_set(use.is_rewarded, use.reward, use.environment)
         self.revisions |= data.revisions
+        if self.config.continuation:
+            require_distinct(data, self.config.continuation.stages)
         if use.environment and not any(target.environment for target in self._targets(domain)):
             raise InputError("grpo.environment trains with tools, and no target has them: set a target's `environment`")
         if self.sweep.protocol != "release":
-            scored = (benchmark for role in ROLES for benchmark in self.benchmarks(domain)[role])
+            scored = (benchmark for role in (*ROLES, "earlier") for benchmark in self.benchmarks(domain)[role])
             data = data.apart_from(example.question for benchmark in scored for example in benchmark.questions)
         if data.validation:
             holdout = self.benchmarks(domain)["target"][0]

@@ -4,16 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.trainer_folder import saved_steps
 from arena_ray.config import grid
 from arena_ray.config.cell import Cell, describe
+from arena_ray.config.continuation import EarlierStage
 from arena_ray.config.loading import Config
 from arena_ray.config.schema import CheckpointSettings
 from arena_ray.errors import InputError
-from arena_ray.methods import Method, code_of
+from arena_ray.methods import Full, Method, code_of
 from arena_ray.methods.adapter import ADAPTER_CONFIG
 from arena_ray.models.chat import Chat
 from arena_ray.models.instruction import Instruction
@@ -21,6 +22,7 @@ from arena_ray.models.layout import ModelLayout
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.planning.checks import check_variants
+from arena_ray.planning.earlier import anchoring_prompts, rows_to_keep, validation_prompts
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.fitting import Load
 from arena_ray.planning.judges import find_judge
@@ -35,7 +37,7 @@ from arena_ray.tasks.graders import Grader
 from arena_ray.tasks.ordering import first_questions, middle_questions
 from arena_ray.tasks.task import Benchmark, DataSettings, TrainingSet
 from arena_ray.training.settings import Repair, Train, Use
-from arena_ray.updates.variants import Variant
+from arena_ray.updates.variants import Interpolate, Variant
 from arena_ray.work.engines import EngineSpec
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.teach import Conversations
@@ -57,6 +59,9 @@ class Base:
     chat: Chat
     trainer_bytes: int
     """The most that any run keeps on the GPU while an engine samples for it. Every engine leaves that much room."""
+    start: Source
+    """What runs start from. That is the base, unless the sweep goes on from a tuned model."""
+    start_digest: str
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,8 @@ class Inputs:
     materials: Mapping[tuple[str, str, str], Material]
     exchanges: Mapping[str, Conversations]
     """By domain, the training rows as the rivals are given them."""
+    kept_rows: Mapping[str, Conversations]
+    """By domain, the training rows of a user's file."""
     revisions: Mapping[str, str]
     migration: Migration
     few_shot: bool = True
@@ -146,6 +153,28 @@ class Inputs:
 
     def base_model(self, model: str) -> PointModel:
         return PointModel.of(self.bases[model].digest, self.engine(model), self.bases[model].chat)
+
+    def start_model(self, model: str) -> PointModel:
+        """Returns the point that runs start from."""
+        base = self.bases[model]
+        if self.config.continuation is None:
+            return self.base_model(model)
+        checkpoint = Checkpoint(base.start, base.source, "full", Full(), is_planned=True)
+        keyed = KeyedCheckpoint(key_of(base.digest, base.start_digest), checkpoint)
+        return PointModel.of(base.digest, self.engine(model), base.chat, (keyed, Interpolate()))
+
+    @property
+    def stages(self) -> Sequence[EarlierStage]:
+        return self.config.continuation.stages if self.config.continuation else ()
+
+    def earlier_prompts(self, domain: str, use: Literal["anchor", "validation"]) -> list[Conversations]:
+        """Returns those of each earlier stage."""
+        return [self.materials[domain, f"earlier {use}", str(x)].conversations for x in range(len(self.stages))]
+
+    def rows_to_keep(self, domain: str) -> list[Conversations]:
+        """Returns the training rows of each earlier stage, and then the sweep's own. A later stage needs them."""
+        own = [self.kept_rows[domain]] if domain in self.kept_rows else []
+        return [*(Conversations(stage.chats) for stage in self.stages), *own]
 
     def anchor_material(self, domain: str, data: DataSettings | None) -> Conversations:
         return self.materials[domain, "anchor", repr(data)].conversations
@@ -222,6 +251,7 @@ def read_inputs(finder: Finder, cells: Sequence[Cell], store: Store, downloads: 
         repairs,
         _read_materials(finder, domains, cells, [repair for repair, _ in repairs], training_sets.values()),
         {domain: training_exchanges(finder, domain) for domain in domains},
+        {domain: rows_to_keep(data) for (domain, _), data in training_sets.items() if data.is_users},
         finder.revisions,
         Migration(store, sweep.name, sweep.content(), sweep.lessons.model_fields_set),
     )
@@ -286,6 +316,11 @@ def _read_materials(
         materials |= {(domain, "task", name): task_prompts(finder, domain, x) for name, x in prompts.items()}
         if finder.sweep.instruction and any(anchors):
             materials[domain, "bare", ""] = bare_prompts(finder, domain, finder.sweep.instruction)
+        scored = [x.question for group in finder.benchmarks(domain).values() for one in group for x in one.questions]
+        for number, stage in enumerate(finder.config.continuation.stages if finder.config.continuation else ()):
+            prompts_of_stage = anchoring_prompts(stage, scored, finder.sweep.lessons.count)
+            materials[domain, "earlier anchor", str(number)] = Material(prompts_of_stage)
+            materials[domain, "earlier validation", str(number)] = Material(validation_prompts(stage))
     return materials
 
 
@@ -302,7 +337,13 @@ def _read_base(finder: Finder, name: str, downloads: bool, data: Iterable[Traini
     if chat.form.has_a_thinking_switch and "enable_thinking" not in chat.arguments and finder.sweep.protocol == "arena":
         chat = replace(chat, thinks=any(rows.teaches_thinking for rows in data))
     held = [Load.of(finder, cell).beside_the_engine for cell in cells if cell.subject.model == name]
-    return Base(name, source, finder.layout(name), digest, tied, chat, max(held, default=0))
+    start, start_digest = source, digest
+    if (continuation := finder.config.continuation) and continuation.source:
+        start, start_digest = continuation.source, continuation.source.digest()
+        tied &= Weights.of_model(start.folder()).tied
+    elif continuation:
+        start_digest = key_of(continuation.stored)
+    return Base(name, source, finder.layout(name), digest, tied, chat, max(held, default=0), start, start_digest)
 
 
 def _with_room_to_think(
@@ -311,7 +352,10 @@ def _with_room_to_think(
     """A target's limit follows from its data, reasoning and all. The others' are for an answer alone."""
     room = THINKING_TOKENS if any(base.chat.thinks for base in bases) else 0
     return {
-        role: [replace(x, max_tokens=x.max_tokens + room) if room and role != "target" else x for x in group]
+        role: [
+            replace(x, max_tokens=x.max_tokens + room) if room and role not in ("target", "earlier") else x
+            for x in group
+        ]
         for role, group in by_role.items()
     }
 

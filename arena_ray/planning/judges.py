@@ -34,6 +34,11 @@ def find_judge(
         raise InputError("`grader: judge` needs a judge: set judge.model, and for an endpoint also judge.url")
     if source is None:
         return Judge.of(settings, store, None, sweep.budget_seconds if sweep else math.inf)
+    return Judge.of(settings, store, outside_model(source, sweep, downloads))
+
+
+def outside_model(source: Source, sweep: Sweep | None, downloads: bool) -> PointModel:
+    """Returns a judge or a teacher as a point, with its own chat template."""
     is_read = downloads or source.has_weights()
     digest, tied = (
         (source.digest(), Weights.of_model(source.folder()).tied) if is_read else (key_of(source.name), False)
@@ -41,7 +46,7 @@ def find_judge(
     parameters = ModelLayout.of_config(source.config()).require_supported().parameters
     model = source, tied, CONTEXT
     spec = EngineSpec.of(sweep, *model, parameters) if sweep else EngineSpec("transformers", "float32", *model)
-    return Judge.of(settings, store, PointModel.of(digest, spec, Chat(source, source)))
+    return PointModel.of(digest, spec, Chat(source, source))
 
 
 def check_judge(judge: Judge, name: str, questions: Sequence[Example], perform: Callable[[Work[Any]], None]) -> str:

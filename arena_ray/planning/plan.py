@@ -3,7 +3,6 @@
 All but the work is stored as `sweep.json`. With the store, that is all that scores and reports are made from.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,19 +12,20 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
+from arena_ray.config.continuation import StageRecord
 from arena_ray.config.schema import Evaluation
 from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, keys_in
-from arena_ray.store.usage import CLAIM, stored_plan
+from arena_ray.store.usage import CLAIM, claim, stored_plan
 from arena_ray.tasks.graders import Kind, kind_of
 from arena_ray.tasks.task import selection_half
 from arena_ray.work.graph import keys_used_by
 from arena_ray.work.probe import ProbeSet
 from arena_ray.work.work import Work
 
-Role = Literal["target", "general", "behaviour", "shown"]
-"""What is `shown` is only there to be read."""
+Role = Literal["target", "general", "earlier", "behaviour", "shown"]
+"""An `earlier` task is held against the model that had learnt it. What is `shown` is only there to be read."""
 ROLES: tuple[Role, ...] = ("target", "general")
 """Those that have a score in the paper."""
 
@@ -63,6 +63,11 @@ class PlannedBenchmark(_Frozen):
     """How a row's cells became the user's turn, where that is more than one cell."""
     greedy_tokens: int | None = None
     """The longest reply, if replies are greedy and follow the chat template. Such questions can check an export."""
+    max_tokens: int = 0
+    temperature: float = 0.0
+    bare_for_base: bool = False
+    episode_limits: tuple[int, float] | None = None
+    """In an environment, the most turns and a tool's seconds. With the three above, a later stage can ask it again."""
 
     @cached_property
     def selection(self) -> int:
@@ -171,6 +176,13 @@ class Arena(_Frozen):
     """What whoever reads its answer must know."""
     shortfall: str | None = None
     """What more time would have bought, if a budget stopped a run that was still learning."""
+    rows: str | None = None
+    """The key under which its training rows are kept for a later stage."""
+    stages: list[StageRecord] = []
+    """The earlier ones, if it goes on from a tuned model."""
+    start: str | None = None
+    """The store's name for that model."""
+    start_point: str | None = None
     trials: list[Trial] = []
     pilots: list[Pilot] = []
     work: tuple[InstanceOf[Work[Any]], ...] = Field((), exclude=True)
@@ -179,6 +191,15 @@ class Arena(_Frozen):
 
     def of_role(self, role: Role) -> list[PlannedBenchmark]:
         return [benchmark for benchmark in self.benchmarks if benchmark.role == role]
+
+    def replier(self, point_key: str, benchmark: PlannedBenchmark) -> str:
+        """Returns the key of a point's verdicts. On an earlier task, the earlier model stands for the base."""
+        is_the_start = benchmark.role == "earlier" and point_key == self.base.key
+        return str(self.start_point) if is_the_start else point_key
+
+    def asked_of(self, point_key: str) -> list[PlannedBenchmark]:
+        """Returns the benchmarks that the point itself answers."""
+        return [benchmark for benchmark in self.benchmarks if self.replier(point_key, benchmark) == point_key]
 
     def tasks(self, role: Role) -> str:
         return ", ".join(f"{x.name} ({len(x.weights)}{', synthetic' * x.synthetic})" for x in self.of_role(role))
@@ -260,12 +281,11 @@ class Plan(_Frozen):
     @contextmanager
     def claiming(self, store: Store) -> Iterator[None]:
         """Keep `clean` off all that it names until it is saved. Saved at once, a bad input would cost the last plan."""
-        uses, name = [*self._keys_used(), *keys_in(self.model_dump_json())], f"sweeps/{self.name}/{CLAIM}"
-        store.write_json(name, {"uses": uses, "at": time.time()})
+        claim(store, self.name, [*self._keys_used(), *keys_in(self.model_dump_json())])
         try:
             yield
         finally:
-            store.remove_file(name)
+            store.remove_file(f"sweeps/{self.name}/{CLAIM}")
 
     def save(self, store: Store) -> None:
         store.write_json(f"sweeps/{self.name}/sweep.json", self.model_dump(mode="json") | {"uses": self._keys_used()})

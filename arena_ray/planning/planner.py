@@ -67,16 +67,18 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     with_roles = [(role, benchmark) for role, group in by_role.items() for benchmark in group]
     for role, benchmark in with_roles:
         shards = [shard for shard, _ in shards_of(benchmark, settings, base.chat)]
-        work += _scoring(inputs, base_model, base_model, shards)
+        reference = inputs.start_model(model) if role == "earlier" else base_model
+        work += _scoring(inputs, reference, reference, shards)
         taught = inputs.exchanges[domain] if role == "target" else Conversations(())
         constants = []
-        if role != "shown":
+        if role not in ("shown", "earlier"):
             constants = constant_replies(benchmark, likely_constants(taught))
         work += [ConstantGrading(reply, shard, base_model.key, graders) for reply in constants for shard in shards]
         rivals = rivals_on(benchmark, shards, taught, base_model, inputs.few_shot, graders) if settings.rivals else {}
         for replies in rivals.values():
             work += [RivalGrading(base_model, x.shard, base_model, graders, rival=x) for x in replies]
         tasks = {task: number for number, task in enumerate(sorted({x.stratum for x in benchmark.questions}))}
+        environment = benchmark.grader.environment
         benchmarks.append(
             PlannedBenchmark(
                 name=benchmark.name,
@@ -96,6 +98,10 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
                 labels=taught_labels(benchmark.grader, taught),
                 template=benchmark.template,
                 greedy_tokens=benchmark.max_tokens if benchmark.is_a_greedy_chat else None,
+                max_tokens=benchmark.max_tokens,
+                temperature=benchmark.temperature,
+                bare_for_base=benchmark.bare_for_base,
+                episode_limits=(environment.max_turns, environment.tool_seconds) if environment else None,
             )
         )
     for name, count in Counter(benchmark.name for benchmark in benchmarks).items():
@@ -111,6 +117,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
     warnings = [benchmark.size_warning for _, benchmark in with_roles]
     if unused := sorted(set(inputs.config.sweep.revisions) - set(inputs.revisions)):
         warnings.append(f"`revisions` pins {', '.join(unused)}, and nothing of that id was read from the Hub.")
+    continuation = inputs.config.continuation
     return Arena(
         key=key_of(model, domain),
         model=model,
@@ -120,6 +127,10 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
         probe=probes.key if probes else None,
         modules=modules if analysis.spectra else [],
         warning=" ".join(filter(None, warnings)) or None,
+        rows=inputs.kept_rows[domain].key if domain in inputs.kept_rows else None,
+        stages=[stage.record for stage in inputs.stages],
+        start=continuation.stored if continuation else None,
+        start_point=inputs.start_model(model).key if continuation else None,
         work=tuple(work),
         probes=probes,
     )
@@ -231,18 +242,18 @@ def _points(
     chat: Chat,
 ) -> tuple[list[Point], list[Work[Any]]]:
     """A trial's points, and all the work that follows from its checkpoints."""
-    digest = inputs.bases[arena.model].digest
-    shards = [piece.shard for piece in arena.work if type(piece) is Grading]
+    base = inputs.bases[arena.model]
+    gradings = [piece for piece in arena.work if type(piece) is Grading]
     points = []
     work: list[Work[Any]] = []
     for step, keyed in checkpoints.items():
         for variant in suited([Interpolate()], keyed.checkpoint.method) if step else variants:
-            model = PointModel.of(digest, engine, chat, (keyed, variant))
+            model = PointModel.of(base.digest, engine, chat, (keyed, variant))
             points.append(_point(model.key, variant, step))
-            work += _scoring(inputs, model, inputs.base_model(arena.model), shards)
+            work += [piece for x in gradings for piece in _scoring(inputs, model, x.base, [x.shard])]
             if arena.probes:
                 work.append(Probing(model, arena.probes))
-        work += [Decomposition(keyed, digest, module) for module in arena.modules]
+        work += [Decomposition(keyed, base.start_digest, module) for module in arena.modules]
     return points, work
 
 

@@ -104,6 +104,8 @@ class Preflight:
                 self._say(f"{benchmark.name}: dropped {benchmark.dropped} rows with an empty question or answer")
             if benchmark.too_long:
                 self._say(f"{benchmark.name}: dropped {benchmark.too_long} rows longer than {context} tokens")
+            if benchmark.learnt_before:
+                self._say(f"{benchmark.name}: dropped {benchmark.learnt_before} rows that an earlier stage trained on")
             self._say_once(benchmark.notes)
             if benchmark.unused:
                 self._say(f"{benchmark.name}: unused columns: {', '.join(benchmark.unused)}")
@@ -122,6 +124,9 @@ class Preflight:
                     save_questions(self._store, shard.key, questions)
         if not self._is_dry and any(benchmark.rivals for benchmark in arena.benchmarks):
             self._inputs.exchanges[arena.domain].save(self._store)
+        if not self._is_dry:
+            for rows in self._inputs.rows_to_keep(arena.domain):
+                rows.save(self._store)
         for material in (x for (domain, *_), x in self._inputs.materials.items() if domain == arena.domain):
             chats = material.conversations.chats if material.is_read else ()
             if too_long := sum(bool(renderer.tokens_past(context - 1, chat)) for chat in chats):
@@ -177,7 +182,7 @@ class Preflight:
         return next(data for data in every if data.digest == examples.digest)
 
     def _context(self, run: Run) -> int | None:
-        return next(base.layout.context for base in self._inputs.bases.values() if base.source == run.base)
+        return next(base.layout.context for base in self._inputs.bases.values() if base.start == run.base)
 
     def _tokenize(self, run: Run, examples: Examples) -> int:
         """Returns how many rows are left to train on."""

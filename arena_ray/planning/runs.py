@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import cast
+from typing import Literal, cast
 
 from arena_ray.config.cell import Cell
 from arena_ray.config.schema import LessonSettings
@@ -28,6 +28,8 @@ DRIFT_PAGE = -1
 """Drift is measured on a page of the base's text that no anchor trains on."""
 REPAIR_RATE_SHARE = 1 / 4
 BARE_REPLY_TOKENS = 8
+EARLIER_SHARE = 1 / 2
+"""The earlier tasks add so many rows between them for each row of a batch."""
 
 Place = tuple[str, str]
 """A model and a domain."""
@@ -45,8 +47,8 @@ def run_of(inputs: Inputs, cell: Cell) -> Run:
     elif cell.start_path:
         start = inputs.starts[model, cell.start_path]
     run = Run(
-        base=base.source,
-        base_digest=base.digest,
+        base=base.start,
+        base_digest=base.start_digest,
         start=start,
         method_name=cell.method_name,
         method_code=inputs.method_code[cell.method_name],
@@ -102,13 +104,27 @@ def validation_of(inputs: Inputs, store: Store, place: Place, pilot: Run) -> Val
     base = inputs.bases[place[0]]
     training = Training(pilot, inputs.engine(base.name))
     tuned = KeyedCheckpoint.of(training, store), Interpolate()
-    return _validation(inputs, place, pilot, PointModel.of(base.digest, training.engine, base.chat, tuned))
+    model = PointModel.of(base.digest, training.engine, base.chat, tuned)
+    earlier = tuple(Validation(model, text) for text in _earlier_texts(inputs, place, "validation"))
+    return replace(_validation(inputs, place, pilot, model), earlier=earlier)
+
+
+def _earlier_texts(inputs: Inputs, place: Place, use: Literal["anchor", "validation"]) -> list[Teaching]:
+    """Returns the work in which the earlier model answers prompts of each task that it has learnt."""
+    model, domain = place
+    lessons = inputs.config.sweep.lessons
+    texts = []
+    for stage, prompts in zip(inputs.stages, inputs.earlier_prompts(domain, use), strict=True):
+        longest = max(lessons.reply_tokens, *(benchmark.max_tokens for benchmark in stage.benchmarks))
+        settings = lessons.model_copy(update={"reply_tokens": longest})
+        texts.append(Teaching(inputs.start_model(model), settings, prompts.key, len(prompts.chats)))
+    return texts
 
 
 def rewards_of_the_base(inputs: Inputs, cell: Cell) -> RewardValidation:
     """Returns the work that has the base answer the prompts of a GRPO cell, as that cell's run would sample them."""
     alone = replace(cell, sft_start=None, train=cell.train.model_copy(update={"start": None, "lr": 1.0, "steps": 1}))
-    validation = _validation(inputs, cell.place, run_of(inputs, alone), inputs.base_model(cell.subject.model))
+    validation = _validation(inputs, cell.place, run_of(inputs, alone), inputs.start_model(cell.subject.model))
     return cast(RewardValidation, validation)
 
 
@@ -157,7 +173,8 @@ def _task_term(inputs: Inputs, place: Place, data: TrainingSet, settings: Train)
 def _anchor_terms(inputs: Inputs, place: Place, settings: Train, prompts: DataSettings | None = None) -> list[Term]:
     """Returns the terms in which the base teaches, if the run has an anchor with any weight.
 
-    With an instruction, half of the anchor is on the task's own prompts without it.
+    With an instruction, half of the anchor is on the task's own prompts without it. In a sequence, the earlier model
+    teaches on those, and on the prompts of each earlier task.
     """
     anchor = settings.anchor
     if anchor is None or not anchor.weight:
@@ -183,11 +200,17 @@ def _anchor_terms(inputs: Inputs, place: Place, settings: Train, prompts: DataSe
         rows_a_step=rows,
         weight=anchor.weight / shares,
     )
+    terms: list[Term] = [term]
+    texts = _earlier_texts(inputs, place, "anchor")
+    for number, text in enumerate(texts, 1):
+        rows = math.ceil(EARLIER_SHARE * settings.batch_size / len(texts))
+        terms.append(replace(term, name=f"stage_{number}", pages=(text,), rows_a_step=rows, weight=anchor.weight))
     if not inputs.config.sweep.instruction:
-        return [term]
+        return terms
     bare = inputs.bare_prompts(domain)
     short = lessons.model_copy(update={"reply_tokens": min(BARE_REPLY_TOKENS, lessons.reply_tokens)})
-    return [term, replace(term, name="bare", pages=(Teaching(base, short, bare.key, len(bare.chats)),))]
+    on_bare_prompts = Teaching(inputs.start_model(model), short, bare.key, len(bare.chats))
+    return [*terms, replace(term, name="bare", pages=(on_bare_prompts,))]
 
 
 def _page_count_and_size(lessons: LessonSettings, rows_a_step: int) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import zip_longest
 
 from arena_ray.errors import InputError
-from arena_ray.models.message import Message
+from arena_ray.models.message import Message, without_reply
 from arena_ray.planning.finder import Finder
 from arena_ray.tasks.lookalikes import without_instruction
 from arena_ray.tasks.overlap import asking
@@ -59,7 +59,7 @@ def task_prompts(finder: Finder, domain: str, prompts: DataSettings | None) -> M
         rows = _apart_from(questions, finder.conversations(data), f"{data.name or data.path}")
     else:
         rows, remark = _of_targets(targets)
-    chats = [_without_reply(row.messages) for row in rows[: finder.sweep.lessons.count]]
+    chats = [without_reply(row.messages) for row in rows[: finder.sweep.lessons.count]]
     return Material(Conversations(tuple(chats)), remark, is_read=bool(finder.sweep.repair))
 
 
@@ -95,7 +95,3 @@ def _apart_from(questions: Iterable[str], rows: Sequence[Example], what: str) ->
     if len(asked) == len(rows):
         raise InputError(f"every row of {what} is also a benchmark's question, so none can be trained on")
     return [row for place, row in enumerate(rows) if place not in asked]
-
-
-def _without_reply(chat: tuple[Message, ...]) -> tuple[Message, ...]:
-    return chat[: max(place for place, turn in enumerate(chat) if turn.role != "assistant") + 1]

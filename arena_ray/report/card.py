@@ -13,6 +13,7 @@ from arena_ray.checkpoints.checkpoint import Checkpoint
 from arena_ray.checkpoints.gguf import FILE
 from arena_ray.models.chat import Chat
 from arena_ray.models.instruction import Instruction
+from arena_ray.models.source import Source
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import interval, number, task_name
 from arena_ray.report.rivals import rivals_table, unbeaten_rivals
@@ -52,7 +53,7 @@ ollama run tuned Hello
 ```"""),
 }
 _LIBRARIES = {"model": "transformers", "adapter": "peft", "gguf": "gguf"}
-_PRIVATE_SETTINGS = ("start", "reward")
+_PRIVATE_SETTINGS = ("start", "reward", "environment")
 
 
 def what_to_send(told: Mapping[str, Instruction]) -> Iterator[tuple[str, list[dict[str, str]]]]:
@@ -71,6 +72,8 @@ class Card:
     form: str
     """`model`, `adapter` or `gguf`."""
     dtype: str | None
+    base: Source
+    """The original one, before any earlier stage."""
     checkpoint: Checkpoint
     variant: Variant
     chat: Chat
@@ -79,7 +82,7 @@ class Card:
     scored: ScoredPoint | None
 
     def text(self) -> str:
-        base = self.checkpoint.base
+        base = self.base
         rows = _rows(self.scored) if self.scored else []
         origin = f"{base.location} at commit {base.commit}" if base.commit else Path(base.location).name
         parts = [
@@ -101,7 +104,7 @@ class Card:
         return "\n\n".join(parts) + "\n"
 
     def _metadata(self, rows: list[BenchmarkRow]) -> ModelCardData:
-        base = self.checkpoint.base
+        base = self.base
         results = [EvalResult("text-generation", x.benchmark, x.benchmark, x.grader, round(x.score, 1)) for x in rows]
         return ModelCardData(
             model_name=self.title,
@@ -113,7 +116,7 @@ class Card:
         )
 
     def _use(self) -> str:
-        base = self.checkpoint.base
+        base = self.base
         arguments = f'{_literal(base.path)}, revision="{base.commit}"' if base.commit else '"BASE_FOLDER"'
         instruction = next(iter(self.told.values()))
         turns = instruction.turns() if instruction else [{"role": "user", "content": "Hello"}]
@@ -134,7 +137,9 @@ def _rows(scored: ScoredPoint) -> list[BenchmarkRow]:
 
 
 def _scores(scored: ScoredPoint, rows: list[BenchmarkRow], form: str) -> Iterator[str]:
-    row, uses = scored.row, {"target": "its task", "general": "to be kept", "behaviour": "replies that are not broken"}
+    row = scored.row
+    uses = {"target": "its task", "general": "to be kept", "behaviour": "replies that are not broken"}
+    uses["earlier"] = "an earlier task, whose base is the model before this stage"
     cells = [
         [
             x.benchmark,

@@ -135,6 +135,8 @@ class LiveProgress:
             if isinstance(need, Training) and need.trained.pilot_of
         }
         self._points = {name: piece.point for name, piece in graph.pending.items() if piece.runs_on == "graders"}
+        of_base = {piece.name: arena.base.key for arena in plan.arenas for piece in arena.work}
+        self._points |= {name: of_base[name] for name in self._points if name in of_base}  # such as an earlier model's
         self._ungraded = defaultdict(set)
         for name, point in self._points.items():
             self._ungraded[point].add(name)

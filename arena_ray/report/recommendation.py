@@ -118,7 +118,8 @@ def _figures(results: ArenaResults, row: PointRow) -> Iterator[str]:
     for target in _named_targets(results):
         yield _on_target(target, own[target.name])
         yield from filter(None, [rivals_scores(results, row, target)])
-    fallen = [task_name(name) for name, x in own.items() if x.role in ROLES and x.delta.hi < 0]
+    yield from (_on_target(earlier, own[earlier.name]) for earlier in results.arena.of_role("earlier"))
+    fallen = [task_name(name) for name, x in own.items() if x.role in (*ROLES, "earlier") and x.delta.hi < 0]
     if not isnan(row.general.value):
         yield f"general questions: {base.general.value:.0f}% to {row.general.value:.0f}%"
     if fallen:

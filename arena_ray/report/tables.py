@@ -145,7 +145,7 @@ def benchmarks(results: ArenaResults) -> Table:
         name = trial_name(row.labels) + (f" seed={row.labels.seed}" if row.labels.seed else "")
         cells[name, row.point_label, row.point][row.benchmark] = f"{mark}{number(row.score)} {change}({rates}{errors})"
     rows = [
-        [name, "" if name == "base" else point, *(scores[x.name] for x in described)]
+        [name, "" if name == "base" else point, *(scores.get(x.name, "") for x in described)]
         for (name, point, _), scores in cells.items()
     ]
     note = "Each score has its change from the base with a 95% interval. "

@@ -49,7 +49,11 @@ def breakage(store: Store, plan: Plan, results: ArenaResults, row: PointRow) -> 
     """What shows a point to be task-only, and some questions with its replies."""
     scorer, arena = results.scorer, results.arena
     breached = breached_by(scorer, results.decision.rules, row.point)
-    benchmarks = [x for x in (*arena.of_role("behaviour"), *arena.of_role("general")) if x.name in breached]
+    benchmarks = [
+        x
+        for x in (*arena.of_role("earlier"), *arena.of_role("behaviour"), *arena.of_role("general"))
+        if x.name in breached
+    ]
     stored, losses, replies = StoredReplies(store, scorer, plan.evaluation.shard_size), [], list[GradedReply]()
     own, base = scorer.by_question(row.point), scorer.by_question(arena.base.key)
     for benchmark in benchmarks:

@@ -17,6 +17,7 @@ from arena_ray.report.protocols import two_gradings
 from arena_ray.report.recommendation import recommend
 from arena_ray.report.rivals import rivals_table
 from arena_ray.report.rollouts import rollouts_table
+from arena_ray.report.stages import own_stages
 from arena_ray.report.standing import anchor_costs
 from arena_ray.scoring.results import ArenaResults, as_tables
 from arena_ray.store.files import Store
@@ -74,7 +75,7 @@ def _section(store: Store, plan: Plan, results: ArenaResults) -> Section:
     updates: list[Table | Chart | None] = [predictors(results), spectra.summary(of_spectra) if of_spectra else None]
     scores: list[Table | Chart] = [*charts[1:], *filter(None, details)]
     updates += spectra.charts(of_spectra)
-    findings = [anchor_costs(results)]
+    findings = [own_stages(plan.name, results), anchor_costs(results)]
     if best := results.decision.best:
         row = results.row_of(*best)
         findings = [rivals_table(results, row), tables.confusions(results, row), *findings]

@@ -107,8 +107,8 @@ def _identities(store: Store, benchmark: PlannedBenchmark) -> dict[tuple[str, in
 def _pairs(store: Store, a: Side, b: Side) -> Iterator[_Pair]:
     """A likelihood is a change from the base, so it is shared only by points of one base."""
     one_base = a.scorer.arena.base.key == b.scorer.arena.base.key
-    for ours in (x for x in a.scorer.arena.benchmarks if one_base or not x.kind.is_likelihood):
-        alike = [theirs for theirs in b.scorer.arena.benchmarks if theirs.grader == ours.grader]
+    for ours in (x for x in a.scorer.arena.asked_of(a.keys[0]) if one_base or not x.kind.is_likelihood):
+        alike = [theirs for theirs in b.scorer.arena.asked_of(b.keys[0]) if theirs.grader == ours.grader]
         if ours.kind.is_likelihood:  # a target's has another scale
             alike = [theirs for theirs in alike if theirs.role == ours.role]
         for theirs in sorted(alike, key=lambda theirs: (theirs.shards != ours.shards, theirs.name != ours.name)):

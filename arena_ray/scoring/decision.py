@@ -55,6 +55,9 @@ def rules_of(scorer: Scorer, plan: Plan, unfit: Collection[str] = ()) -> Rules:
     target, general, behaviour = (
         [x for x in arena.of_role(role) if x.name not in unfit] for role in ("target", "general", "behaviour")
     )
+    for earlier in arena.of_role("earlier"):
+        # Any clear loss on it bars a point. But the earlier model agrees with itself always, and no other does.
+        (general if earlier.kind.measures_agreement else behaviour).append(earlier)
     limits = [Limit(each([x]), x.max_drop) for x in arena.benchmarks if x.max_drop is not None]
     if settings.max_drop is not None:
         limits.append(Limit(each(arena.of_role("general")), settings.max_drop))

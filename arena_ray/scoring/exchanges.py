@@ -39,7 +39,7 @@ def _graded(store: Store, scored: ScoredPoint, benchmark: PlannedBenchmark) -> I
 def instructions(store: Store, arena: Arena) -> dict[str, Instruction]:
     """Returns what all the questions of each target were asked with, by the target's name."""
     asked = {}
-    for target in arena.of_role("target"):
+    for target in (*arena.of_role("target"), *arena.of_role("earlier")):
         chats = [question.messages for shard in target.shards for question in stored_questions(store, shard) or ()]
         asked[target.name] = Instruction.of(chats, target.template)
     return asked

@@ -1,15 +1,22 @@
 """The point that a few words stand for: `SWEEP`, `SWEEP:lora rank=8`, `SWEEP:lora alpha=0.5`, or a key."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from arena_ray.checkpoints.checkpoint import Checkpoint
+from arena_ray.config.grid import one_variant
 from arena_ray.errors import InputError
+from arena_ray.models.chat import Chat
+from arena_ray.models.source import Source
 from arena_ray.planning.plan import Plan
 from arena_ray.scoring.results import ArenaResults, collect
 from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.scoring.scorer import Scorer
 from arena_ray.store.files import Store
+from arena_ray.updates.variants import Variant
 
 POOLED = "pooled"
 """With this word, a key stands for all of its experiment's seeds."""
@@ -40,6 +47,22 @@ class ScoredPoint:
         return replace(
             self, row=next(x for x in self.results.rows if (x.checkpoint, x.variant_options, x.variant) == described)
         )
+
+    def model(
+        self, store: Store, base: str | None = None, data_dir: Path | None = None
+    ) -> tuple[Checkpoint, Variant, Chat]:
+        """Returns what its weights follow from, and how it is prompted."""
+        row, arena = self.row, self.results.arena
+        if row.checkpoint is None:
+            raise InputError(f"that is the base model, {row.model}, and no tuned one")
+        trial = next(trial for trial in arena.trials if trial.key == row.trial)
+        if arena.start:
+            base = store.address(arena.start)
+        checkpoint = Checkpoint.open(row.checkpoint, base or trial.base, data_dir)
+        chat = replace(checkpoint.chat(), **trial.chat)
+        if trial.base and (tokenizer := self.plan.config["chat"]["tokenizer"]):
+            chat = replace(chat, tokenizer=Source.find(tokenizer, data_dir))
+        return checkpoint, one_variant(row.variant, json.loads(row.variant_options)), chat
 
 
 def look_up(store: Store, reference: str) -> Side:

@@ -46,7 +46,7 @@ class ReplyRow:
     point: Annotated[str, "The point's key"]
     point_label: Annotated[str, "The point as tables name it"]
     benchmark: Annotated[str, "The benchmark's name"]
-    role: Annotated[str, "`target`, `general`, `behaviour` or `shown`"]
+    role: Annotated[str, "`target`, `general`, `earlier`, `behaviour` or `shown`"]
     reply: Annotated[GradedReply, "{}"]
 
 
@@ -62,7 +62,8 @@ class StoredReplies:
         wanted = set(range(len(benchmark.weights)) if numbers is None else numbers)
         shards = sorted({number // self._shard_size for number in wanted})
         digest = self._scorer.digest(point_key)
-        found = (reply for shard in shards for reply in self._of_shard(point_key, digest, benchmark, shard))
+        replier = self._scorer.arena.replier(point_key, benchmark)
+        found = (reply for shard in shards for reply in self._of_shard(replier, digest, benchmark, shard))
         return [reply for reply in found if reply.number in wanted]
 
     def _of_shard(
@@ -97,7 +98,7 @@ class StoredReplies:
 def reply_rows(store: Store, results: ArenaResults, shard_size: int) -> Iterator[ReplyRow]:
     """Of every point, as far as they are stored."""
     stored = StoredReplies(store, results.scorer, shard_size)
-    pairs = [(row, benchmark) for row in results.rows for benchmark in results.arena.benchmarks]
+    pairs = [(row, benchmark) for row in results.rows for benchmark in results.arena.asked_of(row.point)]
     for (row, benchmark), replies in zip(pairs, store.each(lambda x: stored.of(x[0].point, x[1]), pairs), strict=True):
         for reply in replies:
             yield ReplyRow(

@@ -210,7 +210,7 @@ def _pooled(scorer: Scorer, rows: Mapping[Place, PointRow]) -> Iterator[tuple[Po
 
 def _benchmark_rows(scorer: Scorer, row: PointRow, unfit: Mapping[str, str]) -> Iterator[BenchmarkRow]:
     answers = scorer.by_question(row.point)
-    for benchmark in scorer.arena.benchmarks:
+    for benchmark in scorer.arena.asked_of(row.point):
         verdicts = scorer.verdicts(row.point)[benchmark.name]
         terms = scorer.terms([benchmark])
         rivals = {rival.name: rival.score for rival in rivals_of(scorer, benchmark, row.point)}

@@ -159,7 +159,9 @@ class BenchmarkRow:
     point: Annotated[str, "The point's key"]
     point_label: Annotated[str, "The point as tables name it"]
     benchmark: Annotated[str, "The benchmark's name"]
-    role: Annotated[str, "`target`, `general`, `behaviour` or `shown`"]
+    role: Annotated[
+        str, "`target`, `general`, `behaviour`, `shown`, or `earlier` for a task whose change is from the earlier model"
+    ]
     grader: Annotated[str, "Its grader"]
     questions: Annotated[int, "How many of its questions the point has answered"]
     measure: Annotated[str | None, "What the score is called, such as `chrF` or `balanced accuracy`"]

@@ -120,7 +120,9 @@ class Scorer:
             digest = self.digest(point_key)
             benchmarks = self.arena.benchmarks
             settled = self._settled.get((point_key, digest))
-            found = settled or {x.name: read_verdicts(self._store, x, point_key, digest) for x in benchmarks}
+            found = settled or {
+                x.name: read_verdicts(self._store, x, self.arena.replier(point_key, x), digest) for x in benchmarks
+            }
             if all(x.answered.all() and not x.rates.grader_errors for x in found.values()):
                 self._settled[point_key, digest] = found
             self._read[point_key] = found

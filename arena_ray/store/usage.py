@@ -29,6 +29,8 @@ KINDS = {
     "generations": ("replies", rf"{KEY}/{KEY}\.parquet"),
     "verdicts": ("graded replies", rf"{KEY}/{KEY}\.parquet"),
     "judgements": ("a judge's verdicts", rf"{KEY}/[A-Z2-7]+\.json"),
+    "answers": ("a teacher's answers", rf"{KEY}/[A-Z2-7]+\.json"),
+    "models": ("models that a later stage starts from", rf"{KEY}/{_IN_A_FOLDER}"),
     "constants": ("graded constant replies", rf"{KEY}/{KEY}\.parquet"),
     "probabilities": ("probabilities of the right answers", rf"{KEY}/{KEY}-\d+\.parquet"),
     "validations": ("held-out losses of pilot runs", rf"{KEY}/{KEY}\.parquet"),
@@ -64,10 +66,15 @@ def stored_plan(store: Store, sweep: str) -> dict[str, Any] | None:
     return plan if plan and {"name", "config", "arenas"} <= plan.keys() else None
 
 
+def claim(store: Store, sweep: str, keys: Iterable[str]) -> None:
+    """Keeps `clean` off the files with these keys, until the sweep's plan is saved."""
+    store.write_json(f"sweeps/{sweep}/{CLAIM}", {"uses": list(keys), "at": time.time()})
+
+
 def is_starting(store: Store, sweep: str) -> bool:
     """Whether a driver is reading its inputs. One that was killed as it did so leaves its claim behind."""
-    claim = store.read_json(f"sweeps/{sweep}/{CLAIM}")
-    return claim is not None and time.time() < claim["at"] + LONGEST_START_SECONDS
+    record = store.read_json(f"sweeps/{sweep}/{CLAIM}")
+    return record is not None and time.time() < record["at"] + LONGEST_START_SECONDS
 
 
 @dataclass(frozen=True)

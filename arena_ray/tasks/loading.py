@@ -1,7 +1,7 @@
 """From a sweep file's few lines to a training set or a benchmark. A task reads its rows once, for all its uses."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from heapq import nlargest
@@ -41,6 +41,7 @@ from arena_ray.tasks.task import (
 from arena_ray.tasks.unused import require_idle, unused_in
 
 BARE_ANSWER_TOKENS, REASONING_TOKENS, MOST_TOKENS = 32, 512, 8192
+TEACHERS_COLUMN = "teachers_answer"
 
 Examples = dict[int, Example]
 """By their rows' places."""
@@ -62,7 +63,9 @@ class Task:
         self._instruction = instruction
         self._markings: dict[tuple[str | None, Purpose, EnvironmentSettings | None], Marking] = {}
         self._source = RowSource(self.settings, locations)
+        self._locations = locations
         self._of_release = of_release
+        self._is_taught = False
         self.name = settings.name or name_of(settings.paths[0].removeprefix(gym.PREFIX))
         self._entry = self._source.entry
         self._holdout = getattr(settings, "holdout", None)
@@ -100,6 +103,17 @@ class Task:
         if schema.is_users:
             self._require_like_files(schema)
         return replace(schema, instruction=self._instruction)
+
+    def taught(self, replies: Mapping[tuple[Message, ...], str], settings: TaskSettings) -> "Task":
+        """Returns this file of prompts with a teacher's replies, under these settings. A row with none goes."""
+        chats, _ = self._chats
+        own = {name: getattr(self.settings, name) for name in ("columns", "prompt")}
+        settings = settings.model_copy(update=own).with_columns({"response": TEACHERS_COLUMN})
+        task = Task(settings, self._locations, self._of_release, instruction=self._instruction)
+        answered = [(place, replies[chat.messages]) for place, chat in chats.items() if chat.messages in replies]
+        task.rows = [self.rows[place].with_cells({TEACHERS_COLUMN: reply}) for place, reply in answered]
+        task._is_taught = True
+        return task
 
     def conversations(self) -> list[Example]:
         """The rows that are not held out, in a shuffled order. Each has its reply, if it has one."""
@@ -204,6 +218,7 @@ class Task:
             revisions=self.revisions,
             has_own_size=bool(self._holdout or settings.limit),
             is_held_out=bool(self._holdout),
+            is_taught=self._is_taught,
             notes=self.notes,
             template=self.schema.template_of(self.rows),
             reading=self.schema.for_asking(),

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from arena_ray.models.message import as_data
 from arena_ray.store.keys import key_of
@@ -51,12 +52,13 @@ def first_questions(benchmark: Benchmark, limit: int) -> Benchmark:
     return replace(benchmark, questions=kept, weights=weights_of(kept), spare=spare)
 
 
-def without_questions(benchmark: Benchmark, is_too_long: Callable[[Example], bool]) -> Benchmark:
-    """Drops held-out rows that do not fit the model, as training drops its own."""
-    kept = tuple(question for question in benchmark.questions if not is_too_long(question))
+def without_questions(benchmark: Benchmark, is_dropped: Callable[[Example], bool], counted_as: str) -> Benchmark:
+    """Drops some held-out rows. `counted_as` is the benchmark's field for their number."""
+    kept = tuple(question for question in benchmark.questions if not is_dropped(question))
     if not kept:
-        return benchmark  # which is refused later, by its first row
-    return replace(benchmark, questions=kept, weights=weights_of(kept), too_long=len(benchmark.questions) - len(kept))
+        return benchmark  # which is refused later
+    count: dict[str, Any] = {counted_as: len(benchmark.questions) - len(kept)}
+    return replace(benchmark, questions=kept, weights=weights_of(kept), **count)
 
 
 def middle_questions(benchmark: Benchmark, limit: int) -> Benchmark:

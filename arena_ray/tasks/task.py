@@ -284,6 +284,10 @@ class Benchmark:
     has_own_size: bool = False
     """Whether `eval.limit` leaves it alone."""
     is_held_out: bool = False
+    is_taught: bool = False
+    """Whether its answers are a teacher's."""
+    learnt_before: int = 0
+    """How many held-out rows were left out because an earlier stage has trained on their prompts."""
     too_long: int = 0
     """How many held-out rows were left out because they do not fit the model's context."""
     notes: tuple[str, ...] = ()
@@ -299,7 +303,10 @@ class Benchmark:
     @property
     def measure(self) -> str:
         """What a user calls its score."""
-        return "balanced accuracy" if self.is_balanced else self.grader.kind.measure
+        measure = "balanced accuracy" if self.is_balanced else self.grader.kind.measure
+        if self.is_taught:
+            return f"agreement with the teacher ({measure})" if measure else "agreement with the teacher"
+        return measure
 
     @property
     def is_balanced(self) -> bool:

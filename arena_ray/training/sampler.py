@@ -10,6 +10,7 @@ from arena_ray.engines.engine import Engine
 from arena_ray.methods import Method
 from arena_ray.methods.adapter import Adapter
 from arena_ray.models.chat import Transcript
+from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
 from arena_ray.training.episodes import Episode, Episodes, Opening
 from arena_ray.updates.merge import Merge
@@ -23,6 +24,8 @@ class SamplerLostError(Exception):
 class AdapterTensors:
     """A trainer's adapter, as safetensors."""
 
+    start: Source | None
+    """The model that it adapts, or None for the engine's base."""
     method: Method
     config: dict[str, object]
     trained: bytes
@@ -33,8 +36,11 @@ class AdapterTensors:
 class Sampler:
     """An engine with its untouched base. It takes a trainer's adapter or all of its weights, and plays episodes."""
 
-    def __init__(self, engine: Engine, base: Weights) -> None:
-        self.engine, self.base = engine, base
+    def __init__(self, engine: Engine, source: Source) -> None:
+        self.engine = engine
+        self.base = Weights.of_model(source.folder())
+        self._start = source, self.base
+        """The model that the last adapter was of."""
         self.takes_disk_form = engine.takes_disk_form
         self.episodes = Episodes(engine)
         self._frozen: dict[str, Tensor] = {}
@@ -44,12 +50,15 @@ class Sampler:
 
     def load_adapter(self, live: AdapterTensors, version: str) -> float:
         """Returns the share of the update that the engine's dtype kept."""
-        self.base.pin_for(self.engine.device)
+        if live.start and live.start != self._start[0]:
+            self._start = live.start, Weights.of_model(live.start.folder())
+        base = self._start[1] if live.start else self.base
+        base.pin_for(self.engine.device)
         if live.frozen is not None:
             self._frozen = load(live.frozen)
-        updates = live.method.read(Adapter(live.config, self._frozen | load(live.trained)), self.base)
-        merge = Merge(self.base, updates, self.engine.dtype, self.engine.device, is_exact=False)
-        self.engine.load(self.base.on_disk(merge) if self.takes_disk_form else merge, version)
+        updates = live.method.read(Adapter(live.config, self._frozen | load(live.trained)), base)
+        merge = Merge(base, updates, self.engine.dtype, self.engine.device, is_exact=False)
+        self.engine.load(base.on_disk(merge) if self.takes_disk_form else merge, version)
         return merge.kept
 
     def begin_load(self) -> None:

@@ -245,7 +245,7 @@ class PolicyGradient(Term):
         if corrects == "auto":
             corrects = dtype != torch.float32 or settings.lag > 0
         update = PolicyUpdate(learner, settings, corrects, reference)
-        policy = Policy(learner, Weights.of_model(run.base.folder()), dtype)
+        policy = Policy(learner, Weights.of_model(run.base.folder()), dtype, run.base)
         rollouts: Rollouts
         if isinstance(sampler, Sequence):
             rollouts = Fleet(policy, sampler, settings.lag)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from arena_ray.models.source import Source
 from arena_ray.models.weights import BUCKET_BYTES, Weights, buckets
 from arena_ray.training.learner import Learner
 from arena_ray.training.sampler import AdapterTensors, Sampler
@@ -33,8 +34,9 @@ class Call(NamedTuple):
 class Policy:
     """A learner's weights as they are now. Every rank goes through the calls together, since ZeRO gathers them."""
 
-    def __init__(self, learner: Learner, base: Weights, dtype: torch.dtype) -> None:
-        self._learner, self._base, self._dtype = learner, base, dtype
+    def __init__(self, learner: Learner, base: Weights, dtype: torch.dtype, source: Source | None = None) -> None:
+        """`base` is the model that the learner adapts, and `source` says where an engine finds it."""
+        self._learner, self._base, self._dtype, self._source = learner, base, dtype, source
         self._frozen_names: frozenset[str] | None = None
         self._frozen = b""
         self.kept = 1.0
@@ -73,7 +75,7 @@ class Policy:
             self._frozen_names = adapter.frozen
             self._frozen = _saved({name: adapter.tensors[name] for name in adapter.frozen})
         trained = {name: tensor for name, tensor in adapter.tensors.items() if name not in adapter.frozen}
-        return AdapterTensors(method, adapter.config, _saved(trained), self._frozen)
+        return AdapterTensors(self._source, method, adapter.config, _saved(trained), self._frozen)
 
 
 def _saved(tensors: dict[str, Tensor]) -> bytes:

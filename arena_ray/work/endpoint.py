@@ -1,16 +1,18 @@
 """A model behind an OpenAI-compatible endpoint."""
 
+import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing import TimeoutError as NoReplyError
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
-from arena_ray.config.schema import JudgeSettings
+from arena_ray.config.schema import AskedModel
 from arena_ray.errors import ArenaError
+from arena_ray.models.message import Message
 
 RETRIES = 8
 REQUEST_SECONDS = 300
@@ -27,30 +29,24 @@ class Answer:
 
     text: str = ""
     failure: str | None = None
-
-
-def cut_off(max_tokens: int) -> Answer:
-    return Answer(failure=f"it was cut off at {max_tokens} tokens: raise judge.max_tokens")
+    is_cut_off: bool = False
 
 
 class Endpoint:
     """Asks several prompts at a time. After the endpoint has once gone silent, it is not waited for again."""
 
-    def __init__(self, settings: JudgeSettings, schema: dict[str, Any], deadline: float) -> None:
-        """Replies are asked to follow the JSON `schema`. `deadline` is the time at which a sweep's budget ends."""
+    def __init__(self, settings: AskedModel, schema: dict[str, Any] | None = None, deadline: float = math.inf) -> None:
+        """Replies are asked to follow any JSON `schema`. `deadline` is the time at which a sweep's budget ends."""
         import openai
 
         self._settings = settings
         self._deadline = deadline
         self._silence: str | None = None
-        self._wishes: dict[str, Any] = {
-            "temperature": 0,
-            "response_format": {
-                "type": "json_schema",
-                "json_schema": {"name": "reply", "strict": True, "schema": schema},
-            },
-        }
+        self._wishes: dict[str, Any] = {"temperature": 0}
         """Sent for as long as the endpoint takes them. Reasoning models refuse a temperature."""
+        if schema:
+            form = {"name": "reply", "strict": True, "schema": schema}
+            self._wishes["response_format"] = {"type": "json_schema", "json_schema": form}
         is_openais = _origin(str(settings.url)) == _origin(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
         variable = settings.key_variable or ("OPENAI_API_KEY" if is_openais else None)
         self._key = os.environ.get(variable) if variable else None
@@ -62,13 +58,13 @@ class Endpoint:
             self._headers = {name: openai.omit for name in self._client.default_headers if name not in _NEUTRAL_HEADERS}
             self._headers["Authorization"] = f"Bearer {self._key or 'none'}"
 
-    def ask(self, prompts: Sequence[str]) -> Iterator[tuple[str, Answer]]:
-        """Yields each prompt with its answer, as that arrives. Nothing waits for these threads, so Ctrl-C is prompt."""
+    def ask(self, chats: Mapping[str, Sequence[Message]]) -> Iterator[tuple[str, Answer]]:
+        """Yields each chat's key with its answer, as that arrives. Ctrl-C does not wait for those under way."""
         if self._silence:
             raise self._failed(self._silence)
         with ThreadPool(self._settings.at_once) as threads:
-            answers = threads.imap_unordered(lambda prompt: (prompt, self._answer(prompt)), prompts)
-            for _ in prompts:
+            answers = threads.imap_unordered(lambda key: (key, self._answer(chats[key])), chats)
+            for _ in chats:
                 patience = min(LONGEST_SILENCE, max(SILENCE_PAST_A_BUDGET, self._deadline - time.time()))
                 try:
                     yield answers.next(patience)
@@ -76,7 +72,7 @@ class Endpoint:
                     self._silence = f"it has not answered for {patience:.0f} s"
                     raise self._failed(self._silence) from None
 
-    def _answer(self, prompt: str) -> Answer:
+    def _answer(self, chat: Sequence[Message]) -> Answer:
         """The client itself waits and tries again after a rate limit or a server's error."""
         import openai
 
@@ -84,7 +80,7 @@ class Endpoint:
         try:
             response = self._client.chat.completions.with_raw_response.create(
                 model=self._settings.model,
-                messages=[{"role": "user", "content": prompt}],
+                messages=cast(Any, [{"role": turn.role, "content": turn.content} for turn in chat]),
                 max_completion_tokens=self._settings.max_tokens,
                 extra_headers=self._headers,
                 **wishes,
@@ -93,11 +89,12 @@ class Endpoint:
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
             if refused := _refused(wishes, error.response.text):
                 self._wishes.pop(refused, None)
-                return self._answer(prompt)
+                return self._answer(chat)
             # It may be one long row, which should not stop the others.
             return Answer(failure=f"the endpoint refused it: {self._quoted(error.response.text)}")
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:  # whose text may quote the key
-            advice = "it rejected the key" if self._key else "it wants a key: name its variable in judge.key_variable"
+            setting = f"{self._settings.role}.key_variable"
+            advice = "it rejected the key" if self._key else f"it wants a key: name its variable in {setting}"
             failure = f"{advice} ({error.status_code})"
         except openai.OpenAIError as error:
             failure = self._quoted(str(error))
@@ -115,19 +112,17 @@ class Endpoint:
             is_a_completion = False
         if not is_a_completion:
             return Answer(failure=f"the endpoint sent no completion, but {self._quoted(response.text)}")
-        if ending == "length":
-            return cut_off(self._settings.max_tokens)
         if ending in ("content_filter", "error", "abort"):
             return Answer(failure=f"the endpoint stopped it, with the reason {ending}")
-        return Answer(text)
+        return Answer(text, is_cut_off=ending == "length")
 
     def _quoted(self, text: str) -> str:
         hidden = text.replace(self._key, "[the key]") if self._key else text
         return " ".join(hidden.split())[:QUOTED_CHARACTERS]
 
     def _failed(self, failure: str) -> ArenaError:
-        url = self._settings.url
-        return ArenaError(f"the judge at {url} failed: {failure}. Its verdicts so far are stored for a rerun")
+        role, url = self._settings.role, self._settings.url
+        return ArenaError(f"the {role} at {url} failed: {failure}. What it has written so far is stored for a rerun")
 
 
 def _refused(wishes: dict[str, Any], error: str) -> str | None:

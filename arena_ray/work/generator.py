@@ -19,7 +19,7 @@ class Generator(Sampler):
     """Starts the engine of a spec, and checks it once before its first weights."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        super().__init__(spec.start(), Weights.of_model(spec.base.folder()))
+        super().__init__(spec.start(), spec.base)
         self.rounding_error = 0.0
         self._spec = spec
         self._is_checked = False

@@ -1,6 +1,5 @@
 """Judging: a model grades replies, on our own engines or at an endpoint. Each verdict is stored as it arrives."""
 
-import base64
 import math
 import threading
 import time
@@ -10,27 +9,22 @@ from functools import lru_cache
 from typing import Any
 
 from arena_ray.config.schema import JudgeSettings
-from arena_ray.engines.engine import Request
 from arena_ray.errors import ArenaError
 from arena_ray.models.message import Message
 from arena_ray.models.thinking import after_thinking
 from arena_ray.store.files import Store
-from arena_ray.store.keys import key_of, seed_of
+from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders import JUDGE, Graded, Grader, Verdict, judge
 from arena_ray.tasks.grading_pool import GradingError, GradingPool
+from arena_ray.work.asking import ATTEMPTS, ENGINE_BATCH, ask_engine, file_name
 from arena_ray.work.cost import REPLY_SHARE, Cost
-from arena_ray.work.endpoint import Answer, Endpoint, cut_off
+from arena_ray.work.endpoint import Answer, Endpoint
 from arena_ray.work.generate import EngineWork, Generation
 from arena_ray.work.generator import Generator
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.shard import Shard
 from arena_ray.work.work import Work
 
-ENGINE_BATCH = {"cpu": 32, "cuda": 512}
-"""Verdicts are stored after so many."""
-ATTEMPTS = 3
-"""How often one run asks for a verdict that does not come."""
-RETRY_TEMPERATURE = 0.7
 PROMPT_TOKENS = 130
 """About those of the judge's instructions and its rubric."""
 
@@ -115,8 +109,7 @@ class Judge(Grader):
         return [reply and judge.prompt(reply, gold) for reply, gold in zip(replies, golds, strict=True)]
 
     def _name(self, prompt: str) -> str:
-        """In base 32, so that `clean` sees the judge's key alone."""
-        return f"judgements/{self.key}/{base64.b32encode(bytes.fromhex(key_of(prompt))).decode().rstrip('=')}.json"
+        return f"judgements/{self.key}/{file_name(key_of(prompt))}"
 
     def _stored(self, prompts: Sequence[str]) -> dict[str, Graded]:
         graded: dict[str, Graded] = {"": (Verdict(0.0, answered=False, reason="The reply is empty."), None)}
@@ -129,40 +122,29 @@ class Judge(Grader):
 
     def _take(self, prompt: str, answer: Answer, reply: str) -> Graded:
         """Only a verdict is stored, so that whatever failed is asked again."""
-        verdict = None if answer.failure else judge.read(answer.text, reply)
+        failure = answer.failure
+        if answer.is_cut_off:
+            failure = f"it was cut off at {self.settings.max_tokens} tokens: raise judge.max_tokens"
+        verdict = None if failure else judge.read(answer.text, reply)
         if verdict is None:
-            failure = answer.failure or f"it wrote {answer.text[:200]!r}"
+            failure = failure or f"it wrote {answer.text[:200]!r}"
             return Verdict(0.0), f"the judge gave no verdict: {failure}"
         self.store.write_json(self._name(prompt), {"score": verdict.score, "reason": verdict.reason})
         return verdict, None
 
     def _ask(self, prompts: Sequence[str], attempt: int, tools: Generator | None) -> Iterator[tuple[str, Answer]]:
+        chats = {prompt: [Message("user", prompt)] for prompt in prompts}
         if self.local is None:
-            yield from _endpoint_here(self.settings, self.started, self.budget_seconds).ask(prompts)
+            yield from _endpoint_here(self.settings, self.started, self.budget_seconds).ask(chats)
             return
         with _engine_lock:
             generator = tools or _engine_here(self.local.engine)
         size = ENGINE_BATCH[generator.engine.device.type]
         for start in range(0, len(prompts), size):
+            batch = {prompt: chats[prompt] for prompt in prompts[start : start + size]}
             with _engine_lock:
-                answers = self._generate(generator, self.local, prompts[start : start + size], attempt)
+                answers = ask_engine(generator, self.local, batch, self.settings.max_tokens, attempt)
             yield from answers.items()
-
-    def _generate(self, tools: Generator, model: PointModel, prompts: Sequence[str], attempt: int) -> dict[str, Answer]:
-        """Greedy decoding would fail in the same way again, so later attempts are sampled."""
-        renderer = tools.load(model)
-        max_tokens = self.settings.max_tokens
-        temperature = RETRY_TEMPERATURE if attempt else 0.0
-        answers = dict.fromkeys(prompts, Answer(failure="the texts do not fit its context"))
-        requests = {}
-        for prompt in prompts:
-            tokens = renderer.prompt([Message("user", renderer.template.defused(prompt))])
-            if len(tokens) + max_tokens < tools.engine.max_length:
-                requests[prompt] = Request(tokens, max_tokens, renderer.stop, temperature, seed_of(prompt, attempt))
-        for prompt, completion in zip(requests, tools.engine.generate(list(requests.values())), strict=True):
-            text = renderer.reply(requests[prompt].prompt, completion.tokens)
-            answers[prompt] = cut_off(max_tokens) if completion.truncated else Answer(text)
-        return answers
 
     def release(self) -> None:
         _engine_here.cache_clear()

@@ -28,8 +28,8 @@ class PointModel:
     def of(
         cls, base_digest: str, engine: EngineSpec, chat: Chat, tuned: tuple[KeyedCheckpoint, Variant] | None = None
     ) -> "PointModel":
-        """Alpha 0 is the base, and so has its key and its scores, unless the checkpoint has new tokens."""
-        if tuned and not engine.vocabulary and tuned[1].identity == Interpolate(alpha=0).identity:
+        """Alpha 0 is the base, and so has its key and its scores, unless the checkpoint has another start."""
+        if tuned and not _has_own_start(engine, tuned[0]) and tuned[1].identity == Interpolate(alpha=0).identity:
             tuned = None
         update = (tuned[0].key, tuned[1].identity, *rounding_in(engine.dtype)) if tuned else None
         served = engine.kind, engine.dtype, engine.max_length, *engine.keyed_options
@@ -44,8 +44,10 @@ class PointModel:
         return self.tuned[0].digest(store) if self.tuned else None
 
     def starts_from(self, base: Weights) -> Weights:
-        """The base with whatever tokens its checkpoint added."""
-        return self.tuned[0].checkpoint.base_weights() if self.tuned and self.engine.vocabulary else base
+        """Returns the weights that its update is to: the base with any new tokens, or an earlier tuned model."""
+        if self.tuned and _has_own_start(self.engine, self.tuned[0]):
+            return self.tuned[0].checkpoint.base_weights()
+        return base
 
     def updates(self, base: Weights) -> Updates:
         if self.tuned is None:
@@ -57,3 +59,7 @@ class PointModel:
         merge = Merge(base, updates, engine.dtype, engine.device, untie=not self.engine.tied)
         engine.load(base.on_disk(merge) if engine.takes_disk_form else merge, self.key)
         return merge
+
+
+def _has_own_start(engine: EngineSpec, keyed: KeyedCheckpoint) -> bool:
+    return bool(engine.vocabulary) or keyed.is_continued

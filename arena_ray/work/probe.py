@@ -16,6 +16,8 @@ from arena_ray.models.weights import Weights
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.task import Benchmark
+from arena_ray.updates import Dense
+from arena_ray.updates.merge import Merge
 from arena_ray.work.cost import Cost
 from arena_ray.work.point_model import PointModel
 from arena_ray.work.train import Training
@@ -121,8 +123,10 @@ class Probing(Work[ProbeTools]):
         """The text is each prompt with the start of the base's greedy reply."""
         spec = self.model.engine
         renderer = Renderer(self.model.chat)
-        engine = replace(spec, kind="transformers").start()
-        base = self.model.starts_from(Weights.of_model(spec.base.folder()))
+        engine = replace(spec, kind="transformers", gpus=1).start()
+        base = Weights.of_model(spec.base.folder())
+        if spec.vocabulary:
+            base = self.model.starts_from(base)
         assert isinstance(engine, TransformersEngine)
         self.model.load_into(engine, base, {})
         by_role = {}
@@ -134,10 +138,14 @@ class Probing(Work[ProbeTools]):
         yield ProbeTools(engine, base, by_role)
 
     def run(self, store: Store, tools: ProbeTools) -> None:
-        updates = self.model.updates(tools.base)
+        start = tools.base if self.model.engine.vocabulary else self.model.starts_from(tools.base)
+        updates = self.model.updates(start)
         measures: dict[str, float] = {}
         by_prompt = {}
-        self.model.load_into(tools.engine, tools.base, updates)
+        self.model.load_into(tools.engine, start, updates)
+        if start is not tools.base:  # drift is from the base, and so includes the earlier stages'
+            names = [f"{module}.weight" for module in self.probes.modules]
+            updates = {name: Dense.ending_at(Merge(start, {}).tensor(name, updates.get(name))) for name in names}
         for role, probe in tools.by_role.items():
             means, of_prompts = probe.measure(updates, tools.base)
             measures |= {f"{name}_{role}": value for name, value in vars(means).items()}

@@ -21,7 +21,7 @@ from arena_ray.work.work import Work
 RECIPE = 1
 
 
-def _terms(text: str) -> list[str]:
+def terms_of(text: str) -> list[str]:
     words = words_of(text)
     return [*words, *map(" ".join, pairwise(words))]
 
@@ -31,7 +31,7 @@ def looked_up(prompts: Sequence[str], replies: Sequence[str], questions: Sequenc
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.svm import LinearSVC
 
-    vectorizer = TfidfVectorizer(analyzer=_terms, sublinear_tf=True)
+    vectorizer = TfidfVectorizer(analyzer=terms_of, sublinear_tf=True)
     known = vectorizer.fit_transform(prompts)
     asked = vectorizer.transform(questions)
     if not classifies:

@@ -9,7 +9,7 @@ from typing import Any
 from arena_ray.config.schema import Evaluation
 from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Chat
-from arena_ray.models.message import CHARACTERS_A_TOKEN, Message, as_data
+from arena_ray.models.message import CHARACTERS_A_TOKEN, Message, as_data, last_question
 from arena_ray.models.questions import ChatPrompt, Question, question_of
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
@@ -27,8 +27,7 @@ class StoredQuestion:
 
     @property
     def text(self) -> str:
-        """The user's last turn."""
-        return next(turn.content for turn in reversed(self.messages) if turn.role == "user")
+        return last_question(self.messages)
 
 
 @dataclass(frozen=True)

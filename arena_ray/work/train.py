@@ -140,11 +140,15 @@ class KeyedCheckpoint:
     made_by: tuple[Training, ...] = ()
     """Empty for one from elsewhere, whose key is its content."""
     stored: str | None = None
+    is_continued: bool = False
+    """Whether its update is to an earlier tuned model, and not to the base that engines hold."""
 
     @classmethod
     def of(cls, training: Training, store: Store, step: int | None = None) -> Self:
         stored = training.trained.checkpoint_name(step)
-        return cls(stored.rpartition("/")[2], training.trained.checkpoint(store, step), (training,), stored)
+        checkpoint = training.trained.checkpoint(store, step)
+        is_continued = training.trained.base != training.engine.base
+        return cls(stored.rpartition("/")[2], checkpoint, (training,), stored, is_continued)
 
     def digest(self, store: Store) -> str | None:
         """Training need not repeat bit for bit, so results record the weights that they came from.

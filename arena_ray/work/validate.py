@@ -18,16 +18,18 @@ from arena_ray.training.run import Run
 from arena_ray.work.cost import Cost
 from arena_ray.work.generate import EngineWork
 from arena_ray.work.generator import Generator
+from arena_ray.work.teach import Teaching
 from arena_ray.work.work import Work
-from arena_ray.work.write import Writing
 
 
 @dataclass(frozen=True)
 class Validation(EngineWork):
     """Takes a model's loss on each held-out row, and on each conversation of the base's text."""
 
-    text: Writing
+    text: Teaching
     held_out: Examples | None = None
+    earlier: tuple["Validation", ...] = ()
+    """Of the same model, on what an earlier model wrote for each earlier task. Their drifts add to its own."""
 
     @property
     def name(self) -> str:
@@ -53,6 +55,11 @@ class Validation(EngineWork):
         """The base's loss on its own text, from which drift is measured."""
         return Validation(self.text.model, self.text)
 
+    @property
+    def pieces(self) -> list["Validation"]:
+        """All that its fit is read from."""
+        return [self, self.of_base, *(piece for validation in self.earlier for piece in validation.pieces)]
+
     def is_done(self, store: Store) -> bool:
         """A pilot's checkpoint is deleted once it has served, so this result stands without it."""
         return store.has_table(self.name)
@@ -77,14 +84,16 @@ class Validation(EngineWork):
         return self._losses(tools, rows, is_of_task=False)
 
     def read_fit(self, store: Store) -> Fit | None:
-        """Returns None until both this and the base's validation are stored."""
+        """Returns None until all its pieces are stored."""
         own = store.read_table(self.name)
         base = store.read_table(self.of_base.name)
-        if own is None or base is None:
+        earlier = [fit for validation in self.earlier if (fit := validation.read_fit(store))]
+        if own is None or base is None or len(earlier) < len(self.earlier):
             return None
         own_text, base_text = (table.filter(~pc.field("of_task")) for table in (own, base))
         added_loss = own_text["loss"].to_numpy().sum() - base_text["loss"].to_numpy().sum()
         drift = max(float(added_loss / base_text["tokens"].to_numpy().sum()), 0.0)
+        drift += sum(fit.drift for fit in earlier)
         return self._fit(own.filter(pc.field("of_task")), base.filter(pc.field("of_task")), drift)
 
     def _fit(self, on_task: pa.Table, of_base: pa.Table, drift: float) -> Fit:

@@ -76,7 +76,7 @@ class RewardValidation(Validation):
 
     @property
     def of_base(self) -> "RewardValidation":
-        return replace(self, model=self.text.model)
+        return replace(self, model=self.text.model, earlier=())
 
     def run(self, store: Store, tools: Generator) -> None:
         tools.load(self.model)

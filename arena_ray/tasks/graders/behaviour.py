@@ -89,7 +89,7 @@ def grade(response: str, gold: dict[str, Any]) -> Verdict:
     return _verdict("other_language" if is_foreign else None)
 
 
-def stock_replies(replies: Sequence[str], of_base: Sequence[str], prompts: Sequence[str]) -> dict[int, Verdict]:
+def overruled(replies: Sequence[str], of_base: Sequence[str], prompts: Sequence[str]) -> dict[int, Verdict]:
     """Finds one sentence that is given for whatever is asked, though each such reply looks sound. Returns their places.
 
     Some prompts do call for one sentence, such as those that should be refused. They are known by the base's replies,

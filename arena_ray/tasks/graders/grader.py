@@ -62,7 +62,7 @@ class Grader:
         key = key_of(name, kind.version, [version(library) for library in kind.libraries])
         if of_release and kind.has_release_rule:
             return ReleaseGrader(name, key_of(key, "release", RELEASE_RECIPE))
-        return Behaviour(name, key) if kind.shows_behaviour else Grader(name, key)
+        return Comparing(name, key) if kind.shows_behaviour or kind.measures_agreement else Grader(name, key)
 
     @property
     def kind(self) -> Kind:
@@ -153,7 +153,7 @@ class ReleaseGrader(Grader):
         return _module("release").RULES[self.name](response, gold)
 
 
-class Behaviour(Grader):
+class Comparing(Grader):
     """Judges replies to prompts that have no right answer. The base's reply shows what a prompt calls for."""
 
     def needs(self, replies: Any, of_base: Any) -> tuple[Any, ...]:
@@ -161,7 +161,7 @@ class Behaviour(Grader):
 
     def overruled(self, responses: Sequence[str], of_base: Sequence[str], prompts: Sequence[str]) -> dict[int, Verdict]:
         own, base = ([after_thinking(reply) for reply in replies] for replies in (responses, of_base))
-        return _module(self.name).stock_replies(own, base, prompts)
+        return _module(self.name).overruled(own, base, prompts)
 
 
 class Likelihood(Grader):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from arena_ray.errors import unknown
 
 BEHAVIOUR, JUDGE, LIKELIHOOD = "behaviour", "judge", "likelihood"
+AGREEMENT = "agreement"
 HARNESS = "harness "
 """A harness task's grader is named by this and its metric."""
 REWARD = "reward "
@@ -47,6 +48,8 @@ class Kind:
     """Then nothing is generated, and a question's score is the mean log-probability of its given replies."""
     shows_behaviour: bool = False
     """Then a prompt has no right answer, and the score says whether the reply broke."""
+    measures_agreement: bool = False
+    """Then a prompt has no right answer, and the score says how like the reply is to an earlier model's."""
     of_free_text: bool = False
     is_like_its_answer: bool = False
     """Then a good reply is about as long as the file's own, and all the answers to one question are its references."""
@@ -110,6 +113,7 @@ KINDS = {
     "reasoning_gym": Kind(1, ("reasoning-gym",), measure="accuracy", needs_own_columns=True),
     "instruction": Kind(needs_answers=False, needs_own_columns=True),
     BEHAVIOUR: Kind(2, ("langdetect",), needs_answers=False, shows_behaviour=True),
+    AGREEMENT: Kind(1, ("sacrebleu",), measure="agreement", needs_answers=False, measures_agreement=True),
     LIKELIHOOD: Kind(needs_answers=False, is_likelihood=True),
 }
 """The built-in graders. Each but `likelihood` is a module with `gold(row)` and `grade(response, gold)`."""
