@@ -15,4 +15,4 @@ profiles:
       - {name: lora, rank: 8, train: {lr: 2e-3, anchor: kl}}
     domains: {math: {target: [word_problems_large]}}
     eval: {limit: null}
-    analysis: {layers: [0, 10, -10, -1]}
+    analysis: {layers: [0, -1]}

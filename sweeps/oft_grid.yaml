@@ -17,4 +17,4 @@ profiles:
       - {name: interpolate, alpha: [0.25, 0.5, 1.0]}
       - {name: safe_rho}
     eval: {limit: 32}
-    analysis: {layers: [0, 10, -10, -1]}
+    analysis: {layers: [0, -1]}

@@ -21,4 +21,4 @@ profiles:
       schedule: cosine
     variants: [interpolate]
     target: [{name: word_problems, limit: 256}]
-    analysis: {layers: [0, 10, -10, -1]}
+    analysis: {layers: [0, -1]}

@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 import nodes
+import pages
 import tiny
 from arena_ray.cluster.connection import connect
 
@@ -91,11 +91,8 @@ def cli(capsys, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module")
 def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
+    with pages.chromium() as opened:
+        yield opened
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
+import pages
 import tiny
 from arena_ray import InputError, load_results, plan, run_sweep
 from arena_ray.config import grid
@@ -76,6 +77,12 @@ def test_a_file_becomes_a_model_and_a_sweep_file_that_repeats_it(tickets, cli, m
         and "pilot run of" in said
     )
     assert re.search(r"it gives (\d+) of \1 stored replies", said)
+    answer = said.rpartition("\n\n")[2].splitlines()
+    assert answer[0].startswith("Recommended: lora") and answer[-1].endswith(" to router") and len(answer) < 9
+    assert answer[1].endswith("% after (clearly better)") and "With no fine-tune, a linear classifier" in said
+    assert "Pilot runs" in pages.read_at_both_widths("arena-results/sweeps/tickets/report.html", "automatic")
+    (pilots,) = Path("arena-results/mlflow").rglob("pilots.json")
+    assert len(json.loads(pilots.read_text())["data"]) == len(load_results("tickets", table="pilots"))
     rows = load_results("tickets").to_pylist()
     assert {row["anchor"] for row in rows[1:]} == {"kl"} and max(row["target"] for row in rows) > 90
     assert not swept(tickets)[1]

@@ -1,6 +1,7 @@
 """A race and `compare` on a plan's stored results, in this process."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -77,16 +78,17 @@ def test_an_unfinished_race_recommends_nothing(raced, tmp_path):
     tiny.run(store, work_for(plan, first_round))
     (results,) = collect(store, plan)
     assert not any(row.recommended for row in results.rows) and "pending" in {row.status for row in results.rows}
-    assert "not finished" in recommend(store, plan, results).lines()[0]
+    assert "not finished" in recommend(store, plan, results).text
 
 
 def test_the_answer_quotes_the_other_half_once_and_names_the_benchmark_that_fell(raced):
     _, storage, results, _ = raced
     found = recommend(store := Store(str(storage)), Plan.load(store, "tiny"), results)
-    text, point = found.lines()[0], found.point
-    assert text.count("general score by") == 1 and f"general score by {point.general.rest_delta.value:+.1f}" in text
+    point = found.point
+    assert found.text.count("no part in choosing it") == 1 and f"it scores {point.target.rest:.1f}" in found.text
+    assert f"it scores {point.general.rest:.1f}" in found.certainty[1]
     rows = {x["benchmark"]: x for x in as_tables([results])["benchmarks"].to_pylist() if x["point"] == point.point}
-    assert rows["letters"]["delta_hi"] < 0 and "clearly worse on letters\n" in text
+    assert rows["letters"]["delta_hi"] < 0 and re.search(r"letters.*after \(clearly worse\)", found.text)
     assert shlex.split(found.command)[2] == "tiny"
 
 

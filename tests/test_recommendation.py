@@ -10,7 +10,9 @@ import pytest
 
 import tiny
 from arena_ray import InputError, load_results
+from arena_ray.report.anchors import anchor_costs
 from arena_ray.report.recommendation import recommend
+from arena_ray.report.standing import standing
 from arena_ray.report.writing import write_report
 from arena_ray.scoring.results import collect
 from arena_ray.store.files import Store
@@ -61,7 +63,7 @@ def test_a_point_that_broke_is_named_with_its_replies_and_the_command_that_does_
         (False, False),
         (True, False),
     ]
-    _, *better = shlex.split(said.partition("To keep the gain and forget less: ")[2].splitlines()[0])
+    _, *better = shlex.split(said.partition("To forget less, try: ")[2].splitlines()[0])
     assert cli(*better)[0] == 0 and "kl" in load_results("tiny")["anchor"].to_pylist()
     status, said = cli("sweep", "tiny.yaml", "--set=eval.task_only=true")
     assert status == 0 and "Recommended: lora" in said and "It is task-only" in said and "export it" in said
@@ -74,7 +76,7 @@ def test_with_several_seeds_the_checkpoint_that_is_quoted_is_the_one_that_is_exp
     results, found = with_scores(described, scores, "seed=[0, 2, 1]", "variants=interpolate")
     (row,) = [row for row in results.rows if row.recommended]
     assert row.seed == 2 and "seed 2" in found.headline and found.exported == row
-    assert "the target score by +75.0" in found.text and "sevens: 0% to 75%" in found.figures
+    assert "it scores 75.0 and the base 0.0" in found.text and "sevens: 0% before, 75% after" in found.text
 
 
 @pytest.mark.parametrize("nats", [(0.3, -0.05), (0.005, 0.01)])
@@ -90,7 +92,7 @@ def test_a_likelihood_is_a_tokens_probability_whatever_the_other_points_gain(des
     assert 0 < base < 100 and tuned == pytest.approx(base * np.exp(nats))
     assert [row.target.nats for row in results.rows[1:]] == pytest.approx(nats)
     if nats[0] == 0.3:
-        assert found.exported.alpha == 0.5 and "(+0.300 nats)" in found.figures[0]
+        assert found.exported.alpha == 0.5 and found.outcomes[0].finding == "clearly better"
     else:
         assert found.headline == "Keep the base."
 
@@ -100,13 +102,14 @@ def test_a_general_benchmark_that_a_constant_passes_is_marked_and_bars_nothing(d
     results, found = with_scores(described, lambda seed, alpha, benchmark: 1 if benchmark == "sevens" else -1)
     row = next(row for row in results.benchmarks if row.benchmark == "names")
     assert row.constant == 100 and "constant reply" in row.excluded
-    assert found.exported and "The choice leaves out names" in found.text
+    assert found.exported and "The choice leaves out names" in found.caveats[0]
 
 
 def test_with_no_general_benchmark_the_answer_has_no_general_figure(described):
     described["general"] = [tiny.write_rows("prompts.jsonl", asked(40, "name"))]
     _, found = with_scores(described, lambda seed, alpha, benchmark: benchmark == "sevens")
-    assert found.figures[0] == "sevens: 0% to 100%" and "nan" not in found.text and "general" not in str(found.figures)
+    assert str(found.outcomes[0]) == "sevens: 0% before, 100% after (clearly better)"
+    assert "nan" not in found.text and "general" not in found.text
 
 
 def test_a_target_whose_replies_are_mostly_cut_off_picks_no_winner(described):
@@ -155,3 +158,30 @@ def test_a_points_panel_shows_the_replies_of_the_seed_that_its_command_exports(d
     (shown,) = [row for row in results.rows if row.alpha == 0.01 and row.point in panel.partition("<code>")[2][:300]]
     assert f"those of seed {shown.seed}, whose target score is {shown.target.value:.1f}" in panel
     assert ("sevens: 40 of 40 questions gained" in panel) == (shown.seed == 1)
+
+
+@pytest.mark.parametrize(
+    ("gain", "loss", "headline", "findings"),
+    [
+        (0, 0, "Keep the base.", ["no clear change", "no clear change"]),
+        (np.arange(40) == 0, 0, "Keep the base.", ["no clear change", "no clear change"]),
+        (1, np.arange(40) == 0, "Recommended", ["clearly better", "no clear change"]),
+    ],
+    ids=["flat", "one more right", "tied winners"],
+)
+def test_noise_is_never_called_a_change(described, gain, loss, headline, findings):
+    results, found = with_scores(described, lambda _, alpha, name: gain if name == "sevens" else -1 * loss)
+    assert found.headline.startswith(headline) and [x.finding for x in found.outcomes] == findings
+    other = next(row for row in results.pooled[1:] if row is not found.point)
+    assert standing(results, other, found.point).endswith("it ties on the task, and ties on general questions.")
+
+
+def test_the_short_run_with_no_anchor_is_called_that_and_its_steps_are_given(described):
+    described |= {
+        "unanchored_run": True,
+        "variants": ["interpolate"],
+        "lessons": {"prompt_tokens": 3, "reply_tokens": 3},
+    }
+    results, _ = tiny.swept(described, "store", "train.anchor=kl", "train.steps=20")
+    ((anchored, plain, difference),) = anchor_costs(results).rows
+    assert "anchor=kl" in anchored and "anchor=none" in plain and "had 16 steps and the other 20" in difference

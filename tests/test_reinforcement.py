@@ -7,6 +7,7 @@ from statistics import fmean
 import pyarrow as pa
 import pytest
 
+import pages
 import tiny
 from arena_ray import ArenaError, load_results
 from arena_ray.models.source import Source
@@ -88,7 +89,7 @@ def test_a_run_that_is_never_rewarded_stops_early_says_so_and_is_not_trained_aga
         assert any(isinstance(piece, Training) for piece in done) == is_trained
     results, _ = tiny.swept(described, tmp_path / "store", *settings, "train.steps=2")
     verdict = recommend(Store(str(tmp_path / "store")), tiny.plan(described, tmp_path / "store"), results)
-    assert "no reply was ever rewarded" in verdict.text
+    assert "no reply was ever rewarded" in verdict.caveats[0]
 
 
 def test_a_held_out_reward_below_zero_does_not_favour_a_model_that_never_answers(base, tmp_path):
@@ -116,7 +117,7 @@ def test_prompts_and_a_reward_are_enough_for_a_model_that_can_be_watched_and_rep
     pilots = load_results("problems", table="pilots").to_pylist()
     assert len({row["rate"] for row in pilots}) == 4 and all(row["reward"] > 0 <= row["drift"] for row in pilots)
     assert set(load_results("problems", table="rollouts")["step"].to_pylist()) == set(range(1, 33))
-    page = Path("arena-results/sweeps/problems/report.html").read_text()
+    page = pages.read_at_both_widths("arena-results/sweeps/problems/report.html", "grpo")
     assert all(words in page for words in ("What GRPO sampled", "held-out reward", "drift from the base"))
     assert list(Path("arena-results").rglob("rollouts-*step-0001.json"))
     status, said = cli("plan", "arena-results/sweeps/problems/chosen.yaml", "--json")

@@ -85,7 +85,7 @@ def test_the_rivals_stand_in_the_tables_the_page_and_the_card(routed, cli):
         (routed / "model/README.md").read_text(),
     ):
         assert all(name in text for name in ("the best constant reply", "the base with examples"))
-        assert "a linear classifier on words may be as good: 100%" in text and "may not need a fine-tune" in text
+        assert "a linear classifier on words gets 100%" in text and "may not need a fine-tune" in text
     assert "Asked 20 of the task's prompts without the instruction" in said
 
 

@@ -1,6 +1,7 @@
 """A teacher in place of answers: a tiny tuned model, and an endpoint that fails now and then."""
 
 import json
+import re
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -78,7 +79,7 @@ def test_an_endpoints_answers_are_learnt_resume_and_are_never_paid_for_twice(bas
     status, said = cli("sweep", "small.yaml", "--out", "m")
     assert status == 0 and "95 are kept; dropped" in said and "4 cut off" in said and "1 empty" in said, said
     assert (
-        "0% to 100% agreement with the teacher" in said
+        re.search("agreement with the teacher.*: 0% before, 100% after", said)
         and "agreement with the teacher" in Path("m/README.md").read_text()
     )
     assert set(endpoint.paid.values()) == {1} and endpoint.requests[0]["messages"][0]["content"] == "Sort it."

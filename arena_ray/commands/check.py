@@ -18,7 +18,7 @@ def run(config: Config, store: Store, max_drop: float | None, runner: str | None
     """`max_drop` limits the measured mean loss on the general benchmarks, in which a gain offsets no loss."""
     with Terminal(is_quiet) as terminal:
         plan = compute(config, store, terminal, runner)
-        (results,) = publish(store, plan, terminal, recommends=False)
+        (results,) = publish(store, plan, terminal)
         Heartbeat.clear(store, plan.name)
         if failed := [row for row in results.rows if row.status != "ok"]:
             raise ArenaError(f"{failed[0].point_label} has no result: {failed[0].error}")

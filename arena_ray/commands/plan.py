@@ -15,12 +15,14 @@ from arena_ray.planning.outline import Totals
 from arena_ray.planning.reading import Reading
 from arena_ray.report.formats import Table
 from arena_ray.report.heartbeat import duration
+from arena_ray.report.naming import abridged
 from arena_ray.report.terminal import Terminal
 from arena_ray.runners import choose_runner
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import LIKELIHOOD
 
 MAX_ROWS = 100
+EXAMPLE_CHARACTERS = 2000
 
 Columns = dict[str, tuple[str, Callable[[float], str]]]
 
@@ -71,7 +73,8 @@ def _show_data(terminal: Terminal, readings: list[Reading]) -> None:
             is_marked = reading.grader in (None, LIKELIHOOD)
             marked = f", with the supervised part in {' '.join(MARKS)}" if is_marked else ""
             what = "question" if reading.role == "target" else "training row"
-            terminal.say(f"A {what} of {reading.name}, as the model will see it{marked}:\n{reading.example}\n")
+            example = abridged(reading.example, EXAMPLE_CHARACTERS)
+            terminal.say(f"A {what} of {reading.name}, as the model will see it{marked}:\n{example}\n")
 
 
 def _time_and_money(time: WallTime) -> str:

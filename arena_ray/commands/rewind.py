@@ -11,7 +11,7 @@ from arena_ray.checkpoints.export import require_dtype
 from arena_ray.cluster.hardware import hardware_at_hand
 from arena_ray.commands.export import Export
 from arena_ray.commands.outputs import require_exportable
-from arena_ray.commands.report import publish
+from arena_ray.commands.report import announce, publish
 from arena_ray.commands.sweep import compute
 from arena_ray.config.loading import Config, load_config
 from arena_ray.config.parsing import parse
@@ -112,4 +112,5 @@ def run(config: Config, store: Store, out: Path, dtype: str | None, runner: str 
             raise ArenaError(f"{failed[0].point_label} has no result: {failed[0].error}")
         for row in (row for row in results.rows if row.anchor == "repair" and not row.recommended):
             terminal.say(f"the repaired model did not win; to export it anyway: {export_command(store, plan, row)}")
+        announce(store, plan, [results], terminal, will_export=True)
         Export(out, store, terminal.say, data_dir=config.locations.data_dir).recommended(plan, results)

@@ -31,7 +31,10 @@ def run(name: str, store: Store) -> None:
             table = tables.points(results)
             front = [cells for cells, row in zip(table.rows, results.pooled, strict=True) if row.pareto]
             terminal.table(replace(table, rows=front, marked=set(), note=""))
-        terminal.say(recommend(store, plan, results).text)
+        answer = recommend(store, plan, results)
+        terminal.say(answer.text)
+        for caveat in answer.caveats:
+            terminal.say(f"note: {caveat}")
         for label, error in sorted({(row.trial_label, row.error) for row in results.rows if row.error}):
             terminal.say(f"failed: {label}: {error}")
 

@@ -11,7 +11,7 @@ from arena_ray.commands.export import Export
 from arena_ray.commands.opening import opening
 from arena_ray.commands.outputs import require_exportable
 from arena_ray.commands.preparing import for_a_sweep
-from arena_ray.commands.report import publish
+from arena_ray.commands.report import announce, publish
 from arena_ray.commands.versions import save_plan
 from arena_ray.config import grid
 from arena_ray.config.loading import Config
@@ -54,6 +54,7 @@ def run(config: Config, store: Store, runner: str | None = None, out: Path | Non
         plan = compute(config, store, terminal, runner)
         results = publish(store, plan, terminal)
         Heartbeat.clear(store, plan.name)
+        announce(store, plan, results, terminal, will_export=bool(out))
         if out and len(results) > 1:
             raise InputError(ONE_ARENA)
         if out:
@@ -119,7 +120,7 @@ class _Operator:
     def _start(self) -> Runner:
         store, settings, enter = self._store, self._inputs.config.sweep, self._stack.enter_context
         at_most = price_at_most(self._inputs, store, self._deadline)
-        self._view = enter(View(store, self._plan, self._terminal.say))
+        self._view = enter(View(store, self._plan, self._terminal.say).while_working())
         self._progress = enter(LiveProgress(store, settings.name, self._terminal, self._rates, at_most.cost_left))
         return enter(started(self._where, store, settings.resources, f"sweeps/{settings.name}/tune"))
 

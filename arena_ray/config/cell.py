@@ -42,6 +42,7 @@ class Cell:
     def params(self) -> dict[str, Any]:
         own = {key: value for key, value in self.running_method.content().items() if value is not None}
         settings = dict(self.train) | {f"sft_{key}": value for key, value in self.sft_start or ()}
+        settings["anchor"] = "none"  # for a cell that shows that it has none
         return own | {key: settings[key] for key in ("lr", *self.shown)} | anchor_params(self.anchor)
 
     @property

@@ -74,6 +74,7 @@ class VllmEngine(Engine):
             **FIXED_OPTIONS | {"disable_log_stats": True} | self._for_the_device(setup) | setup.options,
         )
         self._names = self._on_workers(vllm_weights.parameter_names)
+        self._on_workers(vllm_weights.silence_false_alarms)
         if self._takes_handles:
             self._llm.init_weight_transfer_engine({"init_info": {}})
 

@@ -1,5 +1,6 @@
 """What each of vLLM's workers does to take new weights in place. An engine on one GPU has one, in its own process."""
 
+import logging
 import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +11,15 @@ from torch import Tensor
 
 def parameter_names(worker: Any) -> set[str]:
     return {name for name, _ in worker.get_model().named_parameters()}
+
+
+def silence_false_alarms(worker: Any) -> None:
+    """Each reload warns of the layers that were sent nothing, such as rotary tables and a tied head.
+
+    Those need nothing. The engine itself refuses a load that leaves a parameter unfilled.
+    """
+    logger = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
+    logger.addFilter(lambda record: "Failed to load weights" not in record.getMessage())
 
 
 def begin(worker: Any) -> None:

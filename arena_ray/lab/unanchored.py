@@ -26,4 +26,4 @@ def unanchored_cells(lab: Lab) -> list[Cell]:
 
 def _without_anchor(cell: Cell, steps: int) -> Cell:
     short = cell.with_settings({"anchor": None, "steps": min(FIRST_STEPS, steps), "eval_steps": ()})
-    return replace(short, variants=(Interpolate(),), shown=tuple(dict.fromkeys([*short.shown, "steps"])))
+    return replace(short, variants=(Interpolate(),), shown=tuple(dict.fromkeys([*short.shown, "steps", "anchor"])))

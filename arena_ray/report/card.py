@@ -16,7 +16,7 @@ from arena_ray.models.instruction import Instruction
 from arena_ray.models.source import Source
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import interval, number, task_name
-from arena_ray.report.rivals import rivals_table, unbeaten_rivals
+from arena_ray.report.rivals import against_the_best_rival, rivals_table
 from arena_ray.scoring.lookup import ScoredPoint
 from arena_ray.scoring.rows import BenchmarkRow
 from arena_ray.updates.variants import Variant
@@ -168,7 +168,7 @@ def _scores(scored: ScoredPoint, rows: list[BenchmarkRow], form: str) -> Iterato
     yield " ".join(notes)
     if rivals := rivals_table(scored.results, row):
         yield rivals.files()["md"].decode().strip()
-    yield from unbeaten_rivals(scored.results, row)
+    yield from against_the_best_rival(scored.results, row)
 
 
 def _settings(checkpoint: Checkpoint, variant: Variant, chat: Chat) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A figure as plain data. `drawing.py` makes its PNG and PDF, and `assets/figures.html` the page's."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
@@ -22,7 +23,9 @@ COLOURS = {
     "ia3": "#999933",
     "keeplora": "#117733",
 }
-"""Of a method's first trial, from palettes made for colour-blind readers."""
+"""Each method's hue, from palettes made for colour-blind readers."""
+LIGHTEST = 0.6
+"""How far towards white the shades of one method go."""
 SPARE = [*map(colors.to_hex, colormaps["tab20b"](range(0, 20, 2)))]
 MARKERS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x")
 LINES = ("solid", "dash", "dashdot", "dot")
@@ -121,28 +124,38 @@ class Chart:
     name: str
     title: str
     shows: str
-    conclusion: str
-    """What a reader may take from it in this sweep, or that there is too little to take anything."""
     panels: Sequence[Panel]
     inches: tuple[float, float] = (3.7, 3.1)
     """Of a panel, in the files."""
     columns: int = 3
+    is_on_the_page: bool = True
+    """Some of the paper's figures repeat another in a different form. Those are written only as files."""
 
     def legend(self) -> list[Pen]:
         return list({x.pen.label: x.pen for panel in self.panels for x in panel.series if x.pen.label}.values())
 
 
-def pens(trials: Iterable[tuple[str, str, str]]) -> dict[str, Pen]:
-    """For each (key, method, label). No two share a colour until the colours run out, and then their lines differ."""
-    named = {key: (method, label) for key, method, label in trials}
-    own = {method: COLOURS[method] for method, _ in named.values() if method in COLOURS}
-    spare = [colour for colour in (*COLOURS.values(), *SPARE) if colour not in (*own.values(), COLOURS["base"])]
-    others = cycle([(colour, line) for line in LINES for colour in (*spare[1:], spare[0])])  # grey is the last resort
-    found, markers = {}, cycle(MARKERS)
-    for key, (method, label) in named.items():
-        colour, line = (own.pop(method), "solid") if method in own else next(others)
-        found[key] = Pen(label, colour, next(markers), line)
+def pens(rows: Iterable[tuple[str, str, str, str]]) -> dict[str, Pen]:
+    """Takes each trial's key, method, algorithm and label.
+
+    A method has one hue, and its trials differ in shade and in marker. GRPO's lines are dashed.
+    """
+    by_method: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
+    for key, method, algorithm, label in rows:
+        by_method[method][key] = algorithm, label
+    spare = cycle(SPARE)
+    found = {}
+    for method, trials in by_method.items():
+        hue = COLOURS.get(method) or next(spare)
+        for place, (key, (algorithm, label)) in enumerate(trials.items()):
+            colour = _lightened(hue, LIGHTEST * place / len(trials))
+            found[key] = Pen(label, colour, MARKERS[place % len(MARKERS)], "dash" if algorithm == "grpo" else "solid")
     return found
+
+
+def _lightened(colour: str, share: float) -> str:
+    red, green, blue = (part + share * (1 - part) for part in colors.to_rgb(colour))
+    return colors.to_hex((red, green, blue))
 
 
 def band(x: Sequence[float], low: Sequence[float], high: Sequence[float], colour: str, label: str = "") -> Series:

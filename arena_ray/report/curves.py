@@ -6,10 +6,9 @@ from dataclasses import replace
 from itertools import cycle
 
 from arena_ray.planning.plan import ROLES, Role
-from arena_ray.report import conclusions
-from arena_ray.report.chart import LINES, Axis, Chart, Panel, Pen, Series, band, pens
-from arena_ray.report.naming import listed, trial_name
-from arena_ray.report.rollouts import reward_panels, without_signal
+from arena_ray.report.chart import Axis, Chart, Panel, Pen, Series, band, pens
+from arena_ray.report.naming import trial_name
+from arena_ray.report.rollouts import reward_panels
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PooledRow
 
@@ -28,7 +27,7 @@ class Curves:
         self._base, *self._tuned = results.pooled
         self._places = {id(row): place for place, row in enumerate(results.pooled)}
         self._roles = [role for role in ROLES if results.arena.tasks(role)]
-        self._pens = pens((row.trial, row.method, trial_name(row)) for row in self._tuned)
+        self._pens = pens((row.trial, row.method, row.algorithm, trial_name(row)) for row in self._tuned)
         lines: dict[Line, list[PooledRow]] = defaultdict(lambda: [self._base])
         for row in (row for row in self._tuned if row.final and row.alpha is not None):
             lines[row.trial, row.path].append(row)
@@ -36,8 +35,13 @@ class Curves:
         self._is_sparse = len(self._lines) <= MAX_ANNOTATED
 
     def _pen(self, trial: str, path: str | None) -> Pen:
-        pen, paths = self._pens[trial], [line[1] for line in self._lines if line[0] == trial]
-        return pen if len(paths) < 2 else replace(pen, label=f"{pen.label}, {path}", line=LINES[paths.index(path)])
+        """A trial's first path has the trial's own line."""
+        pen = self._pens[trial]
+        paths = [line[1] for line in self._lines if line[0] == trial]
+        if len(paths) < 2:
+            return pen
+        line = (pen.line, "dot", "dashdot")[paths.index(path)]
+        return replace(pen, label=f"{pen.label}, {path}", line=line)
 
     def _levels(self, rows: Sequence[PooledRow], role: Role) -> list[float]:
         return [row.score(role).value for row in rows]
@@ -80,8 +84,7 @@ class Curves:
         shows = "Each line runs from the base model to a tuned one as alpha grows. Up and to the right is better."
         shows += " Where a race stopped a point early, its place is an estimate." * any(x.partial for x in self._tuned)
         panel = Panel(_GENERAL, _TARGET, series)
-        conclusion = conclusions.of_the_trade_off(self._results)
-        return Chart("tradeoff", "The trade-off", shows, conclusion, [panel], (9, 4.4))
+        return Chart("tradeoff", "The trade-off", shows, [panel], (9, 4.4))
 
     def _alpha_curves(self) -> Chart:
         panels = []
@@ -96,8 +99,7 @@ class Curves:
             panels.append(Panel(_ALPHA, Axis(f"change in {role} score (points)"), series))
         shows = "Each score's change from the base model, which is alpha 0. Alpha 1 is the model as it was trained."
         shows += " Bands are 95% intervals." * self._is_sparse
-        conclusion = conclusions.of_alphas(self._results, list(self._lines.values()))
-        return Chart("alpha_curves", "Alpha curves", shows, conclusion, panels, (4.6, 3.2))
+        return Chart("alpha_curves", "Alpha curves", shows, panels, (4.6, 3.2))
 
     def _dual_axes(self) -> Chart:
         lines = {line: rows for line, rows in self._lines.items() if len(rows) > 2}
@@ -105,8 +107,9 @@ class Curves:
         shows = "The target score is solid and the general score dashed, with its 95% interval shaded. "
         shows += "Both axes span the same number of points, so the two slopes can be compared."
         shows += f" The first {MAX_PANELS} trials are shown." * (len(lines) > MAX_PANELS)
-        conclusion = conclusions.of_falls(list(lines.values()))
-        return Chart("dual_axes", "Target and general score on two axes", shows, conclusion, panels, (3.7, 2.5))
+        return Chart(
+            "dual_axes", "Target and general score on two axes", shows, panels, (3.7, 2.5), is_on_the_page=False
+        )
 
     def _on_two_axes(self, pen: Pen, rows: Sequence[PooledRow]) -> Panel:
         alphas, target, points = list(map(_alpha, rows)), self._levels(rows, "target"), self._points(rows)
@@ -139,32 +142,20 @@ class Curves:
                 series.append(self._in_plane(self._lines[line], replace(pen, label=f"by alpha, {pen.label}")))
             panels.append(Panel(_GENERAL, _TARGET, series))
         shows = "Two paths from the base model to the same tuned one: the steps of training, and a growing alpha."
-        conclusion = conclusions.of_trajectories(self._results)
-        return Chart("trajectories", "Stopping early against rewinding", shows, conclusion, panels)
+        return Chart("trajectories", "Stopping early against rewinding", shows, panels)
 
     def _training(self) -> Chart:
-        labels, by_metric, curves = {"loss": "SFT loss", "reward": "GRPO reward"}, defaultdict(list), {}
-        repairs = {row.trial for row in self._tuned if row.anchor == "repair"}
+        labels = {"loss": "SFT loss", "reward": "GRPO reward"}
+        by_metric = defaultdict(list)
         for trial, pen in self._pens.items():
             if history := self._results.histories[trial]:
                 metric = "reward" if "reward" in history[0] else "loss"
                 values = [step[metric] for step in history]
-                if trial not in repairs:
-                    curves[pen.label] = metric, values
                 by_metric[metric].append(Series(range(1, len(values) + 1), values, replace(pen, marker=None)))
         panels = [Panel(Axis("step", whole=True), Axis(labels[name]), by_metric[name]) for name in sorted(by_metric)]
         panels += reward_panels(self._results.histories, self._pens)
         shows = "What training optimised, at each step. Of several seeds, the first is shown."
-        return Chart(
-            "training", "Training", shows, self._without_signal() or conclusions.of_training(curves), panels, (4.6, 3)
-        )
-
-    def _without_signal(self) -> str | None:
-        reasons = [without_signal(self._results.histories[trial]) for trial in self._pens]
-        named = [pen.label for pen, reason in zip(self._pens.values(), reasons, strict=True) if reason]
-        return (
-            f"In {listed(named)}, {next(filter(None, reasons))}, so GRPO had nothing to learn from." if named else None
-        )
+        return Chart("training", "Training", shows, panels, (4.6, 3))
 
 
 def _alpha(row: PooledRow) -> float:

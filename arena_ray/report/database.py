@@ -1,5 +1,6 @@
 """A store's own MLflow database."""
 
+import os
 import re
 import shlex
 import sqlite3
@@ -11,6 +12,14 @@ from arena_ray.store.files import Store
 
 def database(store: Store) -> Path:
     return store.local_folder() / "mlflow.db"
+
+
+def served_database(store: Store) -> str | None:
+    """Returns the tracking URI that `arena-ray ui` serves, unless the runs are on another server."""
+    named = os.environ.get("MLFLOW_TRACKING_URI")
+    if not named:
+        return f"sqlite:///{database(store)}"
+    return named if named.startswith("sqlite:") else None
 
 
 def is_damaged(path: Path) -> bool:
@@ -31,9 +40,9 @@ def follow_store(store: Store) -> None:
         for (before,) in connection.execute(f"{ours} AND artifact_location != ?", [here]).fetchall():
             for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
                 connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [before, here])
-        commands = "SELECT rowid, value FROM tags WHERE key IN ('export', 'mlflow.note.content')"
+        commands = "SELECT rowid, value FROM tags WHERE key IN ('export', 'mlflow.note.content', 'mlflow.arena.note')"
         for row, before in connection.execute(commands).fetchall():
-            now = re.sub("(?<= --storage ).*(?= --out model-\\w+$)", lambda _: shlex.quote(store.uri), before)
+            now = re.sub(r"(?<= --storage ).*(?= --out model-\w+)", lambda _: shlex.quote(store.uri), before)
             if now != before:
                 connection.execute("UPDATE tags SET value = ? WHERE rowid = ?", [now, row])
 

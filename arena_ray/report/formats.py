@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from arena_ray.errors import printable
 
@@ -19,8 +19,15 @@ def inert(cell: str) -> str:
     return f"'{cell}" if is_formula else cell
 
 
+def as_markdown(text: str) -> str:
+    """Returns one line that Markdown shows as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&$~#!])", r"\\\1", " ".join(printable(text).split()))
+
+
 @dataclass(frozen=True)
 class Table:
+    """Rows of text under a header, which the terminal, the page and the files all show."""
+
     name: str
     title: str
     header: list[str]
@@ -33,6 +40,16 @@ class Table:
     words: dict[str, str] = field(default_factory=dict)
     """What the page writes for a heading or a row's name. The files, which programs read, keep the short one."""
 
+    def without_empty_columns(self) -> "Table":
+        """Returns it as people read it. Programs read the files, which keep every column."""
+        kept = [place for place in range(len(self.header)) if not self.rows or any(row[place] for row in self.rows)]
+        return replace(
+            self,
+            header=[self.header[place] for place in kept],
+            rows=[[row[place] for place in kept] for row in self.rows],
+            name_columns=sum(place < self.name_columns for place in kept),
+        )
+
     def files(self) -> dict[str, bytes]:
         return {"csv": self._csv().encode(), "md": self._markdown().encode(), "tex": self._latex().encode()}
 
@@ -42,15 +59,9 @@ class Table:
         return text.getvalue()
 
     def _markdown(self) -> str:
-        def plain(cell: str) -> str:
-            return re.sub(r"([\\`*_\[\]<>|&$~#!])", r"\\\1", " ".join(printable(cell).split()))
-
-        rows = [map(plain, self.header), ["---"] * len(self.header), *(map(plain, row) for row in self.rows)]
-        return (
-            f"**{plain(self.title)}**\n\n"
-            + "".join(f"| {' | '.join(row)} |\n" for row in rows)
-            + f"\n{plain(self.note)}\n"
-        )
+        rows = [self.header, ["---"] * len(self.header), *self.rows]
+        lines = "".join(f"| {' | '.join(map(as_markdown, row))} |\n" for row in rows)
+        return f"**{as_markdown(self.title)}**\n\n{lines}\n{as_markdown(self.note)}\n"
 
     def _latex(self) -> str:
         def plain(cell: str) -> str:

@@ -13,22 +13,49 @@ KEY_TAG = "arena.key"
 WRITER_TAG = "arena.writer"
 EXPORT_TAG = "export"
 NOTE_TAG = "mlflow.note.content"
-NOTE = "To export this model:\n\n    {}"
+WRITTEN_NOTE_TAG = "mlflow.arena.note"
+WRITTEN_NAME_TAG = "mlflow.arena.name"
+"""These hold what was last written, so that a user's edits can be told from it. Their prefix hides them."""
+SECONDS_TAG = "mlflow.arena.seconds"
 REGISTERED = "model-"
 """Starts the name of a registered model's folder among a run's artifacts."""
 MAX_METRICS_A_CALL = 800
 MAX_PARAM_LENGTH = 6000
+MAX_DESCRIPTION_LENGTH = 4000
+
+
+def rounded(value: float) -> float:
+    """MLflow shows every digit that it is given."""
+    return float(f"{value:.4g}")
+
+
+@dataclass(frozen=True)
+class Link:
+    """From a run's description to a page of some run."""
+
+    text: str
+    run: str
+    """That run's key."""
+    page: str
 
 
 @dataclass(frozen=True)
 class Run:
+    """All that one of MLflow's runs should show."""
+
     key: str
     name: str
     parent: str | None = None
     """The key of a run that was written before."""
     status: str = "FINISHED"
+    seconds: float | None = None
+    """Its duration. MLflow would show how long the run took to write."""
+    description: str = ""
+    """In Markdown."""
+    links: Sequence[Link] = ()
     params: Mapping[str, Any] = field(default_factory=dict)
     tags: Mapping[str, str] = field(default_factory=dict)
+    """An empty one is removed."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     curves: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
     exact_curves: Sequence[str] = ()
@@ -55,6 +82,19 @@ def bin_experiment(uri: str, name: str) -> None:
         client.delete_experiment(experiment.experiment_id)
 
 
+def end_running_runs(uri: str, name: str) -> None:
+    """Marks as killed what a stopped driver has left running in an experiment."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    if (experiment := client.get_experiment_by_name(name)) is None:
+        return
+    for run in client.search_runs([experiment.experiment_id], "attributes.status = 'RUNNING'"):
+        if KEY_TAG in run.data.tags:
+            seconds = float(run.data.tags.get(SECONDS_TAG, 0))
+            client.set_terminated(run.info.run_id, "KILLED", run.info.start_time + round(1000 * seconds))
+
+
 def rename_experiment(uri: str, old: str, new: str) -> None:
     """An experiment that holds the new name already, even in the bin, gives way to it."""
     from mlflow import MlflowClient
@@ -73,6 +113,8 @@ def rename_experiment(uri: str, old: str, new: str) -> None:
 
 
 class MlflowWriter:
+    """Writes the runs of one experiment, and finds each again by its key."""
+
     def __init__(self, uri: str, experiment: str, artifacts: Path | None = None) -> None:
         from mlflow import MlflowClient
 
@@ -117,10 +159,10 @@ class MlflowWriter:
         run_id = stored.info.run_id
         now = int(time.time() * 1000)
         params = [Param(k, v) for k, v in texts.items() if k not in stored.data.params]
-        tags = {**run.tags, **({"mlflow.parentRunId": self._ids[run.parent]} if run.parent else {})}
-        if EXPORT_TAG in tags:
-            tags[NOTE_TAG] = _note(stored.data.tags, tags[EXPORT_TAG])
-        new_tags = [RunTag(k, v) for k, v in tags.items() if stored.data.tags.get(k) != v]
+        tags = self._tags(run, stored)
+        new_tags = [RunTag(k, v) for k, v in tags.items() if v and stored.data.tags.get(k) != v]
+        for name in (name for name, value in tags.items() if not value and name in stored.data.tags):
+            self._client.delete_tag(run_id, name)
         metrics = [Metric(k, v, now, 0) for k, v in run.metrics.items() if stored.data.metrics.get(k) != v]
         if run.curves and stored.data.tags.get(WRITER_TAG) != self._name:  # another may have logged steps meanwhile
             self._steps = {key: steps for key, steps in self._steps.items() if key[0] != run_id}
@@ -134,28 +176,62 @@ class MlflowWriter:
         for start in range(0, len(metrics), MAX_METRICS_A_CALL):
             self._client.log_batch(run_id, metrics=metrics[start : start + MAX_METRICS_A_CALL])
         self._write_artifacts(run_id, run)
-        if stored.info.status != run.status:
-            if run.status == "RUNNING":
-                self._client.update_run(run_id, run.status)
-            else:
-                self._client.set_terminated(run_id, run.status)
+        self._write_status(run, stored)
+
+    def _tags(self, run: Run, stored: Any) -> dict[str, str]:
+        """A run's name and note are its user's to edit. Only what is still as it was written is kept current."""
+        tags, before = dict(run.tags), stored.data.tags
+        if run.parent:
+            tags["mlflow.parentRunId"] = self._ids[run.parent]
+        if before.get(WRITTEN_NAME_TAG) == stored.info.run_name:
+            tags |= {"mlflow.runName": run.name, WRITTEN_NAME_TAG: run.name}
+        if ours := self._description(run):
+            tags[WRITTEN_NOTE_TAG] = ours
+            tags[NOTE_TAG] = before.get(NOTE_TAG, ours)
+            for name in (WRITTEN_NOTE_TAG, EXPORT_TAG):
+                if name in before and name in tags:
+                    tags[NOTE_TAG] = tags[NOTE_TAG].replace(before[name], tags[name])
+        return tags
+
+    def _description(self, run: Run) -> str:
+        runs = f"#/experiments/{self._experiment}/runs"
+        links = " | ".join(f"[{link.text}]({runs}/{self._ids[link.run]}/{link.page})" for link in run.links)
+        return f"{run.description[:MAX_DESCRIPTION_LENGTH]}\n\n{links}".strip()
+
+    def _write_status(self, run: Run, stored: Any) -> None:
+        info = stored.info
+        if run.status == "RUNNING":
+            if info.status != run.status:
+                self._client.update_run(info.run_id, run.status)
+            return
+        seconds = stored.data.tags.get(SECONDS_TAG) if run.seconds is None else run.seconds
+        end_time = info.end_time if seconds is None else info.start_time + round(1000 * float(seconds))
+        if (info.status, info.end_time) != (run.status, end_time):
+            self._client.set_terminated(info.run_id, run.status, end_time)
+
+    def add_seconds(self, key: str, seconds: float) -> None:
+        """Lengthens a run that several drivers work on in turn."""
+        self.refresh()
+        if key in self._ids:
+            before = float(self._client.get_run(self._ids[key]).data.tags.get(SECONDS_TAG, 0))
+            self._client.set_tag(self._ids[key], SECONDS_TAG, before + seconds)
 
     def _stored(self, run: Run, params: Mapping[str, str]) -> Any:
         """MLflow cannot change a parameter or a logged score, so a run with a wrong one is binned and made anew."""
         if run.key in self._ids:
             stored = self._client.get_run(self._ids[run.key])
-            if all(stored.data.params.get(x, value) == value for x, value in params.items()) and self._holds(
-                stored, run
-            ):
+            has_the_params = all(stored.data.params.get(name, value) == value for name, value in params.items())
+            if has_the_params and self._holds(stored, run):
                 return stored
             self._client.delete_run(stored.info.run_id)
-        stored = self._client.create_run(self._experiment, tags={KEY_TAG: run.key}, run_name=run.name)
+        tags = {KEY_TAG: run.key, WRITTEN_NAME_TAG: run.name}
+        stored = self._client.create_run(self._experiment, tags=tags, run_name=run.name)
         self._ids[run.key] = stored.info.run_id
         return stored
 
     def _holds(self, stored: Any, run: Run) -> bool:
         for name in (name for name in run.exact_curves if name in stored.data.metrics):
-            logged = {x.step: x.value for x in self._client.get_metric_history(stored.info.run_id, name)}
+            logged = {x.step: rounded(x.value) for x in self._client.get_metric_history(stored.info.run_id, name)}
             if not logged.items() <= run.curves[name].items():
                 return False
         return True
@@ -203,10 +279,3 @@ class MlflowWriter:
         paths = dict.fromkeys([*(table["path"] for table in earlier), *tables])
         declared = [{"path": path, "type": "table"} for path in paths]
         self._client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(declared))
-
-
-def _note(stored: Mapping[str, str], command: str) -> str:
-    """A run's note is its user's to edit. Only the export command within it is kept current."""
-    if NOTE_TAG not in stored:
-        return NOTE.format(command)
-    return stored[NOTE_TAG].replace(stored[EXPORT_TAG], command) if EXPORT_TAG in stored else stored[NOTE_TAG]

@@ -38,10 +38,24 @@ def score(row: PointRow, value: float, form: str = ".1f") -> str:
     return number(value) and "~" * row.partial + number(value, form)
 
 
-def in_its_unit(value: float, benchmark: PlannedBenchmark) -> str:
-    """A share of the questions is in percent. An F1 or a chrF is a bare number."""
-    is_bare = benchmark.kind.counts_items or benchmark.kind.is_an_overlap or benchmark.kind.is_a_reward
-    return f"{value:z.0f}" if is_bare else f"{value:z.0f}%"
+def unit_of(benchmark: PlannedBenchmark) -> str:
+    """A share of the questions is in percent. An F1, a chrF or a reward is a bare number."""
+    kind = benchmark.kind
+    return "" if kind.counts_items or kind.is_an_overlap or kind.is_a_reward else "%"
+
+
+def finding(change: Change) -> str:
+    """Says whether the 95% interval of a change leaves out zero."""
+    if change.lo > 0:
+        return "clearly better"
+    return "clearly worse" if change.hi < 0 else "no clear change"
+
+
+def abridged(text: str, most: int) -> str:
+    """Keeps the end of a long text too, as that is where a question is asked and an answer given."""
+    if len(text) <= most:
+        return text or "(empty)"
+    return f"{text[: most // 2]} [{len(text) - most:,} characters left out] {text[-(most // 2) :]}"
 
 
 def task_name(benchmark: str) -> str:

@@ -2,17 +2,19 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from arena_ray.errors import printable
 from arena_ray.planning.plan import Plan
 from arena_ray.report import naming, standing, tables
+from arena_ray.report.anchors import ANCHOR
 from arena_ray.report.chart import Chart
 from arena_ray.report.forgetting import BenchmarkChange, Changes, Flip
 from arena_ray.report.formats import Table
@@ -23,7 +25,8 @@ from arena_ray.store.files import Store
 
 MOST_LOST, LOST_ON_A_PAGE = 100, 3000
 """The replies that are shown for one point on one benchmark, and for all together."""
-MAX_CHARACTERS = 600
+LONGEST_WORD = 28
+"""In characters. A longer one may not fit a phone's column."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,15 @@ def _example(section: Section, changes: Changes) -> Flip | None:
     return next((flips[kind][1][0] for kind in ("gained", "first") for flips in of_task if kind in flips), None)
 
 
-def _excerpt(text: str, most: int = MAX_CHARACTERS) -> str:
-    """Its end is kept, as that is where a question is asked and an answer given."""
-    if len(text) <= most:
-        return text or "(empty)"
-    return f"{text[: most // 2]} [{len(text) - most:,} characters left out] {text[-(most // 2) :]}"
+def _unbroken(text: str) -> Markup:
+    """A browser would break `2e-05` at its hyphen, and would never break a long word in a table."""
+
+    def marked(word: str) -> Markup:
+        if len(word) > LONGEST_WORD:
+            return Markup("<span class=long>{}</span>").format(word)
+        return Markup("<span class=whole>{}</span>").format(word) if re.search(r"-\d", word) else escape(word)
+
+    return Markup(" ").join(map(marked, printable(text).split(" ")))
 
 
 def _as_text(value: Any) -> Any:
@@ -94,7 +101,8 @@ def page(store: Store, plan: Plan, sections: Sequence[Section], overview: Sequen
         parts.append((section, _points(store, plan, section, changes), _example(section, changes)))
     loader = PackageLoader("arena_ray.report", "assets")
     templates = Environment(loader=loader, autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
-    templates.globals |= vars(naming) | {"excerpt": _excerpt, "ANCHOR": standing.ANCHOR, "ESTIMATE": tables.ESTIMATE}
+    templates.globals |= vars(naming) | {"ANCHOR": ANCHOR, "ESTIMATE": tables.ESTIMATE}
+    templates.filters["unbroken"] = _unbroken
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     whole = {"sweep": plan, "storage": store.uri, "config": config, "script": script, "digest": digest}
     return templates.get_template("report.html").render(whole, parts=parts, overview=overview)

@@ -7,7 +7,7 @@ import numpy as np
 
 from arena_ray.analysis.intervals import rank_correlation
 from arena_ray.report.formats import Table
-from arena_ray.report.naming import listed, tasks
+from arena_ray.report.naming import tasks
 from arena_ray.scoring.results import ArenaResults
 
 FEWEST_TO_CORRELATE = 5
@@ -66,10 +66,6 @@ def predictors(results: ArenaResults) -> Table | None:
     ]
     note = "Spearman's correlation with the loss of general score: +1 means that more of the measure always "
     note += "came with more forgetting. "
-    if clear := [words for (words, _), _, low, high, _ in found if low > 0 or high < 0]:
-        note += f"The interval leaves out zero for: {listed(clear)}. "
-    else:
-        note += "Every interval includes zero, so these points are too few, or too alike, to conclude from. "
     note += f"Points of one trial are not independent, so the intervals are optimistic. {tasks(results.arena)}"
     header, named = ["measure", "correlation", "95%", "points"], {name: words for (words, name), *_ in found}
-    return Table("predictors", "What predicts forgetting", header, rows, note, name_columns=1, words=named)
+    return Table("predictors", "Correlations with forgetting", header, rows, note, name_columns=1, words=named)

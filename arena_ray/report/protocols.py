@@ -9,8 +9,7 @@ from arena_ray.scoring.rows import BenchmarkRow
 _HEADER = ["trial", "point", "benchmark", "ours", "change", "the release's", "change", "replies graded differently"]
 _NOTE = (
     "The release is the code that was published with the PEFT-Arena paper. Its rule and ours grade the same replies. "
-    "Changes are from the base under the same rule. "
-    "A loss that only one rule shows is a change of format, and not of ability."
+    "Changes are from the base under the same rule."
 )
 
 

@@ -3,34 +3,33 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import exp, isnan
+from math import isnan
 
-from arena_ray.planning.plan import ROLES, Plan, PlannedBenchmark
+from arena_ray.planning.plan import ROLES, Plan
 from arena_ray.report.boundary import near_the_task
-from arena_ray.report.naming import counted, full_name, in_its_unit, interval, listed, number, seed_name, task_name
-from arena_ray.report.rivals import rivals_scores, unbeaten_rivals
+from arena_ray.report.naming import counted, listed, seed_name, task_name
+from arena_ray.report.outcomes import Outcome, on_the_test_half, outcomes
+from arena_ray.report.rivals import against_the_best_rival
 from arena_ray.report.rollouts import without_signal
-from arena_ray.report.standing import against
 from arena_ray.report.task_only import TaskOnly, task_only
 from arena_ray.scoring.fitness import CUT_OFF, is_mostly_cut_off
 from arena_ray.scoring.results import ArenaResults
-from arena_ray.scoring.rows import BenchmarkRow, PointRow, PooledRow
+from arena_ray.scoring.rows import PointRow, PooledRow
 from arena_ray.store.files import Store
 from arena_ray.updates.merge import rounding_in
-
-NAMED = 2
 
 
 @dataclass(frozen=True)
 class Recommendation:
+    """A sweep's answer for one model in one domain. The terminal, the page and MLflow all show it."""
+
     headline: str
     meaning: str = ""
     """What the recommended point is, or why there is none."""
-    figures: Sequence[str] = ()
-    """Before and after, on all questions."""
-    rule: str = ""
-    details: Sequence[str] = ()
-    """How sure the figures are, and what ties with it."""
+    outcomes: Sequence[Outcome] = ()
+    rivals: Sequence[str] = ()
+    certainty: Sequence[str] = ()
+    """How sure the outcomes are. The first is about the task, and the only one that the terminal shows."""
     caveats: Sequence[str] = ()
     task_only: TaskOnly | None = None
     point: PooledRow | None = None
@@ -40,12 +39,9 @@ class Recommendation:
 
     @property
     def text(self) -> str:
-        lines = f"{self.headline} {self.meaning}".strip(), *(f"  {figure}" for figure in self.figures)
-        return "\n".join(filter(None, (*lines, self.rule, " ".join(self.details), *self.caveats)))
-
-    def lines(self) -> list[str]:
-        warning = self.task_only.lines() if self.task_only else []
-        return [*warning, self.text, *([f"export it: {self.command}"] if self.command else [])]
+        """The answer in a few lines, without its caveats."""
+        lines = [f"  {line}" for line in (*self.outcomes, *self.rivals, *self.certainty[:1])]
+        return "\n".join([f"{self.headline} {self.meaning}".strip(), *lines])
 
 
 def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation:
@@ -58,37 +54,37 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     if decision.lacks_target:
         remedy = "Raise `max_tokens` of the target, and run the sweep again."
         return Recommendation(f"Nothing can be recommended: on the target, {CUT_OFF}.", remedy, caveats=caveats)
-    common = Recommendation("Keep the base.", caveats=caveats, task_only=task_only(store, plan, results))
+    answer = Recommendation("Keep the base.", caveats=caveats, task_only=task_only(store, plan, results))
     if decision.best is None or decision.outcome.best is None:
-        return replace(common, meaning=_why_none_is_eligible(plan, results))
+        return replace(answer, meaning=_why_none_is_eligible(plan, results))
     trial, point = decision.best
     row = results.row_of(trial, point)
-    pooled = results.pooled_row(decision.entrants[decision.outcome.best])
     name = seed_name(row, results.arena)
+    answer = replace(answer, outcomes=outcomes(results, row), certainty=list(_certainty(results, row)))
     if decision.recommended is None:
-        keep_the_base = replace(common, details=list(_uncertainty(results, row)))
-        if row.target.delta.value > 0 and not decision.beats_constant:
-            meaning = f"The best eligible point, {name}, does not clearly beat giving one reply to every question."
-            return replace(keep_the_base, meaning=meaning, figures=list(_figures(results, row)))
-        result = "is clearly worse on the task" if row.target.rest_delta.hi < 0 else "shows no clear gain"
-        return replace(keep_the_base, meaning=f"The best eligible point, {name}, {result}.")
-    caveats = [*unbeaten_rivals(results, row), *filter(None, [near_the_task(store, plan, results, row)]), *caveats]
-    rule = "Of the models that stay usable and have 95% of the best gain, it forgets least."
-    recommended = replace(
-        common,
+        return replace(answer, meaning=f"The best eligible point, {name}, {_why_it_falls_short(results, row)}.")
+    answer = replace(
+        answer,
         headline=f"Recommended: {name}.",
-        meaning=_meaning(row) + " Its anchor held it to the base on other text." * (row.anchor in ("kl", "replay")),
-        figures=list(_figures(results, row)),
-        rule="It gains most, and only the task was to count." if plan.evaluation.task_only else rule,
-        details=[*_uncertainty(results, row), *_ties(results, pooled)],
-        caveats=caveats,
-        point=pooled,
+        meaning=_meaning(row),
+        rivals=list(against_the_best_rival(results, row)),
+        caveats=[*filter(None, [near_the_task(store, plan, results, row)]), *caveats],
+        point=results.pooled_row(decision.entrants[decision.outcome.best]),
         exported=row,
     )
-    if (stored := trial.checkpoints[0].stored) and not store.has_folder(stored):
+    stored = trial.checkpoints[0].stored
+    if stored and not store.has_folder(stored):
         missing = "Its checkpoint is missing or damaged: run the sweep again to rebuild it."
-        return replace(recommended, caveats=[*caveats, missing])
-    return replace(recommended, command=export_command(store, plan, row if len(plan.arenas) > 1 else None))
+        return replace(answer, caveats=[*answer.caveats, missing])
+    return replace(answer, command=export_command(store, plan, row if len(plan.arenas) > 1 else None))
+
+
+def _why_it_falls_short(results: ArenaResults, row: PointRow) -> str:
+    if row.target.delta.value > 0 and not results.decision.beats_constant:
+        return "does not clearly beat giving one reply to every question"
+    if row.target.rest_delta.hi < 0:
+        return "is clearly worse on the task"
+    return "shows no clear gain on the questions that had no part in choosing it"
 
 
 def _why_none_is_eligible(plan: Plan, results: ArenaResults) -> str:
@@ -102,70 +98,24 @@ def _why_none_is_eligible(plan: Plan, results: ArenaResults) -> str:
 
 
 def _meaning(row: PointRow) -> str:
-    if row.alpha is None:
-        return f"{row.variant} takes back a part of what training changed."
-    if row.alpha == 1:
-        return "Alpha 1 is the model as it was trained."
-    return f"Alpha {row.alpha:g} applies {100 * row.alpha:g}% of what training changed."
+    sentences = []
+    if row.alpha is not None and row.alpha != 1:
+        sentences.append(f"Alpha {row.alpha:g} applies {100 * row.alpha:g}% of what training changed.")
+    if row.task_only:
+        sentences.append("It is task-only.")
+    return " ".join(sentences)
 
 
-def _figures(results: ArenaResults, row: PointRow) -> Iterator[str]:
-    """A loss is judged on all of a benchmark's questions: it matters too much to wait for the test half to show it."""
-    base, own = results.rows[0], {x.benchmark: x for x in results.benchmarks if x.point == row.point}
-    targets = [x for x in own.values() if x.role == "target"]
-    if len(targets) > len(_named_targets(results)):
-        yield f"the {len(targets)} tasks, on average: {base.target.value:.0f}% to {row.target.value:.0f}%"
-    for target in _named_targets(results):
-        yield _on_target(target, own[target.name])
-        yield from filter(None, [rivals_scores(results, row, target)])
-    yield from (_on_target(earlier, own[earlier.name]) for earlier in results.arena.of_role("earlier"))
-    fallen = [task_name(name) for name, x in own.items() if x.role in (*ROLES, "earlier") and x.delta.hi < 0]
-    if not isnan(row.general.value):
-        yield f"general questions: {base.general.value:.0f}% to {row.general.value:.0f}%"
-    if fallen:
-        yield f"clearly worse on {listed(fallen)}"
-    if not isnan(row.broken):
-        yield f"broken replies to everyday prompts: {base.broken:.0f}% to {row.broken:.0f}%"
-    yield from ["It is task-only."] * row.task_only
-
-
-def _named_targets(results: ArenaResults) -> list[PlannedBenchmark]:
-    """Many targets are given only as their mean."""
-    targets = results.arena.of_role("target")
-    if len(targets) > NAMED + 1:
-        return []
-    return targets
-
-
-def _on_target(target: PlannedBenchmark, scores: BenchmarkRow) -> str:
-    name = task_name(target.name)
-    if target.kind.is_likelihood:
-        factor = f"{exp(scores.nats):.2f} times as likely"
-        return f"{name}: your replies are {factor}, token for token ({scores.nats:+.3f} nats)"
-    before = in_its_unit(scores.score - scores.delta.value, target)
-    after = in_its_unit(scores.score, target)
-    return f"{name}: {before} to {after} {target.measure}".rstrip()
-
-
-def _uncertainty(results: ArenaResults, row: PointRow) -> Iterator[str]:
-    own = {x.benchmark: x for x in results.benchmarks if x.point == row.point}
-    for scores in (own[target.name] for target in _named_targets(results)):
+def _certainty(results: ArenaResults, row: PointRow) -> Iterator[str]:
+    yield from filter(None, (on_the_test_half(results, row, role) for role in ROLES))
+    targets = {x.benchmark: x for x in results.benchmarks if x.point == row.point and x.role == "target"}
+    for name, scores in targets.items():
         if not isnan(scores.score_hi):
             bounds = f"{scores.score_lo:.0f} to {scores.score_hi:.0f}"
-            yield f"Its score on {task_name(scores.benchmark)} has a 95% interval of {bounds}."
-    changes = {role: row.score(role).rest_delta for role in ROLES if not isnan(row.score(role).rest_delta.value)}
-    if moves := [f"the {role} score by {number(x.value, '+.1f')} {interval(x)}" for role, x in changes.items()]:
-        yield (
-            "Half of the questions picked it, which flatters it a little. On the other half it changes "
-            f"{' and '.join(moves)}, in points with 95% intervals."
-        )
-
-
-def _ties(results: ArenaResults, best: PooledRow) -> Iterator[str]:
-    rivals = [row for row in results.pooled if row.contender and row.point != best.point]
-    if rivals:
-        yield f"With more questions, {counted(len(rivals), 'other point')} could take its place."
-    yield from (f"{full_name(row)} {against(results, row, best)}." for row in rivals[:NAMED])
+            yield f"Its score on {task_name(name)} has a 95% interval of {bounds}."
+    others = sum(x.contender and row.point not in results.seeds_of(x) for x in results.pooled)
+    if others:
+        yield f"With more questions, {counted(others, 'other point')} could take its place."
 
 
 def _caveats(plan: Plan, results: ArenaResults) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.report.formats import Table
-from arena_ray.report.naming import in_its_unit, interval, number, task_name
+from arena_ray.report.naming import interval, number, task_name, unit_of
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rivals import Rival, rivals_of
 from arena_ray.scoring.rows import PointRow
@@ -16,24 +16,18 @@ def _by_target(results: ArenaResults, row: PointRow) -> Iterator[tuple[PlannedBe
             yield target, rivals
 
 
-def rivals_scores(results: ArenaResults, row: PointRow, target: PlannedBenchmark) -> str | None:
-    rivals = rivals_of(results.scorer, target, row.point)
-    scores = ", ".join(f"{rival.name} {in_its_unit(rival.score, target)}" for rival in rivals)
-    return f"without a fine-tune: {scores}" if rivals else None
-
-
-def unbeaten_rivals(results: ArenaResults, row: PointRow) -> Iterator[str]:
-    """Yields a sentence for each target on which the model does not clearly beat its strongest rival."""
+def against_the_best_rival(results: ArenaResults, row: PointRow) -> Iterator[str]:
+    """Yields a sentence for each target. A rival that the model does not clearly beat counts before any other."""
     for target, rivals in _by_target(results, row):
-        if unbeaten := [rival for rival in rivals if not rival.is_beaten]:
-            rival = max(unbeaten, key=lambda rival: rival.score)
-            own = rival.score + rival.lead.value
-            scores = f"{in_its_unit(rival.score, target)} against this model's {in_its_unit(own, target)}"
-            if rival.lead.hi < 0:
-                finding = f"{rival.name} does better: {scores}."
-            else:
-                finding = f"{rival.name} may be as good: {scores}, a difference that could be chance."
-            yield f"On {task_name(target.name)}, {finding} You may not need a fine-tune."
+        rival = max(rivals, key=lambda rival: (not rival.is_beaten, rival.score))
+        if rival.is_beaten:
+            standing = f"This model is clearly ahead, by {rival.lead.value:.0f} points."
+        elif rival.lead.hi < 0:
+            standing = "That is clearly better, so you may not need a fine-tune."
+        else:
+            standing = "This model is not clearly ahead, so you may not need a fine-tune."
+        score = number(rival.score, ".0f") + unit_of(target)
+        yield f"With no fine-tune, {rival.name} gets {score} on {task_name(target.name)}. {standing}"
 
 
 def rivals_table(results: ArenaResults, row: PointRow) -> Table | None:

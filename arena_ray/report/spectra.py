@@ -1,10 +1,9 @@
 """Figures and a table of the updates' spectra."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from math import acos, degrees, inf
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,10 @@ import numpy as np
 from arena_ray.analysis.spectra import Spectrum
 from arena_ray.report.chart import Axis, Chart, Panel, Pen, Series, pens
 from arena_ray.report.formats import Table
-from arena_ray.report.naming import counted, listed, number, trial_name
+from arena_ray.report.naming import number, trial_name
 from arena_ray.scoring.rows import SpectrumRow
 
 MAX_PANELS = 24
-CLEARLY_MORE = 1.25
 _MEASURES: dict[str, Callable[[Spectrum], float]] = {
     "strength rho": lambda x: x.rho,
     "stable rank": lambda x: x.stable_rank,
@@ -30,11 +28,13 @@ ByTrial = dict[str, list[SpectrumRow]]
 Pens = dict[str, Pen]
 
 
-def _by_trial(rows: Sequence[SpectrumRow], final: bool = True) -> ByTrial:
-    """Of each configuration's first seed."""
-    found, first = defaultdict(list), dict[str, str]()
+def _by_trial(rows: Sequence[SpectrumRow]) -> ByTrial:
+    """Returns the spectra of the final checkpoint of each configuration's first seed."""
+    found = defaultdict(list)
+    first_seeds: dict[str, str] = {}
     for row in rows:
-        if first.setdefault(trial_name(row.labels), row.labels.trial) == row.labels.trial and (row.final or not final):
+        first_seed = first_seeds.setdefault(trial_name(row.labels), row.labels.trial)
+        if row.final and row.labels.trial == first_seed:
             found[row.labels.trial].append(row)
     return found
 
@@ -59,7 +59,8 @@ def summary(rows: Sequence[SpectrumRow]) -> Table:
 
 def charts(rows: Sequence[SpectrumRow]) -> Iterator[Chart]:
     trials = _by_trial(rows)
-    own_pens = pens((key, own[0].method, trial_name(own[0].labels)) for key, own in trials.items())
+    firsts = [own[0] for own in trials.values()]
+    own_pens = pens((x.labels.trial, x.method, x.labels.algorithm or "sft", trial_name(x.labels)) for x in firsts)
     if trials:
         yield _overview(trials, own_pens)
         yield _profiles(trials, own_pens)
@@ -67,10 +68,6 @@ def charts(rows: Sequence[SpectrumRow]) -> Iterator[Chart]:
         yield _by_layer(trials, own_pens)
     if rotations := {key: own for key, own in trials.items() if own[0].spectrum.orthogonality_error is not None}:
         yield _alignment(rotations, own_pens)
-    numbered = [row for row in rows if row.step]  # the last checkpoint of a run from elsewhere has no step
-    every_step = {key: own for key, own in _by_trial(numbered, final=False).items() if key in own_pens}
-    if stepped := {key: own for key, own in every_step.items() if len({row.step for row in own}) > 1}:
-        yield _by_step(stepped, own_pens)
 
 
 def _middle_module(trials: ByTrial) -> str:
@@ -79,14 +76,6 @@ def _middle_module(trials: ByTrial) -> str:
     most = max(common.values())
     modules = [module for module, count in common.items() if count == most]
     return modules[len(modules) // 2]
-
-
-def _extremes(values: Iterable[tuple[str, float]], pens: Pens, finding: str) -> str:
-    """Of each trial's key and value. `finding` speaks of the `{highest}` and the `{lowest}`."""
-    (lowest, low), *others = sorted(values, key=lambda pair: pair[1])
-    if not others or others[-1][1] < CLEARLY_MORE * low:
-        return "No two trials differ much here, so this gives no reason to prefer one."
-    return finding.format(highest=pens[others[-1][0]].label, lowest=pens[lowest].label)
 
 
 def _axis(label: str, values: Sequence[float]) -> Axis:
@@ -114,10 +103,8 @@ def _overview(trials: ByTrial, pens: Pens) -> Chart:
         panels.append(Panel(_axis(label, [value for one in series for value in one.x]), names, series))
     shows = "Over all analysed weights: the median, the quartiles, and 5% to 95%. "
     shows += "A low stable rank means that an update acts in few directions."
-    ranks = ((key, median(row.spectrum.stable_rank for row in rows)) for key, rows in trials.items())
-    finding = "{lowest} puts its change into the fewest directions, so it disturbs those most. {highest} spreads it."
-    conclusion, inches = _extremes(ranks, pens, finding), (4.4, 1.2 + 0.3 * len(trials))
-    return Chart("spectra_overview", "Rank, size and smoothness of the updates", shows, conclusion, panels, inches)
+    inches = 4.4, 1.2 + 0.3 * len(trials)
+    return Chart("spectra_overview", "Rank, size and smoothness of the updates", shows, panels, inches)
 
 
 def _every_direction(trials: ByTrial, pens: Pens, profile: str) -> Chart:
@@ -127,9 +114,8 @@ def _every_direction(trials: ByTrial, pens: Pens, profile: str) -> Chart:
         panels.append(Panel(_INDEX, Axis(profile), [dots], pens[key].label))
     shows = f"One dot for each singular direction of {module}, strongest first. Each panel has its own scale."
     shows += f" The first {MAX_PANELS} trials are shown." * (len(shown) > MAX_PANELS)
-    scatter = ((key, getattr(spectrum, f"{profile}_relative_fluctuation")) for key, spectrum in shown)
-    conclusion = _extremes(scatter, pens, "{highest} is the most uneven, which the paper links to forgetting.")
-    return Chart(f"spectra_{profile}", f"The {profile} along every direction", shows, conclusion, panels, (2.6, 1.9), 4)
+    title = f"The {profile} along every direction"
+    return Chart(f"spectra_{profile}", title, shows, panels, (2.6, 1.9), columns=4, is_on_the_page=False)
 
 
 def _along(values: Any, pen: Pen) -> Series:
@@ -144,46 +130,23 @@ def _profiles(trials: ByTrial, pens: Pens) -> Chart:
         panels.append(Panel(_INDEX, _axis(profile, [value for one in series for value in one.y if value]), series))
     shows = f"Along each singular direction of {module} in the base. Retention is how far the update changes "
     shows += "that direction's strength, and energy is how much it adds to that direction's output."
-    jagged = [pens[key].label for key, spectrum in shown if spectrum.mode in ("A", "D")]
-    conclusion = f"Retention is jagged for {listed(jagged)}." if jagged else "No trial's retention is jagged here."
-    conclusion += " The paper links a jagged line to forgetting; one weight is too little to test that."
-    return Chart("spectra", "Retention and energy", shows, conclusion, panels, (4.8, 3.2))
+    return Chart("spectra", "Retention and energy", shows, panels, (4.8, 3.2))
 
 
-def _measures(trials: ByTrial, pens: Pens, axis: str, place_of: Callable[[SpectrumRow], int]) -> list[Panel]:
-    """A panel for each measure, with a trial's mean at each place along the axis. The first is of the strength."""
+def _by_layer(trials: ByTrial, pens: Pens) -> Chart:
     panels = []
     for label, measure in _MEASURES.items():
         series = []
         for key, rows in trials.items():
-            places = sorted(set(map(place_of, rows)))
-            means = [fmean(measure(row.spectrum) for row in rows if place_of(row) == place) for place in places]
-            series.append(Series(places, means, pens[key]))
+            by_layer = defaultdict(list)
+            for row in rows:
+                by_layer[row.spectrum.layer or 0].append(measure(row.spectrum))
+            layers = sorted(by_layer)
+            series.append(Series(layers, [fmean(by_layer[layer]) for layer in layers], pens[key]))
         values = [value for one in series for value in one.y]
-        panels.append(Panel(Axis(axis, whole=True), _axis(label, values), series))
-    return panels
-
-
-def _by_layer(trials: ByTrial, pens: Pens) -> Chart:
-    panels = _measures(trials, pens, "layer", lambda row: row.spectrum.layer or 0)
-    if strongest := Counter(one.x[one.y.index(max(one.y))] for one in panels[0].series if len(one.x) > 1):
-        ((layer, count),) = strongest.most_common(1)
-        conclusion = f"Layer {layer} moved most in {count} of {counted(len(trials), 'trial')}. "
-        conclusion += "If a few layers stand out, the variant safe_rho evens them."
-    else:
-        conclusion = "One layer is too little to conclude from."
+        panels.append(Panel(Axis("layer", whole=True), _axis(label, values), series))
     shows = "Means over each layer's weights. Strength is how far a weight moved, relative to its size."
-    return Chart("layers", "Strength, rank and fluctuation by layer", shows, conclusion, panels, (4.8, 2.5), 2)
-
-
-def _by_step(trials: ByTrial, pens: Pens) -> Chart:
-    panels = _measures(trials, pens, "step", lambda row: row.step or 0)
-    growth = (
-        (key, one.y[-1] / one.y[0] if one.y[0] else inf) for key, one in zip(trials, panels[0].series, strict=True)
-    )
-    conclusion = _extremes(growth, pens, "The update of {highest} grew most, so stopping early changes it most.")
-    shows = "Means over the weights, at each checkpoint."
-    return Chart("spectra_over_steps", "Spectra during training", shows, conclusion, panels, (4.8, 2.5), 2)
+    return Chart("layers", "Strength, rank and fluctuation by layer", shows, panels, (4.8, 2.5), 2)
 
 
 def _alignment(trials: ByTrial, pens: Pens) -> Chart:
@@ -195,7 +158,4 @@ def _alignment(trials: ByTrial, pens: Pens) -> Chart:
         series = [_along(sva, replace(pens[key], marker=None, width=0.7)) for key, sva in found]
         panels.append(Panel(_INDEX, Axis("alignment"), series, module))
     shows = "The cosine between each of the base's right singular vectors and its image under OFT. 1 is no turn."
-    least = min((value for panel in panels for one in panel.series for value in one.y), default=1)
-    conclusion = f"The deepest dip is a turn of {degrees(acos(min(1, least))):.2g} degrees. "
-    conclusion += "Dips mark the few directions of the base that OFT moved most, and so may have disturbed."
-    return Chart("sva", "Singular vector alignment", shows, conclusion, panels)
+    return Chart("sva", "Singular vector alignment", shows, panels)

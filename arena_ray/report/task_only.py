@@ -28,7 +28,7 @@ class TaskOnly:
 
     def lines(self) -> list[str]:
         shown = [f"  {question}\n    -> {reply}" for question, reply in self.replies]
-        return [self.text, *shown, self.remedy, ""]
+        return [self.text, *shown, self.remedy]
 
 
 def task_only(store: Store, plan: Plan, results: ArenaResults) -> TaskOnly | None:
@@ -75,7 +75,7 @@ def _remedy(store: Store, plan: Plan, results: ArenaResults, top: PointRow) -> s
     trial = next(trial for trial in trials if trial.key == top.trial)
     command, is_trained_here = plan.command, trial.checkpoints[0].stored is not None
     if command[:1] == ["rewind"]:
-        return f"To keep the gain and forget less: {_spelt(['repair', *command[1:]], store)}"
+        return f"To forget less, try: {_spelt(['repair', *command[1:]], store)}"
     if is_trained_here and trial.algorithm == "sft" and all(other.anchor == "none" for other in trials):
         setting = "train.anchor=[none, kl]"
     elif plan.config["search"] != "grid":
@@ -83,8 +83,8 @@ def _remedy(store: Store, plan: Plan, results: ArenaResults, top: PointRow) -> s
     else:
         setting = "repair.anchor.weight=1" if plan.config.get("repair") else "repair=true"
     if not command:
-        return f"To keep the gain and forget less, run it again with {setting}"
-    return f"To keep the gain and forget less: {_spelt([*command, '--set', setting], store)}"
+        return f"To forget less, try it again with {setting}"
+    return f"To forget less, try: {_spelt([*command, '--set', setting], store)}"
 
 
 def _spelt(words: Sequence[str], store: Store) -> str:

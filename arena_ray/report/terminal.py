@@ -65,6 +65,7 @@ class Terminal:
         self.console.print(printable(text), soft_wrap=True)
 
     def table(self, table: Table) -> None:
+        table = table.without_empty_columns()
         drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for place, title in enumerate(table.header):
             drawn.add_column(

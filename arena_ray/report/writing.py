@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from arena_ray.planning.plan import Plan
 from arena_ray.report import spectra, tables
+from arena_ray.report.anchors import anchor_costs, everyday_reply
 from arena_ray.report.chart import Chart
 from arena_ray.report.curves import Curves
 from arena_ray.report.drawing import chart_files
@@ -18,7 +19,6 @@ from arena_ray.report.recommendation import recommend
 from arena_ray.report.rivals import rivals_table
 from arena_ray.report.rollouts import rollouts_table
 from arena_ray.report.stages import own_stages
-from arena_ray.report.standing import anchor_costs
 from arena_ray.scoring.results import ArenaResults, as_tables
 from arena_ray.store.files import Store
 from arena_ray.store.usage import is_a_sweeps_file
@@ -75,10 +75,10 @@ def _section(store: Store, plan: Plan, results: ArenaResults) -> Section:
     updates: list[Table | Chart | None] = [predictors(results), spectra.summary(of_spectra) if of_spectra else None]
     scores: list[Table | Chart] = [*charts[1:], *filter(None, details)]
     updates += spectra.charts(of_spectra)
-    findings = [own_stages(plan.name, results), anchor_costs(results)]
+    findings = [own_stages(plan.name, results), anchor_costs(results), everyday_reply(store, plan, results)]
     if best := results.decision.best:
         row = results.row_of(*best)
-        findings = [rivals_table(results, row), tables.confusions(results, row), *findings]
+        findings += [rivals_table(results, row), tables.confusions(results, row)]
     lead = next(iter(charts), None)
     return Section(results, verdict, lead, [*filter(None, findings)], scores, [*filter(None, updates)], sampled)
 

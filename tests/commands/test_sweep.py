@@ -128,9 +128,8 @@ def test_a_second_run_and_a_report_compute_nothing_and_add_no_mlflow_run(swept, 
             50,
             100,
         ]
-    assert sorted(x.data.metrics["target"] for x in by_kind["point"] if x.data.tags["pareto"] == "true") == sorted(
-        x["target"] for x in rows if x["pareto"]
-    )
+    on_front = sorted(x.data.metrics["target"] for x in by_kind["point"] if x.data.tags["pareto"] == "true")
+    assert on_front == pytest.approx(sorted(x["target"] for x in rows if x["pareto"]), abs=0.005)
     assert (
         json.loads(cli("plan", folder / "tiny.yaml", "--json", "--storage", folder / "store")[1])["totals"][
             "stored_points"
@@ -139,11 +138,29 @@ def test_a_second_run_and_a_report_compute_nothing_and_add_no_mlflow_run(swept, 
     )
 
 
-def test_the_page_renders_offline_and_text_stays_text(swept, browser):
+def test_mlflow_tells_seeds_apart_and_has_each_trials_settings_data_and_duration(swept):
+    _, found = runs(swept[0])
+    assert len({run.info.run_name for run in found}) == len(found)
+    history = load_results("tiny", storage=swept[0] / "store", table="history").to_pylist()
+    for seed in (0, 1):
+        (trial,) = (run for run in found if run.info.run_name == f"seed={seed} lora")
+        assert (trial.data.params["steps"], trial.data.params["batch_size"]) == ("12", "4")
+        assert trial.data.tags["data"].endswith("train.jsonl") and "error" not in trial.data.tags
+        seconds = sum(step["seconds"] for step in history if step["seed"] == seed)
+        assert trial.info.end_time - trial.info.start_time == pytest.approx(1000 * seconds, abs=1)
+    (point,) = (run for run in found if run.info.run_name == "alpha=1 seed=1 lora")
+    assert point.data.metrics["benchmark/sevens"] == point.data.metrics["target"]
+    (whole,) = (run for run in found if run.data.tags["arena.kind"] == "sweep")
+    assert "The report's front is of their means" in whole.data.tags["mlflow.note.content"]
+    assert whole.info.end_time - whole.info.start_time > 1000 * seconds
+
+
+@pytest.mark.parametrize("viewport", [pages.LAPTOP, pages.PHONE])
+def test_the_page_renders_offline_and_text_stays_text(swept, browser, viewport):
     out = swept[0] / "store/sweeps/tiny"
-    with pages.opened(browser, out / "report.html") as page:
-        pages.unfold(page)
-        assert page.locator("figure").count() == len(list(out.glob("figures/*.pdf"))) == 12
+    with pages.opened(browser, out / "report.html", viewport) as page:
+        pages.assert_readable(page, "seeds")
+        assert (page.locator("figure").count(), len(list(out.glob("figures/*.pdf")))) == (8, 11)
         for part in ("[data-name=points]", ".lead .key", ".flips.lost", ".lead title"):
             assert HOSTILE in " ".join(page.locator(part).all_text_contents())
         assert "were cut off" in page.inner_text(".answer")

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +20,7 @@ import nodes
 import pages
 from arena_ray.events import Stepped
 from arena_ray.planning.plan import Plan
+from arena_ray.report.mlflow_writer import rounded
 from arena_ray.report.tracking import View
 from arena_ray.store.files import Store
 
@@ -56,7 +59,7 @@ def visit(browser, link, viewport=pages.LAPTOP):
 def test_the_first_link_lists_each_points_name_verdict_and_scores(browser, moved, ui):
     page = visit(browser, re.search(r"the points of tiny: (\S+)", ui)[1])
     page.get_by_text("recommended", exact=True).wait_for()
-    rows = {f"{x.point_label} {x.trial_label}": x for x in moved[1].rows}
+    rows = {f"{x.point_label} {x.method}": x for x in moved[1].rows}
     for place in range(3):
         line = page.locator(f".ag-row[row-index='{place}']")
         name, *cells = (
@@ -72,11 +75,42 @@ def test_the_first_link_lists_each_points_name_verdict_and_scores(browser, moved
 
 
 def test_the_second_link_draws_the_trade_off(browser, moved, ui):
-    page = visit(browser, re.search(r"its trade-off: (\S+)", ui)[1])
+    page = visit(browser, re.search(r"its trade-off: (\S+)", ui)[1], {"width": 1280, "height": 720})
     plot = page.locator(".js-plotly-plot:has(.ytitle:text-is('target'))").first
     plot.wait_for()
     drawn = plot.evaluate("x => x.data.flatMap((one) => one.x.map((general, at) => [general, one.y[at]]))")
-    assert sorted(drawn) == sorted([row.general.value, row.target.value] for row in moved[1].rows)
+    assert sorted(drawn) == sorted([rounded(x.general.value), rounded(x.target.value)] for x in moved[1].rows)
+    assert plot.bounding_box()["width"] > 300
+
+
+def test_a_points_page_fits_the_screen_and_leads_to_its_curves_and_the_report(browser, ui):
+    link = re.search(r"http://\S+", ui)[0]
+    assert "viewStateShareKey" in link
+    page = visit(browser, link, {"width": 1280, "height": 720})
+    page.locator(".ag-row[row-index='0'] a").first.click()
+    page.get_by_text("To export it").wait_for()
+    assert page.get_by_text("Parent run", exact=True).bounding_box()["x"] < 1100
+    page.get_by_role("link", name="Its training curves").click()
+    page.get_by_text("train/loss", exact=True).first.wait_for()
+    page.go_back()
+    page.get_by_role("link", name="The report").click()
+    page.locator("iframe").wait_for()
+
+
+def test_a_stopped_driver_leaves_no_run_running_and_a_sqlite_uri_gives_no_dead_link(moved, tmp_path, cli, monkeypatch):
+    store = Store(str(shutil.copytree(moved[0], tmp_path / "store", ignore=shutil.ignore_patterns("mlflow*"))))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{shutil.copy(moved[0] / 'mlflow.db', tmp_path)}")
+    client, plan = MlflowClient(uri), Plan.load(store, "tiny")
+    with pytest.raises(KeyboardInterrupt), View(store, plan, pytest.fail).while_working() as view:
+        view.show(Stepped(plan.trials[0].key, 1, 12, {"loss": 1.0}), plan.arenas[0], plan.trials[0])
+        while len(client.search_runs(["1"], "attributes.status = 'RUNNING'")) < 2:
+            time.sleep(0.1)
+        raise KeyboardInterrupt
+    assert Counter(run.info.status for run in client.search_runs(["1"])) == {"KILLED": 2, "FINISHED": 10}
+    _, said = cli("report", "tiny", "--storage", store.uri)
+    assert "sqlite:" not in said and "arena-ray ui --storage" in said
+    (whole,) = client.search_runs(["1"], "tags.`arena.kind` = 'sweep'")
+    assert whole.info.status == "FINISHED" and whole.data.tags["mlflow.note.content"].startswith("Recommended: ")
 
 
 def test_a_moved_store_has_its_artifacts_and_a_command_for_each_point(browser, moved, ui):
@@ -99,7 +133,7 @@ def test_a_remote_server_gets_live_curves_artifacts_and_the_saved_view(moved, tm
     options = "--backend-store-uri", f"sqlite:///{tmp_path}/far.db", "--artifacts-destination", tmp_path / "far"
     with serving("-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1, *options):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address := f"http://127.0.0.1:{port}")
-        with View(store, plan, pytest.fail) as view:
+        with View(store, plan, pytest.fail).while_working() as view:
             view.show(
                 Stepped(plan.trials[0].key, 1, 12, moved[1].histories[plan.trials[0].key][0]),
                 plan.arenas[0],

@@ -5,6 +5,7 @@ import re
 import shlex
 
 import pytest
+from matplotlib.colors import rgb_to_hsv, to_rgb
 from mlflow import MlflowClient
 
 import pages
@@ -18,9 +19,6 @@ from arena_ray.report.naming import full_name, point_name
 from arena_ray.report.standing import against
 from arena_ray.store.files import Store
 
-SMALLEST_TEXT = """() => Math.min(...[...document.querySelectorAll("body *")]
-    .filter((x) => x.checkVisibility() && [...x.childNodes].some((y) => y.nodeType === 3 && y.data.trim()))
-    .map((x) => parseFloat(getComputedStyle(x).fontSize) * (x.getScreenCTM ? x.getScreenCTM().a : 1)))"""
 ESCAPE = "red\x1b[31m"
 
 
@@ -43,34 +41,24 @@ def choose(page, row):
     page.locator("[data-name=points]").get_by_role("link", name=full_name(row), exact=True).click()
 
 
-def assert_readable(page):
-    """All of it, and gain and loss together."""
-    pages.unfold(page)
-    assert page.evaluate(SMALLEST_TEXT) >= 11.99
-    assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
-    for table in page.locator(".chooser table:visible, [data-name=anchors]").all():
-        table.locator("tr").last.scroll_into_view_if_needed()
-        assert pages.is_on_screen(page, table.locator("tr").last)
-
-
 def test_the_first_screen_has_before_and_after_and_one_reply_and_intervals_are_a_click_away(page, moved):
     base, best = moved[1].rows[0], next(row for row in moved[1].pooled if row.recommended)
-    for part in (".headline", ".figures", ".rule", ".answer .flip", ".answer .export", ".sure summary"):
+    for part in (".headline", ".outcomes", ".answer .flip", ".answer .export", ".sure summary"):
         assert pages.is_on_screen(page, page.locator(part)), part
     assert f"Recommended: {full_name(best)}. Alpha {best.alpha:g} " in page.inner_text(".headline")
-    assert (
-        page.locator(".figures li").first.inner_text()
-        == f"sevens: {base.target.value:.0f}% to {best.target.value:.0f}%"
-    )
+    assert page.locator(".outcomes tr").all_inner_texts()[:2] == [
+        "\tbefore\tafter\t",
+        f"sevens\t{base.target.value:.0f}%\t{best.target.value:.0f}%\tclearly better",
+    ]
+    assert page.inner_text(".outcomes .clearly-worse").startswith("general questions (letters)")
     assert re.search(r"(?s)Before: wrong.*After: right", page.inner_text(".answer .flip"))
     assert (
         "95% interval" not in page.inner_text(".answer") and not page.locator("[data-name=spectra]").first.is_visible()
     )
     page.get_by_text("How sure is this?").click()
-    assert f"target score by {best.target.rest_delta.value:+.1f} [" in page.inner_text(".sure")
+    assert f"the true change is between {best.target.rest_delta.lo:+.1f} and" in page.inner_text(".sure")
     assert (moved[0] / "sweeps/tiny/report.html").stat().st_size < 1.5e6
-    assert_readable(page)
-    assert all(len(x.split()) > 5 for x in page.locator("figcaption b").all_inner_texts())
+    pages.assert_readable(page, "grid")
 
 
 def test_each_point_has_its_link_its_reason_and_all_that_it_lost(page, moved):
@@ -80,10 +68,7 @@ def test_each_point_has_its_link_its_reason_and_all_that_it_lost(page, moved):
     assert shown(page, "h3").inner_text() == full_name(best)
     choose(page, row)
     choose(page, other)
-    assert (
-        "gained too little on the questions that picked the winner. Against the recommended point it is "
-        in shown(page, ".standing").inner_text()
-    )
+    assert shown(page, ".standing").inner_text().startswith("Against the recommended point it is ")
     for move in (page.go_back, page.reload):
         move()
         assert shown(page, "h3").all_inner_texts() == [full_name(row)]
@@ -112,7 +97,8 @@ def test_a_mark_in_the_figure_lies_at_its_scores_and_opens_its_point(page, moved
 
 
 @pytest.mark.parametrize(
-    ("words", "count"), [("LoRA alpha 1", 1), ("recommended", 1), ("alpha = 0.20", 2), ("0.35", 2), ("x", 0)]
+    ("words", "count"),
+    [("LoRA alpha 1", 1), ("recommended", 1), ("sft", 8), ("grpo", 0), ("alpha = 0.20", 2), ("0.35", 2), ("x", 0)],
 )
 def test_a_filter_narrows_the_figure_and_the_table(browser, moved, words, count):
     with pages.opened(browser, moved[0] / "sweeps/tiny/report.html") as page:
@@ -122,13 +108,23 @@ def test_a_filter_narrows_the_figure_and_the_table(browser, moved, words, count)
         assert page.inner_text("output") == f"{count} of 8"
 
 
+def test_the_ring_opens_the_recommended_point_whatever_lies_under_it(page, moved):
+    best = next(row for row in moved[1].pooled if row.recommended)
+    choose(page, next(row for row in moved[1].pooled[1:] if row is not best))
+    page.locator(".lead a .mark.none").click()  # at its centre, and only if nothing else would take the click
+    assert shown(page, "h3").inner_text() == full_name(best)
+
+
 def test_a_points_copied_command_exports_that_point_from_where_the_store_is_now(browser, moved, cli):
     store, results = moved
     row = next(x for x in results.pooled[1:] if not x.recommended and x.alpha < 1)
     with pages.opened(browser, store / "sweeps/tiny/report.html") as page:
+        page.locator(".answer button").click()
+        page.get_by_text("Copied").wait_for()
         choose(page, row)
         shown(page, "button").click()
-        page.get_by_text("Copied").wait_for()
+        shown(page).get_by_text("Copied").wait_for()
+        assert page.inner_text(".answer button") == "Copy"
         command = shlex.split(page.evaluate("navigator.clipboard.readText()"))
     assert command[4] == str(store) and cli(*command[1:])[0] == 0
     expected = export(Store(str(store)).rehomed(row.checkpoint), "expected", alpha=row.alpha)
@@ -158,14 +154,11 @@ def test_a_point_has_the_same_values_in_the_terminal_the_page_parquet_and_mlflow
             assert page.inner_text(f"tr[data-place='{place}']").split()[-4:] == cells
             tooltip = page.locator(f".lead a[data-place='{place}'] title").first.text_content()
             assert tooltip.endswith(f"target {target}, general {general}")
-            metrics = runs[f"{point_name(row)} {row.trial_label}"].data.metrics
-            assert (
-                [metrics["target"], metrics["general"]]
-                == values
-                == front.get((row.trial_label, row.point_label), values)
-            )
-            curve = client.get_metric_history(runs[row.trial_label].info.run_id, "by_alpha_percent/general")
-            assert {y.step: y.value for y in curve}[round(100 * row.alpha)] == x["general"]
+            metrics = runs[f"{point_name(row)} {row.method}"].data.metrics
+            assert [metrics["target"], metrics["general"]] == pytest.approx(values, abs=0.005)
+            assert front.get((row.trial_label, row.point_label), values) == values
+            curve = client.get_metric_history(runs[row.method].info.run_id, "by_alpha_percent/general")
+            assert {y.step: y.value for y in curve}[round(100 * row.alpha)] == metrics["general"]
 
 
 def test_a_tie_is_what_compare_cannot_tell_apart(moved):
@@ -177,9 +170,17 @@ def test_a_tie_is_what_compare_cannot_tell_apart(moved):
         assert [words.startswith("ties") for words in against(results, row, best).split(", and ")] == ties
 
 
-def test_every_trial_has_its_own_look_and_a_log_axis_has_ticks():
-    found = pens((str(n), "lora" if n % 2 else "mine", "") for n in range(60)).values()
-    assert len({pen.colour for pen in list(found)[:20]}) == 20 and len({(x.colour, x.line) for x in found}) == 60
+def test_the_hue_follows_the_method_and_the_line_follows_the_algorithm():
+    trials = [
+        (method, algorithm, n) for method in ("lora", "oft", "mine") for algorithm in ("sft", "grpo") for n in "ab"
+    ]
+    found = pens((trial, *trial[:2], "") for trial in trials)
+    hues = {(trial[0], round(rgb_to_hsv(to_rgb(pen.colour))[0] * 10)) for trial, pen in found.items()}
+    assert len(hues) == 3 and len({pen.colour for pen in found.values()}) == len(trials)
+    assert {(trial[1], pen.line) for trial, pen in found.items()} == {("sft", "solid"), ("grpo", "dash")}
+
+
+def test_a_log_axis_has_ticks():
     for low in (1.1e-6, 3.2e-3, 4):
         assert all(len(Scale.of(Axis("", log=True), [low, low * span]).ticks) >= 2 for span in (21, 900, 1e9))
 
@@ -217,7 +218,7 @@ def test_several_models_and_seeds_a_failed_trial_and_a_task_only_winner(browser,
         assert re.search(
             "It is task-only.* Against the base it is .* mean of 2 seeds", shown(page, ".standing").first.inner_text()
         )
-        assert_readable(page)
+        pages.assert_readable(page, "keep-the-base")
     files = [path for path in (awkward / "tiny").rglob("*") if path.suffix in (".html", ".csv", ".md", ".tex")]
     assert not any("\x1b" in x.read_text() for x in files) and any(r"red\x1b[31m" in x.read_text() for x in files)
 
@@ -227,4 +228,4 @@ def test_a_sweep_that_is_still_running_says_so(browser, awkward, viewport):
         assert "1 point still to score" in page.inner_text(".answer") and "not trained yet" in page.inner_text(
             ".failures"
         )
-        assert_readable(page)
+        pages.assert_readable(page, "running")

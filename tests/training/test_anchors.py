@@ -15,8 +15,8 @@ from arena_ray.methods import METHODS
 from arena_ray.models.chat import Renderer
 from arena_ray.models.message import Message
 from arena_ray.planning import teachers
+from arena_ray.report.anchors import anchor_costs
 from arena_ray.report.naming import full_name
-from arena_ray.report.standing import anchor_costs
 from arena_ray.store.files import Store
 from arena_ray.tasks.suite.small_talk import PROMPTS
 from arena_ray.training import head

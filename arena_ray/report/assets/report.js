@@ -11,6 +11,7 @@ for (const code of document.querySelectorAll(".export code")) {
     code.textContent = code.textContent.replace(/(?<= --storage ).*(?= --out )/, () => quoted);
   }
   code.nextElementSibling.onclick = async ({ target }) => {
+    for (const button of document.querySelectorAll(".export button")) button.textContent = "Copy";
     getSelection().selectAllChildren(code);
     await navigator.clipboard?.writeText(code.textContent).then(() => { target.textContent = "Copied"; }, () => {});
   };
