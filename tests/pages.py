@@ -69,7 +69,7 @@ def assert_readable(page, name):
     unfold(page)
     width = page.viewport_size["width"]
     if folder := os.environ.get("ARENA_TEST_SCREENSHOTS"):
-        page.evaluate("document.querySelectorAll('.flips, .more:last-of-type').forEach((x) => { x.open = false; })")
+        page.evaluate("document.querySelectorAll('.flips, body > .more').forEach((x) => { x.open = false; })")
         page.screenshot(path=Path(folder, f"{name}-{width}.png"), full_page=True)
         unfold(page)
     assert page.evaluate(SMALLEST_TEXT) >= 11.99

@@ -162,7 +162,7 @@ def point_run(store: Store, plan: Plan, results: ArenaResults, row: PointRow, pa
     metrics = _numbers(row)
     for scores in results.benchmarks:
         if scores.point == row.point:
-            metrics[f"benchmark/{metric_name(scores.benchmark)}"] = rounded(scores.score)
+            metrics[f"score on {metric_name(scores.benchmark)}"] = rounded(scores.score)
     place = _place(plan, results.arena)
     seed = f"seed={row.seed}" if row.seed else ""
     identity = printable(" ".join(filter(None, [point_name(row), seed, trial_name(row), place])))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from arena_ray.planning.plan import PlannedBenchmark
 from arena_ray.report.formats import Table
-from arena_ray.report.naming import interval, number, task_name, unit_of
+from arena_ray.report.naming import full_name, interval, number, task_name, unit_of
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rivals import Rival, rivals_of
 from arena_ray.scoring.rows import PointRow
@@ -38,4 +38,4 @@ def rivals_table(results: ArenaResults, row: PointRow) -> Table | None:
     ]
     header = ["benchmark", "rival", "its score", "this model's lead", "95% interval"]
     note = "The rivals need no fine-tune, and answer the same questions."
-    return Table("rivals", "Against its rivals", header, cells, note) if cells else None
+    return Table("rivals", f"The rivals of {full_name(row)}", header, cells, note) if cells else None

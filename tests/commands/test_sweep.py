@@ -149,7 +149,7 @@ def test_mlflow_tells_seeds_apart_and_has_each_trials_settings_data_and_duration
         seconds = sum(step["seconds"] for step in history if step["seed"] == seed)
         assert trial.info.end_time - trial.info.start_time == pytest.approx(1000 * seconds, abs=1)
     (point,) = (run for run in found if run.info.run_name == "alpha=1 seed=1 lora")
-    assert point.data.metrics["benchmark/sevens"] == point.data.metrics["target"]
+    assert point.data.metrics["score on sevens"] == point.data.metrics["target"]
     (whole,) = (run for run in found if run.data.tags["arena.kind"] == "sweep")
     assert "The report's front is of their means" in whole.data.tags["mlflow.note.content"]
     assert whole.info.end_time - whole.info.start_time > 1000 * seconds

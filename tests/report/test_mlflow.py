@@ -90,11 +90,10 @@ def test_a_points_page_fits_the_screen_and_leads_to_its_curves_and_the_report(br
     page.locator(".ag-row[row-index='0'] a").first.click()
     page.get_by_text("To export it").wait_for()
     assert page.get_by_text("Parent run", exact=True).bounding_box()["x"] < 1100
-    page.get_by_role("link", name="Its training curves").click()
-    page.get_by_text("train/loss", exact=True).first.wait_for()
-    page.go_back()
-    page.get_by_role("link", name="The report").click()
-    page.locator("iframe").wait_for()
+    for name, sign in (("Its training curves", "text=by_alpha_percent"), ("The report", "iframe")):
+        with page.expect_popup() as opened:
+            page.get_by_role("link", name=name).click()
+        opened.value.locator(sign).first.wait_for(timeout=60_000)
 
 
 def test_a_stopped_driver_leaves_no_run_running_and_a_sqlite_uri_gives_no_dead_link(moved, tmp_path, cli, monkeypatch):

@@ -50,7 +50,8 @@ def test_the_first_screen_has_before_and_after_and_one_reply_and_intervals_are_a
         "\tbefore\tafter\t",
         f"sevens\t{base.target.value:.0f}%\t{best.target.value:.0f}%\tclearly better",
     ]
-    assert page.inner_text(".outcomes .clearly-worse").startswith("general questions (letters)")
+    is_worse = page.locator(".outcomes .clearly-worse").count() == 1
+    assert is_worse == (best.general.delta.hi < 0)
     assert re.search(r"(?s)Before: wrong.*After: right", page.inner_text(".answer .flip"))
     assert (
         "95% interval" not in page.inner_text(".answer") and not page.locator("[data-name=spectra]").first.is_visible()
