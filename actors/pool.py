@@ -38,7 +38,10 @@ class EnginePool:
     def __init__(self, store: Store, slot: Slot, resources: Resources, events: Mailboxes, keeper: Any) -> None:
         """`slot` is that of one engine."""
         self._keeper = keeper
-        self._store, self._slot, self._events, self._most = store, slot, events, resources.engines
+        self._store = store
+        self._slot = slot
+        self._events = events
+        self._most = resources.engines
         self._toolbox = Toolbox(store)
         self._awaited: dict[Order, asyncio.Future[None]] = {}
         self._gradings = ThreadPoolExecutor(resources.graders + 1)  # their own, so that no reply waits to be saved

@@ -171,7 +171,8 @@ def read_updates(checkpoint: StrPath, *, base: StrPath | None = None) -> dict[st
 
     opened = Checkpoint.open(fspath(checkpoint), _text(base))
     opened.verify()
-    transposed = (base_weights := opened.base_weights()).layout.transposed
+    base_weights = opened.base_weights()
+    transposed = base_weights.layout.transposed
     return {name: Transposed(x) if name in transposed else x for name, x in opened.updates(base=base_weights).items()}
 
 
@@ -235,7 +236,7 @@ def _sets(overrides: Mapping[str, Any] | None) -> list[str]:
 
 def _flags(benchmarks: Benchmarks) -> list[str]:
     several = [benchmarks] if isinstance(benchmarks, str | PathLike | Mapping) else benchmarks
-    return [json.dumps(dict(one), default=str) if isinstance(one, Mapping) else fspath(one) for one in several]
+    return [json.dumps(dict(entry), default=str) if isinstance(entry, Mapping) else fspath(entry) for entry in several]
 
 
 @contextmanager

@@ -431,7 +431,10 @@ def export(
     from arena_ray.commands.export import Export
     from arena_ray.config.parsing import parse
 
-    pairs = (option.partition("=") for option in (sets or []) + ([] if alpha is None else [f"alpha={alpha}"]))
+    assignments = list(sets or [])
+    if alpha is not None:
+        assignments.append(f"alpha={alpha}")
+    pairs = (assignment.partition("=") for assignment in assignments)
     options = {key: parse(value, f"--set {key}") for key, _, value in pairs}
     how = base, data_dir, dtype, adapter, format, quantize, register
     Export(out, _store(storage), lambda text: print(printable(text)), *how).named(name, variant, options)

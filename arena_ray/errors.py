@@ -27,14 +27,15 @@ MOST_LISTED = 60
 
 def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among the choices, pointing at the one that was likely meant."""
-    choices, name = sorted(choices), str(given).lower()
+    choices = sorted(choices)
+    name = str(given).lower()
     meant = [IN_OTHER_TOOLS[name]] if IN_OTHER_TOOLS.get(name) in choices else get_close_matches(name, choices, 1, 0.65)
     hint = f"did you mean '{meant[0]}'?" if meant else f"the choices are {', '.join(choices[:MOST_LISTED])}"
     if name == "qlora" and "lora" in choices:
         hint = "QLoRA is the method lora with train.quantize: nf4"
-    return InputError(
-        f"{what} '{given}' is unknown; {hint}" + ", and more" * (not meant and len(choices) > MOST_LISTED)
-    )
+    if not meant and len(choices) > MOST_LISTED:
+        hint += ", and more"
+    return InputError(f"{what} '{given}' is unknown; {hint}")
 
 
 def printable(text: object) -> str:

@@ -19,8 +19,8 @@ LIBRARIES = (
 
 def versions() -> dict[str, str]:
     """Of those that are installed."""
-    found = {}
+    installed = {}
     for library in LIBRARIES:
         with suppress(PackageNotFoundError):
-            found[library] = version(library)
-    return found
+            installed[library] = version(library)
+    return installed

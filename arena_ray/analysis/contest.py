@@ -99,7 +99,8 @@ class Contest:
         Such a point clearly has under 95% of the best gain. Or it neither puts the best point out of that band, nor
         can forget less than it by more than the tolerance.
         """
-        top, best = self.gains_most(among), self.best(among)
+        top = self.gains_most(among)
+        best = self.best(among)
         margins = np.nan_to_num(self._target.margins([top, best], self._rate)[:-1], posinf=np.inf)  # alpha has none
         most = self.gains[:, None] + margins
         share = 1 if self._rules.only_task else NEAR_BEST

@@ -17,7 +17,8 @@ def _centred(x: Tensor) -> Tensor:
 
 def procrustes_residual(base: Tensor, tuned: Tensor) -> float:
     """min over orthogonal R of ||X1 R - X0|| / ||X0||, centred."""
-    x0, x1 = _centred(base), _centred(tuned)
+    x0 = _centred(base)
+    x1 = _centred(tuned)
     if x0.shape[1] > len(x0):  # the rows span at most n directions
         x0, x1 = (torch.linalg.qr(x.T, mode="r").R.T for x in (x0, x1))
     gap = x0.square().sum() + x1.square().sum() - 2 * torch.linalg.svdvals(x1.T @ x0).sum()
@@ -27,7 +28,8 @@ def procrustes_residual(base: Tensor, tuned: Tensor) -> float:
 def gram_distortion(base: Tensor, tuned: Tensor) -> float:
     """||Z1 Z1^T - Z0 Z0^T|| / ||Z0 Z0^T||, with the rows of Z of unit length."""
     z0, z1 = (torch.nn.functional.normalize(x.double(), dim=1) for x in (base, tuned))
-    return float((z1 @ z1.T - (gram := z0 @ z0.T)).norm() / gram.norm())
+    gram = z0 @ z0.T
+    return float((z1 @ z1.T - gram).norm() / gram.norm())
 
 
 def cka(base: Tensor, tuned: Tensor) -> float:

@@ -171,7 +171,8 @@ def _seed_margin(scores: np.ndarray, noise: np.ndarray, error_rate: float) -> fl
 def difference(a: QuestionScores, b: QuestionScores, terms: Sequence[Term]) -> Difference:
     """`a` less `b` on the questions that both have answered, with its 95% interval."""
     standings = Standings([a, b], terms)
-    value, margin = float(standings.scores[0] - standings.scores[1]), float(standings.margins([1])[0, 0])
+    value = float(standings.scores[0] - standings.scores[1])
+    margin = float(standings.margins([1])[0, 0])
     if not np.isfinite(margin):
         return Difference(value, questions=standings.questions)
     most = 100 if all(term.spread for term in terms) and abs(value) <= 100 + 1e-9 else np.inf

@@ -54,7 +54,7 @@ class Probe:
         self._model, self._modules = model, modules
         self._pack = lay_out(model, [transcript.tokens[:-1] for transcript in transcripts])
         pairs = zip(self._pack.paths, transcripts, strict=True)
-        self._replies = torch.cat([path[start - 1 : end - 1] for path, one in pairs for start, end in one.spans])
+        self._replies = torch.cat([path[start - 1 : end - 1] for path, chat in pairs for start, end in chat.spans])
         self._lengths = [len(transcript.supervised) for transcript in transcripts]
         # A first token's activations are far larger than the rest and the same for every text, so they are left out.
         later = self._pack.positions.flatten().nonzero()[:, 0]
@@ -70,15 +70,18 @@ class Probe:
                 inputs[name], outputs[name] = (x.flatten(0, -2)[self._rows].float() for x in (arguments[0], output))
 
             hooks.append(self._model.get_submodule(name).register_forward_hook(keep))
-        hidden, head = hidden_states(self._model, self._pack)[self._replies], self._model.get_output_embeddings()
+        hidden = hidden_states(self._model, self._pack)[self._replies]
+        head = self._model.get_output_embeddings()
         for hook in hooks:
             hook.remove()
         return _Capture(logits(self._model.config, hidden, head.weight, head.bias).log_softmax(-1), inputs, outputs)
 
     def measure(self, updates: Updates, base: Mapping[str, Tensor]) -> tuple[ProbeMeasures, ByPrompt]:
-        tuned, found = self._capture(), defaultdict(list)
+        tuned = self._capture()
+        measured = defaultdict(list)
         for module in self._modules:
-            weight = base[name := f"{module}.weight"].to(self._model.device).float()
+            name = f"{module}.weight"
+            weight = base[name].to(self._model.device).float()
             delta = updates[name].delta(weight) if name in updates else torch.zeros_like(weight)
             outputs = self._base.outputs[module], tuned.outputs[module]
             measures = drift.drift(self._base.inputs[module], weight, delta) | {
@@ -87,8 +90,8 @@ class Probe:
                 "cka": drift.cka(*outputs),
             }
             for measure, value in measures.items():
-                found[measure].append(value)
-        means = {measure: fmean(values) for measure, values in found.items()}
+                measured[measure].append(value)
+        means = {measure: fmean(values) for measure, values in measured.items()}
         replies = list(zip(*(x.logprobs.split(self._lengths) for x in (self._base, tuned)), strict=True))
         kept = [100 * float((before.argmax(1) == after.argmax(1)).float().mean()) for before, after in replies]
         by_prompt = ByPrompt(self._lengths, [drift.divergence(*reply) for reply in replies], kept)

@@ -67,10 +67,14 @@ def race(rules: Rules, rungs: Sequence[Rung], base: Entrant, entrants: Sequence[
 
 class _Race:
     def __init__(self, rules: Rules, rungs: Sequence[Rung], base: Entrant, entrants: Sequence[Entrant]) -> None:
-        self._rules, self._rungs, self._base, self._entrants = rules, rungs, base, entrants
+        self._rules = rules
+        self._rungs = rungs
+        self._base = base
+        self._entrants = entrants
         self._every = {name: base.by_question[name].shape[1] for name in rungs[0]}
         self._rate = ERROR_RATE / (len(rungs) * max(2, len(entrants)))
-        self.asked, self.barred = [rungs[0]] * len(entrants), dict[int, Bar]()
+        self.asked = [rungs[0]] * len(entrants)
+        self.barred = dict[int, Bar]()
         self._checked: dict[int, int | None] = {}
 
     def run(self) -> Outcome | None:
@@ -89,7 +93,8 @@ class _Race:
         while leaders.isdisjoint(self.barred):
             if not (eligible := [number for number, place in enumerate(alive) if place not in self.barred]):
                 return Outcome(self.asked, True, self.barred)
-            top, best = alive[contest.gains_most(eligible)], alive[contest.best(eligible)]
+            top = alive[contest.gains_most(eligible)]
+            best = alive[contest.best(eligible)]
             self._ask([top, best], self._every)  # the best point is measured against the top gain, so both must pass
             if self._checked_seed(top) is not None and (seed := self._checked_seed(best)) is not None:
                 out = contest.ruled_out(eligible)
@@ -131,7 +136,10 @@ class _Race:
         """The best of its seeds that pass. If none does, it is barred, and for a limit so are its larger alphas."""
         if place in self._checked:
             return self._checked[place]
-        rules, base, selection, entrant = self._rules, self._base.by_question, self._rungs[-1], self._entrants[place]
+        rules = self._rules
+        base = self._base.by_question
+        selection = self._rungs[-1]
+        entrant = self._entrants[place]
         seeds = entrant.seeds()
         is_task_only = are_task_only(rules, base, [seed.by_question for seed in seeds])
         sound = [number for number in range(len(seeds)) if not is_task_only[number]]

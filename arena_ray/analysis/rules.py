@@ -61,7 +61,8 @@ class Losses:
     """What some points lose against the base on each of some benchmarks. Arrays are [points, benchmarks]."""
 
     def __init__(self, terms: Sequence[Term], base: QuestionScores, points: Sequence[QuestionScores]) -> None:
-        self._standings, self._count = [Standings([*points, base], [term]) for term in terms], len(points)
+        self._standings = [Standings([*points, base], [term]) for term in terms]
+        self._count = len(points)
         self.of_base = np.array([standings.scores[-1] for standings in self._standings])
         self.values = np.nan_to_num(self.of_base - self._stacked([x.scores for x in self._standings])).round(DIGITS)
         self.mean = self.values.clip(0).sum(1) / max(1, len(terms))

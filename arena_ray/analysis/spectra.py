@@ -53,7 +53,9 @@ def stable_rank(matrix: Tensor, size: float) -> float:
     if len(short) <= LANCZOS_FROM:
         return size / float(torch.linalg.eigvalsh(short @ short.T)[-1])
     vector = torch.randn(len(short), generator=torch.Generator().manual_seed(0)).to(short)
-    vector, previous, largest = vector / vector.norm(), torch.zeros_like(vector), 0.0
+    vector = vector / vector.norm()
+    previous = torch.zeros_like(vector)
+    largest = 0.0
     diagonal, beside = [], [0.0]
     while True:
         image = short @ (vector @ short / size)
@@ -62,7 +64,8 @@ def stable_rank(matrix: Tensor, size: float) -> float:
         length = float(image.norm())
         if (exhausted := length <= 1e-6 * max(diagonal)) or len(diagonal) % 8 == 0:
             tridiagonal = torch.tensor(diagonal).double().diag() + torch.tensor(beside[1:]).double().diag(-1)
-            earlier, largest = largest, float(torch.linalg.eigvalsh(tridiagonal)[-1])
+            earlier = largest
+            largest = float(torch.linalg.eigvalsh(tridiagonal)[-1])
             if exhausted or not largest > earlier * (1 + 1e-5):
                 return 1 / largest
         beside.append(length)

@@ -58,7 +58,8 @@ class Checkpoint:
         source = Source.find(name, data_dir)
         folder = source.folder(weights=False)
         if not is_checkpoint(folder) and (steps := saved_steps(folder)):
-            source = Source(str(folder := steps[max(steps)]))
+            folder = steps[max(steps)]
+            source = Source(str(folder))
         if (folder / "config.json").exists() and is_checkpoint(adapter := folder / VERLS_ADAPTER):
             source = Source(str(adapter))
             base = str(folder)
@@ -80,11 +81,11 @@ class Checkpoint:
         if not (chosen := base or named_base(folder) or fallback):
             raise InputError(f"{name} does not say what it was tuned from: name that model with --base")
         try:
-            found = Source.find(chosen, data_dir)
+            saved = Source.find(chosen, data_dir)
         except InputError as error:
             raise InputError(f"the base of {name}: {error}" + ("" if base else "; give --base")) from error
-        found.config()
-        return cls(source, found, method_name, method, manifest)
+        saved.config()
+        return cls(source, saved, method_name, method, manifest)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -136,7 +137,8 @@ class Checkpoint:
             raise InputError(f"{self.source.location} changes no weight of {self.base.location}{hint}")
 
     def _adapter_config(self) -> dict[str, Any]:
-        return read_json(path) if (path := self.source.folder(weights=False) / ADAPTER_CONFIG).exists() else {}
+        path = self.source.folder(weights=False) / ADAPTER_CONFIG
+        return read_json(path) if path.exists() else {}
 
     def _require_nothing_beside(self) -> None:
         folder = self.source.folder()

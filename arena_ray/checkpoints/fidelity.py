@@ -38,7 +38,9 @@ def count_same_replies(folder: Path, base: Path, dtype: str, exchanges: Sequence
     """Any other reply parts from the stored one at a tie, or it is an error."""
     from transformers import AutoTokenizer
 
-    model, tokenizer, same = _loaded(folder, base, dtype), AutoTokenizer.from_pretrained(folder), 0
+    model = _loaded(folder, base, dtype)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    same = 0
     for exchange in exchanges:
         turns, tools = exchange.as_arguments(renderer)
         prompt = tokenizer.apply_chat_template(turns, tools, add_generation_prompt=True, return_dict=False)

@@ -73,7 +73,8 @@ class LlamaServer:
 @contextmanager
 def served(file: Path, context: int) -> Iterator[LlamaServer]:
     with socket.create_server(("127.0.0.1", 0)) as free:
-        server = LlamaServer(port := free.getsockname()[1])
+        port = free.getsockname()[1]
+        server = LlamaServer(port)
     command = [SERVER, "--model", str(file), "--host", "127.0.0.1", "--port", str(port), "--offline", "--no-webui"]
     command += ["--ctx-size", str(context), "--parallel", "1"]
     with TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:

@@ -27,7 +27,8 @@ def with_new_tokens(base: Weights, base_source: Source, source: Source, method: 
     if base.embedding not in base:
         return base
     names, rows = (base.embedding, base.head), base.shapes[base.embedding][0]
-    stored, tokens = method.stored_vocabulary(source, base), token_count(source)
+    stored = method.stored_vocabulary(source, base)
+    tokens = token_count(source)
     size = len(next(iter(stored.values()))) if stored else rows
     if tokens and tokens > size and tokens > (token_count(base_source) or 0):
         raise InputError(
@@ -66,7 +67,8 @@ def read_updates(method: Method, source: Source, base: Weights, modules: Collect
     if (before := base.before_training) is None:
         return method.read_checkpoint(source, base, modules)
     updates = method.read_checkpoint(source, before, modules)
-    for name in (base.embedding, base.head) if modules is None else ():
-        tuned = updates[name].apply(before[name].float()) if name in updates else before[name]
-        updates[name] = Dense.ending_at(tuned)
+    if modules is None:
+        for name in (base.embedding, base.head):
+            tuned = updates[name].apply(before[name].float()) if name in updates else before[name]
+            updates[name] = Dense.ending_at(tuned)
     return updates

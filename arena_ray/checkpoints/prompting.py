@@ -32,7 +32,8 @@ def save_chat(chat: Chat, folder: Path) -> None:
     tokenizer = chat.tokenizer.folder(weights=False)
     for source, patterns in ((model, ("generation_config.json", *PROCESSOR_FILES)), (tokenizer, TOKENIZER_FILES)):
         for file in matching(source, patterns):
-            (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+            copy = folder / file.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
     if chat.template not in (None, PLAIN):
         (folder / "chat_template.jinja").write_text(str(chat.template), encoding="utf-8")
@@ -97,4 +98,6 @@ def _with_settings(source: str, renderer: Renderer) -> str:
         )
     lines += [_AS_PARTS] * renderer.template.takes_parts
     source = re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda x: _literal(TEMPLATE_DATE.strftime(x[2])), source)
-    return "".join(lines).rstrip("\n").removesuffix("-%}") + "%}\n" * bool(lines) + source
+    if not lines:
+        return source
+    return "".join(lines).rstrip("\n").removesuffix("-%}") + "%}\n" + source

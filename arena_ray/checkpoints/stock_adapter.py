@@ -85,5 +85,6 @@ def stock_adapter(updates: Updates, base: Weights) -> Adapter:
         if name.rpartition(".")[0] in saved:
             tensors[name] = whole[name].apply(base[name].float()) if name in whole else base[name]
             tensors[name] = tensors[name].T if name in base.layout.transposed else tensors[name]
-    config.modules_to_save, config.task_type = sorted(saved) or None, "CAUSAL_LM"
+    config.modules_to_save = sorted(saved) or None
+    config.task_type = "CAUSAL_LM"
     return Adapter(as_json(config), {PREFIX + name: tensor for name, tensor in tensors.items()})

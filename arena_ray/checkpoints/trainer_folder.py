@@ -20,8 +20,8 @@ def is_checkpoint(folder: Path) -> bool:
 
 def saved_steps(folder: Path) -> dict[int, Path]:
     """In the order of training."""
-    found = {path: re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*")}
-    return dict(sorted((int(match[1]), path) for path, match in found.items() if match and is_checkpoint(path)))
+    matches = {path: re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*")}
+    return dict(sorted((int(match[1]), path) for path, match in matches.items() if match and is_checkpoint(path)))
 
 
 def unread_weights(folder: Path, files: Iterable[Path], read: Collection[Path]) -> list[str]:

@@ -84,7 +84,8 @@ def fullest_node(slot: Slot, homes: Counter[str], avoided: Collection[str]) -> s
 
 def find_slot(resources: Resources, workers: int) -> tuple[Slot, str | None]:
     """The slot, and a remark on what the sweep waits for or leaves idle. A request that cannot be met is refused."""
-    live, possible = [(amounts, 1.0) for amounts in live_nodes().values()], possible_nodes()
+    live = [(amounts, 1.0) for amounts in live_nodes().values()]
+    possible = possible_nodes()
     largest = max(node.get("CPU", 0) for node, _ in live + possible)
     slot = Slot(resources.cpus or min(MAX_DEFAULT_CPUS, max(1, largest // 2)), int(resources.gpu))
     if resources.engine_gpus > 1 and not fits_one_node(slot, resources.engine_gpus):

@@ -48,7 +48,7 @@ class RayJob:
 
 
 def groups() -> list[Group]:
-    found = []
+    listed = []
     for entry in ray._private.state.state._connect_and_get_accessor().get_placement_group_table():
         group = PlacementGroupTableData.FromString(entry)
         if group.state != group.REMOVED:
@@ -58,18 +58,18 @@ def groups() -> list[Group]:
             job = group.creator_job_id.hex()
             creator = group.creator_actor_id.hex()
             placed = group.state == group.CREATED
-            found.append(Group(group.placement_group_id, job, dict(amounts), placed, group.is_detached, creator))
-    return found
+            listed.append(Group(group.placement_group_id, job, dict(amounts), placed, group.is_detached, creator))
+    return listed
 
 
 def actors() -> dict[str, Actor]:
-    found = {}
+    by_id = {}
     tables = ray._private.state.state._connect_and_get_accessor()
     for entry in (*tables.get_actor_table(None, "ALIVE"), *tables.get_actor_table(None, "RESTARTING")):
         actor = ActorTableData.FromString(entry)
         amounts = {} if actor.HasField("placement_group_id") else dict(actor.required_resources)
-        found[actor.actor_id.hex()] = Actor(actor.job_id.hex(), amounts, actor.owner_address.worker_id.hex())
-    return found
+        by_id[actor.actor_id.hex()] = Actor(actor.job_id.hex(), amounts, actor.owner_address.worker_id.hex())
+    return by_id
 
 
 def is_dead_train_controller(actor_id: str) -> bool:

@@ -18,7 +18,8 @@ REPEAT_SECONDS = 60
 
 def holders() -> str:
     """Such as `this sweep's engines hold 2 CPU; job 01000000 (process 71 on 10.0.0.5) holds 8 CPU and 1 GPU`."""
-    own, jobs = ray.get_runtime_context().get_job_id(), ray_internals.jobs()
+    own = ray.get_runtime_context().get_job_id()
+    jobs = ray_internals.jobs()
     held: dict[str, Counter[str]] = defaultdict(Counter)
 
     def add(job: str, ours: str, amounts: Amounts) -> None:
@@ -41,7 +42,8 @@ def _amounts(amounts: Counter[str]) -> str:
 
 def training_waits(slot: Slot, fewest: int) -> bool:
     """Whether the Train job that this process started is without its slots. An elastic one asks once they are free."""
-    me, actors = ray.get_runtime_context().get_worker_id(), ray_internals.actors()
+    me = ray.get_runtime_context().get_worker_id()
+    actors = ray_internals.actors()
     own = [group for group in ray_internals.groups() if group.creator in actors and actors[group.creator].owner == me]
     if own:
         return not any(group.placed for group in own)
@@ -54,14 +56,17 @@ def announcing(waits: Callable[[], bool], wanted: str, say: Callable[[str], None
     ended = Event()
 
     def watch() -> None:
-        waited, said, said_at = False, "", -float(REPEAT_SECONDS)
+        waited = False
+        said = ""
+        said_at = -float(REPEAT_SECONDS)
         while not ended.wait(LOOK_SECONDS):
             if not waits():
                 waited, said = False, ""
             elif not waited:
                 waited = True
             elif (cause := holders()) != said and (not said or time.monotonic() > said_at + REPEAT_SECONDS):
-                said, said_at = cause, time.monotonic()
+                said = cause
+                said_at = time.monotonic()
                 say(f"waits for {wanted}: {cause}")
 
     Thread(target=watch, daemon=True).start()

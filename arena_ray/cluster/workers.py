@@ -38,12 +38,17 @@ class _OwnProcessGroup(TorchConfig):
 
 def _join_process_group() -> None:
     """The first rank's store listens on its node's address alone, which in a private Ray is the loopback."""
-    context, listener, address = ray.train.get_context(), None, None
-    rank, size, on_gpu = context.get_world_rank(), context.get_world_size(), torch.cuda.is_available()
+    context = ray.train.get_context()
+    listener = None
+    address = None
+    rank = context.get_world_rank()
+    size = context.get_world_size()
+    on_gpu = torch.cuda.is_available()
     if rank == 0:
         host = ray.util.get_node_ip_address()
         server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        address, listener = server.getsockname()[:2], server.detach()
+        address = server.getsockname()[:2]
+        listener = server.detach()
     host, port = broadcast_from_rank_zero(address)
     local_rank = torch.cuda.current_device() if on_gpu else context.get_local_rank()  # DeepSpeed takes it as its GPU
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR=host, MASTER_PORT=str(port))

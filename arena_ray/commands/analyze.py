@@ -73,5 +73,5 @@ def _decompositions(checkpoint: Checkpoint, layers: list[int] | None, kinds: lis
 def _rows(store: Store, name: str, work: Decomposition) -> list[SpectrumRow]:
     method = work.keyed.checkpoint.method_name
     labels = Labels(trial=work.keyed.key, trial_label=f"{method} {name[-32:]}")
-    found = read_spectra(store, work.keyed.key, [work.module])
-    return [SpectrumRow(spectrum=spectrum, checkpoint=name, labels=labels, method=method) for spectrum in found]
+    stored = read_spectra(store, work.keyed.key, [work.module])
+    return [SpectrumRow(spectrum=spectrum, checkpoint=name, labels=labels, method=method) for spectrum in stored]

@@ -25,7 +25,8 @@ def run(config: Config, store: Store, max_drop: float | None, runner: str | None
         row = results.rows[1]
         own = [x for x in results.benchmarks if x.point == row.point]
         losses = [max(0, -x.delta.value) for x in own if x.role == "general"]
-        drop, reasons = sum(losses) / max(1, len(losses)), []
+        drop = sum(losses) / max(1, len(losses))
+        reasons = []
         for x in own:
             before = number(x.score - x.delta.value)
             terminal.say(
@@ -49,6 +50,8 @@ def run(config: Config, store: Store, max_drop: float | None, runner: str | None
         "reasons": reasons,
         "task_only": row.task_only,
         "drop": drop,
-        "benchmarks": {name: {key: None if isnan(x) else x for key, x in one.items()} for name, one in figures.items()},
+        "benchmarks": {
+            name: {key: None if isnan(x) else x for key, x in scores.items()} for name, scores in figures.items()
+        },
         "report": store.address(f"sweeps/{plan.name}/report.html"),
     }

@@ -16,11 +16,13 @@ WIDTH = 150
 
 
 def run(a: str, b: str, store: Store, as_json: bool) -> None:
-    found = compare(store, look_up(store, a), look_up(store, b))
-    differences, flipped = found.differences.to_pylist(), found.flipped.to_pylist()
+    comparison = compare(store, look_up(store, a), look_up(store, b))
+    differences = comparison.differences.to_pylist()
+    flipped = comparison.flipped.to_pylist()
     if as_json:
-        return print(json.dumps(vars(found) | {"differences": differences, "flipped": flipped}))
-    terminal, rows = Terminal(), []
+        return print(json.dumps(vars(comparison) | {"differences": differences, "flipped": flipped}))
+    terminal = Terminal()
+    rows = []
     for row in differences:
         form = ".3f" if row["measure"] == KL else ".1f"
         change, low, high = (number(row[key], f"+{form}") for key in ("difference", "lo", "hi"))
@@ -33,15 +35,15 @@ def run(a: str, b: str, store: Store, as_json: bool) -> None:
             low and f"[{low}, {high}]",
         ]
         rows.append([f"  {row['benchmark']}" if row["benchmark"] else row["role"], row["measure"], *values, ahead])
-    terminal.say(f"A is {found.a}\nB is {found.b}")
+    terminal.say(f"A is {comparison.a}\nB is {comparison.b}")
     header = ["", "measure", "questions", "A", "B", "A - B", "95%", "higher"]
-    terminal.table(Table("comparison", "A against B", header, rows, " ".join(found.notes)))
+    terminal.table(Table("comparison", "A against B", header, rows, " ".join(comparison.notes)))
     for winner in "ab":
         own = [row for row in flipped if row["winner"] == winner]
-        terminal.say(
-            f"{len(own)} questions that only {winner.upper()} gets right"
-            + "; --json lists all" * (len(own) > SHOWN_FLIPS)
-        )
+        heading = f"{len(own)} questions that only {winner.upper()} gets right"
+        if len(own) > SHOWN_FLIPS:
+            heading += "; --json lists all"
+        terminal.say(heading)
         for row in own[:SHOWN_FLIPS]:
             parts = {
                 row["benchmark"]: row["question"],

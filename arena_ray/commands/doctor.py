@@ -35,21 +35,22 @@ def run(profile: str | None, overrides: Sequence[str], data_dir: Path | None, st
     store.create()
     with Terminal() as terminal:
 
-        def show(place: str, found: list[Finding]) -> None:
-            findings.extend(found)
+        def show(place: str, of_place: list[Finding]) -> None:
+            findings.extend(of_place)
             terminal.say(
-                "\n".join([place, *(f"  {'ok' if x.passed else 'FAILED':6} {x.check}: {x.text}" for x in found)])
+                "\n".join([place, *(f"  {'ok' if x.passed else 'FAILED':6} {x.check}: {x.text}" for x in of_place)])
             )
 
-        terminal.divert(log := store.local_folder() / "doctor.log")
+        log = store.local_folder() / "doctor.log"
+        terminal.divert(log)
         terminal.say(f"profile {config.profile}: engine {sweep.engine}, in {store.uri}; the log is {log}")
         for name in dict.fromkeys(subject.model for subject in grid.subjects(sweep)):
             try:
                 models.append(finder.source(name))
             except InputError as error:
                 show(HERE, [failed(f"model {name}", error, SHARE_MODEL)])
-        for place, found in _findings(Checkup(sweep, train, store, tuple(models), versions()), terminal.say):
-            show(place, found)
+        for place, of_place in _findings(Checkup(sweep, train, store, tuple(models), versions()), terminal.say):
+            show(place, of_place)
         training, generation = ([x.flops for x in findings if x.check == check and x.flops] for check in (STEP, ENGINE))
         if training and generation and all(x.passed for x in findings if x.check == "driver"):
             origin = f"the slowest node's on a small random model, measured by `arena-ray doctor` on {date.today()}"

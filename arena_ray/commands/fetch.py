@@ -35,7 +35,8 @@ def run(config: Config) -> None:
     for name in dict.fromkeys(name for name in names if name and "://" not in name):
         if (source := finder.source(name)).commit:
             folder = data_dir / "models" / name
-            (draft := folder.with_name(f".{folder.name}")).mkdir(parents=True, exist_ok=True)
+            draft = folder.with_name(f".{folder.name}")
+            draft.mkdir(parents=True, exist_ok=True)
             for file in matching(source.published(), (*SMALL_FILES, *WEIGHT_FILES, *PICKLED_FILES, "*.safetensors")):
                 shutil.copyfile(file, draft / file.name)
             (draft / "COMMIT").write_text(f"{source.commit}\n")

@@ -93,7 +93,7 @@ def _summary(usage: Usage, files: set[str]) -> Table:
     groups = {words: by_kind[kind] for kind, (words, _) in KINDS.items() if kind in by_kind} | {"in all": list(files)}
     rows = [[words, f"{len(own):,}", decimal(usage.bytes_of(own))] for words, own in groups.items()]
     checkpoints = sorted({file.split("/")[1] for file in by_kind.get("checkpoints", ())})
-    note = f"The checkpoints are: {', '.join(checkpoints)}" * bool(checkpoints)
+    note = f"The checkpoints are: {', '.join(checkpoints)}" if checkpoints else ""
     return Table("clean", "To delete", ["what", "files", "disk"], rows, note, name_columns=1)
 
 

@@ -57,7 +57,7 @@ def _show_data(terminal: Terminal, readings: list[Reading]) -> None:
     several = len({reading.domain for reading in readings}) > 1
     rows = [
         [
-            f"{x.domain}: " * several + x.name,
+            f"{x.domain}: {x.name}" if several else x.name,
             x.role,
             f"{x.rows:,}",
             f"{x.dropped:,}",
@@ -97,36 +97,38 @@ def estimated(config: Config, store: Store) -> tuple[Config, Estimate]:
 
 
 def run(config: Config, store: Store, as_json: bool) -> None:
-    config, found = estimated(config, store)
+    config, estimation = estimated(config, store)
     if as_json:
-        return print(json.dumps(asdict(found)))
-    trials = found.trials
+        return print(json.dumps(asdict(estimation)))
+    trials = estimation.trials
     terminal = Terminal()
     columns = _COLUMNS | (_OF_GPUS if config.sweep.resources.gpu else _OF_THIS_MACHINE)
     axes = [key for key in Subject.model_fields if len({getattr(trial, key) for trial in trials}) > 1]
     rows = [
         [" ".join([*(str(getattr(x, key)) for key in axes), x.label]), *_cells(x, columns)] for x in trials[:MAX_ROWS]
     ]
-    rows.append(["in all, with the base", *_cells(found.totals, columns)])
+    rows.append(["in all, with the base", *_cells(estimation.totals, columns)])
     terminal.say(opening(config, store, choose_runner(None, config.sweep.resources, config.hardware)))
-    if found.data:
-        _show_data(terminal, found.data)
+    if estimation.data:
+        _show_data(terminal, estimation.data)
     terminal.table(Table("plan", "Plan", ["trial", *(title for title, _ in columns.values())], rows))
-    if found.wall_time and found.wall_time.seconds:
-        terminal.say(_time_and_money(found.wall_time))
-    for one in found.resolution:
-        domain = f"{one.domain}: " if "domain" in axes else ""
+    if estimation.wall_time and estimation.wall_time.seconds:
+        terminal.say(_time_and_money(estimation.wall_time))
+    for resolution in estimation.resolution:
+        domain = f"{resolution.domain}: " if "domain" in axes else ""
         terminal.say(
-            f"{domain}with {one.questions:,} {one.role} questions, a difference under about {one.points:.1f} "
-            "percentage points cannot be told from noise"
+            f"{domain}with {resolution.questions:,} {resolution.role} questions, "
+            f"a difference under about {resolution.points:.1f} percentage points cannot be told from noise"
         )
-    if calls := found.totals.judge_calls:
-        terminal.say(f"the judge is called at most {calls:,} times, with about {found.totals.judge_tokens:,} tokens")
-    for text in found.rewards:
+    if calls := estimation.totals.judge_calls:
+        terminal.say(
+            f"the judge is called at most {calls:,} times, with about {estimation.totals.judge_tokens:,} tokens"
+        )
+    for text in estimation.rewards:
         terminal.say(text)
-    for text in found.choices:
+    for text in estimation.choices:
         terminal.say(f"chosen: {text}")
-    for text in found.warnings:
+    for text in estimation.warnings:
         terminal.say(f"note: {text}")
-    for text in found.assumptions:
+    for text in estimation.assumptions:
         terminal.say(f"assumed: {text}")

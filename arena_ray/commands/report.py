@@ -77,8 +77,9 @@ def announce(
             terminal.say(f"\n{results.arena.model}, {results.arena.domain}:")
         for caveat in answer.caveats:
             terminal.say(f"note: {caveat}")
-        for line in answer.task_only.lines() if answer.task_only else ():
-            terminal.say(line)
+        if answer.task_only:
+            for line in answer.task_only.lines():
+                terminal.say(line)
         terminal.say(f"\n{answer.text}")
         if answer.command and not will_export:
             terminal.say(f"export it: {answer.command}")

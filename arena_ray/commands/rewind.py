@@ -93,7 +93,8 @@ def _entries(given: Sequence[str], flag: str) -> list[Any]:
         if os.path.exists(text):
             entries.append(text)
         elif text.lstrip().startswith(("{", "[")):
-            entries += found if isinstance(found := parse(text, flag), list) else [found]
+            parsed = parse(text, flag)
+            entries += parsed if isinstance(parsed, list) else [parsed]
         else:
             entries += [name.strip() for name in text.split(",")]
     return entries

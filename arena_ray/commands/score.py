@@ -107,7 +107,7 @@ def run(
         summary |= {"accuracy": np.mean(list(tasks.values())), "tasks": tasks}
     if kind.of_labels:
         pairs = [(gold["answer"], verdict.label) for (_, gold), verdict in zip(replies, verdicts, strict=True)]
-        summary |= {"macro_f1": macro_f1(pairs), "confusions": [vars(found) for found in confusions(pairs)]}
+        summary |= {"macro_f1": macro_f1(pairs), "confusions": [vars(confusion) for confusion in confusions(pairs)]}
     summary |= mean_extras([x.extras for x in verdicts], weights)
     summary |= _agreement(rows, verdicts, errors)
     return summary | {"no_answer": sum(not x.answered for x in verdicts), "errors": sum(map(bool, errors))}

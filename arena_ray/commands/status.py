@@ -17,7 +17,8 @@ def run(name: str, store: Store) -> None:
     terminal = Terminal()
     if is_starting(store, name):
         return terminal.say(f"{name} is starting: it is reading its models and data")
-    plan, beat = Plan.require(store, name), Heartbeat.load(store, name)
+    plan = Plan.require(store, name)
+    beat = Heartbeat.load(store, name)
     if beat and beat.is_running:
         terminal.say(f"{name} is running: {beat.progress}")
     elif beat:
@@ -41,5 +42,6 @@ def run(name: str, store: Store) -> None:
 
 def _counts(results: ArenaResults) -> str:
     trials, (_, *points) = results.arena.trials, results.rows
-    trained, scored = sum(map(results.is_trained, trials)), sum(row.status == "ok" for row in points)
+    trained = sum(map(results.is_trained, trials))
+    scored = sum(row.status == "ok" for row in points)
     return f"{trained} of {len(trials)} trials trained, {scored} of {len(points)} points scored"

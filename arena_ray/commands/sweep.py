@@ -104,7 +104,10 @@ class _Operator:
         where: RunnerName,
         stack: ExitStack,
     ) -> None:
-        self._inputs, self._store, self._deadline, self._rates = inputs, store, deadline, rates
+        self._inputs = inputs
+        self._store = store
+        self._deadline = deadline
+        self._rates = rates
         self._terminal, self._where, self._stack = terminal, where, stack
         self.runner: Runner | None = None
 

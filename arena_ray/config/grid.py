@@ -80,10 +80,13 @@ def _expand(kind: type[Any], values: Mapping[str, Any], where: str, choose: Choo
     extra = ("name", "train", "variants", *ALGORITHMS) if issubclass(kind, Method) else ()
     cells = [{**values, **dict(zip(axes, chosen, strict=True))} for chosen in product(*axes.values())]
     cells = [{key: spelt_task(x) if key in _TASKS else x for key, x in cell.items()} for cell in cells]
-    for cell in cells if not issubclass(kind, Variant) else ():
-        for key, value in cell.items():
-            if isinstance(value, int) and value not in WHOLE_NUMBERS:
-                raise InputError(f"{_joined(where, key)}: a whole number must lie within 64 bits (got {value!r:.60})")
+    if not issubclass(kind, Variant):
+        for cell in cells:
+            for key, value in cell.items():
+                if isinstance(value, int) and value not in WHOLE_NUMBERS:
+                    raise InputError(
+                        f"{_joined(where, key)}: a whole number must lie within 64 bits (got {value!r:.60})"
+                    )
     return [validate(kind, cell, where, extra) for cell in cells]
 
 
@@ -91,14 +94,14 @@ def _anchors(given: Any, where: str, choose: Choose) -> list[Anchor | None]:
     """A kind or a mapping, or a list of those. The values of a mapping can be axes too."""
     if given == []:
         raise InputError(f"{where}: an empty list leaves nothing to run")
-    found: list[Anchor | None] = []
+    anchors: list[Anchor | None] = []
     for entry in choose(where, given) if isinstance(given, list) else [given]:
         values = entry if isinstance(entry, dict) else {"kind": entry or "none"}
         place = f"{where}[{given.index(entry)}]" if isinstance(given, list) else where
         kinds = values.get("kind", "kl")
         for kind in choose(f"{place}.kind", kinds) if isinstance(kinds, list) else [kinds]:
-            found += [None] if kind == "none" else _expand(Anchor, values | {"kind": kind}, place, choose)
-    return found
+            anchors += [None] if kind == "none" else _expand(Anchor, values | {"kind": kind}, place, choose)
+    return anchors
 
 
 def _trains(kind: type[Train], values: Mapping[str, Any], where: str, choose: Choose = every_value) -> list[Any]:
@@ -118,17 +121,17 @@ def repairs(sweep: Sweep) -> list[tuple[Repair, dict[str, Any]]]:
     shared = {key: sweep.sft[key] for key in _SHARED_WITH_REPAIRS if not isinstance(sweep.sft.get(key, []), list)}
     default = {"anchor": Repair.model_fields["anchor"].default.model_dump(exclude_defaults=True)}
     values = merge({"sft": shared | default}, {"sft": given})["sft"]
-    found = _trains(Repair, values, "repair")
+    expanded = _trains(Repair, values, "repair")
     varying = list(_axes(Repair, {**given, "anchor": None}, "repair"))
-    if any(repair.anchor is None or not repair.anchor.weight for repair in found):
+    if any(repair.anchor is None or not repair.anchor.weight for repair in expanded):
         raise InputError("repair.anchor: its weight must be above 0, or the repair would change nothing")
     for key in {"eval_steps", "max_length", "quantize"} & set(given):
         raise InputError(f"repair.{key}: a repair does not take this setting")
-    anchors = [anchor_params(repair.anchor) for repair in found]
+    anchors = [anchor_params(repair.anchor) for repair in expanded]
     differing = [key for key in anchors[0] if any(other.get(key) != anchors[0][key] for other in anchors)]
     return [
         (repair, {key: getattr(repair, key) for key in varying} | {key: anchor.get(key) for key in differing})
-        for repair, anchor in zip(found, anchors, strict=True)
+        for repair, anchor in zip(expanded, anchors, strict=True)
     ]
 
 
@@ -152,13 +155,13 @@ def variants(sweep: Sweep) -> list[Variant]:
 
 
 def _variants(entries: Sequence[Mapping[str, Any]]) -> list[Variant]:
-    found = []
+    expanded = []
     for number, entry in enumerate(entries):
         name, values = _named(entry, f"variants[{number}]")
         if (name, values.get("alpha")) == ("interpolate", "auto"):
             values["alpha"] = 1.0  # the sweep adds others as it needs them
-        found += _expand(_variant_class(name), values, f"variants[{number}]")
-    return found
+        expanded += _expand(_variant_class(name), values, f"variants[{number}]")
+    return expanded
 
 
 def _variant_class(name: str) -> type[Variant]:
@@ -176,18 +179,19 @@ def subjects(sweep: Sweep, choose: Choose = every_value) -> list[Subject]:
 
 
 def cells(sweep: Sweep, choose: Choose = every_value) -> list[Cell]:
-    found: list[Cell] = []
+    expanded: list[Cell] = []
     chosen = subjects(sweep, choose)
     per_trial = len(variants(sweep))
     points = len(sweep.checkpoints) * len({subject.domain for subject in chosen}) * per_trial
     require_small(points)
-    for number in choose("methods", list(range(len(sweep.methods)))) if sweep.methods else ():
-        for algorithm in dict.fromkeys(subject.algorithm for subject in chosen):
-            for cell in _of_method(sweep, number, [x for x in chosen if x.algorithm == algorithm], choose):
-                points += cell.points(len(cell.variants) or per_trial)
-                require_small(points)
-                found.append(cell)
-    return found
+    if sweep.methods:
+        for number in choose("methods", list(range(len(sweep.methods)))):
+            for algorithm in dict.fromkeys(subject.algorithm for subject in chosen):
+                for cell in _of_method(sweep, number, [x for x in chosen if x.algorithm == algorithm], choose):
+                    points += cell.points(len(cell.variants) or per_trial)
+                    require_small(points)
+                    expanded.append(cell)
+    return expanded
 
 
 def outermost_cells(sweep: Sweep) -> list[Cell]:

@@ -287,7 +287,8 @@ def _with_the_reward_as_grader(merged: Layer) -> Layer:
 
 def _in_the_environment(merged: Layer) -> Layer:
     """Returns the sweep's `data` and `target`, if GRPO has an environment. Their files are then played in it."""
-    given, algorithms = merged["grpo"], merged.get("algorithm")
+    given = merged["grpo"]
+    algorithms = merged.get("algorithm")
     environment = given.get("environment")
     if not environment:
         return {}

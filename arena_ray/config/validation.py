@@ -26,7 +26,9 @@ def validate(kind: type[T], values: Mapping[str, Any], where: str = "", also: It
     field = where + "".join(f"[{x}]" if isinstance(x, int) else f".{x}" for x in path)
     field = field.lstrip(".")
     if error["type"] == "extra_forbidden":
-        choices = [*_class_at(kind, path[:-1]).model_fields, *(also if len(path) == 1 else ())]
+        choices = list(_class_at(kind, path[:-1]).model_fields)
+        if len(path) == 1:
+            choices += also
         raise unknown(f"{field}: the key", path[-1], choices)
     if error["type"] == "literal_error":
         raise unknown(f"{field}: the value", error["input"], _choices(error["ctx"]["expected"]))

@@ -37,11 +37,11 @@ class Checkup:
     def of_machine(self, works: bool) -> Iterator[Finding]:
         """`works` says whether the node trains and generates. A head may only drive."""
         sweep = self.sweep
-        needed = [
-            "ray",
-            *["vllm"] * (works and sweep.engine == "vllm"),
-            *["deepspeed"] * (works and sweep.resources.zero > 0),
-        ]
+        needed = ["ray"]
+        if works and sweep.engine == "vllm":
+            needed.append("vllm")
+        if works and sweep.resources.zero > 0:
+            needed.append("deepspeed")
         yield examine("driver", partial(machine.check_driver, works and sweep.resources.gpu))
         yield examine("versions", partial(machine.check_versions, needed, self.versions), REINSTALL)
         yield examine("storage", partial(machine.check_storage, self.store))
@@ -50,7 +50,10 @@ class Checkup:
 
     def of_slot(self, start_engine: Callable[[EngineSpec], Sampler]) -> Iterator[Finding]:
         """What one worker does, with an engine beside it."""
-        lora, oft, full, dtype = METHODS["lora"](), METHODS["oft"](), METHODS["full"](), self.sweep.engine_dtype
+        lora = METHODS["lora"]()
+        oft = METHODS["oft"]()
+        full = METHODS["full"]()
+        dtype = self.sweep.engine_dtype
         yield examine(STEP, partial(numerics.check_training, lora, self.train), REINSTALL)
         yield examine("oft step", partial(numerics.check_training, oft, self.train), REINSTALL)
         with TemporaryDirectory(prefix="arena-doctor-") as folder:

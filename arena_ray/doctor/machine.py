@@ -58,7 +58,8 @@ def check_versions(needed: Sequence[str], at_driver: Mapping[str, str]) -> Measu
 
 def check_storage(store: Store) -> Measured:
     store.require_visible()
-    name, content = f"doctor/probe-{uuid4().hex}", uuid4().bytes * (PROBE_BYTES // 16)
+    name = f"doctor/probe-{uuid4().hex}"
+    content = uuid4().bytes * (PROBE_BYTES // 16)
     started = time.perf_counter()
     try:
         store.write(name, content)

@@ -105,13 +105,13 @@ def check_merge(folder: Path, dtype: str) -> Measured:
 
 def check_spectrum(folder: Path) -> Measured:
     base = Weights.of_model(folder)
-    found = []
+    spectra = []
     name = "model.layers.0.mlp.down_proj.weight"
     weight = base[name].to(default_device()).float()
     update = _small_updates(base)[name]
-    seconds = seconds_of(lambda: found.append(spectrum(update, weight, Basis.of(weight), name)))
+    seconds = seconds_of(lambda: spectra.append(spectrum(update, weight, Basis.of(weight), name)))
     right = torch.linalg.svd(weight.double(), full_matrices=False).Vh
     expected = (update.delta(weight.double()) @ right.T).norm(dim=0).cpu()
-    gap = float((torch.tensor(found[0].energy) - expected).norm() / expected.norm())
+    gap = float((torch.tensor(spectra[0].energy) - expected).norm() / expected.norm())
     require_close("the energy differs from that of a float64 SVD", gap, 1e-3)
     return Measured(f"{seconds:.2g} s for a weight of {weight.shape[0]} x {weight.shape[1]}")

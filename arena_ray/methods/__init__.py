@@ -34,12 +34,15 @@ METHODS: dict[str, type[Method]] = {
 
 def method_class(name: str) -> type[Method]:
     if ":" in name:
-        found = plugins.resolve(name)
-        if not (isinstance(found, type) and issubclass(found, Method)):
+        resolved = plugins.resolve(name)
+        if not (isinstance(resolved, type) and issubclass(resolved, Method)):
             raise InputError(f"'{name}' does not extend arena_ray.Method")
-        if found.__abstractmethods__ or (found.merged_weight, found.updates) == (Method.merged_weight, Method.updates):
+        if resolved.__abstractmethods__ or (resolved.merged_weight, resolved.updates) == (
+            Method.merged_weight,
+            Method.updates,
+        ):
             raise InputError(f"'{name}' must define attach and merged_weight")
-        return found
+        return resolved
     if name not in METHODS:
         raise unknown("method", name, METHODS)
     return METHODS[name]
@@ -53,8 +56,8 @@ def code_of(name: str) -> str | tuple[str, str]:
 def identify(config: dict[str, Any]) -> tuple[str, Method]:
     """The method that wrote a peft `adapter_config.json`."""
     for name, method in METHODS.items():
-        if issubclass(method, PeftMethod) and (found := method.from_peft(config)):
-            return name, found
+        if issubclass(method, PeftMethod) and (identified := method.from_peft(config)):
+            return name, identified
     raise InputError(f"adapters of type {config.get('peft_type')} cannot be read; the methods are {', '.join(METHODS)}")
 
 

@@ -170,8 +170,8 @@ class Site:
             if (name := base_name(f"{self.module}.{part}")) in self.base:
                 tensor = self.parts.pop(part)
                 tuned[name] = tensor.T if name in self.base.layout.transposed else tensor
-                if (expected := self.base.shapes[name]) != (found := tuple(tuned[name].shape)):
-                    raise InputError(f"the base does not fit: its {name} is {expected}, the adapter's {found}")
+                if (expected := self.base.shapes[name]) != (shape := tuple(tuned[name].shape)):
+                    raise InputError(f"the base does not fit: its {name} is {expected}, the adapter's {shape}")
         if TOKEN_ROWS in self.parts:  # in spite of their name, they replace the rows
             whole = (tuned[self.weight] if self.weight in tuned else self.base[self.weight]).float()
             tuned[self.weight] = whole.index_copy(0, self._trained_tokens(len(whole)), self.take(TOKEN_ROWS))

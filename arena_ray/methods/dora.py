@@ -32,17 +32,19 @@ class Dora(Lora):
 
     def attach(self, model: Any, modules: list[str]) -> None:
         super().attach(model, modules)
-        for layer in () if is_quantised(model) else map(model.get_submodule, modules):
-            # peft takes the first norms in the base's dtype; in bf16 the run would not start at the base.
-            layer.base_norms = layer.base_layer.weight.float().norm(dim=1)
-            layer.lora_magnitude_vector["default"].weight.data = layer.base_norms.clone()
+        if not is_quantised(model):
+            for layer in map(model.get_submodule, modules):
+                # peft takes the first norms in the base's dtype; in bf16 the run would not start at the base.
+                layer.base_norms = layer.base_layer.weight.float().norm(dim=1)
+                layer.lora_magnitude_vector["default"].weight.data = layer.base_norms.clone()
 
     def count_in(self, linear: Linear, layout: ModelLayout) -> int:
         return super().count_in(linear, layout) + linear.outputs
 
     def forward(self, layer: Any, x: Tensor) -> Tensor:
         """As in the DoRA paper's section 4.3 the norm gets no gradient. As in peft, dropout spares only W itself."""
-        base, (b, a) = layer.base_layer, self.factors(layer)
+        base = layer.base_layer
+        (b, a) = self.factors(layer)
         ratio = layer.lora_magnitude_vector["default"].weight / row_norms(base.weight, layer.base_norms, b, a)
         dropped = fused.dropout(x, self.dropout if layer.training else 0)
         output = fused.grow(fused.low_rank(x if dropped is None else dropped, base.weight, b, a), ratio - 1)

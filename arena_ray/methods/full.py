@@ -87,7 +87,8 @@ def _fitting_weights(source: Source, base: Weights) -> Weights:
     require_same_function(source.config(), base.layout.config)
     tuned = Weights.of_model(source.folder(), base.layout)
     for name in sorted({*base, *tuned}):
-        expected, found = base.shapes.get(name), tuned.shapes.get(name)
-        if expected != found and (found or base.is_needed(name)) and not name.endswith(COMPUTED):
-            raise InputError(f"the base does not fit: its {name} is {expected}, the checkpoint's {found}")
+        expected = base.shapes.get(name)
+        tuned_shape = tuned.shapes.get(name)
+        if expected != tuned_shape and (tuned_shape or base.is_needed(name)) and not name.endswith(COMPUTED):
+            raise InputError(f"the base does not fit: its {name} is {expected}, the checkpoint's {tuned_shape}")
     return tuned

@@ -43,7 +43,8 @@ class _LowRank(torch.autograd.Function):
         inner_grad = thin_linear(grad, b.T)
         x_grad = dropped_grad = None
         if needs_dropped:
-            x_grad, dropped_grad = linear(grad, weight.T), thin_linear(inner_grad, a.T)
+            x_grad = linear(grad, weight.T)
+            dropped_grad = thin_linear(inner_grad, a.T)
         elif needs_x:
             x_grad = _sum(inner_grad, a.T, grad, weight.T)
         a_grad = thin_linear(inner_grad.T, source.T) if needs_a else None

@@ -45,7 +45,8 @@ class Ia3(PeftMethod):
         return {}
 
     def updates(self, site: Site) -> Updates:
-        growth, bias = site.take("ia3_l") - 1, f"{site.module}.bias"
+        growth = site.take("ia3_l") - 1
+        bias = f"{site.module}.bias"
         updates: Updates = {site.weight: Scaling(growth)}
         if growth.shape[1] == 1 and bias in site.base:
             updates[bias] = Scaling(growth[:, 0])

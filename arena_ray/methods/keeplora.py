@@ -72,8 +72,9 @@ class KeepLora(Lora):
         return layer.base_layer(x) if layer.base_layer.weight.requires_grad else super().forward(layer, x)
 
     def before_passes(self, model: nn.Module) -> None:
-        for _, layer in () if _has_started(model) else _layers(model):
-            layer.base_layer.weight.requires_grad_(True)
+        if not _has_started(model):
+            for _, layer in _layers(model):
+                layer.base_layer.weight.requires_grad_(True)
 
     @torch.no_grad()
     def after_passes(self, model: Any, workers: Workers) -> None:
@@ -81,7 +82,8 @@ class KeepLora(Lora):
         if _has_started(model):
             return
         for _, layer in _layers(model):
-            weight, (a, b) = layer.base_layer.weight, (x["default"].weight for x in (layer.lora_A, layer.lora_B))
+            weight = layer.base_layer.weight
+            (a, b) = (x["default"].weight for x in (layer.lora_A, layer.lora_B))
             own = torch.zeros_like(weight, dtype=torch.float32) if weight.grad is None else weight.grad.float()
             weight.requires_grad_(False).grad = None
             if (gradient := workers.sum(own.clone())).any():

@@ -23,7 +23,8 @@ def _for_module(site: Site, patterns: str, default: str, stack: str = "") -> flo
 
 def read_factors(site: Site) -> LowRank:
     if "lora_embedding_A" in site.parts:
-        b, a = site.take("lora_embedding_A").T, site.take("lora_embedding_B").T
+        b = site.take("lora_embedding_A").T
+        a = site.take("lora_embedding_B").T
     else:
         b = site.take("lora_B.weight")
         a = site.take("lora_A.weight")
@@ -109,8 +110,9 @@ class Lora(LowRankMethod):
 
     def attach(self, model: Any, modules: list[str]) -> None:
         super().attach(model, modules)
-        for layer in map(model.get_submodule, modules) if self.experts else ():
-            layer.lora_dropout["default"] = nn.Dropout(self.dropout)
+        if self.experts:
+            for layer in map(model.get_submodule, modules):
+                layer.lora_dropout["default"] = nn.Dropout(self.dropout)
 
     def rate_factor(self, parameter: str) -> float:
         return self.lr_ratio if "lora_B" in parameter else 1.0

@@ -20,7 +20,8 @@ class LowRankMethod(PeftMethod):
         """B [out, r] and A [r, in] of peft's live `layer`, with every scale folded in."""
 
     def forward(self, layer: Any, x: Tensor) -> Tensor:
-        base, dropped = layer.base_layer, fused.dropout(x, self.dropout if layer.training else 0)
+        base = layer.base_layer
+        dropped = fused.dropout(x, self.dropout if layer.training else 0)
         return fused.biased(fused.low_rank(x, base.weight, *self.factors(layer), dropped), base.bias)
 
     def saved_bytes(self, linear: Linear, tokens: int, width: int) -> int:

@@ -202,7 +202,8 @@ class Method(Settings):
 
     def stored_vocabulary(self, source: Source, base: Weights) -> dict[str, Tensor]:
         """The embedding and the head, where the checkpoint holds them whole."""
-        tensors, names = Adapter.load(source, base).tensors, (base.embedding, base.head)
+        tensors = Adapter.load(source, base).tensors
+        names = (base.embedding, base.head)
         return {base_name(key): tensors[key] for key in tensors if base_name(key) in names}
 
     def count_in_checkpoint(self, source: Source, layout: ModelLayout) -> int:
@@ -237,11 +238,15 @@ class Method(Settings):
             if parameter.requires_grad:
                 parameter.data.copy_(self.trained_tensor(adapter, name))
         self._keep_whole_tensors(model, source, adapter, base)
-        expected, found = self.read(adapter, base), self.read(self.snapshot(model), base)
-        for name in {*expected, *found}:
+        expected = self.read(adapter, base)
+        own_updates = self.read(self.snapshot(model), base)
+        for name in {*expected, *own_updates}:
             weight = base[name].to(model.device).float()
-            both = name in expected and name in found
-            if not both or torch.dist(found[name].apply(weight), expected[name].apply(weight)) > 1e-5 * weight.norm():
+            both = name in expected and name in own_updates
+            if (
+                not both
+                or torch.dist(own_updates[name].apply(weight), expected[name].apply(weight)) > 1e-5 * weight.norm()
+            ):
                 raise InputError(f"the method's settings do not reproduce {name} of {source.location}")
 
     def _keep_whole_tensors(self, model: Any, source: Source, adapter: Adapter, base: Weights) -> None:

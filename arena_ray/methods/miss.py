@@ -58,7 +58,8 @@ class Miss(LowRankMethod):
         return {"rank": config["r"], "dropout": config.get("miss_dropout")}
 
     def updates(self, site: Site) -> Updates:
-        block, (outputs, inputs) = site.take("miss_block"), site.shape
+        block = site.take("miss_block")
+        (outputs, inputs) = site.shape
         if site.config.get("init_weights") == "mini":
             block = block.repeat(1, outputs // block.shape[1])
         return {site.weight: LowRank(block.T, _repeats(block, inputs))}

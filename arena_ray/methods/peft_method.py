@@ -77,9 +77,10 @@ class PeftMethod(Method):
 
     def fuse(self, model: nn.Module) -> None:
         """A quantised module and a stack of experts keep peft's own."""
-        for layer in () if is_quantised(model) else model.modules():
-            if isinstance(getattr(layer, "base_layer", None), nn.Linear):
-                layer.forward = partial(self._fused_forward, layer)
+        if not is_quantised(model):
+            for layer in model.modules():
+                if isinstance(getattr(layer, "base_layer", None), nn.Linear):
+                    layer.forward = partial(self._fused_forward, layer)
 
     def _fused_forward(self, layer: Any, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):

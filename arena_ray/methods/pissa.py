@@ -41,7 +41,8 @@ class Pissa(Lora):
         for layer in map(model.get_submodule, modules):
             weight = layer.base_layer.weight
             b, a = self.first_factors(Basis.of(weight), self.rank, self.gain)
-            layer.lora_B["default"].weight.data, layer.lora_A["default"].weight.data = b.clone(), a.clone()
+            layer.lora_B["default"].weight.data = b.clone()
+            layer.lora_A["default"].weight.data = a.clone()
             self._keep_residual(layer, weight, b, a)
 
     def _keep_residual(self, layer: Any, weight: Tensor, b: Tensor, a: Tensor) -> None:
@@ -100,7 +101,8 @@ class Pissa(Lora):
             raise InputError(f"PiSSA on the experts {site.module} cannot be read exactly")
         tuned = read_factors(site)
         if "first_A" in site.parts:
-            b, a = site.take("first_B"), site.take("first_A")
+            b = site.take("first_B")
+            a = site.take("first_A")
         elif site.config.get("init_lora_weights") == "pissa" and tuned.fits(site.shape):
             b, a = self._first_factors_in_peft(site, tuned)
         else:

@@ -44,6 +44,8 @@ class Vera(LowRankMethod):
     def updates(self, site: Site) -> Updates:
         if len(site.shared) < 2:
             raise InputError("this VeRA adapter was saved without its projections (save_projection=False)")
-        (b, a), (outputs, inputs) = (site.shared[name] for name in self.shared_tensors), site.shape
-        rows, ranks = site.take("vera_lambda_b"), site.take("vera_lambda_d")
+        (b, a) = (site.shared[name] for name in self.shared_tensors)
+        (outputs, inputs) = site.shape
+        rows = site.take("vera_lambda_b")
+        ranks = site.take("vera_lambda_d")
         return {site.weight: LowRank(b[:outputs], a[:, :inputs], rows=rows, ranks=ranks)}

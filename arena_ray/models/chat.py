@@ -64,7 +64,9 @@ class Chat:
     @cached_property
     def training_key(self) -> str:
         parts = self.tokenizer.tokenizer_digest(), self.declared_stops(), self.template, self.system, self.arguments
-        return key_of(*parts, *["the template's own text"] * (not self.form.is_simple))
+        if self.form.is_simple:
+            return key_of(*parts)
+        return key_of(*parts, "the template's own text")
 
     def settings(self) -> dict[str, Any]:
         """What a checkpoint's manifest and a plan record of it."""
@@ -84,7 +86,8 @@ class Chat:
     def form(self) -> _Form:
         if not self.tokenizer.has_tokenizer():
             return _Form()
-        template = (renderer := Renderer(self)).template
+        renderer = Renderer(self)
+        template = renderer.template
         is_bare = template.marks in (Marks(), Marks(lead=EMPTY_BLOCK_END)) and not template.takes_parts
         is_simple = is_bare and template.closing_token == next(iter(template.added_after_a_reply), None)
         is_simple &= tuple(renderer.tokenizer.encode("?")) == renderer.encode_text("?")
@@ -93,11 +96,9 @@ class Chat:
 
     def revision_for(self, conversations: Iterable[Sequence[Message]], with_replies: bool = True) -> tuple[str, ...]:
         """Joins the key of what is made from them, if an earlier release gave them other tokens."""
-        turns, opening, edges = (
-            [x for chat in conversations for x in chat],
-            self.form.think_opening,
-            self.form.edge_tokens,
-        )
+        turns = [x for chat in conversations for x in chat]
+        opening = self.form.think_opening
+        edges = self.form.edge_tokens
         revisions = []
         if (
             opening
@@ -168,14 +169,14 @@ class Renderer:
 
         Turns share a transcript for as long as the template leaves the earlier ones as they were.
         """
-        found: list[Transcript] = []
+        rendered: list[Transcript] = []
         for turn, message in enumerate(messages):
             if message.is_target:
                 prompt, reply = self._turn(messages[:turn], message)
-                continues = found and prompt[: len(found[-1].tokens)] == found[-1].tokens
-                spans = found.pop().spans if continues else ()
-                found.append(Transcript(prompt + reply, (*spans, (len(prompt), len(prompt) + len(reply)))))
-        return found
+                continues = rendered and prompt[: len(rendered[-1].tokens)] == rendered[-1].tokens
+                spans = rendered.pop().spans if continues else ()
+                rendered.append(Transcript(prompt + reply, (*spans, (len(prompt), len(prompt) + len(reply)))))
+        return rendered
 
     def after_calls(self, results: Sequence[tuple[str, str]]) -> tuple[int, ...]:
         """Returns the tokens between a reply that called tools and the next reply. Each result has its tool's name.
@@ -235,7 +236,8 @@ class Renderer:
         if not template.is_plain and whole.startswith(prompt) and _holds(whole[len(prompt) :], reasoning, turn.content):
             return prompt, *self._up_to_its_stop(whole[len(prompt) :])
         if not ((opening := marks.opening_in(prompt)) or message.details) and marks.open == OPEN:
-            turn, reasoning = message.changed(content=content), ""  # a block in its text stays as it was written
+            turn = message.changed(content=content)  # a block in its text stays as it was written
+            reasoning = ""
         start = prompt.removesuffix(opening)
         is_open = bool(opening) and marks.close not in opening
         said, end = self._without_a_block(history, turn.changed(reasoning_content=None), bool(reasoning))

@@ -91,7 +91,8 @@ def make_ready(model: Any) -> Any:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new length, and lengths seldom repeat
     _use_plain_linears(model)
     quantised.compute_in(model, torch.float32)
-    own, decoder = _attention_of(model), model.eval().get_decoder()
+    own = _attention_of(model)
+    decoder = model.eval().get_decoder()
     decoder.set_attn_implementation("eager")
     expected = _own_logits(model, torch.tensor([_SEQUENCE], device=model.device))
     if not ModelLayout.of_model(model).unpackable:
@@ -117,7 +118,8 @@ def _use_plain_linears(model: Any) -> None:
     for name, module in list(model.named_modules()):
         if is_transposed_linear(module):
             plain = nn.Linear(module.nx, module.nf, device="meta")
-            plain.weight, plain.bias = nn.Parameter(module.weight.T.contiguous()), module.bias
+            plain.weight = nn.Parameter(module.weight.T.contiguous())
+            plain.bias = module.bias
             model.set_submodule(name, plain)
 
 
@@ -151,7 +153,8 @@ def _gives(model: Any, expected: Tensor, pack: Pack | Padded) -> bool:
             hidden = hidden_states(model, pack)[pack.paths[1]]
         except TypeError:  # its layers do not pass a pack on to their attention
             return False
-        weight, bias = head.weight.data, None if head.bias is None else head.bias.data
+        weight = head.weight.data
+        bias = None if head.bias is None else head.bias.data
     return _agree(logits(model.config, hidden, weight, bias), expected)
 
 

@@ -56,7 +56,8 @@ class Instruction:
 
     def _frame(self) -> tuple[str, str]:
         """Returns the template's words before its first slot and after its last."""
-        template, slots = self.template or "", [f"{{{name}}}" for name in self.slots]
+        template = self.template or ""
+        slots = [f"{{{name}}}" for name in self.slots]
         if not slots:
             return "", ""
         return template.partition(slots[0])[0].lstrip(), template.rpartition(slots[-1])[2].rstrip()

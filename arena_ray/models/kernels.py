@@ -87,8 +87,10 @@ def suits_plain_attention(query: Tensor, key: Tensor) -> bool:
 
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
     """softmax(Q K^T) V over [1, heads, tokens, width]. The heads that share a key are the rows of one product."""
-    groups, bias = query.reshape(key.shape[1], -1, query.shape[3]), torch.where(visible, 0.0, -torch.inf)
-    bias, outputs = bias.repeat(query.shape[1] // key.shape[1], 1), []
+    groups = query.reshape(key.shape[1], -1, query.shape[3])
+    bias = torch.where(visible, 0.0, -torch.inf)
+    bias = bias.repeat(query.shape[1] // key.shape[1], 1)
+    outputs = []
     for queries, keys, values in zip(groups, key[0].contiguous(), value[0].contiguous(), strict=True):
         weights = _OneDnnLinear.apply(queries, keys, None).add_(bias).softmax(-1)
         outputs.append(_OneDnnLinear.apply(weights, values.T, None))
@@ -98,7 +100,8 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) 
 @cache
 def product_rate() -> float:
     """This processor's FLOP a second on a product of square matrices, with all of torch's threads."""
-    matrix = torch.ones(size := 1024, size)
+    size = 1024
+    matrix = torch.ones(size, size)
     return 2 * size**3 / min(timeit.repeat(lambda: linear(matrix, matrix), number=1, repeat=8))
 
 

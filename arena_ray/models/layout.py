@@ -21,8 +21,8 @@ USUAL_STATE = 128
 
 def layer_of(name: str) -> int | None:
     """The number of the layer that holds a module or tensor, counted from 0."""
-    found = re.search(r"\.(\d+)(\.|$)", name)
-    return int(found[1]) if found else None
+    number = re.search(r"\.(\d+)(\.|$)", name)
+    return int(number[1]) if number else None
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,9 @@ class ModelLayout:
     @classmethod
     def of_model(cls, model: Any) -> "ModelLayout":
         names = {module: name for name, module in model.named_modules()}
-        decoder, embedding, head = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
+        decoder = model.get_decoder()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         stacks = [x for x in decoder.modules() if isinstance(x, nn.ModuleList) and layer_of(names[x]) is None]
         layers = max(stacks, key=lambda stack: sum(x.numel() for x in stack.parameters()), default=nn.ModuleList())
         modules = {names[module]: module for layer in layers for module in layer.modules()}
@@ -172,7 +174,7 @@ def is_transposed_linear(module: nn.Module) -> bool:
 
 
 def _adaptable(modules: dict[str, Any]) -> list[Linear]:
-    found = []
+    linears = []
     for name, module in modules.items():
         parent, _, kind = name.rpartition(".")
         owner = modules.get(parent)
@@ -182,21 +184,21 @@ def _adaptable(modules: dict[str, Any]) -> list[Linear]:
         if routes or bypassed:
             continue
         if isinstance(module, nn.Linear):
-            found.append(Linear(name, module.in_features, module.out_features))
+            linears.append(Linear(name, module.in_features, module.out_features))
         elif is_transposed_linear(module):
-            found.append(Linear(name, module.nx, module.nf))
-    return found
+            linears.append(Linear(name, module.nx, module.nf))
+    return linears
 
 
 def _experts(modules: dict[str, Any]) -> list[Experts]:
-    found = []
+    experts = []
     for owner, module in modules.items():
         transposed = bool(getattr(module, "is_transposed", False))
         for name, parameter in module.named_parameters(owner, recurse=False):
             if owner.endswith("experts") and parameter.ndim == 3:
                 count, *shape = parameter.shape
-                found.append(Experts(name, count, *(shape if transposed else shape[::-1]), transposed))  # type: ignore[call-arg]
-    return found
+                experts.append(Experts(name, count, *(shape if transposed else shape[::-1]), transposed))  # type: ignore[call-arg]
+    return experts
 
 
 def _state_size(mixer: Any) -> int:
@@ -252,16 +254,19 @@ def function_of(config: dict[str, Any]) -> dict[str, Any]:
         config = transformers_config(config).get_text_config().to_dict()
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     keys = ("model_type", "hidden_act", "num_attention_heads", "num_key_value_heads", "rms_norm_eps")
-    found = {key: config[key] for key in keys if key in config}
+    decisive = {key: config[key] for key in keys if key in config}
     by_layer_type = {f" in {kind}": own for kind, own in rope.items() if isinstance(own, dict)}
     for where, own in (by_layer_type or {"": rope}).items():
-        found[f"rope_theta{where}"] = own.get("rope_theta") or config.get("rope_theta") or 10000
-        found[f"rope scaling{where}"] = own.get("rope_type") or own.get("type") or "default", own.get("factor") or 1
-    return found | {"sliding_window": config.get("sliding_window") if config.get("use_sliding_window", True) else None}
+        decisive[f"rope_theta{where}"] = own.get("rope_theta") or config.get("rope_theta") or 10000
+        decisive[f"rope scaling{where}"] = own.get("rope_type") or own.get("type") or "default", own.get("factor") or 1
+    return decisive | {
+        "sliding_window": config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    }
 
 
 def require_same_function(of_checkpoint: dict[str, Any], of_base: dict[str, Any]) -> None:
-    ours, theirs = function_of(of_checkpoint), function_of(of_base)
+    ours = function_of(of_checkpoint)
+    theirs = function_of(of_base)
     for key in (key for key in sorted(ours.keys() & theirs.keys()) if ours[key] != theirs[key]):
         raise InputError(
             f"the base does not fit: its {key} is {theirs[key]}, and in the checkpoint's config.json {ours[key]}"
@@ -334,7 +339,9 @@ def _llama_like(config: dict[str, Any]) -> ModelLayout:
         per_layer += 2 * width
     if family == "llama" and config.get("mlp_bias"):
         per_layer += 2 * inner + hidden
-    head, tied, names = config["vocab_size"] * hidden, bool(config.get("tie_word_embeddings")), _usual_layers(layers)
+    head = config["vocab_size"] * hidden
+    tied = bool(config.get("tie_word_embeddings"))
+    names = _usual_layers(layers)
     linears = tuple(Linear(f"{layer}.{name}", *shape) for layer in names for name, shape in shapes.items())
     parameters = layers * per_layer + head * (1 if tied else 2) + hidden
     return ModelLayout(config, names, linears, parameters, head_size=head)

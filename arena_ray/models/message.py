@@ -45,10 +45,13 @@ class Message:
 
 def as_data(messages: Iterable[Message]) -> list[list[Any]]:
     """For keys and the store; `Message(*turn)` reads a turn back. One of plain text is just its role and content."""
-    return [
-        [turn.role, turn.content, *([turn.details, turn.supervised] if turn.details or not turn.supervised else [])]
-        for turn in messages
-    ]
+    turns = []
+    for turn in messages:
+        data: list[Any] = [turn.role, turn.content]
+        if turn.details or not turn.supervised:
+            data += [turn.details, turn.supervised]
+        turns.append(data)
+    return turns
 
 
 def without_reply(chat: Sequence[Message]) -> tuple[Message, ...]:

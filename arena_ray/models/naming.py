@@ -44,12 +44,13 @@ class Fusion:
     def to_disk(self, tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
         if list(self.sources) == list(tensors):  # only its orientation can differ, which transformers tells by shape
             return {name: x if x.shape == shapes[name] else x.mT.contiguous() for name, x in tensors.items()}
-        reverse, first = self.converter.reverse_transform(), ""
+        reverse = self.converter.reverse_transform()
+        first = ""
         for name, tensor in tensors.items():
             first, pattern = reverse.rename_source_key(name)
             reverse.add_tensor(first, name, pattern, tensor)
-        found = _single(reverse.convert(first, model=self.model, config=self.model.config))
-        return {name: found[renamed] for name, (renamed, _) in self.sources.items()}
+        converted = _single(reverse.convert(first, model=self.model, config=self.model.config))
+        return {name: converted[renamed] for name, (renamed, _) in self.sources.items()}
 
     def shapes(self, on_disk: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
         empty = {name: torch.empty(on_disk[name], device="meta") for name in self.sources}
@@ -63,7 +64,9 @@ def _single(converted: Mapping[str, Any]) -> dict[str, Tensor]:
 class Naming:
     def __init__(self, layout: ModelLayout) -> None:
         self._layout, self._model = layout, layout.skeleton
-        self._renamings, self._converters, self.known = list[Any](), list[Any](), dict[str, Tensor]()
+        self._renamings = list[Any]()
+        self._converters = list[Any]()
+        self.known = dict[str, Tensor]()
         if self._model is not None:
             from transformers.conversion_mapping import get_model_conversion_mapping
             from transformers.core_model_loading import WeightConverter
@@ -106,8 +109,8 @@ class Naming:
                 sources[first][name] = self._renamed(unwrapped(name), [])[0], pattern
         by_pattern = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
         return [
-            Fusion(by_pattern[next(iter(found.values()))[1]], self._model, first, found)
-            for first, found in sources.items()
+            Fusion(by_pattern[next(iter(parts.values()))[1]], self._model, first, parts)
+            for first, parts in sources.items()
         ]
 
 

@@ -41,7 +41,8 @@ def dequantised(folder: Path, config: dict[str, Any], digest: str) -> Path:
     copy = local_cache("dequantised") / key_of(digest, config)
     with FileLock(f"{copy}.lock"):
         if not copy.exists():
-            shutil.rmtree(draft := copy.with_suffix(".part"), ignore_errors=True)
+            draft = copy.with_suffix(".part")
+            shutil.rmtree(draft, ignore_errors=True)
             _load_plain(folder).save_pretrained(draft, save_original_format=False)
             (draft / "config.json").write_text(json.dumps(config, indent=2))
             draft.rename(copy)

@@ -118,11 +118,13 @@ class Continuations(GivenReplies):
         """The space at the end of a context belongs to what follows it."""
         tokenizer, transcripts = renderer.tokenizer, []
         for rest, continuation in self.options:
-            prompt = _encoded(tokenizer, (text := self.messages[0].content + rest).rstrip())
+            text = self.messages[0].content + rest
+            prompt = _encoded(tokenizer, text.rstrip())
             if text:
                 reply = _encoded(tokenizer, text + continuation)[len(prompt) :]
             else:
-                prompt, reply = (_start(tokenizer),), tuple(tokenizer.encode(continuation, add_special_tokens=False))
+                prompt = (_start(tokenizer),)
+                reply = tuple(tokenizer.encode(continuation, add_special_tokens=False))
             transcripts.append(Transcript.of_reply(prompt, reply))
         return transcripts
 

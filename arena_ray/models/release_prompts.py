@@ -26,7 +26,8 @@ def release_prompt(
     messages: Sequence[Message], tokenizer: Any, templated: Callable[[Sequence[Message]], str]
 ) -> tuple[int, ...]:
     """The release has medical prompts for two families. Any other gets Qwen's system prompt in its own template."""
-    question, special = Message("user", messages[-1].content), tokenizer.get_added_vocab()
+    question = Message("user", messages[-1].content)
+    special = tokenizer.get_added_vocab()
     if framing_of(messages) == AS_TEXT:
         text = templated([question])
     elif form := _LLAMA if "<|start_header_id|>" in special else _QWEN if "<|im_start|>" in special else None:

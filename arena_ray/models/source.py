@@ -83,7 +83,8 @@ class Source:
             raise InputError(f"'{name}' is neither a folder nor a Hub id of the form owner/name")
         if data_dir and (data_dir / "models" / name).is_dir():
             return cls(str(data_dir.resolve() / "models" / name))
-        repository, subfolder = hub_id["repository"], (hub_id["subfolder"] or "").strip("/")
+        repository = hub_id["repository"]
+        subfolder = (hub_id["subfolder"] or "").strip("/")
         snapshot = _download(repository, hub_id["revision"], _within(subfolder, SMALL_FILES))
         if not (snapshot / subfolder).is_dir():
             raise InputError(f"{repository} has no model or adapter in {subfolder or 'its top folder'}")
@@ -112,7 +113,7 @@ class Source:
     def published(self, weights: bool = True) -> Path:
         """Its files as they are."""
         if self.commit:
-            folder = self._fetch(SMALL_FILES + (WEIGHT_FILES if weights else ()))
+            folder = self._fetch(SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES)
             if weights and not matching(folder, WEIGHT_FILES):
                 self._fetch(PICKLED_FILES)
             if weights and (folder / INDEX).exists():
@@ -178,18 +179,21 @@ def matching_folders(pattern: str, data_dir: Path | None = None) -> list[str]:
     """The checkpoints whose names match, on disk or in one Hub repository. A `*` also matches slashes."""
     root, _, revision = pattern.partition("@") if _HUB_ID.fullmatch(pattern) else (pattern, "", "")
     fixed = root[: root.index("*")].rpartition("/")[0]
-    places = [Path(fixed).expanduser(), *([data_dir / "models" / fixed] if data_dir else [])]
+    places = [Path(fixed).expanduser()]
+    if data_dir:
+        places.append(data_dir / "models" / fixed)
     if on_disk := next((place for place in places if place.is_dir()), None):
-        files, revision = [str(Path(fixed, file.relative_to(on_disk))) for file in on_disk.rglob("*config.json")], ""
+        files = [str(Path(fixed, file.relative_to(on_disk))) for file in on_disk.rglob("*config.json")]
+        revision = ""
     elif hub_id := _HUB_ID.fullmatch(pattern):
         files = [f"{hub_id['repository']}/{file}" for file in _listed(hub_id["repository"], revision or None)]
     else:
         files = []
     folders = {str(file.parent) for file in map(Path, files) if file.name in ("config.json", "adapter_config.json")}
-    if not (found := sorted(folder for folder in folders if fnmatchcase(folder, str(Path(root))))):
+    if not (matching := sorted(folder for folder in folders if fnmatchcase(folder, str(Path(root))))):
         some = f"; it has {', '.join(sorted(folders)[:8])}" if folders else ""
         raise InputError(f"no checkpoint matches {pattern}{some}")
-    return [folder + f"@{revision}" * bool(revision) for folder in found]
+    return [f"{folder}@{revision}" if revision else folder for folder in matching]
 
 
 def _listed(repository: str, revision: str | None) -> list[str]:

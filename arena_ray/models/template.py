@@ -28,7 +28,10 @@ class Template:
         self, tokenizer: Any, source: str | None, system: str | None, arguments: Mapping[str, Any], ends: Sequence[int]
     ) -> None:
         """`source` is Jinja text or `plain`, and by default the tokenizer's. `ends` are the model's own stop tokens."""
-        self._tokenizer, self._source, self._system, self._arguments = tokenizer, source, system, arguments
+        self._tokenizer = tokenizer
+        self._source = source
+        self._system = system
+        self._arguments = arguments
         self.is_plain, self._ends = source == PLAIN or not (source or tokenizer.chat_template), ends
         self.takes_parts = False
         """Whether a turn's content must be a list of parts."""
@@ -70,7 +73,8 @@ class Template:
 
     @cached_property
     def control_tokens(self) -> tuple[str, ...]:
-        written, marks = self._tried([_ASK, _REPLY], False), "".join(vars(self.marks).values())
+        written = self._tried([_ASK, _REPLY], False)
+        marks = "".join(vars(self.marks).values())
         special = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
         return *self.edge_tokens, *(token for token in special if token in written and token not in marks)
 
@@ -95,17 +99,18 @@ class Template:
     def marks(self) -> Marks:
         if self.is_plain:
             return Marks()
-        prompt, (before, _, after) = self._tried([_ASK], True), self._tried([_ASK, _REPLY], False).partition(MARK)
+        prompt = self._tried([_ASK], True)
+        (before, _, after) = self._tried([_ASK, _REPLY], False).partition(MARK)
         lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
         closing = "" if self.closing_token is None else self._tokenizer.decode([self.closing_token])
-        found = Marks(lead=lead, trail=after.partition(closing)[0] if closing and closing in after else "")
+        own_marks = Marks(lead=lead, trail=after.partition(closing)[0] if closing and closing in after else "")
         prompt = self._tried([_ASK], True, thinking=True)
         whole = self._tried([_ASK, _REPLY | {"reasoning_content": REASONING}], False, thinking=True)
         opens, _, rest = whole.removeprefix(prompt).partition(REASONING)
         if rest and opens.strip() and whole.startswith(prompt) and CLOSE not in rest:
-            return replace(found, open=opens.strip(), close=rest.partition(MARK)[0].removesuffix(lead).strip())
+            return replace(own_marks, open=opens.strip(), close=rest.partition(MARK)[0].removesuffix(lead).strip())
         source = str(self._source or self._tokenizer.chat_template)
-        return next((replace(found, open=x.open, close=x.close) for x in KNOWN if x.open in source), found)
+        return next((replace(own_marks, open=x.open, close=x.close) for x in KNOWN if x.open in source), own_marks)
 
     @property
     def has_a_thinking_switch(self) -> bool:
@@ -135,7 +140,8 @@ class Template:
 
     def _rendered(self, turns: Sequence[Turn], open_turn: bool, thinking: bool = False, tools: Any = None) -> str:
         if self.is_plain:
-            return "".join(PLAIN_FORMS[turn["role"]].format(turn["content"]) for turn in turns) + "Answer:" * open_turn
+            text = "".join(PLAIN_FORMS[turn["role"]].format(turn["content"]) for turn in turns)
+            return f"{text}Answer:" if open_turn else text
         # Some templates call reasoning `thinking`.
         turns = [x | {"thinking": x["reasoning_content"]} if "reasoning_content" in x else x for x in turns]
         if self.takes_parts:

@@ -24,9 +24,10 @@ class Marks:
 
     def opening_in(self, prompt: str) -> str:
         """The empty block that a prompt ends with: left open as by R1's template, or closed as by Qwen3's."""
-        opens, closes = re.escape(self.open), re.escape(self.close)
-        found = re.search(rf"(?:{opens}\s*(?:{closes}\s*)?|{CLOSE}\s*)\Z", prompt[-64:])
-        return found[0] if found else ""
+        opens = re.escape(self.open)
+        closes = re.escape(self.close)
+        opening = re.search(rf"(?:{opens}\s*(?:{closes}\s*)?|{CLOSE}\s*)\Z", prompt[-64:])
+        return opening[0] if opening else ""
 
 
 KNOWN = (
@@ -38,8 +39,8 @@ KNOWN = (
 
 
 def _standardised(text: str) -> str:
-    found = (marks for marks in KNOWN if any(x and x in text for x in (marks.open, marks.close, marks.lead)))
-    return next(found, Marks()).standardised(text)
+    present = (marks for marks in KNOWN if any(x and x in text for x in (marks.open, marks.close, marks.lead)))
+    return next(present, Marks()).standardised(text)
 
 
 def split_thinking(reply: str, is_open: bool = False) -> tuple[str, str]:

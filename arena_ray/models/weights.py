@@ -46,7 +46,8 @@ class TensorFiles(Mapping[str, Tensor]):
                 self.shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
                 continue
             try:
-                file, is_small = safe_open(path, "pt"), path.stat().st_size <= SMALL_FILE_BYTES
+                file = safe_open(path, "pt")
+                is_small = path.stat().st_size <= SMALL_FILE_BYTES
                 self._readers |= dict.fromkeys(file.keys(), partial(_copy, file) if is_small else partial(_map, path))
                 self.shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
             except (OSError, SafetensorError) as error:
@@ -107,7 +108,9 @@ class Weights(Mapping[str, Tensor]):
     """
 
     def __init__(self, files: TensorFiles, layout: ModelLayout, declares_tying: bool | None = None) -> None:
-        self.files, self.layout, self.naming = files, layout, naming_of(layout)
+        self.files = files
+        self.layout = layout
+        self.naming = naming_of(layout)
         self.head, self.embedding = f"{layout.head}.weight", f"{layout.embedding}.weight"
         self.vocabulary: int | None = None
         """Its number of tokens, where that is not its files'."""
@@ -124,7 +127,8 @@ class Weights(Mapping[str, Tensor]):
             if stored not in fused:
                 self._sources[name] = stored
         for fusion in dict.fromkeys(fused.values()):
-            self.shapes |= (shapes := fusion.shapes(files.shapes))
+            shapes = fusion.shapes(files.shapes)
+            self.shapes |= shapes
             self._sources |= dict.fromkeys(shapes, fusion)
         self.fusions = {name: fusion for name, fusion in fused.items() if name not in self._sources}
         """By each tensor that only the files have, what it is fused by."""

@@ -58,8 +58,8 @@ class Finder:
             setattr(self, name, cache(getattr(self, name)))
 
     def _located(self, name: str) -> str:
-        found = None if "://" in name else self._locations.find(name)
-        return str(found.resolve()) if found else name
+        local = None if "://" in name else self._locations.find(name)
+        return str(local.resolve()) if local else name
 
     def source(self, name: str) -> Source:
         source = Source.find(self._pinned(name), self._locations.data_dir)
@@ -83,23 +83,22 @@ class Finder:
 
     def external(self) -> list[CheckpointSettings]:
         """The checkpoints from elsewhere. A pattern stands for all that match it."""
-        found = []
+        checkpoints = []
         for entry in self.sweep.checkpoints:
             if "*" not in entry.path:
-                found.append(entry)
+                checkpoints.append(entry)
                 continue
             fixed, star, rest = entry.path.partition("*")
             folder, _, start = fixed.rpartition("/")
             pattern = f"{self._located(folder or '.')}/{start}{star}{rest}"
             revision = self.sweep.revisions.get(_repository(pattern))
-            paths = matching_folders(
-                pattern + f"@{revision}" * bool(revision and "@" not in pattern), self._locations.data_dir
-            )
+            pinned = f"{pattern}@{revision}" if revision and "@" not in pattern else pattern
+            paths = matching_folders(pinned, self._locations.data_dir)
             common = os.path.commonpath(paths) if len(paths) > 1 else os.path.dirname(paths[0])
             for path in paths:
                 name = " ".join(filter(None, [entry.name, os.path.relpath(path, common).partition("@")[0]]))
-                found.append(entry.model_copy(update={"path": path, "name": name}))
-        return found
+                checkpoints.append(entry.model_copy(update={"path": path, "name": name}))
+        return checkpoints
 
     def external_bases(self) -> list[str]:
         """Returns the models that the checkpoints from elsewhere were tuned from."""
@@ -141,7 +140,9 @@ class Finder:
 
     def _targets(self, domain: str) -> list[TaskSettings]:
         chosen = self.domain(domain)
-        return [*([chosen.data] if chosen.data and chosen.data.holdout else []), *chosen.target]
+        if chosen.data and chosen.data.holdout:
+            return [chosen.data, *chosen.target]
+        return list(chosen.target)
 
     def tasks(self, domain: str) -> list[Task | HarnessTask]:
         """Their names and paths are checked; their rows are not read."""
@@ -177,9 +178,10 @@ class Finder:
         return Task(settings, self._locations, guesses=True, instruction=self.sweep.instruction)
 
     def conversations(self, settings: DataSettings) -> list[Example]:
-        found = (task := self.task(settings)).conversations()
+        task = self.task(settings)
+        examples = task.conversations()
         self.revisions |= task.revisions
-        return found
+        return examples
 
     def _benchmark(self, settings: TaskSettings, role: Role, domain: str) -> Benchmark:
         caps = self._caps(settings, role, domain)
@@ -242,7 +244,8 @@ class Finder:
         is_rewarded = settings.environment or (settings.grader and kind_of(settings.grader).is_a_reward)
         if is_rewarded and (role == "target" or settings.environment) and not given.max_tokens:
             return replace(caps, max_tokens=self._longest_sample or (EPISODE_TOKENS if settings.environment else None))
-        data, has_limit = self.domain(domain).data, given.max_tokens or getattr(settings, "max_tokens", None)
+        data = self.domain(domain).data
+        has_limit = given.max_tokens or getattr(settings, "max_tokens", None)
         if role == "target" and data and self.sweep.methods and not has_limit:
             return replace(caps, longest_taught=max(self.task(data).longest_reply, (self._longest_sample or 0) - 1))
         return caps
@@ -258,20 +261,28 @@ class Finder:
         if self.sweep.eval.everyday and not any(settings.name == "everyday" for settings in general):
             # All of them: on fewer, a model that breaks one reply in eight is not clearly worse than the base.
             general.append(BenchmarkSettings(name="everyday", limit=BENCHMARKS["everyday"].limit))
-        found: dict[Role, list[Benchmark]] = {role: [] for role in get_args(Role)}
+        by_role: dict[Role, list[Benchmark]] = {role: [] for role in get_args(Role)}
         if self.config.continuation:
-            found["earlier"] = self.config.continuation.benchmarks
+            by_role["earlier"] = self.config.continuation.benchmarks
         for settings in self._targets(domain):
-            found["target"].append(target := self._benchmark(settings, "target", domain))
+            target = self._benchmark(settings, "target", domain)
+            by_role["target"].append(target)
             if target.grader.kind.shows_behaviour or target.grader.kind.measures_agreement:
                 raise InputError(f"the target {target.name} has no answers and no replies: list it under `general`")
-            found["shown"] += filter(None, [replies_to_show(target)] if target.grader.kind.is_likelihood else [])
+            if target.grader.kind.is_likelihood and (shown := replies_to_show(target)):
+                by_role["shown"].append(shown)
         for benchmark in (self._benchmark(settings, "general", domain) for settings in general):
-            found["behaviour" if benchmark.grader.kind.shows_behaviour else "general"].append(benchmark)
+            by_role["behaviour" if benchmark.grader.kind.shows_behaviour else "general"].append(benchmark)
         data = self.domain(domain).data
-        if self.sweep.eval.everyday and data and data.path and found["target"] and found["target"][0].is_a_greedy_chat:
-            found["shown"].append(lookalikes_of(found["target"][0], self.sweep.instruction))
-        return found
+        if (
+            self.sweep.eval.everyday
+            and data
+            and data.path
+            and by_role["target"]
+            and by_role["target"][0].is_a_greedy_chat
+        ):
+            by_role["shown"].append(lookalikes_of(by_role["target"][0], self.sweep.instruction))
+        return by_role
 
     def training_set(self, domain: str, use: Use) -> TrainingSet:
         """Of held-out rows, only the selection half gives a validation loss, since settings may be chosen by it."""

@@ -316,7 +316,12 @@ def _read_materials(
         materials |= {(domain, "task", name): task_prompts(finder, domain, x) for name, x in prompts.items()}
         if finder.sweep.instruction and any(anchors):
             materials[domain, "bare", ""] = bare_prompts(finder, domain, finder.sweep.instruction)
-        scored = [x.question for group in finder.benchmarks(domain).values() for one in group for x in one.questions]
+        scored = [
+            x.question
+            for group in finder.benchmarks(domain).values()
+            for benchmark in group
+            for x in benchmark.questions
+        ]
         for number, stage in enumerate(finder.config.continuation.stages if finder.config.continuation else ()):
             prompts_of_stage = anchoring_prompts(stage, scored, finder.sweep.lessons.count)
             materials[domain, "earlier anchor", str(number)] = Material(prompts_of_stage)
@@ -339,7 +344,8 @@ def _read_base(finder: Finder, name: str, downloads: bool, data: Iterable[Traini
     held = [Load.of(finder, cell).beside_the_engine for cell in cells if cell.subject.model == name]
     start, start_digest = source, digest
     if (continuation := finder.config.continuation) and continuation.source:
-        start, start_digest = continuation.source, continuation.source.digest()
+        start = continuation.source
+        start_digest = continuation.source.digest()
         tied &= Weights.of_model(start.folder()).tied
     elif continuation:
         start_digest = key_of(continuation.stored)

@@ -39,7 +39,10 @@ class Preflight:
         self, inputs: Inputs, store: Store, say: Callable[[str], None], perform: Callable[[Work[Any]], None] | None
     ) -> None:
         """`perform` has a runner do a piece of work that a check needs. `plan` has none, and leaves such checks out."""
-        self._inputs, self._sweep, self._store, self._say = inputs, inputs.config.sweep, store, say
+        self._inputs = inputs
+        self._sweep = inputs.config.sweep
+        self._store = store
+        self._say = say
         self._perform = perform
         self._is_dry = perform is None
         self._renderers: dict[str, Renderer] = {}

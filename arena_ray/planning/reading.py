@@ -48,7 +48,8 @@ def choices_from_data(finder: Finder, inputs: Inputs) -> Iterator[str]:
         yield "the data teaches the model to think, so it is scored and exported with thinking on"
     for domain, by_role in inputs.benchmarks.items():
         if (data := finder.domain(domain).data) and data.path and data.holdout:
-            schema, target = finder.task(data).schema, by_role["target"][0]
+            schema = finder.task(data).schema
+            target = by_role["target"][0]
             asks, answers = (
                 ", ".join(x) for x in (schema.chat or schema.prompt, schema.reply or schema.answer.columns)
             )

@@ -37,14 +37,14 @@ def _terms(group: Sequence[Benchmark]) -> list[Term]:
 
 def resolutions(finder: Finder, domains: Collection[str]) -> list[Resolution]:
     """A role that has a likelihood is left out."""
-    found = []
+    resolved = []
     for domain in sorted(domains):
         for role in ROLES:
             if (group := finder.benchmarks(domain)[role]) and not any(x.grader.kind.is_likelihood for x in group):
                 halves = [term.between(0, (len(term.weights) + 1) // 2) for term in _terms(group)]
                 questions = sum(len(benchmark.weights) for benchmark in group)
-                found.append(Resolution(domain, role, questions, detectable(halves, DISAGREEMENT)))
-    return found
+                resolved.append(Resolution(domain, role, questions, detectable(halves, DISAGREEMENT)))
+    return resolved
 
 
 def require_resolvable_limits(finder: Finder, domain: str) -> None:

@@ -52,7 +52,8 @@ def anchor_material(finder: Finder, domain: str, data: DataSettings | None) -> M
 def task_prompts(finder: Finder, domain: str, prompts: DataSettings | None) -> Material:
     """The given ones, else the sweep's `data`, else the targets' rows that are not asked."""
     questions = [x.question for benchmark in _benchmarks(finder, domain) for x in benchmark.questions]
-    remark, targets = None, finder.benchmarks(domain)["target"]
+    remark = None
+    targets = finder.benchmarks(domain)["target"]
     if not targets:
         raise InputError("a repair needs a target, to show how much of the gain it keeps")
     if data := prompts or (finder.domain(domain).data if finder.sweep.methods or finder.sweep.data else None):

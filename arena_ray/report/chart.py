@@ -110,8 +110,8 @@ class Panel:
 
     def scales(self) -> tuple[Scale, Scale, Scale]:
         """Across, on the left and on the right."""
-        across = Scale.of(self.x, (x for one in self.series for x in one.x))
-        left = Scale.of(self.y, (y for one in self.series if not one.on_right for y in one.y))
+        across = Scale.of(self.x, (x for series in self.series for x in series.x))
+        left = Scale.of(self.y, (y for series in self.series if not series.on_right for y in series.y))
         return (
             across,
             left,
@@ -144,13 +144,15 @@ def pens(rows: Iterable[tuple[str, str, str, str]]) -> dict[str, Pen]:
     for key, method, algorithm, label in rows:
         by_method[method][key] = algorithm, label
     spare = cycle(SPARE)
-    found = {}
+    by_trial = {}
     for method, trials in by_method.items():
         hue = COLOURS.get(method) or next(spare)
         for place, (key, (algorithm, label)) in enumerate(trials.items()):
             colour = _lightened(hue, LIGHTEST * place / len(trials))
-            found[key] = Pen(label, colour, MARKERS[place % len(MARKERS)], "dash" if algorithm == "grpo" else "solid")
-    return found
+            by_trial[key] = Pen(
+                label, colour, MARKERS[place % len(MARKERS)], "dash" if algorithm == "grpo" else "solid"
+            )
+    return by_trial
 
 
 def _lightened(colour: str, share: float) -> str:

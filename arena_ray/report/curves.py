@@ -14,7 +14,8 @@ from arena_ray.scoring.rows import PooledRow
 
 MAX_PANELS = 12
 MAX_ANNOTATED = 4
-_GENERAL, _TARGET = Axis("general score (%)"), Axis("target score (%)")
+_GENERAL = Axis("general score (%)")
+_TARGET = Axis("target score (%)")
 _ALPHA = Axis("alpha")
 
 Line = tuple[str, str | None]
@@ -53,7 +54,8 @@ class Curves:
         return Series(self._levels(rows, "general"), self._levels(rows, "target"), pen, self._points(rows), notes)
 
     def charts(self) -> Iterator[Chart]:
-        both, traced = len(self._roles) == 2, any(len(rows) > 2 for rows in self._lines.values())
+        both = len(self._roles) == 2
+        traced = any(len(rows) > 2 for rows in self._lines.values())
         if both:
             yield self._trade_off()
         if traced:
@@ -82,7 +84,8 @@ class Curves:
         if best := self._best:
             series.append(self._in_plane([best], Pen("recommended", line=None, size=12, fill="none")))
         shows = "Each line runs from the base model to a tuned one as alpha grows. Up and to the right is better."
-        shows += " Where a race stopped a point early, its place is an estimate." * any(x.partial for x in self._tuned)
+        if any(row.partial for row in self._tuned):
+            shows += " Where a race stopped a point early, its place is an estimate."
         panel = Panel(_GENERAL, _TARGET, series)
         return Chart("tradeoff", "The trade-off", shows, [panel], (9, 4.4))
 
@@ -91,14 +94,16 @@ class Curves:
         for role in self._roles:
             series = []
             for line, rows in self._lines.items():
-                alphas, pen = list(map(_alpha, rows)), self._pen(*line)
+                alphas = list(map(_alpha, rows))
+                pen = self._pen(*line)
                 changes = [row.score(role).delta for row in rows]
                 if self._is_sparse:
                     series.append(band(alphas, [x.lo for x in changes], [x.hi for x in changes], pen.colour))
                 series.append(Series(alphas, [change.value for change in changes], pen, self._points(rows)))
             panels.append(Panel(_ALPHA, Axis(f"change in {role} score (points)"), series))
         shows = "Each score's change from the base model, which is alpha 0. Alpha 1 is the model as it was trained."
-        shows += " Bands are 95% intervals." * self._is_sparse
+        if self._is_sparse:
+            shows += " Bands are 95% intervals."
         return Chart("alpha_curves", "Alpha curves", shows, panels, (4.6, 3.2))
 
     def _dual_axes(self) -> Chart:
@@ -106,13 +111,16 @@ class Curves:
         panels = [self._on_two_axes(self._pen(*line), rows) for line, rows in list(lines.items())[:MAX_PANELS]]
         shows = "The target score is solid and the general score dashed, with its 95% interval shaded. "
         shows += "Both axes span the same number of points, so the two slopes can be compared."
-        shows += f" The first {MAX_PANELS} trials are shown." * (len(lines) > MAX_PANELS)
+        if len(lines) > MAX_PANELS:
+            shows += f" The first {MAX_PANELS} trials are shown."
         return Chart(
             "dual_axes", "Target and general score on two axes", shows, panels, (3.7, 2.5), is_on_the_page=False
         )
 
     def _on_two_axes(self, pen: Pen, rows: Sequence[PooledRow]) -> Panel:
-        alphas, target, points = list(map(_alpha, rows)), self._levels(rows, "target"), self._points(rows)
+        alphas = list(map(_alpha, rows))
+        target = self._levels(rows, "target")
+        points = self._points(rows)
         low = [self._base.general.value + row.general.delta.lo for row in rows]
         high = [self._base.general.value + row.general.delta.hi for row in rows]
         half = 0.55 * max(max(target) - min(target), max(high) - min(low), 1)

@@ -18,7 +18,8 @@ _LINES = dict(zip((*LINES, None), ("-", "--", "-.", ":", ""), strict=True))
 
 def chart_files(chart: Chart, source: str = "") -> dict[str, bytes]:
     """By suffix. `source` is a line that names the model and the tasks."""
-    columns, (width, height) = min(chart.columns, len(chart.panels)), chart.inches
+    columns = min(chart.columns, len(chart.panels))
+    (width, height) = chart.inches
     rows = math.ceil(len(chart.panels) / columns)
     figure = Figure((max(6.4, width * columns), height * rows + 0.9), layout="constrained")
     for number, panel in enumerate(chart.panels):
@@ -26,7 +27,8 @@ def chart_files(chart: Chart, source: str = "") -> dict[str, bytes]:
     _add_legend(figure, beside=len(chart.panels) == 1 and width > 6)
     if source:
         figure.suptitle(fill(_text(source), int(figure.get_figwidth() * 15)), fontsize=8, color="#444444")
-    png, pdf = io.BytesIO(), io.BytesIO()
+    png = io.BytesIO()
+    pdf = io.BytesIO()
     figure.savefig(png, format="png", dpi=130)
     figure.set_layout_engine("none")  # the layout is the slow part, and is now done
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})

@@ -51,7 +51,7 @@ class Changes:
         """The scores are the mean of the seeds. The replies are those of the one that is `shown`."""
         own = self._scorer.by_question(*seeds)
         of_shown = self._scorer.by_question(shown)
-        found = []
+        changes = []
         for name, benchmark in self._benchmarks.items():
             moved = of_shown[name][0] - self._base[name][0]
             kinds = {}
@@ -66,19 +66,19 @@ class Changes:
                 if is_it.any() and not benchmark.kind.is_likelihood
             }
             level = self._scorer.level(seeds, own, self._scorer.terms([benchmark]))
-            found.append(BenchmarkChange(benchmark, int(np.isfinite(moved).sum()), *level, flips))
-        return found
+            changes.append(BenchmarkChange(benchmark, int(np.isfinite(moved).sum()), *level, flips))
+        return changes
 
     def _flips(self, point: str, benchmark: PlannedBenchmark, numbers: list[int], sign: int) -> list[Flip]:
         """Of several samples, those that show the change."""
         replies = self._stored.of(point, benchmark, numbers)
-        found = []
+        flips = []
         for number in numbers:
             before = min((x for x in self._of_base(benchmark.name) if x.number == number), key=lambda x: sign * x.score)
             after = max((x for x in replies if x.number == number), key=lambda x: sign * x.score)
             verdicts = _verdict(before, benchmark), _verdict(after, benchmark)
-            found.append(Flip(before.gold and _in_words(before.gold, benchmark.kind), before, after, verdicts))
-        return found
+            flips.append(Flip(before.gold and _in_words(before.gold, benchmark.kind), before, after, verdicts))
+        return flips
 
 
 def _verdict(reply: GradedReply, benchmark: PlannedBenchmark) -> str:

@@ -34,9 +34,9 @@ class Heartbeat:
 
     @classmethod
     def load(cls, store: Store, sweep: str) -> Self | None:
-        if (found := store.read_json(_name(sweep))) is None:
+        if (stored := store.read_json(_name(sweep))) is None:
             return None
-        return cls(found.get("progress", ""), found["stopped"], found["at"])
+        return cls(stored.get("progress", ""), stored["stopped"], stored["at"])
 
     @staticmethod
     def clear(store: Store, sweep: str) -> None:

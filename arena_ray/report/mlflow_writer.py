@@ -120,9 +120,9 @@ class MlflowWriter:
 
         self.uri = uri
         self._client = MlflowClient(uri)
-        if found := self._client.get_experiment_by_name(experiment):
-            self._experiment = found.experiment_id
-            if found.lifecycle_stage == "deleted":
+        if existing := self._client.get_experiment_by_name(experiment):
+            self._experiment = existing.experiment_id
+            if existing.lifecycle_stage == "deleted":
                 self._client.restore_experiment(self._experiment)
         else:
             location = artifacts.as_uri() if artifacts else None
@@ -180,7 +180,8 @@ class MlflowWriter:
 
     def _tags(self, run: Run, stored: Any) -> dict[str, str]:
         """A run's name and note are its user's to edit. Only what is still as it was written is kept current."""
-        tags, before = dict(run.tags), stored.data.tags
+        tags = dict(run.tags)
+        before = stored.data.tags
         if run.parent:
             tags["mlflow.parentRunId"] = self._ids[run.parent]
         if before.get(WRITTEN_NAME_TAG) == stored.info.run_name:
@@ -247,7 +248,8 @@ class MlflowWriter:
     def register(self, run: Run, name: str, folders: Sequence[Path]) -> str:
         """Copies the folders' files to the run, and adds them to the model registry. Returns the version."""
         self.write(run)
-        stored, place = self._client.get_run(self._ids[run.key]).info, f"{REGISTERED}{uuid4().hex[:8]}"
+        stored = self._client.get_run(self._ids[run.key]).info
+        place = f"{REGISTERED}{uuid4().hex[:8]}"
         for folder in folders:
             self._client.log_artifacts(stored.run_id, str(folder), place)
         try:

@@ -35,7 +35,8 @@ def verdict(row: PointRow) -> str:
 
 def score(row: PointRow, value: float, form: str = ".1f") -> str:
     """With a tilde if a race stopped the point, which makes its scores estimates."""
-    return number(value) and "~" * row.partial + number(value, form)
+    text = number(value, form)
+    return f"~{text}" if text and row.partial else text
 
 
 def unit_of(benchmark: PlannedBenchmark) -> str:
@@ -66,12 +67,13 @@ def listed(names: Iterable[str], most: int = 3) -> str:
     """Such as `a, b, c and 2 more`."""
     *others, last = distinct = list(dict.fromkeys(names))
     if len(distinct) > most:
-        others, last = distinct[:most], f"{len(distinct) - most} more"
+        others = distinct[:most]
+        last = f"{len(distinct) - most} more"
     return f"{', '.join(others)} and {last}" if others else last
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def tasks(arena: Arena) -> str:

@@ -32,18 +32,18 @@ def outcomes(results: ArenaResults, row: PointRow) -> list[Outcome]:
     """Returns those of the tasks, of the general questions and of everyday prompts, as far as the sweep has them."""
     arena = results.arena
     targets = arena.of_role("target")
-    found: list[Outcome] = []
+    listed: list[Outcome] = []
     if len(targets) > MOST_NAMED:
-        found += _of_their_mean(results, row, f"the {len(targets)} tasks, on average", targets)
+        listed += _of_their_mean(results, row, f"the {len(targets)} tasks, on average", targets)
     else:
-        found += [_of_benchmark(results, row, target) for target in targets]
-    found += [_of_benchmark(results, row, earlier) for earlier in arena.of_role("earlier")]
-    found += _of_their_mean(results, row, "general questions", arena.of_role("general"))
+        listed += [_of_benchmark(results, row, target) for target in targets]
+    listed += [_of_benchmark(results, row, earlier) for earlier in arena.of_role("earlier")]
+    listed += _of_their_mean(results, row, "general questions", arena.of_role("general"))
     sound, change = _level(results, row, arena.of_role("behaviour"))
     if not isnan(sound):
         broken = 100 - sound
-        found.append(_outcome("broken replies to everyday prompts", broken + change.value, broken, "%", change))
-    return found
+        listed.append(_outcome("broken replies to everyday prompts", broken + change.value, broken, "%", change))
+    return listed
 
 
 def _level(results: ArenaResults, row: PointRow, benchmarks: Sequence[PlannedBenchmark]) -> tuple[float, Change]:

@@ -72,7 +72,10 @@ def _points(store: Store, plan: Plan, section: Section, changes: Changes) -> lis
 
 def _example(section: Section, changes: Changes) -> Flip | None:
     """A question of the task, as the base and the exported model answer it."""
-    own = changes.of([row.point], row.point, 0) if (row := section.recommendation.exported) else []
+    row = section.recommendation.exported
+    if row is None:
+        return None
+    own = changes.of([row.point], row.point, 0)
     of_task = [x.flips for x in own if x.benchmark.role in ("target", "shown") and not x.benchmark.kind.shows_behaviour]
     return next((flips[kind][1][0] for kind in ("gained", "first") for flips in of_task if kind in flips), None)
 

@@ -37,35 +37,42 @@ def _measures(results: ArenaResults) -> dict[Measure, list[tuple[float, float]]]
     """By measure, its value and the general change for each point. A spectrum stands for the point at alpha 1."""
     scored = list({row.point: row for row in results.rows if row.status == "ok" and row.alpha != 0}.values())
     whole = {row.checkpoint: row.general.delta.value for row in scored if row.alpha == 1}
-    found, spectra = {}, defaultdict(list)
+    by_measure = {}
+    spectra = defaultdict(list)
     for role in ("general", "target"):
         for name, words in _OF_THE_PROBE.items():
             pairs = ((getattr(getattr(row, f"{role}_probe"), name), row.general.delta.value) for row in scored)
-            found[f"{words} on {role} prompts", f"{name}_{role}"] = [pair for pair in pairs if not np.isnan(pair[0])]
+            by_measure[f"{words} on {role} prompts", f"{name}_{role}"] = [
+                pair for pair in pairs if not np.isnan(pair[0])
+            ]
     for row in results.spectra:
         spectra[row.checkpoint].append(row.spectrum)
     for name, words in _OF_THE_SPECTRA.items():
-        means = {checkpoint: fmean(getattr(one, name) for one in own) for checkpoint, own in spectra.items()}
-        found[words, name] = [(mean, whole[checkpoint]) for checkpoint, mean in means.items() if checkpoint in whole]
-    return found
+        means = {checkpoint: fmean(getattr(spectrum, name) for spectrum in own) for checkpoint, own in spectra.items()}
+        by_measure[words, name] = [
+            (mean, whole[checkpoint]) for checkpoint, mean in means.items() if checkpoint in whole
+        ]
+    return by_measure
 
 
 def predictors(results: ArenaResults) -> Table | None:
-    found = []
+    correlations = []
     for measure, pairs in _measures(results).items():
         if len(pairs) >= FEWEST_TO_CORRELATE:
             values, changes = np.array(sorted(pairs)).T
             rho, low, high = rank_correlation(values, -changes)
             if not np.isnan(rho):
-                found.append((measure, rho, low, high, len(pairs)))
-    if not found:
+                correlations.append((measure, rho, low, high, len(pairs)))
+    if not correlations:
         return None
-    found.sort(key=lambda entry: -abs(entry[1]))
+    correlations.sort(key=lambda entry: -abs(entry[1]))
     rows = [
-        [name, f"{rho:+z.2f}", f"[{lo:+z.2f}, {hi:+z.2f}]", str(points)] for (_, name), rho, lo, hi, points in found
+        [name, f"{rho:+z.2f}", f"[{lo:+z.2f}, {hi:+z.2f}]", str(points)]
+        for (_, name), rho, lo, hi, points in correlations
     ]
     note = "Spearman's correlation with the loss of general score: +1 means that more of the measure always "
     note += "came with more forgetting. "
     note += f"Points of one trial are not independent, so the intervals are optimistic. {tasks(results.arena)}"
-    header, named = ["measure", "correlation", "95%", "points"], {name: words for (words, name), *_ in found}
+    header = ["measure", "correlation", "95%", "points"]
+    named = {name: words for (words, name), *_ in correlations}
     return Table("predictors", "Correlations with forgetting", header, rows, note, name_columns=1, words=named)

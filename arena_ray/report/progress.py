@@ -248,5 +248,6 @@ def _score_line(scorer: Scorer, name: str, point_key: str) -> str:
     target = f"{nats} nats" if nats else number(result.target.value) or "-"
     line = f"scored {name}" + ("" if result.complete else f" on {result.questions} questions")
     line += f": target {target}, general {number(result.general.value) or '-'}"
-    line += f", {broken}% of replies broken" if (broken := number(result.broken, ".0f")) else ""
+    if broken := number(result.broken, ".0f"):
+        line += f", {broken}% of replies broken"
     return line + ("; the grader failed on some replies" if result.has_grader_errors else "")

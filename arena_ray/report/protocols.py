@@ -26,7 +26,8 @@ def two_gradings(plan: Plan, results: ArenaResults) -> Table | None:
     base = {row.benchmark: row for row in graded_twice if row.labels.algorithm == "base"}
     rows = []
     for row in graded_twice:
-        is_base, start = row.labels.algorithm == "base", base.get(row.benchmark)
+        is_base = row.labels.algorithm == "base"
+        start = base.get(row.benchmark)
         name = trial_name(row.labels) + (f" seed={row.labels.seed}" if row.labels.seed else "")
         cells = [name, "" if is_base else row.point_label, row.benchmark]
         comparable = start is not None and not is_base

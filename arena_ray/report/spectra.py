@@ -30,13 +30,13 @@ Pens = dict[str, Pen]
 
 def _by_trial(rows: Sequence[SpectrumRow]) -> ByTrial:
     """Returns the spectra of the final checkpoint of each configuration's first seed."""
-    found = defaultdict(list)
+    by_trial = defaultdict(list)
     first_seeds: dict[str, str] = {}
     for row in rows:
         first_seed = first_seeds.setdefault(trial_name(row.labels), row.labels.trial)
         if row.final and row.labels.trial == first_seed:
-            found[row.labels.trial].append(row)
-    return found
+            by_trial[row.labels.trial].append(row)
+    return by_trial
 
 
 def _of_module(trials: ByTrial, module: str) -> list[tuple[str, Spectrum]]:
@@ -91,7 +91,8 @@ def _overview(trials: ByTrial, pens: Pens) -> Chart:
         "retention fluctuation": lambda x: x.retention_fluctuation,
         "energy fluctuation": lambda x: x.energy_fluctuation,
     }
-    panels, names = [], Axis("", limits=(-0.6, len(trials) - 0.4), names=[pens[key].label for key in trials])
+    panels = []
+    names = Axis("", limits=(-0.6, len(trials) - 0.4), names=[pens[key].label for key in trials])
     for label, measure in spreads.items():
         series = []
         for place, (key, rows) in enumerate(trials.items()):
@@ -100,7 +101,7 @@ def _overview(trials: ByTrial, pens: Pens) -> Chart:
             series.append(Series([low, high], [place] * 2, Pen(colour=pens[key].colour, marker=None)))
             series.append(Series([first, third], [place] * 2, Pen(colour=pens[key].colour, marker=None, width=7)))
             series.append(Series([middle], [place], Pen(marker="diamond", line=None)))
-        panels.append(Panel(_axis(label, [value for one in series for value in one.x]), names, series))
+        panels.append(Panel(_axis(label, [value for line in series for value in line.x]), names, series))
     shows = "Over all analysed weights: the median, the quartiles, and 5% to 95%. "
     shows += "A low stable rank means that an update acts in few directions."
     inches = 4.4, 1.2 + 0.3 * len(trials)
@@ -108,12 +109,15 @@ def _overview(trials: ByTrial, pens: Pens) -> Chart:
 
 
 def _every_direction(trials: ByTrial, pens: Pens, profile: str) -> Chart:
-    shown, panels = _of_module(trials, module := _middle_module(trials)), []
+    module = _middle_module(trials)
+    shown = _of_module(trials, module)
+    panels = []
     for key, spectrum in shown[:MAX_PANELS]:
         dots = _along(getattr(spectrum, profile), Pen(colour=pens[key].colour, line=None, size=1.5))
         panels.append(Panel(_INDEX, Axis(profile), [dots], pens[key].label))
     shows = f"One dot for each singular direction of {module}, strongest first. Each panel has its own scale."
-    shows += f" The first {MAX_PANELS} trials are shown." * (len(shown) > MAX_PANELS)
+    if len(shown) > MAX_PANELS:
+        shows += f" The first {MAX_PANELS} trials are shown."
     title = f"The {profile} along every direction"
     return Chart(f"spectra_{profile}", title, shows, panels, (2.6, 1.9), columns=4, is_on_the_page=False)
 
@@ -123,11 +127,12 @@ def _along(values: Any, pen: Pen) -> Series:
 
 
 def _profiles(trials: ByTrial, pens: Pens) -> Chart:
-    shown = _of_module(trials, module := _middle_module(trials))
+    module = _middle_module(trials)
+    shown = _of_module(trials, module)
     panels = []
     for profile in ("retention", "energy"):
         series = [_along(getattr(x, profile), replace(pens[key], marker=None, width=0.7)) for key, x in shown]
-        panels.append(Panel(_INDEX, _axis(profile, [value for one in series for value in one.y if value]), series))
+        panels.append(Panel(_INDEX, _axis(profile, [value for line in series for value in line.y if value]), series))
     shows = f"Along each singular direction of {module} in the base. Retention is how far the update changes "
     shows += "that direction's strength, and energy is how much it adds to that direction's output."
     return Chart("spectra", "Retention and energy", shows, panels, (4.8, 3.2))
@@ -143,7 +148,7 @@ def _by_layer(trials: ByTrial, pens: Pens) -> Chart:
                 by_layer[row.spectrum.layer or 0].append(measure(row.spectrum))
             layers = sorted(by_layer)
             series.append(Series(layers, [fmean(by_layer[layer]) for layer in layers], pens[key]))
-        values = [value for one in series for value in one.y]
+        values = [value for line in series for value in line.y]
         panels.append(Panel(Axis("layer", whole=True), _axis(label, values), series))
     shows = "Means over each layer's weights. Strength is how far a weight moved, relative to its size."
     return Chart("layers", "Strength, rank and fluctuation by layer", shows, panels, (4.8, 2.5), 2)
@@ -154,8 +159,8 @@ def _alignment(trials: ByTrial, pens: Pens) -> Chart:
     same_kind = [name for name in names if name.endswith(names[-1].rpartition(".")[2])]
     panels = []
     for module in dict.fromkeys(same_kind[place] for place in (0, len(same_kind) // 2, -1)):
-        found = [(key, spectrum.sva) for key, spectrum in _of_module(trials, module) if spectrum.sva is not None]
-        series = [_along(sva, replace(pens[key], marker=None, width=0.7)) for key, sva in found]
+        alignments = [(key, spectrum.sva) for key, spectrum in _of_module(trials, module) if spectrum.sva is not None]
+        series = [_along(sva, replace(pens[key], marker=None, width=0.7)) for key, sva in alignments]
         panels.append(Panel(_INDEX, Axis("alignment"), series, module))
     shows = "The cosine between each of the base's right singular vectors and its image under OFT. 1 is no turn."
     return Chart("sva", "Singular vector alignment", shows, panels)

@@ -12,17 +12,17 @@ _SUBJECTS = {"target": "the task", "general": "general questions"}
 
 def against(results: ArenaResults, row: PooledRow, other: PooledRow) -> str:
     """Such as `ties on the task, and is 5.1 points lower on general questions`. It agrees with `compare`."""
-    scorer, found = results.scorer, []
+    scorer, clauses = results.scorer, []
     ours, theirs = (scorer.by_question(*results.seeds_of(x)) for x in (row, other))
     for role in ROLES:
         gap = difference(ours, theirs, scorer.terms(results.arena.of_role(role)))
         if gap.low > 0 or gap.high < 0:
-            found.append(
+            clauses.append(
                 f"is {abs(gap.value):.1f} points {'higher' if gap.value > 0 else 'lower'} on {_SUBJECTS[role]}"
             )
         elif not isnan(gap.value):
-            found.append(f"ties on {_SUBJECTS[role]}")
-    return ", and ".join(found)
+            clauses.append(f"ties on {_SUBJECTS[role]}")
+    return ", and ".join(clauses)
 
 
 def standing(results: ArenaResults, row: PooledRow, best: PooledRow | None) -> str:

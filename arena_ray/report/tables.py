@@ -31,19 +31,22 @@ def _cells(results: ArenaResults, row: PooledRow, full: bool) -> Iterator[tuple[
     target, general = row.target, row.general
     for role in ROLES:
         change = Change() if row.is_base else row.score(role).delta
-        yield from ((role, score(row, row.score(role).value)), ("change", number(change.value, "+.1f")))
-        yield "95%", interval(change) * full
+        yield role, score(row, row.score(role).value)
+        yield "change", number(change.value, "+.1f")
+        yield "95%", interval(change) if full else ""
     yield "broken %", score(row, row.broken, ".0f")
     yield "nats", number(target.nats, "+.3f")
     free = (
         x for x in results.benchmarks if x.point == row.point and kind_of(x.grader).of_free_text and x.role != "general"
     )
     yield "reply tokens", number(next((x.response_tokens for x in free), None), ".0f")
-    yield "seeds", str(row.seeds) * (row.seeds > 1)
+    yield "seeds", str(row.seeds) if row.seeds > 1 else ""
     yield "verdict", verdict(row)
     if full:
-        yield from (("front", "yes" * row.pareto), ("on front %", number(100 * row.front_share, ".0f")))
-        yield from (("questions", str(row.questions)), ("sd", _pair(row.target_sd, row.general_sd, ".1f")))
+        yield "front", "yes" if row.pareto else ""
+        yield "on front %", number(100 * row.front_share, ".0f")
+        yield "questions", str(row.questions)
+        yield "sd", _pair(row.target_sd, row.general_sd, ".1f")
         yield "cut off %", _pair(target.rates.truncated, general.rates.truncated)
         yield "no answer %", _pair(target.rates.no_answer, general.rates.no_answer)
         yield "KL", _pair(row.target_probe.kl, row.general_probe.kl, ".3f")
@@ -56,8 +59,11 @@ def points(results: ArenaResults, full: bool = False) -> Table:
     filled = [column for column in columns if any(cell for _, cell in column)]
     header = ["trial", "point", *(column[0][0] for column in filled)]
     rows = [[trial_name(x), point_name(x), *(own[n][1] for own in filled)] for n, x in enumerate(results.pooled)]
-    note = tasks(results.arena) + " A pair of numbers is target / general." * full
-    note += f" {ESTIMATE}" * any(row.partial for row in results.pooled)
+    note = tasks(results.arena)
+    if full:
+        note += " A pair of numbers is target / general."
+    if any(row.partial for row in results.pooled):
+        note += f" {ESTIMATE}"
     return Table("points", "Every point", header, rows, note, {n for n, x in enumerate(results.pooled) if x.chosen})
 
 
@@ -80,15 +86,15 @@ def _wide(
     def label(row: PointRow) -> tuple[str, str]:
         return trial_name(row), point_name(row) if with_point else row.algorithm.upper().replace("BASE", "")
 
-    found = [{label(row): row for row in rows} for rows in chosen]
-    labels = list(dict.fromkeys(key for rows in found for key in rows))
+    by_arena = [{label(row): row for row in rows} for rows in chosen]
+    labels = list(dict.fromkeys(key for rows in by_arena for key in rows))
     if len(labels) < 2:
         return None
     header = ["method", "variant" if with_point else "training"]
     rows = [list(key) for key in labels]
     counted = set()
     several = len({results.arena.model for results in arenas}) > 1
-    for results, by_label in zip(arenas, found, strict=True):
+    for results, by_label in zip(arenas, by_arena, strict=True):
         model = f"{results.arena.model.rpartition('/')[2]} " if several else ""
         if not with_point and model not in counted:
             counted.add(model)
@@ -99,7 +105,8 @@ def _wide(
         for cells, key in zip(rows, labels, strict=True):
             cells += [_with_change(by_label[key], role) if key in by_label else "" for role in ROLES]
     note = f"Scores on all questions, with the change from the base, as in the paper's Table {name[-1]}. "
-    note += f"{ESTIMATE} " * any(x.partial for rows in chosen for x in rows)
+    if any(x.partial for rows in chosen for x in rows):
+        note += f"{ESTIMATE} "
     note += " ".join(tasks(results.arena) for results in arenas)
     return Table(name, title, header, rows, note, words=_spelt_out(header))
 
@@ -138,7 +145,7 @@ def benchmarks(results: ArenaResults) -> Table:
     sizes = {x.name: len(x.weights) for x in described}
     cells: dict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
     for row in results.benchmarks:
-        mark = "~" * (row.questions < sizes[row.benchmark])
+        mark = "~" if row.questions < sizes[row.benchmark] else ""
         rates = f"{number(row.rates.truncated, '.0f')}/{number(row.rates.no_answer, '.0f')}"
         errors = f", {number(row.rates.grader_errors)}% grader errors" if row.rates.grader_errors else ""
         change = "" if row.labels.algorithm == "base" else f"{number(row.delta.value, '+.1f')} {interval(row.delta)} "
@@ -188,7 +195,8 @@ def fields(results: ArenaResults) -> Table | None:
 
 def labels(results: ArenaResults) -> Table | None:
     """For the base and each trial's best point."""
-    shown, rows = {row.point: row for row in results.rows if row.is_base or row.chosen}, []
+    shown = {row.point: row for row in results.rows if row.is_base or row.chosen}
+    rows = []
     for row in results.benchmarks:
         if row.confusions is not None and (point := shown.get(row.point)):
             mistakes = [

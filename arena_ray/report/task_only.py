@@ -54,8 +54,11 @@ def breakage(store: Store, plan: Plan, results: ArenaResults, row: PointRow) -> 
         for x in (*arena.of_role("earlier"), *arena.of_role("behaviour"), *arena.of_role("general"))
         if x.name in breached
     ]
-    stored, losses, replies = StoredReplies(store, scorer, plan.evaluation.shard_size), [], list[GradedReply]()
-    own, base = scorer.by_question(row.point), scorer.by_question(arena.base.key)
+    stored = StoredReplies(store, scorer, plan.evaluation.shard_size)
+    losses = []
+    replies = list[GradedReply]()
+    own = scorer.by_question(row.point)
+    base = scorer.by_question(arena.base.key)
     for benchmark in benchmarks:
         after, change = scorer.level([row.point], own, scorer.terms([benchmark]))
         before = after - change.value

@@ -37,8 +37,8 @@ def guide(uri: str, server: str, sweeps: Iterable[str]) -> Iterator[str]:
     from mlflow import MlflowClient
 
     for sweep in sweeps:
-        if (found := MlflowClient(uri).get_experiment_by_name(sweep)) and found.lifecycle_stage == "active":
-            link = f"{server.rstrip('/')}/#/experiments/{found.experiment_id}/runs?workflowType=machine_learning"
+        if (experiment := MlflowClient(uri).get_experiment_by_name(sweep)) and experiment.lifecycle_stage == "active":
+            link = f"{server.rstrip('/')}/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"
             yield f"the points of {sweep}: {link}&viewStateShareKey=scores"
             yield f"  its trade-off: {link}&viewStateShareKey=scores&compareRunsMode=CHART"
         else:
@@ -69,7 +69,10 @@ class View:
 
     def __init__(self, store: Store, plan: Plan, say: Callable[[str], None], earlier_name: str | None = None) -> None:
         """A sweep that had an `earlier_name` takes its runs along from that experiment."""
-        self._store, self._plan, self._name, self._say = store, plan, plan.name, say
+        self._store = store
+        self._plan = plan
+        self._name = plan.name
+        self._say = say
         self._earlier_name = earlier_name
         self.server = os.environ.get("MLFLOW_TRACKING_URI")
         self._thread = ThreadPoolExecutor(1)

@@ -46,13 +46,16 @@ def _check_workers(checkup: Checkup, slot: Slot, count: int, nodes: dict[str, st
 
 def _check_node(checkup: Checkup, slot: Slot, node: str, workers: int) -> list[Finding]:
     """`workers` is how many of a job's workers the node can hold."""
-    here, options = {NODE_LABEL: node}, slot.options() if workers else {"num_cpus": 0}
+    here = {NODE_LABEL: node}
+    options = slot.options() if workers else {"num_cpus": 0}
     task = ray.remote(label_selector=here, max_retries=0, max_calls=1, **options)(_on_node)
     try:
         findings = ray.get(task.remote(checkup, slot.threads if workers else None))
     except Exception as error:
         return [failed("worker", root_error(error), REINSTALL)]
-    return findings + (_check_workers(checkup, slot, workers, here) if workers else [])
+    if workers:
+        findings += _check_workers(checkup, slot, workers, here)
+    return findings
 
 
 def check_cluster(checkup: Checkup, say: Callable[[str], None]) -> Iterator[tuple[str, list[Finding]]]:

@@ -31,7 +31,10 @@ class RayRunner:
     """One thread, the dispatcher, is told every event in turn, and hands out what has become ready."""
 
     def __init__(self, store: Store, resources: Resources, tune_folder: str, fit: Callable[..., None] = fit) -> None:
-        self._store, self._resources, self._tune_folder, self._fit = store, resources, tune_folder, fit
+        self._store = store
+        self._resources = resources
+        self._tune_folder = tune_folder
+        self._fit = fit
         self._dispatcher = ThreadPoolExecutor(1)
         self._mail = Mailboxes(on_this_node())
         self._relay = _background(self._relay_events)
@@ -153,8 +156,9 @@ class RayRunner:
             for event in run_tasks(self._store, self._slot, work):
                 self._tell(event)
         except Exception as error:
-            for piece in work if self._relay.is_alive() else ():
-                self._tell(Failed(piece.name, root_cause(error)))
+            if self._relay.is_alive():
+                for piece in work:
+                    self._tell(Failed(piece.name, root_cause(error)))
 
 
 def _background(work: Callable[[], None]) -> Thread:

@@ -94,14 +94,15 @@ def compare(store: Store, a: Side, b: Side) -> Comparison:
 def _identities(store: Store, benchmark: PlannedBenchmark) -> dict[tuple[str, int], int]:
     """Each question's place, by its content and which repeat of that it is. The first release stored no questions."""
     seen = Counter[str]()
-    found: dict[tuple[str, int], int] = {}
+    places: dict[tuple[str, int], int] = {}
     for shard in benchmark.shards:
         if (questions := stored_questions(store, shard)) is None:
             return {}
         for question in questions:
-            seen[key := key_of([turn.content for turn in question.messages], answer_in(question.gold))] += 1
-            found[key, seen[key]] = len(found)
-    return found
+            key = key_of([turn.content for turn in question.messages], answer_in(question.gold))
+            seen[key] += 1
+            places[key, seen[key]] = len(places)
+    return places
 
 
 def _pairs(store: Store, a: Side, b: Side) -> Iterator[_Pair]:
@@ -133,12 +134,10 @@ def _unselected(pair: _Pair, *sides: Side) -> _Pair:
 def _row(
     role: str, benchmark: str | None, measure: str, a: QuestionScores, b: QuestionScores, terms: Sequence[Term]
 ) -> DifferenceRow:
-    found = difference(a, b, terms)
+    gap = difference(a, b, terms)
     shared = {**a, **{term.name: a[term.name] + 0 * b[term.name].sum(0) for term in terms}}
     of_a = mean_of(shared, terms)
-    return DifferenceRow(
-        role, benchmark, measure, found.questions, of_a, of_a - found.value, found.value, found.low, found.high
-    )
+    return DifferenceRow(role, benchmark, measure, gap.questions, of_a, of_a - gap.value, gap.value, gap.low, gap.high)
 
 
 def _differences(pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[DifferenceRow]:
@@ -153,10 +152,11 @@ def _differences(pairs: Sequence[_Pair], a: Side, b: Side) -> Iterator[Differenc
         for pair in (pair for pair in pairs if pair.benchmarks[0].role == role):
             (whole,) = a.scorer.terms(pair.benchmarks[:1])
             (own, other) = pair.aligned(*answers)
-            terms.append(term := whole.of_questions(pair.places[0]))
+            term = whole.of_questions(pair.places[0])
+            terms.append(term)
             of_a, of_b = {**of_a, **own}, {**of_b, **other}
             rows.append(_row(role, pair.name, "score", own, other, [term]))
-            if all(benchmark.name in found for benchmark, found in zip(pair.benchmarks, probabilities, strict=True)):
+            if all(benchmark.name in known for benchmark, known in zip(pair.benchmarks, probabilities, strict=True)):
                 own, other = pair.aligned(*probabilities)
                 rows.append(_row(role, pair.name, "probability", own, other, [replace(term, spread=0)]))
         if terms:

@@ -73,7 +73,8 @@ def rungs_of(plan: Plan, arena: Arena) -> list[Rung]:
 
 
 def entrant_of(scorer: Scorer, seeds: Sequence[Point], experiment: str | None = None) -> Entrant:
-    keys, first = [point.key for point in seeds], seeds[0]
+    keys = [point.key for point in seeds]
+    first = seeds[0]
     kl = fmean(scorer.probed(key).measures.get("general", ProbeMeasures()).kl for key in keys)
     others = {name: value for name, value in first.options.items() if name != "alpha"}
     line = (experiment, str(others)) if experiment and first.alpha else None
@@ -99,22 +100,27 @@ def gain_and_loss(scorer: Scorer, plan: Plan, trial: Trial) -> tuple[float, floa
 
 def breached_by(scorer: Scorer, rules: Rules, point_key: str) -> list[str]:
     """The benchmarks that show it to be task-only, on the questions that it has answered."""
-    base, own = scorer.graded_by_question(scorer.arena.base.key), scorer.graded_by_question(point_key)
+    base = scorer.graded_by_question(scorer.arena.base.key)
+    own = scorer.graded_by_question(point_key)
     terms = [*rules.general, *rules.behaviour]
     return [term.name for term, is_breached in zip(terms, breaches(rules, base, [own])[0], strict=True) if is_breached]
 
 
 def decide(scorer: Scorer, plan: Plan) -> Decision:
     """A point that fails to answer what it is asked leaves, and the race is run again without it."""
-    arena, rungs, races = scorer.arena, rungs_of(plan, scorer.arena), plan.evaluation.race
+    arena = scorer.arena
+    rungs = rungs_of(plan, scorer.arena)
+    races = plan.evaluation.race
     final = {point.key for trial in arena.trials for point in trial.points if point.step is None} - {arena.base.key}
     absent = {key for key in final if scorer.failure(key) or not (races or scorer.is_complete(key))}
-    asked, base = dict.fromkeys(final, rungs[0]), entrant_of(scorer, [arena.base])
+    asked = dict.fromkeys(final, rungs[0])
+    base = entrant_of(scorer, [arena.base])
     while True:
         groups = _entrants(arena, final - absent)
         unfit = unfit_benchmarks(scorer, [point for seeds in groups for _, point in seeds], rungs[0])
         entrants = [entrant_of(scorer, [point for _, point in seeds], seeds[0][0].experiment) for seeds in groups]
-        outcome = race(rules := rules_of(scorer, plan, unfit), rungs, base, entrants)
+        rules = rules_of(scorer, plan, unfit)
+        outcome = race(rules, rungs, base, entrants)
         wanted = [(*seed, rung) for seeds, rung in zip(groups, outcome.asked, strict=True) for seed in seeds]
         asked |= {point.key: rung for _, point, rung in wanted}
         failed = {
@@ -131,8 +137,8 @@ def decide(scorer: Scorer, plan: Plan) -> Decision:
 
 def _entrants(arena: Arena, keys: Collection[str]) -> list[Seeds]:
     """Points with the same weights, such as alpha 1 on every path, enter once."""
-    found: dict[frozenset[str], Seeds] = {}
+    by_weights: dict[frozenset[str], Seeds] = {}
     for group in arena.pooled_points():
         if seeds := [(trial, point) for trial, point in group if point.key in keys]:
-            found.setdefault(frozenset(point.key for _, point in seeds), seeds)
-    return list(found.values())
+            by_weights.setdefault(frozenset(point.key for _, point in seeds), seeds)
+    return list(by_weights.values())

@@ -28,12 +28,15 @@ Graded = tuple[Exchange, dict[str, Any], float]
 def _graded(store: Store, scored: ScoredPoint, benchmark: PlannedBenchmark) -> Iterator[Graded]:
     """In the benchmark's order, as far as they are stored."""
     point = scored.row.point
-    for shard in benchmark.shards if benchmark.greedy_tokens else ():
-        if (table := store.read_table(verdicts_name(point, shard), digest=scored.results.scorer.digest(point))) is None:
-            return
-        for question, row in zip(required_questions(store, shard), table.to_pylist(), strict=True):
-            reply = row["prompt"], row["response"], row["tokens"], row["stop_reason"] == "length"
-            yield Exchange(question.messages, *reply), question.gold, row["score"]
+    if benchmark.greedy_tokens:
+        for shard in benchmark.shards:
+            if (
+                table := store.read_table(verdicts_name(point, shard), digest=scored.results.scorer.digest(point))
+            ) is None:
+                return
+            for question, row in zip(required_questions(store, shard), table.to_pylist(), strict=True):
+                reply = row["prompt"], row["response"], row["tokens"], row["stop_reason"] == "length"
+                yield Exchange(question.messages, *reply), question.gold, row["score"]
 
 
 def instructions(store: Store, arena: Arena) -> dict[str, Instruction]:

@@ -35,7 +35,7 @@ class Probability:
 
 def general_prompts(scorer: Scorer, point_keys: Sequence[str]) -> tuple[QuestionScores, list[Term]] | None:
     """`KL` and `KEPT` for each prompt of the probe, which counts by the length of the base's reply."""
-    seeds = [found for key in point_keys if (found := scorer.probed(key).by_prompt.get("general"))]
+    seeds = [by_prompt for key in point_keys if (by_prompt := scorer.probed(key).by_prompt.get("general"))]
     if len(seeds) < len(point_keys):
         return None
     weights = np.array(seeds[0].tokens, dtype=float)
@@ -44,14 +44,14 @@ def general_prompts(scorer: Scorer, point_keys: Sequence[str]) -> tuple[Question
 
 
 def _level(values: QuestionScores, term: Term, most: float) -> tuple[float, float, float]:
-    found = difference(values, {term.name: np.zeros((1, len(term.weights)))}, [term])
-    return found.value, float(np.clip(found.low, 0, most)), float(np.clip(found.high, 0, most))
+    mean = difference(values, {term.name: np.zeros((1, len(term.weights)))}, [term])
+    return mean.value, float(np.clip(mean.low, 0, most)), float(np.clip(mean.high, 0, most))
 
 
 def drift_of(scorer: Scorer, point_keys: Sequence[str]) -> Drift:
-    if (found := general_prompts(scorer, point_keys)) is None:
+    if (probed := general_prompts(scorer, point_keys)) is None:
         return Drift()
-    values, (kl, kept) = found
+    values, (kl, kept) = probed
     return Drift(*_level(values, kl, np.inf)[1:], *_level(values, kept, 100))
 
 
@@ -65,11 +65,9 @@ def probability_term(benchmark: PlannedBenchmark) -> Term:
 
 
 def probability_of(scorer: Scorer, point_key: str, benchmark: PlannedBenchmark) -> Probability:
-    own, base, term = (
-        scorer.probabilities(point_key),
-        scorer.probabilities(scorer.arena.base.key),
-        probability_term(benchmark),
-    )
+    own = scorer.probabilities(point_key)
+    base = scorer.probabilities(scorer.arena.base.key)
+    term = probability_term(benchmark)
     if benchmark.name not in own:
         return Probability()
     return Probability(

@@ -19,11 +19,14 @@ def unfit_benchmarks(scorer: Scorer, tuned: Sequence[Point], rung: Rung) -> dict
     A target is judged on the models as they were trained, and a general benchmark on the base: there, a tuned model
     that no longer stops has a real loss.
     """
-    largest, base, reasons = max((point.alpha or 0 for point in tuned), default=0), scorer.arena.base, {}
+    largest = max((point.alpha or 0 for point in tuned), default=0)
+    base = scorer.arena.base
+    reasons = {}
     trained = [point for point in tuned if (point.alpha or 0) == largest]
-    for benchmark in scorer.arena.of_role("target") if trained else ():
-        if all(is_mostly_cut_off(scorer, benchmark, point, rung[benchmark.name]) for point in trained):
-            reasons[benchmark.name] = CUT_OFF
+    if trained:
+        for benchmark in scorer.arena.of_role("target"):
+            if all(is_mostly_cut_off(scorer, benchmark, point, rung[benchmark.name]) for point in trained):
+                reasons[benchmark.name] = CUT_OFF
     for benchmark in scorer.arena.benchmarks:
         if benchmark.role == "general" and is_mostly_cut_off(scorer, benchmark, base):
             reasons[benchmark.name] = CUT_OFF

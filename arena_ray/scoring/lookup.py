@@ -66,11 +66,11 @@ class ScoredPoint:
 
 
 def look_up(store: Store, reference: str) -> Side:
-    found = find_point(store, reference)
-    plan, results, row = found.plan, found.results, found.row
+    scored = find_point(store, reference)
+    plan, results, row = scored.plan, scored.results, scored.row
     keys = results.seeds_of(row) if isinstance(row, PooledRow) else [row.point]
     name = f"{plan.name}: {_name(row)}"
-    return Side(name, results.scorer, keys, plan.evaluation.shard_size, not row.partial, found.was_picked)
+    return Side(name, results.scorer, keys, plan.evaluation.shard_size, not row.partial, scored.was_picked)
 
 
 def find_point(store: Store, reference: str) -> ScoredPoint:
@@ -89,24 +89,26 @@ def find_point(store: Store, reference: str) -> ScoredPoint:
     by_seed = POOLED not in words and any(re.fullmatch(r"seed=.*|[0-9a-f]{24}", word) for word in words)
     rows = [(arena, row) for arena in collect(store, plan) for row in (arena.rows if by_seed else arena.pooled)]
     rows = [(arena, row) for arena, row in rows if row.status == "ok"]
-    found = [(arena, row) for arena, row in rows if set(map(_plain, words)) <= _words_of(row)]
+    matching = [(arena, row) for arena, row in rows if set(map(_plain, words)) <= _words_of(row)]
     if words == ["base"]:  # which may also be the name of the model's folder
-        found = [(arena, row) for arena, row in found if row.is_base]
-    if words and (plain := [(arena, row) for arena, row in found if row.anchor == "none"]):
-        found = plain  # an anchored trial is meant only where its anchor is named
-    was_picked = _distinct(found) > 1 or not words
+        matching = [(arena, row) for arena, row in matching if row.is_base]
+    if words and (plain := [(arena, row) for arena, row in matching if row.anchor == "none"]):
+        matching = plain  # an anchored trial is meant only where its anchor is named
+    was_picked = _distinct(matching) > 1 or not words
     if was_picked:
-        one_trial = len({row.trial for _, row in found}) == 1
-        picked = [(arena, row) for arena, row in found if (row.chosen if one_trial else row.recommended)]
-        whole = {row.trial for _, row in found}
-        is_whole = sum(row.trial in whole and row.final for _, row in rows) <= len(found)
-        found = picked if len(picked) == 1 and is_whole else found
-    if _distinct(found) != 1 or (not words and not found[0][1].recommended):
-        choices = "; ".join(
-            f"{row.model} {row.domain} " * (len(plan.arenas) > 1) + _name(row) for _, row in (found or rows)[:8]
-        )
-        raise InputError(f"'{reference}' names {len(found) or 'no'} scored points; name one, such as: {choices}")
-    return ScoredPoint(plan, *found[0], was_picked)
+        one_trial = len({row.trial for _, row in matching}) == 1
+        picked = [(arena, row) for arena, row in matching if (row.chosen if one_trial else row.recommended)]
+        whole = {row.trial for _, row in matching}
+        is_whole = sum(row.trial in whole and row.final for _, row in rows) <= len(matching)
+        matching = picked if len(picked) == 1 and is_whole else matching
+    if _distinct(matching) != 1 or (not words and not matching[0][1].recommended):
+        examples = [row for _, row in (matching or rows)[:8]]
+        if len(plan.arenas) > 1:
+            choices = "; ".join(f"{row.model} {row.domain} {_name(row)}" for row in examples)
+        else:
+            choices = "; ".join(map(_name, examples))
+        raise InputError(f"'{reference}' names {len(matching) or 'no'} scored points; name one, such as: {choices}")
+    return ScoredPoint(plan, *matching[0], was_picked)
 
 
 def _distinct(found: Sequence[tuple[ArenaResults, PointRow]]) -> int:
@@ -114,7 +116,10 @@ def _distinct(found: Sequence[tuple[ArenaResults, PointRow]]) -> int:
 
 
 def _name(row: PointRow) -> str:
-    return "base" if row.is_base else f"{row.trial_label}{' grpo' * (row.algorithm == 'grpo')} {row.point_label}"
+    if row.is_base:
+        return "base"
+    trial = f"{row.trial_label} grpo" if row.algorithm == "grpo" else row.trial_label
+    return f"{trial} {row.point_label}"
 
 
 def _plain(word: str) -> str:

@@ -24,9 +24,11 @@ def ranked(scorer: Scorer, plan: Plan, decision: Decision, scored: Sequence[tupl
     """
     if not scored:
         return []
-    rows, points = [row for row, _ in scored], [seeds for _, seeds in scored]
+    rows = [row for row, _ in scored]
+    points = [seeds for _, seeds in scored]
     front = on_front(*(np.nan_to_num([row.score(role).delta.value for row in rows]) for role in ROLES))
-    shares, outcome = _front_shares(scorer, points), decision.outcome
+    shares = _front_shares(scorer, points)
+    outcome = decision.outcome
     contenders = {point.key for place in outcome.contenders for _, point in decision.entrants[place]}
     barred = {x.key for place, bar in outcome.barred.items() if bar == "task_only" for _, x in decision.entrants[place]}
     task_only = [
@@ -58,10 +60,8 @@ def ranked(scorer: Scorer, plan: Plan, decision: Decision, scored: Sequence[tupl
 
 
 def _front_shares(scorer: Scorer, points: Sequence[Sequence[Point]]) -> np.ndarray:
-    answers, base = (
-        [scorer.by_question(*(x.key for x in seeds)) for seeds in points],
-        scorer.by_question(scorer.arena.base.key),
-    )
+    answers = [scorer.by_question(*(x.key for x in seeds)) for seeds in points]
+    base = scorer.by_question(scorer.arena.base.key)
     target, general = (
         np.nan_to_num(resampled_changes(answers, base, scorer.terms(scorer.arena.of_role(role)), seed))
         for seed, role in enumerate(ROLES)

@@ -63,8 +63,8 @@ class StoredReplies:
         shards = sorted({number // self._shard_size for number in wanted})
         digest = self._scorer.digest(point_key)
         replier = self._scorer.arena.replier(point_key, benchmark)
-        found = (reply for shard in shards for reply in self._of_shard(replier, digest, benchmark, shard))
-        return [reply for reply in found if reply.number in wanted]
+        in_shards = (reply for shard in shards for reply in self._of_shard(replier, digest, benchmark, shard))
+        return [reply for reply in in_shards if reply.number in wanted]
 
     def _of_shard(
         self, point: str, digest: str | None, benchmark: PlannedBenchmark, place: int
@@ -75,7 +75,8 @@ class StoredReplies:
         if shard not in self._questions:
             self._questions[shard] = stored_questions(self._store, shard)
         for row in table.to_pylist():
-            question = questions[row["question"]] if (questions := self._questions[shard]) else None
+            questions = self._questions[shard]
+            question = questions[row["question"]] if questions else None
             response = question_of(question.messages).readable(row["response"]) if question else row["response"]
             played = Played.from_json(row.get("played"))
             yield GradedReply(

@@ -118,7 +118,9 @@ def history_table(store: Store, results: Sequence[ArenaResults]) -> pa.Table:
         labels = {row.trial: Labels.of(row) for row in arena.rows}
         for trial in arena.arena.trials:
             checkpoint = trial.checkpoints[0]
-            history = arena.histories[trial.key] or (history_so_far(store, checkpoint.key) if checkpoint.stored else [])
+            history = arena.histories[trial.key]
+            if not history and checkpoint.stored:
+                history = history_so_far(store, checkpoint.key)
             rows += [StepRow(labels[trial.key], step, metrics) for step, metrics in enumerate(history, 1)]
     table = to_table(StepRow, rows)
     for name in dict.fromkeys(name for row in rows for name in row.metrics):
@@ -155,7 +157,8 @@ def _collect(store: Store, plan: Plan, arena: Arena) -> ArenaResults:
             is_done = result.complete or (has_base and asked is not None and scorer.has_answered(point.key, asked))
             if error := result.failure if is_done else plan.errors.get(row.trial if has_base else arena.key):
                 row = replace(row, status="failed", error=error)
-            points[place := _place(trial, point)] = point
+            place = _place(trial, point)
+            points[place] = point
             rows[place] = with_result(scorer, row, result) if is_done and not error else row
     pooled = ranked(scorer, plan, decision, list(_pooled(scorer, rows)))
     if decision.recommended:
@@ -185,7 +188,9 @@ def _pooled(scorer: Scorer, rows: Mapping[Place, PointRow]) -> Iterator[tuple[Po
     for group in groups:
         if not (scored := [seed for seed in group if rows[_place(*seed)].status == "ok"]):
             continue
-        seeds, points, trial = [rows[_place(*seed)] for seed in scored], [point for _, point in scored], group[0][0]
+        seeds = [rows[_place(*seed)] for seed in scored]
+        points = [point for _, point in scored]
+        trial = group[0][0]
         keys = [point.key for point in points]
         first = first_trials.setdefault(trial.experiment if trial else None, seeds[0].trial)
         pooled = replace(PooledRow(**vars(seeds[0]), seeds=len(seeds)), trial=first)

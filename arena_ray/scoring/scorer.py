@@ -120,12 +120,12 @@ class Scorer:
             digest = self.digest(point_key)
             benchmarks = self.arena.benchmarks
             settled = self._settled.get((point_key, digest))
-            found = settled or {
+            by_benchmark = settled or {
                 x.name: read_verdicts(self._store, x, self.arena.replier(point_key, x), digest) for x in benchmarks
             }
-            if all(x.answered.all() and not x.rates.grader_errors for x in found.values()):
-                self._settled[point_key, digest] = found
-            self._read[point_key] = found
+            if all(x.answered.all() and not x.rates.grader_errors for x in by_benchmark.values()):
+                self._settled[point_key, digest] = by_benchmark
+            self._read[point_key] = by_benchmark
         return self._read[point_key]
 
     def probed(self, point_key: str) -> Probed:
@@ -143,16 +143,16 @@ class Scorer:
         """Of the seeds of one point. A question that the base has not answered counts as unanswered."""
         seeds = list(map(self.verdicts, point_keys))
         base = self.verdicts(self.arena.base.key)
-        found = {}
+        by_benchmark = {}
         for benchmark in self.arena.benchmarks:
             own = np.stack([self._values(benchmark, seed[benchmark.name]) for seed in seeds])
             of_base = base[benchmark.name].values
             is_a_change = benchmark.kind.is_likelihood and benchmark.role != "target"
-            found[benchmark.name] = own - of_base if is_a_change else own + 0 * of_base
+            by_benchmark[benchmark.name] = own - of_base if is_a_change else own + 0 * of_base
             items = [counts for seed in seeds if (counts := seed[benchmark.name].items) is not None]
             if len(items) == len(seeds):
-                found[items_of(benchmark.name)] = np.stack(items)
-        return found
+                by_benchmark[items_of(benchmark.name)] = np.stack(items)
+        return by_benchmark
 
     def _values(self, benchmark: PlannedBenchmark, verdicts: Verdicts) -> np.ndarray:
         """Where rewards go below 0, a reply with no answer counts as the worst answer of any point."""
@@ -184,8 +184,8 @@ class Scorer:
         seeds = {
             x.name: [self.verdicts(key)[x.name].probabilities for key in point_keys] for x in self.arena.benchmarks
         }
-        known = {name: [seed for seed in found if seed is not None] for name, found in seeds.items()}
-        return {name: np.stack(found) for name, found in known.items() if len(found) == len(point_keys)}
+        known = {name: [seed for seed in of_seeds if seed is not None] for name, of_seeds in seeds.items()}
+        return {name: np.stack(of_seeds) for name, of_seeds in known.items() if len(of_seeds) == len(point_keys)}
 
     def terms(self, benchmarks: Sequence[PlannedBenchmark], part: Part = "every") -> list[Term]:
         """The unweighted mean over those of the benchmarks that have questions in that part."""
@@ -220,7 +220,15 @@ class Scorer:
 
     def failure(self, *point_keys: str) -> str | None:
         verdicts = map(self.verdicts, (self.arena.base.key, *point_keys))
-        return next((one.failure for found in verdicts for one in found.values() if one.failure), None)
+        return next(
+            (
+                of_benchmark.failure
+                for of_point in verdicts
+                for of_benchmark in of_point.values()
+                if of_benchmark.failure
+            ),
+            None,
+        )
 
     def score(self, *point_keys: str) -> PointResult:
         """From whatever shards there are. Several keys are the seeds of one point."""
@@ -233,8 +241,8 @@ class Scorer:
 
     def change(self, point_keys: Sequence[str], values: QuestionScores, terms: Sequence[Term]) -> Change:
         """From the base. Its own is exactly 0."""
-        found = difference(values, self.by_question(self.arena.base.key), terms)
-        return Change(*[found.value] * 3) if set(point_keys) == {self.arena.base.key} else Change.of(found)
+        gap = difference(values, self.by_question(self.arena.base.key), terms)
+        return Change(*[gap.value] * 3) if set(point_keys) == {self.arena.base.key} else Change.of(gap)
 
     def interval(self, point_key: str, benchmark: PlannedBenchmark) -> tuple[float, float]:
         """Returns the 95% interval of the point's own score on a benchmark that is graded in percent."""
@@ -250,7 +258,8 @@ class Scorer:
             return score, change
         base = mean_of(self.by_question(self.arena.base.key), terms)
         estimate = float(np.clip(base + change.value, min(0, score), max(100, score)))
-        return estimate, Change(moved := estimate - base, min(change.lo, moved), max(change.hi, moved))
+        moved = estimate - base
+        return estimate, Change(moved, min(change.lo, moved), max(change.hi, moved))
 
     def _score_role(self, role: Role, point_keys: Sequence[str], values: QuestionScores, complete: bool) -> RoleScore:
         benchmarks = self.arena.of_role(role)

@@ -35,17 +35,17 @@ class Column:
 
 
 def columns_of(kind: type) -> tuple[Column, ...]:
-    found: list[Column] = []
+    columns: list[Column] = []
     for name, hint in get_type_hints(kind, include_extras=True).items():
         inner, note, *stored_as = get_args(hint) if get_origin(hint) is Annotated else (hint, None)
         if is_dataclass(inner) and isinstance(inner, type):
             for column in columns_of(inner):
                 full = (note or f"{name}_{{}}").format(column.name).removesuffix("_value")
-                found.append(Column(full, column.type, column.meaning, f"{name}.{column.path}"))
+                columns.append(Column(full, column.type, column.meaning, f"{name}.{column.path}"))
         elif note:
             inner = get_args(inner)[0] if isinstance(inner, UnionType) else inner
-            found.append(Column(name, pa.type_for_alias(stored_as[0]) if stored_as else _TYPES[inner], note, name))
-    return tuple(found)
+            columns.append(Column(name, pa.type_for_alias(stored_as[0]) if stored_as else _TYPES[inner], note, name))
+    return tuple(columns)
 
 
 def to_table(kind: type[T], rows: Iterable[T]) -> pa.Table:

@@ -98,20 +98,20 @@ class Store:
 
     def rehomed(self, checkpoint: str) -> str:
         """The address that a checkpoint has now, if it had this one before the store was moved or copied."""
-        found = re.search(rf"/(checkpoints/{KEY}(-\d+)?)(\?.*)?$", checkpoint)
-        return self.address(found[1]) if found and self.weights_digest(found[1]) is not None else checkpoint
+        stored = re.search(rf"/(checkpoints/{KEY}(-\d+)?)(\?.*)?$", checkpoint)
+        return self.address(stored[1]) if stored and self.weights_digest(stored[1]) is not None else checkpoint
 
     def _path(self, name: str) -> str:
         return f"{self.root}/{name.lstrip('/')}".rstrip("/")
 
     def names(self, folder: str) -> list[str]:
-        found = self.fs.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
-        return sorted(info.base_name for info in found if not info.base_name.startswith("."))
+        entries = self.fs.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
+        return sorted(info.base_name for info in entries if not info.base_name.startswith("."))
 
     def folders(self, folder: str) -> list[str]:
         names = self.names(folder)
-        found = self.fs.get_file_info([self._path(f"{folder}/{name}") for name in names])
-        return [name for name, info in zip(names, found, strict=True) if info.type == fs.FileType.Directory]
+        entries = self.fs.get_file_info([self._path(f"{folder}/{name}") for name in names])
+        return [name for name, info in zip(names, entries, strict=True) if info.type == fs.FileType.Directory]
 
     def unknown_sweep(self, name: str) -> InputError:
         if name in (stored := self.names("sweeps")):
@@ -122,10 +122,10 @@ class Store:
         """In bytes, by the name of each file at any depth in the folder. It passes over links."""
         if self.is_local:
             paths = (Path(parent, name) for parent, _, names in os.walk(self._path(folder)) for name in names)
-            found = self.fs.get_file_info([str(path) for path in paths if not path.is_symlink()])
+            entries = self.fs.get_file_info([str(path) for path in paths if not path.is_symlink()])
         else:
-            found = self.fs.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True, recursive=True))
-        return {info.path.removeprefix(f"{self.root}/"): info.size for info in found if info.is_file}
+            entries = self.fs.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True, recursive=True))
+        return {info.path.removeprefix(f"{self.root}/"): info.size for info in entries if info.is_file}
 
     def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """`read` of each item. An object store answers slowly, and answers many requests at once."""

@@ -64,7 +64,8 @@ class AnswerColumn:
             return replace(plain, holds_sets=True)
         if _are_class_numbers(cells, prompts):
             return replace(plain, holds_classes=True)
-        numbers = sum(len(text := str(cell).strip()) < 40 and bool(re.fullmatch(_NUMERIC, text)) for cell in cells)
+        texts = [str(cell).strip() for cell in cells]
+        numbers = sum(len(text) < 40 and bool(re.fullmatch(_NUMERIC, text)) for text in texts)
         return replace(plain, is_numeric=2 * numbers > len(cells) and not any("\\" in str(cell) for cell in cells))
 
     def of(self, row: Row) -> Any:
@@ -74,7 +75,8 @@ class AnswerColumn:
             labels = as_structure(cell)
             return labels if isinstance(labels, list) else re.split(_SEPARATOR, as_text(cell, "answer"))
         if self.options and not isinstance(cell, list | dict):
-            letter = self.options.letter(row, text := as_text(cell, "answer"))
+            text = as_text(cell, "answer")
+            letter = self.options.letter(row, text)
             return cell if letter == text else letter
         return _as_a_number(cell, row.file.decimal_comma) if self.is_numeric and isinstance(cell, str) else cell
 

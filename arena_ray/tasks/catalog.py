@@ -64,7 +64,8 @@ _LARGE_SUITE = {
 
 
 def _math(hub: Hub, folder: str, question: str = "{prompt}", **decoding: Any) -> Entry:
-    prompt, local = REASON.replace("{prompt}", question), _file(f"math/{folder}/test.jsonl")
+    prompt = REASON.replace("{prompt}", question)
+    local = _file(f"math/{folder}/test.jsonl")
     return Entry(hub.rows, "math", prompt, local, release_turn=release_turns.mathematics, **decoding)
 
 
@@ -102,9 +103,9 @@ def _pubmedqa(data_dir: Path) -> Iterator[Row] | None:
 def _worked_sums(rows: Iterable[Row]) -> Iterator[Row]:
     """ASDiv's problems whose formula is plain arithmetic, such as `2*9+3=21`. That formula is the reply."""
     for row in rows:
-        if found := re.fullmatch(r"[-+*/()\d. ]+= *([\d.]+)", row.first("formula").strip()):
+        if equation := re.fullmatch(r"[-+*/()\d. ]+= *([\d.]+)", row.first("formula").strip()):
             question = f"{row.first('body')} {row.first('question')}"
-            yield Row({"question": question, "response": found[0], "answer": found[1]}, row.origin)
+            yield Row({"question": question, "response": equation[0], "answer": equation[1]}, row.origin)
 
 
 def _arena_data(name: str, grader: str) -> Entry:

@@ -38,7 +38,8 @@ Mark = tuple[Hashable, float]
 def groups_of(examples: Sequence[Example], ids: Sequence[Sequence[Hashable]]) -> Groups:
     """The rows' places, by a key that follows from a group's content and not from its size."""
     histories = [_histories(example.messages) for example in with_progress(examples, "comparing")]
-    asked, questions = {history[-1][0] for history in histories}, [words_of(x.question) for x in examples]
+    asked = {history[-1][0] for history in histories}
+    questions = [words_of(x.question) for x in examples]
     marks = [
         {*_marks(example, question, history, asked, len(examples)), *((x, np.inf) for x in own)}
         for example, question, history, own in zip(examples, questions, histories, ids, strict=True)
@@ -64,19 +65,25 @@ def _are_other_problems(first: Example, second: Example) -> bool:
 
 
 def _words(turn: Message) -> Words:
-    return words_of(turn.content + "".join(map(str, turn.calls if turn.details else ())))
+    if not turn.details:
+        return words_of(turn.content)
+    return words_of(turn.content + "".join(map(str, turn.calls)))
 
 
 def _histories(chat: Sequence[Message]) -> list[tuple[str, int]]:
     """For each point at which the assistant is to speak: the key of all that was said before, and its user's words."""
-    turns, found, said, count = [turn for turn in chat if turn.role != "system"], [], "", 0
+    turns = [turn for turn in chat if turn.role != "system"]
+    histories = []
+    said = ""
+    count = 0
     for turn, following in zip(turns, [*turns[1:], None], strict=True):
         if following or turn.role != "assistant":
-            said = key_of(said, words := _words(turn))
+            words = _words(turn)
+            said = key_of(said, words)
             count = count + len(words) * (turn.role == "user")
         if turn.role != "assistant" and (following is None or following.role == "assistant"):
-            found.append((said, count))
-    return found
+            histories.append((said, count))
+    return histories
 
 
 def _marks(
@@ -88,9 +95,10 @@ def _marks(
     for turn, reply in pairwise(example.messages):
         if turn.role == "user" and len(words := _words(turn)) >= TELLING_LENGTH:
             yield (words, _words(reply)), STOCK_EXCHANGE
-    for paragraph in example.question.split("\n") if len(question) > PASSAGE_WORDS else ():
-        if len(words := words_of(paragraph)) >= PASSAGE_WORDS:
-            yield words, max(STOCK_EXCHANGE, rows / 10)
+    if len(question) > PASSAGE_WORDS:
+        for paragraph in example.question.split("\n"):
+            if len(words := words_of(paragraph)) >= PASSAGE_WORDS:
+                yield words, max(STOCK_EXCHANGE, rows / 10)
     # Tickets that differ only in an order number have one answer. Sums that differ in their numbers do not,
     # and nothing says that prompts with no answer do.
     numbers = {word for word in question if not word.isalpha() and any(map(str.isdigit, word))}

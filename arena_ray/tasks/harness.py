@@ -34,7 +34,8 @@ def _manager(folder: Path | None) -> Any:
 
 class HarnessTask:
     def __init__(self, settings: BenchmarkSettings, locations: Locations) -> None:
-        self._settings, given = settings, str(settings.harness)
+        self._settings = settings
+        given = str(settings.harness)
         self._file = locations.find(given) if given.endswith((".yaml", ".yml")) else None
         self.name = settings.name or (self._file.stem if self._file else given)
         if self._file is None and given.endswith((".yaml", ".yml")):
@@ -66,7 +67,9 @@ class HarnessTask:
 
     def benchmark(self, caps: Caps) -> Benchmark:
         """A group is one benchmark, whose tasks count by their size or equally, as the group says."""
-        settings, tasks, groups = self._settings, self._loaded["tasks"], list(self._loaded["groups"].values())
+        settings = self._settings
+        tasks = self._loaded["tasks"]
+        groups = list(self._loaded["groups"].values())
         by_size = bool(groups) and any(entry.weight_by_size for entry in groups[0].aggregate_metric_list or ())
         examples = [
             x for task in tasks.values() for x in _examples(task, settings.shots, "" if by_size else task.task_name)
@@ -94,7 +97,9 @@ class HarnessTask:
 
 def _in_proportion(questions: Sequence[Example]) -> list[Example]:
     """Every first part holds each group's share, so that a race's rounds and both halves measure the same thing."""
-    sizes, seen, places = Counter(question.stratum for question in questions), Counter[str](), []
+    sizes = Counter(question.stratum for question in questions)
+    seen = Counter[str]()
+    places = []
     for question in questions:
         places.append((seen[question.stratum] + 0.5) / sizes[question.stratum])
         seen[question.stratum] += 1
@@ -141,7 +146,8 @@ def _message(name: str, requests: Sequence[Any]) -> Message:
             f"the harness task {name} does not score each question separately; for perplexity, "
             "use the grader `likelihood`"
         )
-    text, decoding = requests[0].args[0], normalize_gen_kwargs(requests[0].args[1])
+    text = requests[0].args[0]
+    decoding = normalize_gen_kwargs(requests[0].args[1])
     if decoding["do_sample"] and decoding.get("temperature"):
         raise InputError(f"the harness task {name} samples its replies, and only greedy ones can be reproduced")
     return Message.of("user", text, until=decoding["until"], max_tokens=decoding["max_gen_toks"])
@@ -152,7 +158,8 @@ def _with_right_options(example: Example, tasks: Mapping[str, Any]) -> Example:
     task, doc = tasks[example.gold["task"]], example.gold["doc"]
     if task.OUTPUT_TYPE != "multiple_choice":
         return example
-    choices, right = task.doc_to_choice(doc), task.doc_to_text(doc) if task.multiple_input else task.doc_to_target(doc)
+    choices = task.doc_to_choice(doc)
+    right = task.doc_to_text(doc) if task.multiple_input else task.doc_to_target(doc)
     places = [
         place
         for place, text in enumerate(choices)

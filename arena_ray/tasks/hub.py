@@ -37,7 +37,8 @@ class Hub:
                 from huggingface_hub import hf_hub_download
 
                 path = Path(hf_hub_download(self.repository, self.file, repo_type="dataset", revision=self.revision))
-                records, cached = json.loads(path.read_bytes())[self.key] if self.key else None, str(path)
+                records = json.loads(path.read_bytes())[self.key] if self.key else None
+                cached = str(path)
             else:
                 from datasets import load_dataset
 

@@ -37,9 +37,11 @@ def _are_rows(value: Any) -> bool:
 
 def _saved(table: Any, stem: Path) -> str:
     if hasattr(table, "features"):  # Parquet keeps its classes' names
-        table.to_parquet(path := f"{stem}.parquet")
+        path = f"{stem}.parquet"
+        table.to_parquet(path)
         return path
     rows = table if isinstance(table, list) else table.astype(object).where(table.notna(), None).to_dict("records")
     lines = (json.dumps(dict(row), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)) for row in rows)
-    Path(path := f"{stem}.jsonl").write_text("\n".join(lines))
+    path = f"{stem}.jsonl"
+    Path(path).write_text("\n".join(lines))
     return path

@@ -229,7 +229,8 @@ class Task:
         """Each row with its reply, if it has one."""
 
         def read(place: int) -> Example:
-            chat, question = self.schema.conversation(row := self.rows[place], with_reply=True)
+            row = self.rows[place]
+            chat, question = self.schema.conversation(row, with_reply=True)
             turn = graded_turn(chat, by_calls=False)
             taught = "" if turn is None else split_thinking(chat[turn].content, is_open=True)[1]
             if self.settings.environment:
@@ -263,7 +264,8 @@ class Task:
         odd: list[str] = []
 
         def read(place: int) -> Example:
-            row, chats = self.rows[place], self._chats[0] if self._holdout or marking.of_replies else {}
+            row = self.rows[place]
+            chats = self._chats[0] if self._holdout or marking.of_replies else {}
             if marking.of_replies and place not in chats:
                 raise BlankError("its reply is empty")
             if marking.of_replies:
@@ -300,7 +302,7 @@ class Task:
     def _asked(self, questions: Iterable[Example], marking: Marking) -> list[Example]:
         """Free text is asked for at every turn of a chat, and a judge is told the question."""
         if marking.grader.kind.of_free_text and marking.of_replies:
-            questions = (one for question in questions for one in with_earlier_replies(question))
+            questions = (turn for question in questions for turn in with_earlier_replies(question))
         if not marking.grader.kind.needs_a_judge:
             return list(questions)
         rubric = self.settings.rubric
@@ -336,10 +338,13 @@ class Task:
                     )
 
     def _unused(self, examples: Examples, marking: Marking | None) -> tuple[str, ...]:
-        schema, rows = self.schema, [self.rows[place] for place in examples]
+        schema = self.schema
+        rows = [self.rows[place] for place in examples]
         if not schema.is_users or (marking and marking.grader.kind.needs_whole_row):
             return ()
-        used = {*schema.asks_with(), *schema.groups, *(marking.columns if marking else ())}
+        used = {*schema.asks_with(), *schema.groups}
+        if marking:
+            used.update(marking.columns)
         if marking is None or marking.of_replies:
             used |= {*schema.taught_prompt, *(schema.reply or schema.answer.columns * (not schema.chat)), *REASONING}
         unused = unused_in(rows, used)

@@ -44,7 +44,9 @@ class Marking:
     @property
     def columns(self) -> tuple[str, ...]:
         """Those that it reads."""
-        of_answers = self.schema.answer.columns or (("solution",) if self.grader.name == "math" else ())
+        of_answers = self.schema.answer.columns
+        if not of_answers and self.grader.name == "math":
+            of_answers = ("solution",)
         own = _OWN_COLUMNS if self.grader.kind.needs_own_columns else ()
         return own if self.of_replies else of_answers + own
 

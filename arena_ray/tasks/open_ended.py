@@ -24,7 +24,7 @@ def with_earlier_replies(example: Example) -> list[Example]:
     """They are not independent of it."""
     if not (earlier := list(each_reply(example))):
         return [example]
-    return [replace(one, group=example.group or key_of(as_data(example.messages))) for one in (*earlier, example)]
+    return [replace(turn, group=example.group or key_of(as_data(example.messages))) for turn in (*earlier, example)]
 
 
 def with_all_references(questions: Iterable[Example]) -> list[Example]:

@@ -34,13 +34,16 @@ class Options:
     def infer(cls, rows: Sequence[Row], named: str | None, answer_columns: Sequence[str]) -> Self | None:
         if not (columns := (named,) if named else _columns_of(rows)):
             return None
-        found, answered = cls(columns), []
+        inferred = cls(columns)
+        answered = []
         for row in rows:
             if not is_blank(answer := row.any_of(*answer_columns)) and not isinstance(answer, list | dict):
                 try:
-                    answered.append((row, found.letter(row, as_text(answer, "answer")), lettered(found.listed(row))))
+                    answered.append(
+                        (row, inferred.letter(row, as_text(answer, "answer")), lettered(inferred.listed(row)))
+                    )
                 except RowError:  # it is told with its row when that is read
-                    return found
+                    return inferred
         if columns[0] == "a" and 2 * sum(_points_at(answer, options) for _, answer, options in answered) < len(
             answered
         ):
@@ -48,13 +51,14 @@ class Options:
         are_texts = all(answer in options.values() and "answer_idx" not in row for row, answer, options in answered)
         are_numbers = all(x.isdecimal() and len(x) < 3 and int(x) <= len(options) for _, x, options in answered)
         if answered and are_numbers and (not are_texts or _is_a_number(answered[0][0], columns, answer_columns)):
-            return replace(found, first_number=_first_number(answered, columns))
-        return replace(found, are_texts=are_texts and not all(answer in options for _, answer, options in answered))
+            return replace(inferred, first_number=_first_number(answered, columns))
+        return replace(inferred, are_texts=are_texts and not all(answer in options for _, answer, options in answered))
 
     def listed(self, row: Row) -> Any:
         if len(self.columns) > 1:
             return list(map(row.get, self.columns))
-        return as_structure(cell)["text"] if _own_labels(cell := row.get(self.columns[0])) else cell
+        cell = row.get(self.columns[0])
+        return as_structure(cell)["text"] if _own_labels(cell) else cell
 
     def letter(self, row: Row, answer: str) -> str:
         """Or the answer as it is, where that cannot be misread."""
@@ -69,7 +73,8 @@ class Options:
 
 def _own_labels(cell: Any) -> list[str]:
     """As in ARC, where they can be digits."""
-    has_labels = isinstance(choices := as_structure(cell), Mapping) and {"text", "label"} <= choices.keys()
+    choices = as_structure(cell)
+    has_labels = isinstance(choices, Mapping) and {"text", "label"} <= choices.keys()
     return list(map(str, choices["label"])) if has_labels else []
 
 
@@ -101,7 +106,8 @@ def _points_at(answer: str, options: dict[str, str]) -> bool:
 
 def _is_a_number(row: Row, columns: Sequence[str], answer_columns: Sequence[str]) -> bool:
     """Of an answer that could be an option's text as well. In `choices`, JSON's types tell."""
-    answer, options = row.any_of(*answer_columns), row.get("choices")
+    answer = row.any_of(*answer_columns)
+    options = row.get("choices")
     if columns[0] == "choices" and isinstance(options, str):
         raise InputError(f"{row.origin}: its answer {answer} could be an option's text or its number; give letters")
     return columns[0] == "choices" and not isinstance(answer, str) and all(isinstance(x, str) for x in options or ())

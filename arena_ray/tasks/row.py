@@ -110,7 +110,8 @@ class Row(Mapping[str, Any]):
     def __init__(self, cells: Mapping[str, Any], origin: str = "", file: FileFacts | None = None) -> None:
         # Of `question` and `Question` in one row, the second keeps its spelling.
         self._cells = {name if fold(name) in cells else fold(name): value for name, value in cells.items()}
-        self.origin, self.file = origin, file or FileFacts()
+        self.origin = origin
+        self.file = file or FileFacts()
 
     def __getitem__(self, column: str) -> Any:
         """A dot reaches into a nested record, as in `extra_info.answer`, or into each of a list of them."""

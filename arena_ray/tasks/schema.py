@@ -168,7 +168,8 @@ class Schema:
             messages.pop()
         if not (asked := [place for place, message in enumerate(messages) if message.role == "user"]):
             raise RowError("its conversation has no user turn")
-        questions, content = [messages[place].content for place in asked], messages[asked[-1]].content
+        questions = [messages[place].content for place in asked]
+        content = messages[asked[-1]].content
         if self.template is not None:
             content, questions[-1] = self._filled(self.template, row, questions[-1])
         if self.is_users and not all(text in content for text in self._options(row).values()):
@@ -225,7 +226,8 @@ class Schema:
         if self.answer.is_numeric and re.fullmatch(r"(?i)(grand |sub)?(totals?|sum):?", question):
             raise TotalError("it is a spreadsheet's total, and no question")
         for column in self.contexts:
-            passages = context if isinstance(context := row.get(column), list) else [context]
+            context = row.get(column)
+            passages = context if isinstance(context, list) else [context]
             texts = [self._text(passage, column) for passage in passages if not is_blank(passage)]
             is_alpaca = column == "input" and "instruction" in self.prompt
             question += "".join(f"\n\n{text}" for text in texts if is_alpaca or text not in question)

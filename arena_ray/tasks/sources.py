@@ -35,15 +35,15 @@ class Locations:
 
     def find(self, path: str) -> Path | None:
         folders = (*self.folders, Path.cwd(), *filter(None, [self.data_dir]))
-        return next((found for folder in folders if (found := folder / Path(path).expanduser()).exists()), None)
+        return next((candidate for folder in folders if (candidate := folder / Path(path).expanduser()).exists()), None)
 
     def shards(self, path: str) -> list[Path]:
         """The file itself, or the data files of a folder or of a pattern."""
-        if (found := self.find(path)) and not found.is_dir():
-            return [found]
-        folders = [found] if found else [*self.folders, Path.cwd(), *filter(None, [self.data_dir])]
+        if (located := self.find(path)) and not located.is_dir():
+            return [located]
+        folders = [located] if located else [*self.folders, Path.cwd(), *filter(None, [self.data_dir])]
         for folder in folders:
-            names = sorted(glob.glob("**" if found else os.path.expanduser(path), root_dir=folder, recursive=True))
+            names = sorted(glob.glob("**" if located else os.path.expanduser(path), root_dir=folder, recursive=True))
             names = [name for name in names if suffix_of(Path(name)) in SUFFIXES and Path(name).name not in _NO_DATA]
             splits = {split for name in names for split in re.findall(_SPLIT, "/".join(Path(name).parts[-2:]))}
             if len(splits) > 1:
@@ -67,7 +67,8 @@ class RowSource:
     """A name or a path that is known to be good. Its rows are read on request."""
 
     def __init__(self, settings: TaskSettings, locations: Locations) -> None:
-        self._data_dir, training = locations.data_dir, isinstance(settings, DataSettings)
+        self._data_dir = locations.data_dir
+        training = isinstance(settings, DataSettings)
         catalog, kind = (TRAINING_SETS, "training set") if training else (BENCHMARKS, "benchmark")
         self._pinned = locations.pinned
         self.revisions: dict[str, str] = {}
@@ -86,10 +87,11 @@ class RowSource:
         elif isinstance(path, str) and re.fullmatch(_HUB_ID, path) and not _is_local(path, locations):
             split = settings.split or ("train" if training else "test")
             hub = Hub(path, split, settings.config, settings.file, revision=settings.revision)
-            self.entry, self._copy = Entry(hub.rows, None), f"{path}.{key_of(vars(hub))[:8]}"
+            self.entry = Entry(hub.rows, None)
+            self._copy = f"{path}.{key_of(vars(hub))[:8]}"
             return
         else:
-            files = [file for one in settings.paths for file in locations.shards(one) or _missing(one, kind)]
+            files = [file for given in settings.paths for file in locations.shards(given) or _missing(given, kind)]
             named = list(map(str, settings.columns.values()))
             self.entry = Entry(lambda read: (row for file in files for row in read_rows(file, named)), None)
         for key in (key for key in _OF_THE_HUB if getattr(settings, key) is not None):

@@ -57,7 +57,9 @@ def _word_problem(draw: random.Random) -> tuple[object, Cells]:
 def _clinical_case(draw: random.Random) -> tuple[object, Cells]:
     measure, unit, *ranges, low, high = draw.choice(_FINDINGS)
     level = draw.randrange(3)
-    value, age, terms = draw.randint(*ranges[level]), draw.randint(20, 85), (low, "a normal finding", high)
+    value = draw.randint(*ranges[level])
+    age = draw.randint(20, 85)
+    terms = (low, "a normal finding", high)
     other = draw.choice([term for finding in _FINDINGS for term in finding[-2:] if term not in terms])
     options = draw.sample([*terms, other], 4)
     letter = "ABCD"[options.index(terms[level])]
@@ -68,7 +70,8 @@ def _clinical_case(draw: random.Random) -> tuple[object, Cells]:
 
 @cache
 def _generate(make: Callable[[random.Random], tuple[object, Cells]], test: bool, count: int) -> tuple[Cells, ...]:
-    draw, rows = random.Random(seed_of(make.__name__, test)), dict[str, Cells]()
+    draw = random.Random(seed_of(make.__name__, test))
+    rows = dict[str, Cells]()
     while len(rows) < count:
         essence, row = make(draw)
         if (seed_of(essence) % 4 == 0) == test:

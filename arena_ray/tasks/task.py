@@ -327,6 +327,6 @@ class Benchmark:
 
     @property
     def size_warning(self) -> str | None:
-        if self.size in (None, found := len(self.questions) + len(self.spare) + self.dropped):
+        if self.size in (None, loaded := len(self.questions) + len(self.spare) + self.dropped):
             return None
-        return f"This copy of {self.name} has {found:,} questions, not {self.size:,}, so it is another benchmark."
+        return f"This copy of {self.name} has {loaded:,} questions, not {self.size:,}, so it is another benchmark."

@@ -59,12 +59,13 @@ def read_tools(offered: Any, padded: bool) -> list[dict[str, Any]]:
 
 
 def are_records(value: Any) -> bool:
-    return isinstance(items := as_structure(value), list) and any(isinstance(as_structure(x), Mapping) for x in items)
+    items = as_structure(value)
+    return isinstance(items, list) and any(isinstance(as_structure(item), Mapping) for item in items)
 
 
 def read_calls(calls: Any, padded: bool = False) -> list[dict[str, Any]]:
     """With their arguments parsed, as templates take them. OpenAI's API gives those as text."""
-    found = []
+    read = []
     calls = [] if is_blank(calls) else as_structure(calls)
     for call in calls if isinstance(calls, list) else [calls]:
         if not (isinstance(call, Mapping) and (function := _function(call)).get("name")):
@@ -76,8 +77,8 @@ def read_calls(calls: Any, padded: bool = False) -> list[dict[str, Any]]:
         if not isinstance(arguments, Mapping):
             raise RowError(f"the arguments of its call of {function['name']} are not a JSON object")
         known_as = {"id": call["id"]} if call.get("id") else {}
-        found.append(known_as | {"type": "function", "function": {"name": function["name"], "arguments": arguments}})
-    return found
+        read.append(known_as | {"type": "function", "function": {"name": function["name"], "arguments": arguments}})
+    return read
 
 
 def _function(record: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -94,7 +95,8 @@ def _message(turn: Row, padded: bool, indented: bool) -> Message | None:
     """None for an empty system prompt."""
     if (name := str(turn.first("role", "from")).lower()) not in ROLES:
         raise RowError(f"it has a turn of role '{name}'; the roles are system, developer, user, assistant and tool")
-    role, calls = ROLES[name], turn.get("tool_calls") or turn.get("function_call")
+    role = ROLES[name]
+    calls = turn.get("tool_calls") or turn.get("function_call")
     if calls and role != "assistant":
         raise RowError(f"its {role} turn calls a tool, which only the assistant can")
     content = None if calls and not ("content" in turn or "value" in turn) else turn.first("content", "value")

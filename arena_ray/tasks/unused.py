@@ -54,7 +54,8 @@ def require_idle(columns: Collection[str], schema: Schema, read: Sequence[tuple[
 
 
 def _why_it_matters(column: str, filled: Sequence[tuple[Any, Example]], schema: Schema) -> str | None:
-    values, use_it = {str(cell) for cell, _ in filled}, f"put it in `prompt`, as in '{{prompt}} {{{column}}}'"
+    values = {str(cell) for cell, _ in filled}
+    use_it = f"put it in `prompt`, as in '{{prompt}} {{{column}}}'"
     if re.fullmatch(_NOT_TEXT, column) and values - {"1", "1.0"}:
         return "only text can be trained on, with every row counting the same"
     is_part = column in _OF_A_QUESTION or are_turns(as_structure(filled[0][0]))
@@ -68,7 +69,8 @@ def _why_it_matters(column: str, filled: Sequence[tuple[Any, Example]], schema: 
     outcomes = defaultdict(set)
     told_apart = defaultdict(set)
     for cell, example in filled:
-        outcomes[example.question].add(outcome := example.taught or example.answer)
+        outcome = example.taught or example.answer
+        outcomes[example.question].add(outcome)
         told_apart[example.question, str(cell)].add(outcome)
     in_conflict = sum(len(outcomes[example.question]) > 1 for _, example in filled)
     if 2 * in_conflict > len(filled) and all(len(outcome) == 1 for outcome in told_apart.values()):

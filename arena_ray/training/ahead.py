@@ -36,7 +36,8 @@ def as_table(steps: Mapping[int, Sampled]) -> pa.Table:
         for number, group in enumerate(sampled.groups):
             for sample in group:
                 fields = dict(vars(sample))
-                transcript, logprobs = fields.pop("transcript"), fields.pop("logprobs")
+                transcript = fields.pop("transcript")
+                logprobs = fields.pop("logprobs")
                 others = json.dumps(fields | {"spans": transcript.spans})
                 rows.append((step, number, transcript.tokens, logprobs, others, json.dumps(sampled.metrics)))
     return pa.table(list(zip(*rows, strict=True)), _SCHEMA)

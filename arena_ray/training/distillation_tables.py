@@ -22,7 +22,7 @@ _SCHEMA = pa.schema(
 
 def as_table(rows: Iterable[tuple[Transcript, Tensor, Tensor]], vocabulary: int) -> pa.Table:
     """From each transcript with its teacher's likeliest tokens and their log-probabilities."""
-    found = [
+    records = [
         {
             "tokens": transcript.tokens,
             "spans": transcript.spans,
@@ -32,7 +32,7 @@ def as_table(rows: Iterable[tuple[Transcript, Tensor, Tensor]], vocabulary: int)
         }
         for transcript, tokens, logprobs in rows
     ]
-    return pa.Table.from_pylist(found, _SCHEMA)
+    return pa.Table.from_pylist(records, _SCHEMA)
 
 
 def _remaining(logprobs: Tensor) -> Tensor:

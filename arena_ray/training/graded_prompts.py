@@ -23,7 +23,10 @@ class GradedPrompts:
     """The rows of a training set, or those that are held out of it."""
 
     def __init__(self, table: pa.Table, renderer: Renderer, grader: Grader, pool: GradingPool) -> None:
-        self._table, self._renderer, self._grader, self._pool = table, renderer, grader, pool
+        self._table = table
+        self._renderer = renderer
+        self._grader = grader
+        self._pool = pool
 
     def __len__(self) -> int:
         return len(self._table)

@@ -120,7 +120,8 @@ class GrpoStepper(Stepper):
         graded, sampling = self._collected(step)
         del self._ahead[step]
         rows = self._course.rows(step)
-        groups, validated = graded[: len(rows)], [sample for (sample,) in graded[len(rows) :]]
+        groups = graded[: len(rows)]
+        validated = [sample for (sample,) in graded[len(rows) :]]
         samples = [sample for group in groups for sample in group]
         if all(sample.error not in (None, NONE_APPLIES) for sample in samples):
             raise StoppedError(f"the reward failed on every reply of step {step}: {samples[0].error}")

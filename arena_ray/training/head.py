@@ -30,7 +30,8 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(ctx: Any, chunk_loss: Any, rows: int, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         head = [x if x is None else x.detach().requires_grad_(x.requires_grad) for x in (weight, bias)]
         trained = {i: x for i, x in enumerate(head) if x is not None and x.requires_grad}
-        total, hidden_grad = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grad = torch.empty_like(hidden)
         head_grads = {i: torch.zeros_like(x, dtype=torch.float32) for i, x in trained.items()}
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)

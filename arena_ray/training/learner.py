@@ -54,9 +54,10 @@ def logprobs(
 ) -> Tensor:
     """One pass. The log-probabilities of the supervised tokens, end to end, or the sum of their `loss`."""
     pack = lay_out(model, [transcript.tokens[:-1] for transcript in batch])
-    slots = [path[start - 1 : end - 1] for path, one in zip(pack.paths, batch, strict=True) for start, end in one.spans]
+    paths = zip(pack.paths, batch, strict=True)
+    slots = [path[start - 1 : end - 1] for path, chat in paths for start, end in chat.spans]
     if targets is None:
-        targets = torch.tensor([one.tokens[position] for one in batch for position in one.supervised])
+        targets = torch.tensor([chat.tokens[position] for chat in batch for position in chat.supervised])
     hidden = hidden_states(model, pack).index_select(0, torch.cat(slots))
     return model.get_output_embeddings()(hidden, targets.to(model.device), temperature, loss)
 
@@ -121,8 +122,8 @@ class Learner:
     @torch.no_grad()
     def logprobs(self, batch: Sequence[Transcript], model: Any = None) -> Tensor:
         """Of one micro-batch, under the live weights or under another copy of the model."""
-        found = self.optimizer.forward(lambda: logprobs(model or self.model, batch or [_IDLE], self.temperature))
-        return found if batch else found[:0]
+        values = self.optimizer.forward(lambda: logprobs(model or self.model, batch or [_IDLE], self.temperature))
+        return values if batch else values[:0]
 
     @torch.no_grad()
     def losses(self, micro_batch: Pass) -> Tensor:

@@ -70,7 +70,10 @@ class PolicyUpdate:
     """One loss serves GRPO, DAPO, Dr. GRPO and GSPO. They differ only in its settings."""
 
     def __init__(self, learner: Learner, settings: Grpo, corrects: bool, reference: Reference | None = None) -> None:
-        self._learner, self._settings, self._corrects, self._reference = learner, settings, corrects, reference
+        self._learner = learner
+        self._settings = settings
+        self._corrects = corrects
+        self._reference = reference
 
     def __call__(self, groups: Sequence[Group], rate: float, anchors: Sequence[Batch] = ()) -> dict[str, float]:
         """Takes an update for each mini-batch of groups. The anchors join each one."""

@@ -36,7 +36,10 @@ class Policy:
 
     def __init__(self, learner: Learner, base: Weights, dtype: torch.dtype, source: Source | None = None) -> None:
         """`base` is the model that the learner adapts, and `source` says where an engine finds it."""
-        self._learner, self._base, self._dtype, self._source = learner, base, dtype, source
+        self._learner = learner
+        self._base = base
+        self._dtype = dtype
+        self._source = source
         self._frozen_names: frozenset[str] | None = None
         self._frozen = b""
         self.kept = 1.0

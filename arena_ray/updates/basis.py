@@ -24,7 +24,8 @@ class Basis:
         matrix = weight.double() if wide else weight.double().T
         values, left = torch.linalg.eigh(matrix @ matrix.T)
         if values[0] > 1e-11 * values[-1]:
-            s, left = values.flip(0).sqrt(), left.flip(1)
+            s = values.flip(0).sqrt()
+            left = left.flip(1)
             right = matrix.T @ left / s
         else:
             left, s, right = torch.linalg.svd(matrix, full_matrices=False)

@@ -22,7 +22,8 @@ class LowRank(Update):
 
     def factors(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """B and A with every scale folded in."""
-        b, a = self.gain * self.b.to(like), self.a.to(like)
+        b = self.gain * self.b.to(like)
+        a = self.a.to(like)
         return (
             b if self.rows is None else self.rows.to(like)[:, None] * b,
             a if self.ranks is None else self.ranks.to(like)[:, None] * a,

@@ -34,7 +34,10 @@ class Merge:
         Rollouts need no such match with an export, and work in fp32.
         """
         self._working = torch.float64 if is_exact else torch.float32
-        self._base, self._updates, self._dtype, self._device = base, updates, dtype, device or torch.device("cpu")
+        self._base = base
+        self._updates = updates
+        self._dtype = dtype
+        self._device = device or torch.device("cpu")
         self._names = [*base, base.head] if untie and base.tied else list(base)
         # With dW the true change and dS the served one: <dW, dW>, <dS, dW> and <dS - dW, dS - dW>.
         self._sums = torch.zeros(3, dtype=torch.float64, device=self._device)
@@ -68,7 +71,8 @@ class Merge:
         served_base = wide if weight.dtype == dtype else weight.to(dtype).to(self._working)
         uniforms = dither(name, range(start, start + len(weight)), weight.shape[1:].numel(), wide)
         served = round_stochastically(served_base + change, uniforms.view(weight.shape), dtype)
-        change, served_change = change.flatten(), (served - served_base).flatten()
+        change = change.flatten()
+        served_change = (served - served_base).flatten()
         error = served_change - change
         self._sums += torch.stack([change @ change, served_change @ change, error @ error])
         return served

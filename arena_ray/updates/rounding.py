@@ -26,7 +26,8 @@ def dither(name: str, rows: range, columns: int, like: Tensor) -> Tensor:
     A value is the fractional part of its row's number plus its column's. Any two are independent, which is all that
     the mean and variance of a product with the rounded weight depend on.
     """
-    of_rows, of_columns = _uniforms(name, "rows", rows.stop)[rows.start :], _uniforms(name, "columns", columns)
+    of_rows = _uniforms(name, "rows", rows.stop)[rows.start :]
+    of_columns = _uniforms(name, "columns", columns)
     if like.dtype == torch.float32:  # with more digits, adding one to a value that 16 bits hold could round up
         of_rows, of_columns = ((x * _FP32_STEPS).floor() / _FP32_STEPS for x in (of_rows, of_columns))
     return (of_rows.to(like)[:, None] + of_columns.to(like)).frac_()

@@ -80,11 +80,11 @@ class Interpolate(Variant):
 
 def layer_strengths(updates: Updates, base: Weights) -> dict[int, float]:
     """rho of each decoder layer: the mean over its updated matrices."""
-    found = defaultdict(list)
+    by_layer = defaultdict(list)
     for name, update in updates.items():
         if (layer := base.layout.layer_of(name)) is not None and (weight := base[name]).ndim == 2:
-            found[layer].append(update.strength(weight))
-    return {layer: fmean(found[layer]) for layer in sorted(found)}
+            by_layer[layer].append(update.strength(weight))
+    return {layer: fmean(by_layer[layer]) for layer in sorted(by_layer)}
 
 
 class _MatchStrength(Variant):
@@ -147,7 +147,8 @@ class BlockDrop(Variant):
         return {n: u.without_blocks(self._draw(n, u)) if isinstance(u, Rotation) else u for n, u in updates.items()}
 
     def _draw(self, name: str, rotation: Rotation) -> Tensor:
-        generator, blocks = torch.Generator().manual_seed(seed_of(self.seed, name)), len(rotation.generator)
+        generator = torch.Generator().manual_seed(seed_of(self.seed, name))
+        blocks = len(rotation.generator)
         # Rounding at random keeps the fraction right over a model whose weights have few blocks each.
         count = int(self.p * blocks + torch.rand((), generator=generator, dtype=torch.float64))
         return torch.randperm(blocks, generator=generator) < count
@@ -163,8 +164,8 @@ class LayerDrop(Variant):
     @field_validator("layers", mode="before")
     @classmethod
     def _is_range(cls, value: object) -> str:
-        found = re.fullmatch(r"(\d+)(?:-(\d+))?", str(value))
-        if not found or int(found[1]) > int(found[2] or found[1]):
+        bounds = re.fullmatch(r"(\d+)(?:-(\d+))?", str(value))
+        if not bounds or int(bounds[1]) > int(bounds[2] or bounds[1]):
             raise ValueError("give a layer or a range such as 18-27")
         return str(value)
 

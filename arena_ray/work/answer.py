@@ -43,11 +43,11 @@ class Teacher:
 
     def stored(self, store: Store, chats: Sequence[Chat]) -> dict[Chat, Answer]:
         """One that was cut off counts until the limit is raised."""
-        found = {}
+        answers = {}
         for chat, record in zip(chats, store.each(lambda x: store.read_json(self._name(x)), chats), strict=True):
             if record and (record["cut_off_at"] or math.inf) >= self.settings.max_tokens:
-                found[chat] = Answer(record["text"], is_cut_off=record["cut_off_at"] is not None)
-        return found
+                answers[chat] = Answer(record["text"], is_cut_off=record["cut_off_at"] is not None)
+        return answers
 
     def keep(self, store: Store, chat: Chat, answer: Answer) -> None:
         cut_off_at = self.settings.max_tokens if answer.is_cut_off else None
@@ -105,7 +105,8 @@ class AnsweringHere(_Answering, EngineWork):
     chats: tuple[Chat, ...]
 
     def run(self, store: Store, tools: Generator) -> None:
-        lacking, size = self.lacking(store), ENGINE_BATCH[tools.engine.device.type]
+        lacking = self.lacking(store)
+        size = ENGINE_BATCH[tools.engine.device.type]
         for start in range(0, len(lacking), size):
             chats = lacking[start : start + size]
             answers = ask_engine(tools, self.model, self.teacher.asked(chats), self.teacher.settings.max_tokens)

@@ -67,7 +67,8 @@ class ConstantGrading(GradersWork):
         return self.base
 
     def is_done(self, store: Store) -> bool:
-        return (table := store.read_table(self.name)) is not None and not has_changed_files(table)
+        table = store.read_table(self.name)
+        return table is not None and not has_changed_files(table)
 
     def run(self, store: Store, tools: GradingPool) -> None:
         questions = self.shard.questions(store)

@@ -28,7 +28,7 @@ def read_spectra(
 ) -> list[Spectrum]:
     """Of the modules that the checkpoint changed, as far as they are stored."""
     tables = store.each(lambda module: store.read_table(_name(checkpoint_key, module), digest=digest), modules)
-    return [found for table in tables if table is not None for found in from_table(Spectrum, table)]
+    return [spectrum for table in tables if table is not None for spectrum in from_table(Spectrum, table)]
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,10 @@ class Decomposition(Work[BaseWeight]):
 
     @contextmanager
     def tools(self, store: Store) -> Iterator[BaseWeight]:
-        weights, device = self.keyed.checkpoint.base_weights(), default_device()
-        weight, stored = (
-            weights[f"{self.module}.weight"].to(device).float(),
-            f"bases/{self.base_digest}-{RECIPE}/{self.module}",
-        )
+        weights = self.keyed.checkpoint.base_weights()
+        device = default_device()
+        weight = weights[f"{self.module}.weight"].to(device).float()
+        stored = f"bases/{self.base_digest}-{RECIPE}/{self.module}"
         if not store.has_folder(stored):
             with store.new_folder(stored) as folder:
                 save_tensors(vars(Basis.of(weight)), folder / "basis.safetensors")
@@ -80,5 +79,5 @@ class Decomposition(Work[BaseWeight]):
     def run(self, store: Store, tools: BaseWeight) -> None:
         """A checkpoint that left the weight alone gets an empty table."""
         update = self.keyed.checkpoint.updates([self.module], tools.weights).get(f"{self.module}.weight")
-        found = [spectrum(update, tools.weight, tools.basis, self.module)] if update else []
-        store.write_table(self.name, to_table(Spectrum, found), digest=self.keyed.digest(store))
+        spectra = [spectrum(update, tools.weight, tools.basis, self.module)] if update else []
+        store.write_table(self.name, to_table(Spectrum, spectra), digest=self.keyed.digest(store))

@@ -170,7 +170,8 @@ def _episodes_in(replies: pa.Table) -> Iterator[Played]:
 def _reply(question: ChatPrompt, episode: Episode, renderer: Renderer) -> Reply:
     prompt = episode.prompt
     if episode.played:
-        response, has_ended = str(episode.response(renderer)), False
+        response = str(episode.response(renderer))
+        has_ended = False
     else:
         response, has_ended = question.reply(renderer, prompt, episode.transcript.tokens[len(prompt) :])
     return Reply(

@@ -50,11 +50,11 @@ class Generator(Sampler):
     def scored(self, groups: Sequence[Sequence[Transcript]], top_k: int = 0) -> list[list[Scored]]:
         """The supervised tokens of each question's transcripts."""
         flat = [transcript for group in groups for transcript in group]
-        scores = iter(self.engine.score([one.tokens for one in flat], [one.spans[0][0] for one in flat], top_k))
+        scores = iter(self.engine.score([chat.tokens for chat in flat], [chat.spans[0][0] for chat in flat], top_k))
 
         def supervised(one: Transcript, scored: Scored) -> Scored:
             places = [position - one.spans[0][0] for position in one.supervised]
             top = scored.top and (scored.top[0][places], scored.top[1][places])
             return Scored([scored.logprobs[place] for place in places], scored.greedy, top)
 
-        return [[supervised(one, next(scores)) for one in group] for group in groups]
+        return [[supervised(chat, next(scores)) for chat in group] for group in groups]

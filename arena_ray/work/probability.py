@@ -36,26 +36,31 @@ class AnswerProbability(ShardWork):
         renderer = tools.load(self.model)
         questions = self.shard.questions(store)
         groups = [_replies(question, renderer, tools.engine.max_length) for question in questions]
-        found = [
+        probabilities = [
             _probability(np.array([sum(scored.logprobs) for scored in scores]), question.gold)
             for question, scores in zip(questions, tools.scored(groups), strict=True)
         ]
-        store.write_table(self.name, pa.table({"probability": found}), digest=self.model.digest(store))
+        store.write_table(self.name, pa.table({"probability": probabilities}), digest=self.model.digest(store))
 
 
 def _replies(question: StoredQuestion, renderer: Renderer, context: int) -> list[Transcript]:
     """None if they do not fit the context, or if the right reply is a tool call."""
     if "calls" in (gold := question.gold):
         return []
-    found = []
+    candidates = []
     for text in [f"The answer is {letter}" for letter in gold["options"]] if "options" in gold else [gold["answer"]]:
         *_, whole = renderer.transcripts([*question.messages, Message("assistant", text)])
         start, end = whole.spans[-1][0], len(whole.tokens) - ("options" in gold)  # a letter need not end the reply
-        found.append(Transcript.of_reply(whole.tokens[:start], whole.tokens[start:end]))
+        candidates.append(Transcript.of_reply(whole.tokens[:start], whole.tokens[start:end]))
     if "options" in gold:  # the words before the letter are equally likely for all
-        shared = min(min(len(one.tokens) - 1, shared_prefix(found[0].tokens, one.tokens)) for one in found)
-        found = [Transcript.of_reply(one.tokens[:shared], one.tokens[shared:]) for one in found]
-    return found if all(len(transcript.tokens) < context for transcript in found) else []
+        shared = min(
+            min(len(candidate.tokens) - 1, shared_prefix(candidates[0].tokens, candidate.tokens))
+            for candidate in candidates
+        )
+        candidates = [
+            Transcript.of_reply(candidate.tokens[:shared], candidate.tokens[shared:]) for candidate in candidates
+        ]
+    return candidates if all(len(transcript.tokens) < context for transcript in candidates) else []
 
 
 def _probability(logprobs: np.ndarray, gold: dict[str, Any]) -> float:

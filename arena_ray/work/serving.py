@@ -92,5 +92,6 @@ class Feed:
 
     def abandon(self) -> list[Part]:
         """Returns the parts that the engine had begun on when it failed."""
-        parts, self.begun = list(self.begun.values()), {}
+        parts = list(self.begun.values())
+        self.begun = {}
         return parts

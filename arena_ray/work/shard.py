@@ -86,7 +86,8 @@ def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterato
     decoding = samples, temperature, benchmark.max_tokens, settings.seed if temperature else 0
     for start in range(0, len(benchmark.questions), settings.shard_size):
         questions = benchmark.questions[start : start + settings.shard_size]
-        chats, bare = [question.messages for question in questions], benchmark.bare_for_base
+        chats = [question.messages for question in questions]
+        bare = benchmark.bare_for_base
         is_given = grader.kind.is_likelihood
         how = None if is_given else decoding, *chat.revision_for(chats, with_replies=is_given)
         if grader.environment:  # it reads the rows, and gives its rewards as the episodes are played

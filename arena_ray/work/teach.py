@@ -71,10 +71,14 @@ class Teaching(EngineWork):
 
     def run(self, store: Store, tools: Generator) -> None:
         transcripts = self._transcripts(store, tools, tools.load(self.model))
-        if not (transcripts := [one for one in transcripts if len(one.tokens) < tools.engine.max_length]):
+        if not (
+            transcripts := [
+                transcript for transcript in transcripts if len(transcript.tokens) < tools.engine.max_length
+            ]
+        ):
             raise ArenaError("the base wrote no usable text for an anchor: give the anchor `data`")
         (scores,) = tools.scored([transcripts], self.settings.top_k)
-        rows = [(one, *scored.top) for one, scored in zip(transcripts, scores, strict=True) if scored.top]
+        rows = [(transcript, *scored.top) for transcript, scored in zip(transcripts, scores, strict=True) if scored.top]
         vocabulary = self.model.engine.vocabulary or tools.base.shapes[tools.base.head][0]
         store.write_table(self.name, as_table(rows, vocabulary), digest=self.model.digest(store))
 
@@ -86,14 +90,16 @@ class Teaching(EngineWork):
         self, chats: Iterable[tuple[Sequence[Message], int]], tools: Generator, renderer: Renderer
     ) -> list[Transcript]:
         """Each chat comes with the longest reply to it."""
-        found, requests, temperature = [], [], 0.0 if self.model.tuned else 1.0
+        transcripts = []
+        requests = []
+        temperature = 0.0 if self.model.tuned else 1.0
         for chat, longest in chats:
             if chat[-1].role == "assistant":
-                found += renderer.transcripts(chat)
+                transcripts += renderer.transcripts(chat)
                 continue
             prompt = renderer.prompt(chat)
             seed = seed_of("reply", as_data(chat))
             if (room := tools.engine.max_length - 1 - len(prompt)) > 0:
                 requests.append(Request(prompt, min(room, longest), renderer.stop, temperature, seed))
         replies = zip(requests, tools.engine.generate(requests), strict=True)
-        return found + [Transcript.of_reply(request.prompt, reply.tokens) for request, reply in replies]
+        return transcripts + [Transcript.of_reply(request.prompt, reply.tokens) for request, reply in replies]

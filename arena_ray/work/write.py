@@ -120,11 +120,11 @@ def _usable(
     start = len(renderer.opening_of_a_chat())
     texts = [renderer.decode(request.prompt[start:] + completion.tokens).strip() for request, completion in drawn]
     asked = asking(avoided, texts)
-    found = {}
+    usable = {}
     for place, (text, (request, completion)) in enumerate(zip(texts, drawn, strict=True)):
         is_plain = special.isdisjoint(completion.tokens) and not any(
             x in text for x in renderer.template.control_tokens
         )
         if text and is_plain and place not in asked:
-            found[words_of(text)] = request, text, completion.tokens
-    return list(found.values())
+            usable[words_of(text)] = request, text, completion.tokens
+    return list(usable.values())

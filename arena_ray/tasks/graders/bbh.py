@@ -37,10 +37,11 @@ def _answer(response: str) -> str | None:
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     if not (stated := _answer(with_ascii_signs(own_turn(response)))):
         return Verdict(0.0, answered=False)
-    answer, target = _plain(undressed(stated)), _plain(undressed(with_ascii_signs(gold["target"])))
+    answer = _plain(undressed(stated))
+    target = _plain(undressed(with_ascii_signs(gold["target"])))
     if re.fullmatch(r"\([a-z]\)", target):
-        found = re.match(r"(?:option )?(?:\(([a-z])\)|([a-z])(?:$|[.):]))", answer)
-        if found is None or names_another_option(answer[found.end() :]):
+        option = re.match(r"(?:option )?(?:\(([a-z])\)|([a-z])(?:$|[.):]))", answer)
+        if option is None or names_another_option(answer[option.end() :]):
             return Verdict(0.0, answered=False)
-        return Verdict(float(target[1] in found.groups()))
+        return Verdict(float(target[1] in option.groups()))
     return Verdict(float(target in (answer, undressed(answer.partition(". ")[0]))))

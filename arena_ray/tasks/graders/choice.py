@@ -47,10 +47,10 @@ def _letter(text: str, options: dict[str, str]) -> str | None:
         for letter, option in options.items():
             if option and _plain(option).rstrip(".").casefold() == line.rstrip(".").casefold():
                 return letter
-    found = None if _OPENS_A_SENTENCE.match(line) else _LETTER.match(line)
-    if found is None or (letter := found[found.lastindex or 0].upper()) not in options:
+    match = None if _OPENS_A_SENTENCE.match(line) else _LETTER.match(line)
+    if match is None or (letter := match[match.lastindex or 0].upper()) not in options:
         return None
-    rest = re.sub(rf"(?i)\A[.):]? *{re.escape(_plain(options[letter]))}", "", line[found.end() :])
+    rest = re.sub(rf"(?i)\A[.):]? *{re.escape(_plain(options[letter]))}", "", line[match.end() :])
     return None if names_another_option(rest) else letter
 
 
@@ -69,14 +69,14 @@ def _standing_alone(response: str, options: dict[str, str]) -> str:
     """The first or last line, if it is the only one that is an option's letter with nothing or its text after it."""
 
     def is_an_option(line: str) -> bool:
-        found = re.fullmatch(r"\(?([A-Z]|[a-z](?=\)))(?:[.):]\s*(.*?))?\.?", _plain(line))
-        if found is None or (text := options.get(found[1].upper())) is None:
+        matched = re.fullmatch(r"\(?([A-Z]|[a-z](?=\)))(?:[.):]\s*(.*?))?\.?", _plain(line))
+        if matched is None or (text := options.get(matched[1].upper())) is None:
             return False
-        return not found[2] or found[2].casefold().startswith(_plain(text).rstrip(".").casefold())
+        return not matched[2] or matched[2].casefold().startswith(_plain(text).rstrip(".").casefold())
 
     lines = response.strip().splitlines()
-    found = {_plain(line): line for line in lines if is_an_option(line)}
-    return next((line for line in found.values() if len(found) == 1 and line in (lines[0], lines[-1])), "")
+    matched = {_plain(line): line for line in lines if is_an_option(line)}
+    return next((line for line in matched.values() if len(matched) == 1 and line in (lines[0], lines[-1])), "")
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
@@ -86,6 +86,7 @@ def grade(response: str, gold: dict[str, Any]) -> Verdict:
     is_denied = opening and _DENIAL.search(opening[0])
     alone = _standing_alone(response, options) if "\n" in response.strip() or is_denied else response
     candidates = [marked_answer(response) or "", *statements(response), alone]
-    candidates += [] if any(candidates[:-1]) else [_named_once(response, options)]
+    if not any(candidates[:-1]):
+        candidates.append(_named_once(response, options))
     letter = next(filter(None, (_letter(candidate, options) for candidate in candidates)), None)
     return Verdict(float(letter == gold["answer_idx"]), answered=letter is not None)

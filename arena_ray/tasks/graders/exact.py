@@ -22,7 +22,8 @@ def _folded(text: str) -> str:
 
 def _is(answer: str, said: str) -> bool:
     """What looks like dress can be a part of the answer, as in `__init__` and `cd ..`."""
-    answer, said = _folded(answer), _folded(said)
+    answer = _folded(answer)
+    said = _folded(said)
     return undressed(said) == undressed(answer) and re.sub(r"(?<=\w)\.\Z", "", answer) in said
 
 

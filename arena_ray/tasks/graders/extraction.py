@@ -48,8 +48,8 @@ def last_box(text: str) -> str | None:
 
 def last_tag(text: str) -> str | None:
     """The content of the last `<answer>...</answer>`."""
-    found = re.findall(r"(?is)<(?:final_)?answer>([^<]*(?:<(?!/?(?:final_)?answer>)[^<]*)*)</(?:final_)?answer>", text)
-    return found[-1].strip() or None if found else None
+    tagged = re.findall(r"(?is)<(?:final_)?answer>([^<]*(?:<(?!/?(?:final_)?answer>)[^<]*)*)</(?:final_)?answer>", text)
+    return tagged[-1].strip() or None if tagged else None
 
 
 def marked_answer(text: str) -> str | None:
@@ -60,7 +60,7 @@ def marked_answer(text: str) -> str | None:
 
 def statements(text: str) -> list[str]:
     """What follows each "the answer is", the last first."""
-    return [text[found.end() : found.end() + 500] for found in STATED.finditer(text)][::-1]
+    return [text[lead_in.end() : lead_in.end() + 500] for lead_in in STATED.finditer(text)][::-1]
 
 
 def undressed(text: str) -> str:

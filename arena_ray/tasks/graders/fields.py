@@ -19,7 +19,8 @@ def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
-    values, expected = answers_in(response), dict(_leaves(gold["answer"]))
+    values = answers_in(response)
+    expected = dict(_leaves(gold["answer"]))
     given = dict(_leaves(values[0])) if len(values) == 1 else {}
     right = {path: path in given and same(given[path], value) for path, value in expected.items()}
     score = sum(right.values()) / len(expected.keys() | given.keys())

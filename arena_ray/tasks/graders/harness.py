@@ -67,9 +67,9 @@ class HarnessGrader(Grader):
         results = [response] if generates else [tuple(pair) for pair in json.loads(response)]
         instances = [Instance(task.OUTPUT_TYPE, doc, (), place, resps=[x]) for place, x in enumerate(results)]
         next(ensemble for ensemble in task._filters if ensemble.name == filter_name).apply(instances)
-        found = task.process_results(doc, [instance.filtered_resps[filter_name] for instance in instances])
+        metrics = task.process_results(doc, [instance.filtered_resps[filter_name] for instance in instances])
         extras = {} if generates else {"probability": _probability([pair[0] for pair in results], gold)}
-        if not -1e-6 <= (score := float(np.mean(found[metric]))) <= 1 + 1e-6:
+        if not -1e-6 <= (score := float(np.mean(metrics[metric]))) <= 1 + 1e-6:
             raise NoShareError(
                 f"the harness task {gold['task']} gives {metric} = {score:g}; choose a `metric` from 0 to 1"
             )
@@ -103,7 +103,7 @@ def _metric_of(task: Any, given: str | None) -> tuple[str, str]:
     filters = [ensemble.name for ensemble in task._filters]
     metric, _, filter_name = (given or next(iter(usable), "")).partition(",")
     if metric not in usable or filter_name not in ("", *filters):
-        choices = ", ".join(f"{name},{one}" if len(filters) > 1 else name for name in usable for one in filters)
+        choices = ", ".join(f"{name},{way}" if len(filters) > 1 else name for name in usable for way in filters)
         raise InputError(
             f"the harness task {task.task_name}: `metric` must be a mean over questions in which higher is better; "
             f"it has {choices or 'none'}"

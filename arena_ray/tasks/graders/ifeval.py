@@ -39,7 +39,8 @@ def library() -> Any:
 
 
 def gold(row: Row) -> dict[str, Any]:
-    ids, arguments = as_structure(row.first("instruction_id_list")), as_structure(row.first("kwargs"))
+    ids = as_structure(row.first("instruction_id_list"))
+    arguments = as_structure(row.first("kwargs"))
     if not (isinstance(ids, list) and isinstance(arguments, list) and len(ids) == len(arguments) > 0):
         raise RowError("instruction_id_list and kwargs must be lists of one length")
     whole = [

@@ -40,7 +40,7 @@ _LAST_LINE = re.compile(
 
 
 def with_question(gold: dict[str, Any], messages: Sequence[Message], rubric: str | None) -> dict[str, Any]:
-    question = "\n\n".join(f"{turn.role}: " * (len(messages) > 1) + turn.content for turn in messages)
+    question = "\n\n".join(f"{turn.role}: {turn.content}" if len(messages) > 1 else turn.content for turn in messages)
     return gold | {"question": question, "rubric": rubric or RUBRIC}
 
 

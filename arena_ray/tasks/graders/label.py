@@ -110,7 +110,7 @@ def stated(response: str, labels: tuple[str, ...]) -> set[str]:
     if (whole := _words(response, spelling)) in known:
         return {known[whole]}
     skeleton, named = _with_placeholders(_MARKUP.sub("`", _folded(own_turn(response))), known, spelling)
-    found: set[str] = set()
+    mentioned: set[str] = set()
     place = 0
     for run in _RUN.finditer(skeleton):
         count = len(re.findall("[\0\1]", run[0]))
@@ -118,17 +118,21 @@ def stated(response: str, labels: tuple[str, ...]) -> set[str]:
         is_a_clause = _OPENS.search(before) and _CLOSES.match(skeleton, run.end())
         is_stated = is_a_clause or "\1" in run[0] or _SET_OFF.search(before) or _OPENS_A_NOUN.search(before)
         if is_stated and not _DENIED.search(before):
-            found.update(named[place : place + count])
+            mentioned.update(named[place : place + count])
         place += count
-    return found
+    return mentioned
 
 
 def _with_placeholders(text: str, known: dict[Words, str], spelling: Spelling) -> tuple[str, list[str]]:
     """The text with a placeholder for each label, and those labels. They are whole words, and the longest wins."""
-    tokens = _tokens(text := re.sub("[\0\1]", " ", text), spelling)
+    text = re.sub("[\0\1]", " ", text)
+    tokens = _tokens(text, spelling)
     values = [_value(token, spelling) for token in tokens]
     lengths = sorted({*map(len, known)} - {0}, reverse=True)
-    skeleton, named, place, end = "", [], 0, 0
+    skeleton = ""
+    named = []
+    place = 0
+    end = 0
     while place < len(tokens):
         length = next((x for x in lengths if place + x <= len(values) and tuple(values[place : place + x]) in known), 0)
         if length:

@@ -24,6 +24,7 @@ def gold(row: Row) -> dict[str, Any]:
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
-    named, right = stated(response, tuple(gold["labels"])), set(gold["set"])
+    named = stated(response, tuple(gold["labels"]))
+    right = set(gold["set"])
     is_answered = bool(named) or undressed(response).casefold() in (NO_LABEL, "[]")
     return Verdict.of_f1(len(named & right), len(named) + len(right), is_answered)

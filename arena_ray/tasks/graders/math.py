@@ -103,8 +103,8 @@ def _stated(response: str) -> str | None:
         answer = rf"\$[^$]+\$|\\\(.+?\\\)|(?:\\?\$)?{_NUMBER}(?: ?/ ?\d+)?"
         unit = r"(?: (?!and\b|[a-z]*illion|thousand|hundred|percent)[a-z]{3,})?"
         end = unit + r"[*`]*(?:$|[.,;!](?:\s|$|\*)|\s+\()"
-        if found := re.match(rf"[*`]*({answer})[*`]*{end}", line):
-            return re.sub(r"^\\?\$", "", undressed(found[1]))
+        if match := re.match(rf"[*`]*({answer})[*`]*{end}", line):
+            return re.sub(r"^\\?\$", "", undressed(match[1]))
     return None
 
 
@@ -131,24 +131,25 @@ def are_equal(said: str, answer: str, tolerance: float) -> bool:
     if "," in said + answer:  # math-verify takes lists in any order, and `10{,}000` for a number. The release does not.
         return False
     with _nothing_evaluated():
-        expected, found = (_parse(f"\\boxed{{{text}}}")[:1] for text in (answer, said))
-        if len(pair := [*expected, *found]) == 2 and all(getattr(x, "is_number", False) and x.is_real for x in pair):
+        expected, given = (_parse(f"\\boxed{{{text}}}")[:1] for text in (answer, said))
+        if len(pair := [*expected, *given]) == 2 and all(getattr(x, "is_number", False) and x.is_real for x in pair):
             return isclose(*map(float, pair), rel_tol=tolerance)
         # Nor does it find an answer within a sentence.
         is_prose = re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{4}", said)
-        return not is_prose and library().verify(expected, found, timeout_seconds=None)
+        return not is_prose and library().verify(expected, given, timeout_seconds=None)
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     """The last tag or box, else a stated answer, else the one that math-verify finds in the text."""
     if response.strip() == gold["answer"]:
         return Verdict(1.0)
-    verify, answer = library().verify, _with_plain_numbers(gold["answer"], gold["answer"])
+    verify = library().verify
+    answer = _with_plain_numbers(gold["answer"], gold["answer"])
     said = _with_plain_numbers(own_turn(response), gold["answer"])
     if (is_right := same_quantity(marked_answer(said) or next(iter(statements(said)), said), answer)) is not None:
         return Verdict(float(is_right))
     with _nothing_evaluated():
-        found = _parse(_to_parse(said))
+        given = _parse(_to_parse(said))
         expected = _parse(f"\\boxed{{{without_unit(answer.strip('$'))}}}")
-        right = verify(expected, found, timeout_seconds=None) and not _differ_though_small(expected[0], found[0])
-    return Verdict(float(right), answered=bool(found))
+        right = verify(expected, given, timeout_seconds=None) and not _differ_though_small(expected[0], given[0])
+    return Verdict(float(right), answered=bool(given))

@@ -34,26 +34,27 @@ def same_quantity(said: str, answer: str) -> bool | None:
     if (expected := _quantity(_QUANTITY.fullmatch(answer))) is None:
         return None
     given = next((x for x in reversed(list(_QUANTITY.finditer(said))) if not re.search(r"\d", said[x.end() :])), None)
-    if (found := _quantity(given)) is None:
+    if (quantity := _quantity(given)) is None:
         return None
-    return found.is_compatible_with(expected) and isclose(found.to(expected.units).magnitude, expected.magnitude)
+    return quantity.is_compatible_with(expected) and isclose(quantity.to(expected.units).magnitude, expected.magnitude)
 
 
 def without_unit(answer: str) -> str:
     """For a reply that gives none."""
-    found = _QUANTITY.fullmatch(answer)
-    return found[1] if found and _quantity(found) is not None else answer
+    quantity = _QUANTITY.fullmatch(answer)
+    return quantity[1] if quantity and _quantity(quantity) is not None else answer
 
 
 def _is_at(said: re.Match[str], expected: re.Match[str]) -> bool:
     """Without a.m. or p.m., an hour up to 12 may be either."""
 
     def readings(time: re.Match[str]) -> set[tuple[int, ...]]:
-        hour, half = int(time[1]), (time[4] or "").lower()
+        hour = int(time[1])
+        half = (time[4] or "").lower()
         hours = {hour % 12 + 12 * (half == "p")} if half else {hour}
         if not half and (said[4] or expected[4]) and hour <= 12:
             hours = {hour % 12, hour % 12 + 12}
-        return {(one, int(time[2]), int(time[3] or 0)) for one in hours}
+        return {(each_hour, int(time[2]), int(time[3] or 0)) for each_hour in hours}
 
     return bool(readings(said) & readings(expected))
 

@@ -35,7 +35,8 @@ def _by_its_text(text: str, options: dict[str, str]) -> str:
 def nq(response: str, gold: dict[str, Any]) -> Verdict:
     """A gold answer that comes to nothing, such as `A+`, is in every reply."""
     line = response.strip().partition("\n")[0].lower()
-    said, answers = _first_clause(line.rpartition("answer is")[2]), [_first_clause(x).lower() for x in gold["answer"]]
+    said = _first_clause(line.rpartition("answer is")[2])
+    answers = [_first_clause(x).lower() for x in gold["answer"]]
     return Verdict(float(any(x in said for x in answers)), bool(line), {"exact_match": float(said in answers)})
 
 
@@ -48,7 +49,8 @@ def _first_clause(text: str) -> str:
 def bbh(response: str, gold: dict[str, Any]) -> Verdict:
     """It reads what lies between the first "answer is " and any second, or else the whole reply."""
     whole, *stated = response.split("answer is ")
-    said, target = stated[0].strip() if stated else whole, gold["target"]
+    said = stated[0].strip() if stated else whole
+    target = gold["target"]
     if re.fullmatch(r"\([A-Z]\)", target):
         letter = re.search(r"\(([A-Z])", said) or re.search(r"([A-Z])", said)
         return Verdict(float(letter is not None and letter[1] == target[1]), letter is not None)

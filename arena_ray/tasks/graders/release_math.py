@@ -103,8 +103,8 @@ def _matches(said: str, answer: str) -> bool:
         return True
     if re.fullmatch("[A-E]", answer) and re.findall(r"\b[A-E]\b", said.upper())[-1:] == [answer]:
         return True
-    if (found := _number(said)) is not None and (expected := _number(answer)) is not None:
-        return any(isclose(found, expected * factor, rel_tol=1e-4) for factor in (0.01, 1, 100))  # as percentages
+    if (given := _number(said)) is not None and (expected := _number(answer)) is not None:
+        return any(isclose(given, expected * factor, rel_tol=1e-4) for factor in (0.01, 1, 100))  # as percentages
     if not said:
         return False
     same_brackets = said[0] + said[-1] in ("[]", "()") and said[0] + answer[:1] not in ("[(", "([")

@@ -20,20 +20,22 @@ def gold(row: Row) -> dict[str, Any]:
     """A reply may repeat the words of its question, so those are no wrong answers."""
     question = str(row.any_of(*PROMPTS) or "")
     wrong = as_structure(row.get("wrong"))
-    return nq.gold(row) | {"wrong": [x for x in ([] if is_blank(wrong) else wrong) if not _mentions([x], question)]}
+    if is_blank(wrong):
+        wrong = []
+    return nq.gold(row) | {"wrong": [answer for answer in wrong if not _mentions([answer], question)]}
 
 
 def _mentions(answers: Iterable[str], text: str) -> list[regex.Match[str]]:
     """A name needs its capital, unless it is the whole text: "may" is no month. A noun can be in the plural."""
-    found = list[regex.Match[str]]()
+    mentions = list[regex.Match[str]]()
     for answer in answers:
         is_name = answer[0].isupper() and text.strip(" .").casefold() != answer.casefold()
         pattern = re.escape(answer) if is_name else f"(?i:{re.escape(answer)}(e?s)?)"
-        found += regex.finditer(rf"(?<!{_IN_A_WORD}){pattern}(?!{_IN_A_WORD})", text)
-    return found
+        mentions += regex.finditer(rf"(?<!{_IN_A_WORD}){pattern}(?!{_IN_A_WORD})", text)
+    return mentions
 
 
 def grade(response: str, gold: dict[str, Any]) -> Verdict:
     line = response.strip().partition("\n")[0]
-    right = [found for found in _mentions(gold["answer"], line) if not re.search(_DENIAL, line[: found.start()])]
+    right = [mention for mention in _mentions(gold["answer"], line) if not re.search(_DENIAL, line[: mention.start()])]
     return Verdict(float(bool(right) and not _mentions(gold["wrong"], line)), answered=bool(line))

@@ -97,9 +97,10 @@ def _calls_in(response: str) -> list[Call]:
 def _typed(given: Any, is_text: bool) -> Any:
     if not isinstance(given, _Untyped):
         return given
-    for parse in () if is_text else (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            return parse(given)
+    if not is_text:
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                return parse(given)
     return str(given)
 
 
