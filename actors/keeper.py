@@ -19,6 +19,8 @@ LOOK_SECONDS = 2
 
 @dataclass
 class _Kept:
+    """The keeper's record of one engine: what it serves, where it stands, and since when it has been idle."""
+
     kind: str
     place: Place
     rests_since: float | None = None

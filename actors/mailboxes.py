@@ -11,6 +11,8 @@ DRIVER = "driver"
 
 
 class _Mailboxes:
+    """A queue of messages for each recipient."""
+
     def __init__(self) -> None:
         self._boxes: dict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
 

@@ -17,6 +17,8 @@ NEAR_BEST = 0.95
 
 @dataclass(frozen=True)
 class Entrant:
+    """One point as a contest sees it: its score on each question that it has answered."""
+
     by_question: QuestionScores
     """NaN also where the grader failed. Such a question counts for none of the points that are being compared."""
     answered: Rung

@@ -88,6 +88,8 @@ class Term:
 
 @dataclass(frozen=True)
 class Difference:
+    """A paired difference of two scores, with its confidence interval."""
+
     value: float = nan
     low: float = nan
     high: float = nan

@@ -12,6 +12,8 @@ MOST_CONFUSIONS = 20
 
 @dataclass(frozen=True)
 class Confusion:
+    """How often one gold label was mistaken for another."""
+
     gold: str
     given: str | None
     """None if the reply named no label."""

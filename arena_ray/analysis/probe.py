@@ -43,12 +43,16 @@ class ByPrompt:
 
 @dataclass(frozen=True)
 class _Capture:
+    """What one pass over the probe's text gave: log-probabilities, and each module's inputs and outputs."""
+
     logprobs: Tensor
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
 
 
 class Probe:
+    """Holds the base's pass over fixed text, and measures any point's pass against it."""
+
     def __init__(self, model: Any, transcripts: Sequence[Transcript], modules: Sequence[str]) -> None:
         """`model` holds the base's weights now, and a point's when `measure` is called."""
         self._model, self._modules = model, modules

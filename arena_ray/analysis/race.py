@@ -52,7 +52,7 @@ class Outcome:
 
 
 class _UnansweredError(Exception):
-    pass
+    """The race cannot go on until more questions are answered."""
 
 
 def race(rules: Rules, rungs: Sequence[Rung], base: Entrant, entrants: Sequence[Entrant]) -> Outcome:
@@ -66,6 +66,8 @@ def race(rules: Rules, rungs: Sequence[Rung], base: Entrant, entrants: Sequence[
 
 
 class _Race:
+    """The state of one run of a race: which points are left, and what each has been asked."""
+
     def __init__(self, rules: Rules, rungs: Sequence[Rung], base: Entrant, entrants: Sequence[Entrant]) -> None:
         self._rules = rules
         self._rungs = rungs

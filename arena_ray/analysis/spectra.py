@@ -21,6 +21,8 @@ SPIKY_ENERGY = 0.1
 
 @dataclass(frozen=True)
 class Spectrum:
+    """How one weight's update lies along the singular directions of the base weight."""
+
     module: Annotated[str, "The linear module"]
     layer: Annotated[int | None, "Its decoder layer", "int32"]
     retention: Annotated[np.ndarray, "The size of u' dW v along each singular pair of the base"]

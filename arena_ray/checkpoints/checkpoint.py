@@ -38,6 +38,8 @@ def named_base(folder: Path) -> str | None:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Where a trained checkpoint lies, which base it belongs to, and which method wrote it."""
+
     source: Source
     base: Source
     method_name: str

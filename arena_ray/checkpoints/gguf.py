@@ -51,6 +51,8 @@ def write_gguf(model: Path, quantisation: str, renderer: Renderer, context: int,
 
 
 class LlamaServer:
+    """A client of a `llama-server` on loopback."""
+
     def __init__(self, port: int) -> None:
         self._address = f"http://127.0.0.1:{port}"
         self._opener = build_opener(ProxyHandler({}))

@@ -43,6 +43,8 @@ class Actor:
 
 @dataclass(frozen=True)
 class RayJob:
+    """A job of the cluster: whether it has ended, and its driver."""
+
     dead: bool
     driver: str
 

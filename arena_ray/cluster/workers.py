@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 
 class _SharedGpus(Backend):
+    """A Ray Train backend whose workers on one node all see each other's GPUs."""
+
     share_cuda_visible_devices = True  # NCCL needs to see its peers' GPUs
 
 

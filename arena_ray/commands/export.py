@@ -42,6 +42,8 @@ FORMATS = ("safetensors", "gguf")
 
 @dataclass(frozen=True)
 class Export:
+    """The options of one export. Its methods find the model to export, write it and check it."""
+
     out: Path
     store: Store
     say: Callable[[str], None]

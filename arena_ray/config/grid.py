@@ -37,6 +37,8 @@ class Range(Settings):
 
 
 class _OwnVariants(Settings):
+    """The variants that one entry of `methods` lists for itself."""
+
     variants: tuple[dict[str, Any], ...]
 
 

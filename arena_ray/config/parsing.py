@@ -13,6 +13,8 @@ MAX_VALUES = 200_000
 
 
 class _Constructor(SafeConstructor):
+    """YAML's safe constructor, except that a date that does not exist stays text."""
+
     def date_or_text(self, node: Node) -> Any:
         """`2025-13-01` looks like a date and is none."""
         try:

@@ -47,11 +47,15 @@ class Subject(Settings):
 
 
 class Domain(Settings):
+    """A task: the data to train on, and the benchmarks that measure the gain."""
+
     data: DataSettings | None = None
     target: tuple[BenchmarkSettings, ...] = ()
 
 
 class ChatSettings(Settings):
+    """How conversations are turned into the model's tokens."""
+
     template: str | None = None
     """Jinja text, a file of it, or `plain` for `Question: ...` and `Answer:`. By default the tokenizer's, or else
     `plain`."""
@@ -64,6 +68,8 @@ class ChatSettings(Settings):
 
 
 class Evaluation(Settings):
+    """How points are scored, and how the best is chosen."""
+
     limit: PositiveInt | None = None
     """The most questions to take from each benchmark, other than held-out rows and the everyday prompts."""
     max_tokens: PositiveInt | None = None
@@ -191,6 +197,8 @@ class After(Settings):
 
 
 class Analysis(Settings):
+    """Which weights' spectra and activations are measured."""
+
     spectra: bool = True
     """Take the spectra of each checkpoint's update. A sweep that names its `data` does not by default."""
     layers: tuple[int, ...] | None = None
@@ -200,6 +208,8 @@ class Analysis(Settings):
 
 
 class Resources(Settings):
+    """What trainers, engines and analysis tasks may use, and how many run at once."""
+
     gpu: bool = False
     """Whether each training worker, engine and analysis task takes a GPU. The profiles `gpu` and `paper` set it."""
     gpu_memory: PositiveFloat | None = None
@@ -250,6 +260,8 @@ class Resources(Settings):
 
 
 class CheckpointSettings(Settings):
+    """A checkpoint that was trained elsewhere, to be scored beside the sweep's own."""
+
     path: str
     """A folder or a Hub id. A `*` matches several."""
     name: str | None = None

@@ -27,6 +27,8 @@ NETWORK = "let the nodes reach each other on every port; NCCL_DEBUG=INFO shows w
 
 @dataclass(frozen=True)
 class Checkup:
+    """The checks of a machine, a slot and a group of workers, for the sweep that would run there."""
+
     sweep: Sweep
     train: Train
     store: Store

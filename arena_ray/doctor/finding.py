@@ -18,6 +18,8 @@ class Measured:
 
 @dataclass(frozen=True)
 class Finding:
+    """Whether one check passed, and what it measured."""
+
     check: str
     passed: bool
     text: str

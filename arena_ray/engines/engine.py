@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EngineSetup:
+    """All that is needed to start an engine."""
+
     folder: str
     """Gives the architecture. The weights come through `Engine.load`."""
     dtype: str = "float32"
@@ -42,6 +44,8 @@ class EngineSetup:
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt for an engine to continue, with how to sample and when to stop."""
+
     prompt: tuple[int, ...]
     max_tokens: int
     stop: tuple[int, ...] = ()
@@ -51,6 +55,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
+    """The tokens that an engine wrote for a request, and the version of the weights that wrote them."""
+
     tokens: tuple[int, ...]
     """With the stop token, if there was one."""
     logprobs: tuple[float, ...]
@@ -61,6 +67,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class Scored:
+    """The log-probability of each given token, and whether greedy decoding would have written them all."""
+
     logprobs: list[float]
     greedy: bool
     """Whether greedy decoding would have written these tokens."""

@@ -22,6 +22,8 @@ def sample(scores: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tens
 
 
 class TokenSampler:
+    """Draws the next token of each request in a batch, from that request's own seed."""
+
     def __init__(self, requests: Sequence[Request]) -> None:
         self._requests = requests
         self._generators = [torch.Generator().manual_seed(request.seed) for request in requests]

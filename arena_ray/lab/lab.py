@@ -32,6 +32,8 @@ from arena_ray.work.work import Work
 
 
 class Perform(Protocol):
+    """A function that has a runner do a graph of work."""
+
     def __call__(self, plan: Plan, graph: Graph, costs: Mapping[str, Cost], /) -> None:
         """Has a runner do the graph. `plan` is the sweep so far, and `costs` has an entry for each pending piece."""
 

@@ -34,6 +34,8 @@ def base_name(key: str) -> str:
 
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter in peft's format: its configuration and its tensors."""
+
     config: dict[str, Any]
     """peft's `adapter_config.json`, where the method has one."""
     tensors: Mapping[str, Tensor]
@@ -117,6 +119,8 @@ def _split(name: str, base: Weights) -> tuple[str, str]:
 
 
 class _Renamed(Mapping[str, Tensor]):
+    """A view of some tensors under other names."""
+
     def __init__(self, files: TensorFiles, names: Mapping[str, str]) -> None:
         self._files, self._names = files, names
 

@@ -23,6 +23,8 @@ def row_norms(weight: Tensor, base_norms: Tensor, b: Tensor, a: Tensor) -> Tenso
 
 
 class Dora(Lora):
+    """Weight-decomposed low-rank adaptation."""
+
     experts: Literal[False] = False
 
     def peft_config(self, model: Any, modules: list[str]) -> Any:

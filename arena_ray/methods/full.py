@@ -15,6 +15,8 @@ from arena_ray.updates import Dense, Updates
 
 
 class Full(Method):
+    """Full fine-tuning, which trains every weight."""
+
     target_modules: None = None
 
     rates: ClassVar[dict[str, float]] = {"sft": 5e-5, "grpo": 1e-6}

@@ -16,6 +16,8 @@ def _scales_inputs(module: str, layout: ModelLayout) -> bool:
 
 
 class Ia3(PeftMethod):
+    """IA3, which trains one vector of scales for each module."""
+
     usual_rate = 8e-3
     peft_type = "IA3"
     understood = frozenset({"feedforward_modules", "init_ia3_weights"})

@@ -61,6 +61,8 @@ def _read_experts(site: Site) -> Updates:
 
 
 class Lora(LowRankMethod):
+    """Low-rank adaptation."""
+
     rank: PositiveInt = 8
     """The rank of the update."""
     lora_alpha: PositiveFloat | None = None

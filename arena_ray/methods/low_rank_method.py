@@ -11,6 +11,8 @@ from arena_ray.models.layout import Linear
 
 
 class LowRankMethod(PeftMethod):
+    """A method whose update is the product of two thin factors."""
+
     if TYPE_CHECKING:  # each method declares these fields, with its own defaults
         rank: int
         dropout: float

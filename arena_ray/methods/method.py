@@ -21,6 +21,8 @@ from arena_ray.updates import Dense, Updates
 
 
 class Workers(Protocol):
+    """The workers of a run, as far as a method needs to know them."""
+
     rank: int
 
     def sum(self, tensor: Tensor) -> Tensor: ...

@@ -20,6 +20,8 @@ def _repeats(block: Tensor, inputs: int) -> Tensor:
 
 
 class Miss(LowRankMethod):
+    """Matrix shard sharing."""
+
     rank: PositiveInt = 8
     """The width of the block that is repeated."""
     dropout: float = Field(0.05, ge=0, lt=1)

@@ -29,6 +29,8 @@ def _series_in(config: dict[str, Any]) -> tuple[float, ...] | None:
 
 
 class Oft(PeftMethod):
+    """Orthogonal fine-tuning."""
+
     block_size: int = Field(32, ge=2)
     """The size of each rotation block. It must divide every adapted module's input width."""
     exact: bool = False

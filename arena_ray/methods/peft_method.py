@@ -28,6 +28,8 @@ def as_json(config: Any) -> dict[str, Any]:
 
 
 class PeftMethod(Method):
+    """A method whose layers and checkpoints are peft's."""
+
     peft_type: ClassVar[str]
     quantizes = True
     understood: ClassVar[frozenset[str]]

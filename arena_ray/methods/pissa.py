@@ -16,6 +16,8 @@ from arena_ray.updates.basis import Basis
 
 
 class Pissa(Lora):
+    """LoRA that starts from the largest singular triplets of each weight."""
+
     experts: Literal[False] = False
 
     quantizes = False  # it rewrites the base
@@ -112,6 +114,8 @@ class Pissa(Lora):
 
 
 class MiLora(Pissa):
+    """LoRA that starts from the smallest singular triplets of each weight."""
+
     def triplets(self, rank: int) -> slice:
         return slice(-rank, None)
 

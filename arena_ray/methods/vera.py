@@ -13,6 +13,8 @@ from arena_ray.updates import LowRank, Updates
 
 
 class Vera(LowRankMethod):
+    """Vector-based random matrix adaptation, which trains only the two diagonals."""
+
     rank: PositiveInt = 256
     """The rank of the frozen random projections."""
     d_initial: float = 0.1

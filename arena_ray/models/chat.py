@@ -112,6 +112,8 @@ class Chat:
 
 
 class Renderer:
+    """Turns conversations into token ids by a model's chat template, and replies back into text."""
+
     def __init__(self, chat: Chat) -> None:
         from transformers import AutoTokenizer
 

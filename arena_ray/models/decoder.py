@@ -29,7 +29,7 @@ _may_use_gpu = True
 
 
 class UnsupportedModelError(InputError):
-    pass
+    """The model cannot be driven in two halves."""
 
 
 def default_device() -> torch.device:

@@ -26,6 +26,8 @@ def _as_operand(x: Tensor) -> Tensor:
 
 
 class _OneDnnLinear(torch.autograd.Function):
+    """A linear layer's forward and backward products, by oneDNN."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)

@@ -27,6 +27,8 @@ def layer_of(name: str) -> int | None:
 
 @dataclass(frozen=True)
 class Linear:
+    """A linear module's name and shape."""
+
     name: str
     inputs: int
     outputs: int

@@ -11,6 +11,8 @@ CHARACTERS_A_TOKEN = 3.5
 
 @dataclass(frozen=True)
 class Message:
+    """One turn: who speaks, what is said, and whether it is trained on."""
+
     role: str
     content: str
     details: str = ""

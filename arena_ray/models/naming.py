@@ -62,6 +62,8 @@ def _single(converted: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 class Naming:
+    """Maps the names of one model's tensors on disk to those of the loaded model, and back."""
+
     def __init__(self, layout: ModelLayout) -> None:
         self._layout, self._model = layout, layout.skeleton
         self._renamings = list[Any]()

@@ -21,6 +21,8 @@ Tokens = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Question(ABC):
+    """A conversation that a model is asked to continue or to score."""
+
     messages: tuple[Message, ...]
 
     @abstractmethod

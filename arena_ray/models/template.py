@@ -24,6 +24,8 @@ _ASK, _REPLY = {"role": "user", "content": "@question@"}, {"role": "assistant", 
 
 
 class Template:
+    """A tokenizer's chat template, with the marks and tokens that it is found to write."""
+
     def __init__(
         self, tokenizer: Any, source: str | None, system: str | None, arguments: Mapping[str, Any], ends: Sequence[int]
     ) -> None:

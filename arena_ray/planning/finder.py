@@ -48,6 +48,8 @@ def _repository(name: str) -> str:
 
 
 class Finder:
+    """Finds and reads what a sweep names, and keeps each thing once it is read."""
+
     def __init__(self, config: Config) -> None:
         self.config, self.sweep, self._locations = config, config.sweep, config.locations
         self._benchmarks: dict[tuple[str, Caps], Benchmark] = {}

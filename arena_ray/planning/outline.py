@@ -31,6 +31,8 @@ class Totals:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialCost(Totals):
+    """One trial of a plan, with its settings and what it will cost."""
+
     model: str
     domain: str
     algorithm: str

@@ -31,6 +31,8 @@ ROLES: tuple[Role, ...] = ("target", "general")
 
 
 class _Frozen(BaseModel):
+    """A stored record that cannot be changed in place."""
+
     model_config = ConfigDict(frozen=True)
 
 

@@ -12,6 +12,8 @@ from arena_ray.planning.inputs import Inputs
 
 @dataclass(frozen=True)
 class Reading:
+    """How one file or benchmark was read."""
+
     domain: str
     name: str
     role: str

@@ -18,6 +18,8 @@ DISAGREEMENT = 0.2
 
 @dataclass(frozen=True)
 class Resolution:
+    """The smallest difference, in percentage points, that one role's questions can tell from noise."""
+
     domain: str
     role: str
     questions: int

@@ -33,6 +33,8 @@ LINES = ("solid", "dash", "dashdot", "dot")
 
 @dataclass(frozen=True)
 class Pen:
+    """How a series is drawn."""
+
     label: str = ""
     """A pen that has one is in the legend."""
     colour: str = "#000000"
@@ -46,6 +48,8 @@ class Pen:
 
 @dataclass(frozen=True)
 class Series:
+    """The points of one line, or of one set of marks."""
+
     x: Sequence[float]
     y: Sequence[float]
     pen: Pen
@@ -63,6 +67,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Axis:
+    """An axis's label, and how it is scaled."""
+
     label: str
     log: bool = False
     limits: tuple[float, float] | None = None
@@ -102,6 +108,8 @@ class Scale:
 
 @dataclass(frozen=True)
 class Panel:
+    """One plot of a chart: its axes and its series."""
+
     x: Axis
     y: Axis
     series: list[Series] = field(default_factory=list)
@@ -121,6 +129,8 @@ class Panel:
 
 @dataclass(frozen=True)
 class Chart:
+    """A figure of one or more panels, with a caption that says what it shows."""
+
     name: str
     title: str
     shows: str

@@ -23,6 +23,8 @@ Line = tuple[str, str | None]
 
 
 class Curves:
+    """Makes the figures of one arena's scores. A trial has the same pen in all of them."""
+
     def __init__(self, results: ArenaResults, best: PooledRow | None = None) -> None:
         self._results, self._best = results, best
         self._base, *self._tuned = results.pooled

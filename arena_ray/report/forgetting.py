@@ -22,6 +22,8 @@ FLIP = 50
 
 @dataclass(frozen=True)
 class Flip:
+    """One question, with the base's reply and a point's."""
+
     gold: str | None
     before: GradedReply
     after: GradedReply
@@ -30,6 +32,8 @@ class Flip:
 
 @dataclass(frozen=True)
 class BenchmarkChange:
+    """A point's score on one benchmark, with the questions on which it differs from the base."""
+
     benchmark: PlannedBenchmark
     questions: int
     """Those that the point has answered."""
@@ -40,6 +44,8 @@ class BenchmarkChange:
 
 
 class Changes:
+    """Reads the stored replies of an arena's points, to set them beside the base's."""
+
     def __init__(self, store: Store, results: ArenaResults, shard_size: int) -> None:
         self._scorer = results.scorer
         self._stored = StoredReplies(store, results.scorer, shard_size)

@@ -46,6 +46,8 @@ class Section:
 
 @dataclass(frozen=True)
 class PointView:
+    """All that the page shows of one point."""
+
     row: PooledRow
     exported: PointRow
     """The one of its seeds that its command exports, and whose replies are shown."""

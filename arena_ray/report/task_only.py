@@ -21,6 +21,8 @@ WIDTH = 200
 
 @dataclass(frozen=True)
 class TaskOnly:
+    """The warning that the point which gains most is task-only."""
+
     text: str
     replies: Sequence[tuple[str, str]]
     """Each is a question with its reply."""

@@ -18,6 +18,8 @@ RESUMES = "what was finished is stored, and the same command resumes from there"
 
 
 class Terminal:
+    """Prints text and tables for the user, and can divert all other output to a log."""
+
     def __init__(self, is_quiet: bool = False) -> None:
         self._stack = ExitStack()
         self._is_quiet = is_quiet

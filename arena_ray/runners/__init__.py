@@ -18,6 +18,8 @@ RunnerName = Literal["local", "ray"]
 
 
 class Runner(Protocol):
+    """Does every piece of a graph of work, each after those that it needs."""
+
     def run(self, graph: Graph) -> None:
         """Return when every piece is done or has failed."""
 

@@ -24,6 +24,8 @@ from arena_ray.work.shard import stored_questions
 
 @dataclass(frozen=True)
 class DifferenceRow:
+    """The paired difference of two points on one benchmark, or on the mean of a role's."""
+
     role: Annotated[str, "`target`, `general` or `behaviour`"]
     benchmark: Annotated[str | None, "The benchmark, or none for the mean of the role's"]
     measure: Annotated[str, "`score`, or one of the finer measures"]
@@ -37,6 +39,8 @@ class DifferenceRow:
 
 @dataclass(frozen=True)
 class FlippedRow:
+    """A question that only one of two points got right."""
+
     benchmark: Annotated[str, "The benchmark"]
     winner: Annotated[str, "`a` or `b`: which point scores at least 50 more on the question"]
     question: Annotated[str, "The question"]
@@ -47,6 +51,8 @@ class FlippedRow:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` found of two points."""
+
     a: str
     b: str
     differences: pa.Table

@@ -21,6 +21,8 @@ Seeds = Sequence[tuple[Trial, Point]]
 
 @dataclass(frozen=True)
 class Decision:
+    """The outcome of an arena's race, with the rules and the entrants that it was run on."""
+
     entrants: Sequence[Seeds]
     outcome: Outcome
     asked: Mapping[str, Rung]

@@ -16,6 +16,8 @@ KL, KEPT = "KL on general prompts", "next tokens kept"
 
 @dataclass(frozen=True)
 class Drift:
+    """How far a point's predictions on general prompts are from the base's."""
+
     kl_general_lo: Annotated[float, "The lower end of the 95% interval of `kl_general`"] = nan
     kl_general_hi: Annotated[float, "The upper end of the 95% interval of `kl_general`"] = nan
     kept_general: Annotated[
@@ -27,6 +29,8 @@ class Drift:
 
 @dataclass(frozen=True)
 class Probability:
+    """The mean probability of the right answer, and its change from the base."""
+
     value: Annotated[float, "For labels and options, the mean probability of the right answer, in percent"] = nan
     lo: Annotated[float, "The lower end of that probability's 95% interval"] = nan
     hi: Annotated[float, "The upper end of that probability's 95% interval"] = nan

@@ -24,6 +24,8 @@ POOLED = "pooled"
 
 @dataclass(frozen=True)
 class Side:
+    """One side of a comparison: a point, or the seeds of one."""
+
     name: str
     scorer: Scorer
     keys: list[str]
@@ -36,6 +38,8 @@ class Side:
 
 @dataclass(frozen=True)
 class ScoredPoint:
+    """A point, with the sweep and the results that it belongs to."""
+
     plan: Plan
     results: ArenaResults
     row: PointRow

@@ -19,6 +19,8 @@ from arena_ray.work.shard import StoredQuestion, stored_questions
 
 @dataclass(frozen=True, kw_only=True)
 class GradedReply:
+    """One reply, with its question and its verdict."""
+
     number: Annotated[int, "The question's place in its benchmark, from 0. It is the same for every point."]
     sample: Annotated[int, "Which of the samples of that question it is, from 0"]
     question: Annotated[str, "The user's last turn. A store of the first release has the whole prompt here."]
@@ -51,6 +53,8 @@ class ReplyRow:
 
 
 class StoredReplies:
+    """Reads the graded replies of an arena's points."""
+
     def __init__(self, store: Store, scorer: Scorer, shard_size: int) -> None:
         self._store, self._scorer, self._shard_size = store, scorer, shard_size
         self._questions: dict[str, list[StoredQuestion] | None] = {}

@@ -40,6 +40,8 @@ Place = tuple[str, str, str, int | None]
 
 @dataclass(frozen=True)
 class ArenaResults:
+    """All that is known of one model in one domain: its tables' rows, and the decision."""
+
     arena: Arena
     rows: list[PointRow]
     """The base, and then every point of every trial."""

@@ -20,6 +20,8 @@ Part = Literal["every", "selection", "rest"]
 
 @dataclass(frozen=True)
 class Change:
+    """A score's change from the base, with its 95% interval."""
+
     value: Annotated[float, "That score's change from the base, in percentage points"] = nan
     lo: Annotated[float, "The lower end of that change's 95% interval"] = nan
     hi: Annotated[float, "The upper end of that change's 95% interval"] = nan
@@ -47,6 +49,8 @@ class RoleScore:
 
 @dataclass(frozen=True)
 class PointResult:
+    """A point's scores, from the questions that it has answered so far."""
+
     target: RoleScore
     general: RoleScore
     broken: float

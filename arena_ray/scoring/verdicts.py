@@ -23,6 +23,8 @@ _COLUMNS = ["score", "answered", "extras", "error", "stop_reason", "tokens", "ro
 
 @dataclass(frozen=True)
 class ReplyRates:
+    """How often replies were cut off, held no answer, or could not be graded."""
+
     truncated: Annotated[float, "Percent of replies that were cut off"] = nan
     no_answer: Annotated[
         float, "Percent of replies that held no answer. A rise can mean that only the format was lost."
@@ -36,6 +38,8 @@ class ReplyRates:
 
 @dataclass(frozen=True)
 class OtherGrading:
+    """The same replies as graded by the protocol that the sweep does not use."""
+
     other_protocol_score: Annotated[float, "The score of the same replies when the other `protocol` grades them"] = nan
     replies: Annotated[int | None, "How many replies both rules graded"] = None
     disagreements: Annotated[int | None, "On how many of those the two rules disagree"] = None
@@ -43,6 +47,8 @@ class OtherGrading:
 
 @dataclass(frozen=True)
 class Verdicts:
+    """A point's value on each question of one benchmark. An unanswered question has NaN."""
+
     values: np.ndarray
     """Each question's score in percent, or its mean log-probability. It is NaN where the shard is not stored."""
     cut_off: np.ndarray

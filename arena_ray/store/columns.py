@@ -22,6 +22,8 @@ _TYPES |= {np.ndarray: pa.list_(pa.float32())}
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a stored table, with where its value is found in a row."""
+
     name: str
     type: pa.DataType
     meaning: str

@@ -64,6 +64,8 @@ class _Listing:
 
 
 class Store:
+    """A local folder or a bucket that holds all of the work, by name."""
+
     def __init__(self, uri: str) -> None:
         self.is_local = "://" not in uri.removeprefix("file://")
         self.uri = str(Path(uri.removeprefix("file://")).expanduser().resolve()) if self.is_local else uri

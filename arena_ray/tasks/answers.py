@@ -22,6 +22,8 @@ _TEXTS, _BESIDE_TEXTS = ("text", "aliases", "spans", "value"), r"start|end|offse
 
 @dataclass(frozen=True)
 class AnswerColumn:
+    """The column that holds a file's answers, and what kind of value it holds."""
+
     columns: tuple[str, ...]
     """A row has one of them."""
     options: Options | None = None

@@ -28,6 +28,8 @@ PUBMEDQA = (
 
 @dataclass(frozen=True)
 class Entry:
+    """A shipped task: where its rows come from, and how they are asked and graded."""
+
     source: Callable[[HubReader], Iterable[Row]]
     grader: str | None
     prompt: str | None = None

@@ -21,10 +21,12 @@ class GradingError(Exception):
 
 
 class _DiedError(GradingError):
-    pass
+    """A grading process ended in the middle of a call."""
 
 
 class _Process:
+    """One grading process, which takes one call at a time."""
+
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
 
@@ -60,6 +62,8 @@ class _Process:
 
 
 class GradingPool:
+    """Runs graders in a few processes, so that one which hangs or crashes costs only its own verdict."""
+
     def __init__(self, processes: int, seconds: float) -> None:
         self._seconds = seconds
         self._size = processes

@@ -33,6 +33,8 @@ def _manager(folder: Path | None) -> Any:
 
 
 class HarnessTask:
+    """One task of lm-evaluation-harness, loaded as a benchmark."""
+
     def __init__(self, settings: BenchmarkSettings, locations: Locations) -> None:
         self._settings = settings
         given = str(settings.harness)

@@ -18,6 +18,8 @@ class UnreachableError(InputError):
 
 @dataclass(frozen=True)
 class Hub:
+    """The address of some rows on the Hub: a dataset, and a split or a file of it."""
+
     repository: str
     split: str = "train"
     config: str | None = None

@@ -49,6 +49,8 @@ Dropped = list[tuple[str, str]]
 
 
 class Task:
+    """A file or a shipped task, which can serve as a training set and as a benchmark."""
+
     def __init__(
         self,
         settings: TaskSettings,
@@ -385,6 +387,8 @@ class Task:
 
 
 class _OddAnswerError(BlankError):
+    """A row's answer cannot be read as the others are."""
+
     cause = "whose answer cannot be read"
 
 

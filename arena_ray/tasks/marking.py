@@ -29,6 +29,8 @@ Purpose = Literal["holdout", "target", "general", "reward"]
 
 @dataclass(frozen=True)
 class Marking:
+    """A file's grader, with the right answer that it is given for each row."""
+
     grader: Grader
     rows: Sequence[Row]
     schema: Schema

@@ -23,6 +23,8 @@ def lettered(options: Any) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Options:
+    """The columns that hold a question's options, and how an answer points at one."""
+
     columns: tuple[str, ...]
     """One that holds them all, or one for each."""
     first_number: int | None = None

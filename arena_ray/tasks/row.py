@@ -32,10 +32,14 @@ class BlankError(RowError):
 
 
 class RejectedError(BlankError):
+    """The file marks this row as one not to learn from."""
+
     cause = "marked as not to be learnt"
 
 
 class TotalError(BlankError):
+    """This row sums up the others, as at the foot of a spreadsheet."""
+
     cause = "that give a total"
 
 
@@ -107,6 +111,8 @@ class FileFacts:
 
 
 class Row(Mapping[str, Any]):
+    """A record's cells by their columns' names."""
+
     def __init__(self, cells: Mapping[str, Any], origin: str = "", file: FileFacts | None = None) -> None:
         # Of `question` and `Question` in one row, the second keeps its spelling.
         self._cells = {name if fold(name) in cells else fold(name): value for name, value in cells.items()}

@@ -43,6 +43,8 @@ TRUTH = dict.fromkeys(_GOOD.split(), True) | dict.fromkeys(_BAD.split(), False)
 
 @dataclass(frozen=True)
 class Schema:
+    """Which of a file's columns hold the prompt, the reply, the answer and the rest."""
+
     chat: Columns
     prompt: Columns
     taught_prompt: Columns

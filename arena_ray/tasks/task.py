@@ -52,6 +52,8 @@ class EnvironmentSettings(Settings):
 
 
 class TaskSettings(Settings):
+    """Where a task's rows are, and how they are read and graded."""
+
     name: str | None = None
     """A shipped task. With `path`, it is only a label."""
     path: str | tuple[str, ...] | None = None
@@ -110,6 +112,8 @@ class TaskSettings(Settings):
 
 
 class DataSettings(TaskSettings):
+    """A task to train on."""
+
     holdout: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = None
     """Set so many rows aside, or this share of them. They become a target benchmark, and give a validation loss.
     `auto`, the default for a file with no `target`, takes a fifth and at most 512."""
@@ -119,6 +123,8 @@ class DataSettings(TaskSettings):
 
 
 class BenchmarkSettings(TaskSettings):
+    """A task to score on."""
+
     samples: PositiveInt | None = None
     """Replies for each question. For a file, 1 by default."""
     temperature: NonNegativeFloat | None = None
@@ -173,6 +179,8 @@ class Caps:
 
 @dataclass(frozen=True)
 class Example:
+    """One row as a conversation, with what its grader needs."""
+
     messages: tuple[Message, ...]
     gold: dict[str, Any]
     """What its grader needs."""
@@ -195,6 +203,8 @@ class Example:
 
 @dataclass(frozen=True)
 class TrainingSet:
+    """The rows to train on, with those that were held out or dropped."""
+
     name: str
     rows: tuple[Example, ...]
     grader: Grader | None
@@ -261,6 +271,8 @@ class TrainingSet:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """Questions, with how they are asked, graded and weighted."""
+
     name: str
     questions: tuple[Example, ...]
     """In a seeded order that follows from their content. The first half is the selection part."""

@@ -13,6 +13,8 @@ from arena_ray.models.chat import Transcript
 
 @dataclass(frozen=True)
 class Teacher:
+    """A teacher's likeliest tokens and their probabilities, at each supervised position."""
+
     tokens: Tensor
     """[positions, k]"""
     probabilities: Tensor
@@ -30,6 +32,8 @@ class Teacher:
 
 @dataclass(frozen=True)
 class DistillationRow:
+    """A text to train on. With no teacher, its own tokens are the targets."""
+
     transcript: Transcript
     teacher: Teacher | None = None
     """Without one, the transcript's own tokens are taught."""

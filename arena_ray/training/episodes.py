@@ -55,6 +55,8 @@ class Opening:
 
 @dataclass(frozen=True)
 class Episode:
+    """A finished episode: its tokens, the sampler's log-probabilities, and what its environment said."""
+
     transcript: Transcript
     logprobs: tuple[float, ...]
     """The sampler's, of the tokens that the model wrote."""
@@ -154,6 +156,8 @@ class _Dialogue:
 
 @dataclass
 class _Running:
+    """An episode that is under way."""
+
     loop: Loop
     on_end: Callable[[Episode], None]
     has_a_process: bool

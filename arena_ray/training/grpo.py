@@ -205,6 +205,8 @@ class GrpoStepper(Stepper):
 
 
 class Rewarded(Protocol):
+    """A reply with its reward."""
+
     @property
     def reward(self) -> float | None: ...
     @property

@@ -38,6 +38,8 @@ class DivergedError(FutileError):
 
 
 class Pass(NamedTuple):
+    """One forward and backward pass: a batch, and the loss on its supervised tokens."""
+
     batch: Sequence[Transcript]
     loss: TokenLoss
     targets: Tensor | None = None
@@ -63,6 +65,8 @@ def logprobs(
 
 
 class Learner:
+    """A model in training, with its optimiser."""
+
     def __init__(
         self,
         model: Any,

@@ -16,6 +16,8 @@ BUCKET_BYTES = 2**28
 
 
 class Optimizer:
+    """AdamW over the parameters that train, with its state whole on every rank."""
+
     def __init__(
         self, model: Any, settings: Train, ranks: Ranks, rate_factor: Callable[[str], float] = lambda name: 1.0
     ) -> None:

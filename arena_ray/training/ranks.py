@@ -9,6 +9,8 @@ T = TypeVar("T")
 
 
 class Ranks:
+    """This worker's place among those of its run, and its exchanges with them."""
+
     def __init__(self) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 

@@ -27,6 +27,8 @@ class Batch:
 
 
 class _Text(NamedTuple):
+    """A row of a batch, with the term that it belongs to and its share of that term's loss."""
+
     row: DistillationRow
     term: int
     """The place of its batch."""

@@ -28,6 +28,8 @@ class Rollout:
 
 
 class Step(NamedTuple):
+    """The metrics of one step, and for GRPO the replies that it sampled."""
+
     metrics: dict[str, float]
     rollouts: Sequence[Rollout] = ()
 

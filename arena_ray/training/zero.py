@@ -23,6 +23,8 @@ class _OnePass(nn.Module):
 
 
 class ZeroOptimizer(Optimizer):
+    """AdamW under DeepSpeed's ZeRO."""
+
     def __init__(self, model: Any, settings: Train, ranks: Ranks, stage: int) -> None:
         import deepspeed
 

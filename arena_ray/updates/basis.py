@@ -36,6 +36,8 @@ class Basis:
 
 @dataclass(frozen=True)
 class Projection:
+    """An update as it is seen along the singular directions of the base weight."""
+
     retention: Tensor
     """|u_i^T dW v_i|: the change of the paper's equation 1."""
     energy: Tensor

@@ -10,6 +10,8 @@ from arena_ray.updates.update import Update
 
 @dataclass(frozen=True, eq=False)
 class Dense(Update):
+    """An update with no structure, such as that of full fine-tuning."""
+
     tuned: Callable[[Tensor], Tensor]
     """Gives W' from W when it is needed, so that a whole model is never held."""
 

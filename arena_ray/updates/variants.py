@@ -19,6 +19,8 @@ from arena_ray.updates.update import Updates
 
 
 class Variant(Settings):
+    """A way to make a weaker model of a checkpoint, with no training."""
+
     name: ClassVar[str]
 
     @abstractmethod

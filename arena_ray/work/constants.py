@@ -52,6 +52,8 @@ def constant_scores_name(key: str, shard_key: str) -> str:
 
 @dataclass(frozen=True)
 class ConstantGrading(GradersWork):
+    """Grades one constant reply on every question of a shard."""
+
     reply: Constant
     shard: Shard
     base: str

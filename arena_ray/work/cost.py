@@ -29,6 +29,8 @@ GPU_STEP_SECONDS, GPU_RUN_SECONDS = 0.15, 10.0
 
 @dataclass(frozen=True)
 class Cost:
+    """The tokens, arithmetic, disk and calls of a judge that some work takes."""
+
     train_tokens: float = 0
     generated_tokens: float = 0
     disk_bytes: float = 0

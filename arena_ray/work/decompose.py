@@ -33,6 +33,8 @@ def read_spectra(
 
 @dataclass(frozen=True)
 class BaseWeight:
+    """A weight of the base, with its singular basis."""
+
     weights: Weights
     weight: Tensor
     basis: Basis
@@ -40,6 +42,8 @@ class BaseWeight:
 
 @dataclass(frozen=True)
 class Decomposition(Work[BaseWeight]):
+    """Takes the spectrum of one checkpoint's update to one module."""
+
     keyed: KeyedCheckpoint
     base_digest: str
     module: str

@@ -87,10 +87,14 @@ class EngineWork(PointWork[Generator]):
 
 @dataclass(frozen=True)
 class ShardWork(EngineWork):
+    """Work that an engine does on one shard of questions."""
+
     shard: Shard
 
 
 class Generation(ShardWork):
+    """Has one point answer one shard of questions."""
+
     @property
     def name(self) -> str:
         return f"generations/{self.model.key}/{self.shard.prompts_key}.parquet"

@@ -18,6 +18,8 @@ RECIPE = 1  # raised by a fix that changes what an engine generates or how updat
 
 @dataclass(frozen=True)
 class PointModel:
+    """The base, or a variant of a checkpoint, with the engine and the chat format that serve it."""
+
     key: str
     engine: EngineSpec
     chat: Chat

@@ -20,6 +20,8 @@ from arena_ray.updates.variants import Interpolate
 
 
 class Prediction(NamedTuple):
+    """A model's reply to one prompt."""
+
     text: str
     probability: float | None = None
     """For a label, the probability that the model writes just that."""

@@ -32,6 +32,8 @@ Prompt = tuple[Message, ...]
 
 @dataclass(frozen=True)
 class ProbeSet:
+    """The prompts and the modules that every point of an arena is probed on."""
+
     prompts: dict[str, list[Prompt]]
     """For `target` and for `general`."""
     tokens: int
@@ -83,6 +85,8 @@ def read_probe(store: Store, point_key: str, probe_key: str | None, digest: str 
 
 @dataclass(frozen=True)
 class ProbeTools:
+    """An engine, and the base's own pass over each role's prompts."""
+
     engine: TransformersEngine
     base: Weights
     by_role: dict[str, Probe]
@@ -90,6 +94,8 @@ class ProbeTools:
 
 @dataclass(frozen=True)
 class Probing(Work[ProbeTools]):
+    """Measures one point against the base, on a probe set."""
+
     model: PointModel
     probes: ProbeSet
 

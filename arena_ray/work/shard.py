@@ -22,6 +22,8 @@ CHARACTERS_A_REPLY_TOKEN = 2
 
 @dataclass(frozen=True)
 class StoredQuestion:
+    """A question as it is read back from the store."""
+
     messages: tuple[Message, ...]
     gold: dict[str, Any]
 

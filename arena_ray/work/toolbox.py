@@ -12,6 +12,8 @@ from arena_ray.work.work import Work
 
 
 class _Kept(NamedTuple):
+    """Tools that are in use, with the key of the work that can share them."""
+
     key: Hashable
     tools: Any
     stack: ExitStack

@@ -111,5 +111,7 @@ class RewardValidation(Validation):
 
 @dataclass(frozen=True)
 class _Rewarded:
+    """The reward of one sampled reply."""
+
     reward: float | None
     has_answer: bool

@@ -66,6 +66,8 @@ def tools_of(reference: str) -> list[dict[str, Any]]:
 
 
 class ToolResult(NamedTuple):
+    """What a call of a tool gives back to the model."""
+
     text: str
     has_failed: bool
 

@@ -31,7 +31,7 @@ _HOLDS_DATA = ("dataset", "task_docs", "sampler", "_instances", "_training_docs"
 
 
 class NoShareError(InputError):
-    pass
+    """A harness task's metric is not a score from 0 to 1 for each question."""
 
 
 @dataclass(frozen=True)

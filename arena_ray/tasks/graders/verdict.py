@@ -10,6 +10,8 @@ NONE_APPLIES = "every reward function returned None or NaN"
 
 @dataclass(frozen=True)
 class Verdict:
+    """A reply's score, with whatever else its grader found."""
+
     score: float
     answered: bool = True
     """Whether the reply holds an answer at all, right or wrong."""
