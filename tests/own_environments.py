@@ -91,3 +91,15 @@ def trl_looked_once(environments, completions, **columns):
     return [
         float(x.looks == 1 and turns[1]["role"] == "tool") for x, turns in zip(environments, completions, strict=True)
     ]
+
+
+class Flaky(Safe):
+    """Its server is down for the code 0, for as long as the file in `OUTAGE` exists."""
+
+    def reset(self, code, **row):
+        super().reset(code)
+        if code == 0 and Path(os.environ["OUTAGE"]).exists():
+            raise OSError("no server")
+
+    def get_reward(self):
+        return 1.0

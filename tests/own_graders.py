@@ -29,3 +29,7 @@ def equal(response, row):
 
 def takes_only_42(response, row):
     return 1 if response == "42" else broken(response, row)
+
+
+def as_wanted(response, row):
+    return response.strip() == dict(row).get("Wanted")

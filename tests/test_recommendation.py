@@ -182,6 +182,6 @@ def test_the_short_run_with_no_anchor_is_called_that_and_its_steps_are_given(des
         "variants": ["interpolate"],
         "lessons": {"prompt_tokens": 3, "reply_tokens": 3},
     }
-    results, _ = tiny.swept(described, "store", "train.anchor=kl", "train.steps=20")
+    results, _ = tiny.swept(described, "store", "train.anchor=kl", "train.steps=20", "train.lr=[2e-2, 1e-9]")
     ((anchored, plain, difference),) = anchor_costs(results).rows
-    assert "anchor=kl" in anchored and "anchor=none" in plain and "had 16 steps and the other 20" in difference
+    assert "lr=0.02 anchor=kl" in anchored and "anchor=none" in plain and "had 16 steps and the other 20" in difference

@@ -83,6 +83,7 @@ def test_a_second_task_keeps_the_first_only_with_an_anchor_and_its_export_does_b
         export("two", tmp_path / "adapter", storage=store, adapter=True)
 
     assert cli("clean", "one", "--yes", "--storage", store)[0] == 0
+    assert plan(second, storage=store)["totals"]["gpu_hours_left"] == 0
     moved = store.rename(tmp_path / "elsewhere")
     export("two", tmp_path / "again", storage=moved)
     model, tokenizer = tiny.stock(tmp_path / "again"), tiny.PreTrainedTokenizerFast.from_pretrained(tmp_path / "again")
@@ -104,6 +105,35 @@ def test_a_point_that_clearly_loses_the_first_task_is_not_recommended_and_the_lo
     _, tuned = run_sweep(forced, storage=store).to_pylist()
     assert tuned["target"] > 99 and tuned["task_only"] and not tuned["recommended"]
     assert "stage_1_one_holdout falls from 100" in (store / "sweeps/forced/report.html").read_text()
+
+
+def test_a_stage_that_adds_nothing_to_the_earlier_model_is_not_recommended(store, tmp_path, cli):
+    month = sweep(tmp_path, "month", "sort", FIRST, after="one", variants=["interpolate"])
+    Path("month.yaml").write_text(json.dumps(month | {"train": {"lr": 1e-9, "steps": 1, "anchor": "none"}}))
+    _, said = cli("sweep", "month.yaml", "--storage", store)
+    assert "Keep the earlier model." in said and "month, accuracy: 100% before, 100% after (no clear change)" in said
+    assert "which gains most but is not recommended" in said
+
+
+def test_a_users_grader_reads_an_earlier_tasks_columns_as_its_file_spelt_them(base, tmp_path):
+    rows = [json.loads(line) for line in Path(task(tmp_path, "one", "sort", FIRST)).read_text().splitlines()]
+    path = tiny.write_rows(tmp_path / "one.jsonl", [row | {"Wanted": row["response"]} for row in rows])
+    data = {"path": path, "grader": "own_graders:as_wanted"}
+    run_sweep(SETTINGS | {"name": "one", "model": str(base), "data": data}, storage=tmp_path / "store")
+    second = sweep(tmp_path, "two", "QUERY", SECOND, after="one", train={"lr": 1e-9, "steps": 1, "anchor": "none"})
+    run_sweep(second, storage=tmp_path / "store")
+    assert scores("two", tmp_path / "store")["stage_1_one_holdout"]["score"] == 100
+
+
+def test_a_likelihood_keeps_its_scale_from_stage_to_stage(base, tmp_path):
+    barely = {"train": {"lr": 1e-9, "steps": 1, "anchor": "none"}, "variants": ["interpolate"]}
+    data = {"path": task(tmp_path, "one", "sort", FIRST), "grader": "likelihood"}
+    _, tuned = run_sweep(SETTINGS | barely | {"name": "one", "model": str(base), "data": data}, storage=tmp_path)[
+        :2
+    ].to_pylist()
+    run_sweep(sweep(tmp_path, "two", "QUERY", SECOND, after="one:lora") | barely, storage=tmp_path)
+    rows = load_results("two", storage=tmp_path, table="stages").to_pylist()
+    assert [x["score"] for x in rows if "one" in x["benchmark"]] == pytest.approx([tuned["target"]] * 2, rel=1e-3)
 
 
 def test_tasks_that_ask_alike_and_answer_differently_need_an_instruction(first, store, tmp_path):

@@ -42,6 +42,8 @@ def endpoint():
             is_cut_off = number % 25 == 3 and request["max_completion_tokens"] < 50
             text = "" if number == 4 else f"<think>So.</think> {'AB'[prompt[-1] == 'y']}"
             choice = {"message": {"content": text}, "finish_reason": "length" if is_cut_off else "stop"}
+            if number == 9:
+                choice["finish_reason"] = "content_filter"
             status, body = 200, json.dumps({"choices": [choice]})
             if sum(server.paid.values()) >= server.credit:
                 status, body = 401, "{}"
@@ -66,18 +68,24 @@ def endpoint():
 
 
 def test_an_endpoints_answers_are_learnt_resume_and_are_never_paid_for_twice(base, tmp_path, endpoint, cli):
-    teacher = endpoint.settings | {"instruction": "Sort it.", "at_once": 1}
+    teacher = endpoint.settings | {"instruction": "Sort it.", "at_once": 8}
     Path("small.yaml").write_text(json.dumps(SETTINGS | {"model": str(base), "data": prompts("."), "teacher": teacher}))
     said = cli("plan", "small.yaml")[1]
     assert "100 requests" in said and "at most 900 to write" in said and "The prompts leave this machine" in said
     assert not endpoint.requests and not Path("arena-results").exists()
-    endpoint.credit = 30
+    endpoint.credit = 8
     status, said = cli("sweep", "small.yaml")
     assert status == 1 and "teacher.key_variable" in said and "stored for a rerun" in said
-    assert cli("clean", "--yes")[0] == 0 and "70 of 100 prompts" in cli("plan", "small.yaml")[1]
+    assert (
+        cli("clean", "--yes")[0] == 0
+        and f"{100 - len(set(endpoint.paid) - {9})} of 100 prompts" in cli("plan", "small.yaml")[1]
+    )
+    endpoint.paid.pop(9, None)  # a refusal is stored only once its whole piece is answered
     endpoint.credit = 10**6
+    status, said = cli("sweep", "small.yaml", "--set", "train.max_length=4")
+    assert status == 2 and cli("clean", "--yes")[0] == 0, said
     status, said = cli("sweep", "small.yaml", "--out", "m")
-    assert status == 0 and "95 are kept; dropped" in said and "4 cut off" in said and "1 empty" in said, said
+    assert status == 0 and "94 are kept; dropped" in said and "4 cut off" in said and "2 empty" in said, said
     assert (
         re.search("agreement with the teacher.*: 0% before, 100% after", said)
         and "agreement with the teacher" in Path("m/README.md").read_text()

@@ -9,7 +9,7 @@ from arena_ray.planning.taught import Lesson
 from arena_ray.report.terminal import Terminal
 from arena_ray.runners import choose_runner, started
 from arena_ray.store.files import Store
-from arena_ray.store.usage import claim
+from arena_ray.store.usage import claim, claimed
 from arena_ray.work.graph import Graph
 
 
@@ -41,7 +41,7 @@ def _have_answered(lesson: Lesson, store: Store, terminal: Terminal, runner: str
     sweep = lesson.config.sweep
     terminal.say(lesson.request(lacking))
     store.create()
-    claim(store, sweep.name, [lesson.teacher.key])
+    claim(store, sweep.name, [*claimed(store, sweep.name), lesson.teacher.key])
     terminal.divert(store.local_folder(f"sweeps/{sweep.name}") / "sweep.log")
     graph = Graph(store, lesson.teacher.work(lacking))
     pieces = len(graph.pending)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import isnan
 from typing import Any
 
 from arena_ray.checkpoints.checkpoint import Checkpoint
@@ -15,9 +14,9 @@ from arena_ray.errors import InputError
 from arena_ray.models.chat import Chat
 from arena_ray.models.source import Source
 from arena_ray.planning.earlier import MOST_ROWS, stored_benchmark
-from arena_ray.planning.plan import PlannedBenchmark
+from arena_ray.planning.plan import Plan, PlannedBenchmark
 from arena_ray.scoring.lookup import find_point
-from arena_ray.scoring.stages import scores_of
+from arena_ray.scoring.stages import earlier_stages, scores_of
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.kinds import AGREEMENT
@@ -51,6 +50,8 @@ def continued(config: Config, store: Store, writes: bool) -> Config:
         return config
     _require_one_sequence(config)
     is_a_sweep = after.model.partition(":")[0] in store.names("sweeps")
+    if not is_a_sweep and (resumed := _as_it_was_stored(config, store, after)):
+        return resumed
     earlier = _of_a_sweep(config, store, after) if is_a_sweep else _of_an_export(config, after)
     data_dir = config.locations.data_dir
     if config.names_its_model and _found(config, sweep.model) != Source.find(earlier.base, data_dir):
@@ -67,6 +68,23 @@ def continued(config: Config, store: Store, writes: bool) -> Config:
     chat = ChatSettings(**inherited | sweep.chat.model_dump(exclude_unset=True))
     settled = sweep.model_copy(update={"model": earlier.base, "chat": chat})
     return replace(config, sweep=settled, continuation=Continuation(stored, source, tuple(earlier.stages)))
+
+
+def _as_it_was_stored(config: Config, store: Store, after: After) -> Config | None:
+    """Once `clean` has deleted the earlier sweep, this sweep's own plan still has that model and its tasks."""
+    plan = Plan.load(store, config.sweep.name)
+    if plan is None or plan.config.get("after") != after.model_dump(mode="json"):
+        return None
+    arena = plan.arenas[0]
+    is_an_export = "/" in after.model.partition(":")[0] or config.locations.find(after.model)
+    if is_an_export or not (arena.start and store.has_folder(arena.start)):
+        return None
+    stages = tuple(_restored(store, record, arena.of_role("earlier")) for record in arena.stages)
+    chat = ChatSettings(**plan.config["chat"] | config.sweep.chat.model_dump(exclude_unset=True))
+    settled = config.sweep.model_copy(update={"model": arena.model, "chat": chat})
+    return replace(
+        config, sweep=settled, continuation=Continuation(arena.start, Source(store.address(arena.start)), stages)
+    )
 
 
 def _require_one_sequence(config: Config) -> None:
@@ -93,8 +111,8 @@ def _of_a_sweep(config: Config, store: Store, after: After) -> _Earlier:
     checkpoint, variant, chat = scored.model(store, data_dir=config.locations.data_dir)
     arena = scored.results.arena
     base = arena.model if arena.start else checkpoint.base.name
-    stages = [_restored(store, record, arena.of_role("earlier")) for record in arena.stages]
-    scores = {name: score for name, score in scores_of(scored.results, scored.row).items() if not isnan(score)}
+    stages = [_restored(store, record, arena.of_role("earlier")) for record in earlier_stages(scored.results)]
+    scores = scores_of(scored.results, scored.row)
     number = len(stages) + 1
     if after.data:
         stages += _of_files(config, after.data, TaskFile(instruction=scored.plan.config.get("instruction")), number)

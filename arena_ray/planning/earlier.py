@@ -40,6 +40,8 @@ def stored_benchmark(store: Store, planned: PlannedBenchmark) -> Benchmark:
     grader = Grader.named(planned.grader)
     if isinstance(grader, UsersGrader) and planned.episode_limits:
         grader = grader.in_environment(*planned.episode_limits)
+    if isinstance(grader, UsersGrader) and planned.file_layout:
+        grader = grader.with_layout(planned.file_layout)
     questions = []
     for place, question in enumerate(stored):
         example = Example(question.messages, question.gold, question.text, f"{planned.name}, question {place + 1}")
@@ -57,6 +59,7 @@ def stored_benchmark(store: Store, planned: PlannedBenchmark) -> Benchmark:
         synthetic=planned.synthetic,
         dropped=0,
         has_own_size=True,
+        is_taught=planned.is_taught,
         template=planned.template,
     )
 

@@ -17,8 +17,9 @@ from arena_ray.config.schema import Evaluation
 from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of, keys_in
-from arena_ray.store.usage import CLAIM, claim, stored_plan
+from arena_ray.store.usage import CLAIM, claim, claimed, stored_plan
 from arena_ray.tasks.graders import Kind, kind_of
+from arena_ray.tasks.graders.grader import FileLayout
 from arena_ray.tasks.task import selection_half
 from arena_ray.work.graph import keys_used_by
 from arena_ray.work.probe import ProbeSet
@@ -70,6 +71,8 @@ class PlannedBenchmark(_Frozen):
     bare_for_base: bool = False
     episode_limits: tuple[int, float] | None = None
     """In an environment, the most turns and a tool's seconds. With the three above, a later stage can ask it again."""
+    is_taught: bool = False
+    file_layout: FileLayout | None = None
 
     @cached_property
     def selection(self) -> int:
@@ -283,11 +286,15 @@ class Plan(_Frozen):
     @contextmanager
     def claiming(self, store: Store) -> Iterator[None]:
         """Keep `clean` off all that it names until it is saved. Saved at once, a bad input would cost the last plan."""
-        claim(store, self.name, [*self._keys_used(), *keys_in(self.model_dump_json())])
+        earlier = claimed(store, self.name)
+        claim(store, self.name, [*earlier, *self._keys_used(), *keys_in(self.model_dump_json())])
         try:
             yield
         finally:
-            store.remove_file(f"sweeps/{self.name}/{CLAIM}")
+            if earlier and claimed(store, self.name):  # no plan was saved, and only this keeps a teacher's answers
+                claim(store, self.name, earlier, is_under_way=False)
+            else:
+                store.remove_file(f"sweeps/{self.name}/{CLAIM}")
 
     def save(self, store: Store) -> None:
         store.write_json(f"sweeps/{self.name}/sweep.json", self.model_dump(mode="json") | {"uses": self._keys_used()})

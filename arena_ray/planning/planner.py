@@ -11,7 +11,7 @@ from arena_ray.models.chat import Chat
 from arena_ray.planning.checks import suited
 from arena_ray.planning.inputs import External, Inputs
 from arena_ray.planning.plan import ROLES, Arena, Plan, PlannedBenchmark, PlannedCheckpoint, Point, Trial
-from arena_ray.planning.rivals import likely_constants, rivals_on, taught_labels
+from arena_ray.planning.rivals import EARLIER_MODEL, likely_constants, rivals_on, taught_labels
 from arena_ray.planning.runs import repair_of, run_of
 from arena_ray.store.files import Store
 from arena_ray.store.keys import key_of
@@ -77,6 +77,11 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
         rivals = rivals_on(benchmark, shards, taught, base_model, inputs.few_shot, graders) if settings.rivals else {}
         for replies in rivals.values():
             work += [RivalGrading(base_model, x.shard, base_model, graders, rival=x) for x in replies]
+        rival_keys = {name: replies[0].key for name, replies in rivals.items()}
+        if role == "target" and inputs.config.continuation:
+            earlier_model = inputs.start_model(model)
+            work += _scoring(inputs, earlier_model, base_model, shards)
+            rival_keys[EARLIER_MODEL] = earlier_model.key
         tasks = {task: number for number, task in enumerate(sorted({x.stratum for x in benchmark.questions}))}
         environment = benchmark.grader.environment
         benchmarks.append(
@@ -92,7 +97,7 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
                 strata=[tasks[x.stratum] for x in benchmark.questions] if len(tasks) > 1 else None,
                 groups=benchmark.groups,
                 constants=list(map(constant_key, constants)),
-                rivals={name: replies[0].key for name, replies in rivals.items()},
+                rivals=rival_keys,
                 measure=benchmark.measure,
                 reading=dict(benchmark.reading),
                 labels=taught_labels(benchmark.grader, taught),
@@ -101,6 +106,8 @@ def plan_arena(inputs: Inputs, model: str, domain: str) -> Arena:
                 max_tokens=benchmark.max_tokens,
                 temperature=benchmark.temperature,
                 bare_for_base=benchmark.bare_for_base,
+                is_taught=benchmark.is_taught,
+                file_layout=benchmark.grader.file_layout,
                 episode_limits=(environment.max_turns, environment.tool_seconds) if environment else None,
             )
         )
@@ -243,7 +250,7 @@ def _points(
 ) -> tuple[list[Point], list[Work[Any]]]:
     """A trial's points, and all the work that follows from its checkpoints."""
     base = inputs.bases[arena.model]
-    gradings = [piece for piece in arena.work if type(piece) is Grading]
+    gradings = {(x.shard.key, x.base.key): x for x in arena.work if type(x) is Grading}.values()
     points = []
     work: list[Work[Any]] = []
     for step, keyed in checkpoints.items():

@@ -20,6 +20,7 @@ MOST_ROWS = 20_000
 CONSTANTS = 5
 MOST_EXAMPLES, EXAMPLE_CHARACTERS = 8, 2400
 CLASSIFIER, NEAREST_ROW, FEW_SHOT = "a linear classifier on words", "the nearest training row", "the base with examples"
+EARLIER_MODEL = "the earlier model"
 
 
 def training_exchanges(finder: Finder, domain: str) -> Conversations:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from textwrap import shorten
+from typing import Any
 
 import numpy as np
 
-from arena_ray.planning.plan import Plan
+from arena_ray.planning.plan import Plan, Trial
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import counted, full_name, number
 from arena_ray.report.standing import against
@@ -28,13 +29,20 @@ def _pairs(results: ArenaResults) -> Iterator[tuple[PooledRow, PooledRow]]:
     """
     trials = {trial.key: trial for trial in results.arena.trials}
     best = {trials[row.trial].experiment: row for row in results.pooled if row.chosen}
-    short_runs = {row.method: row for row in best.values() if trials[row.trial].params.get("anchor") == "none"}
+    short_runs = [row for row in best.values() if trials[row.trial].params.get("anchor") == "none"]
     for row in best.values():
         if row.anchor == "none":
             continue
-        plain = best.get(trials[row.trial].unanchored or "") or short_runs.get(row.method)
-        if plain:
+        trial = trials[row.trial]
+        alike = (short for short in short_runs if _other_settings(trials[short.trial]) == _other_settings(trial))
+        if plain := best.get(trial.unanchored or "") or next(alike, None):
             yield row, plain
+
+
+def _other_settings(trial: Trial) -> dict[str, Any]:
+    """Returns all but its anchor and its steps."""
+    settings = {name: value for name, value in trial.params.items() if not name.startswith(("anchor", "steps"))}
+    return settings | {"method": trial.method, "algorithm": trial.algorithm}
 
 
 def _effect(results: ArenaResults, anchored: PooledRow, plain: PooledRow) -> str:

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import isnan
 
+from arena_ray.analysis.intervals import difference
 from arena_ray.planning.plan import PlannedBenchmark, Role
+from arena_ray.planning.rivals import EARLIER_MODEL
 from arena_ray.report.naming import counted, finding, number, task_name, unit_of
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow
@@ -47,8 +49,14 @@ def outcomes(results: ArenaResults, row: PointRow) -> list[Outcome]:
 
 
 def _level(results: ArenaResults, row: PointRow, benchmarks: Sequence[PlannedBenchmark]) -> tuple[float, Change]:
+    """Returns the score with its change. In a later stage, a task's change is from the earlier model."""
     scorer = results.scorer
-    return scorer.level([row.point], scorer.by_question(row.point), scorer.terms(benchmarks))
+    own = scorer.by_question(row.point)
+    terms = scorer.terms(benchmarks)
+    score, change = scorer.level([row.point], own, terms)
+    if results.arena.start_point and any(benchmark.role == "target" for benchmark in benchmarks):
+        change = Change.of(difference(own, scorer.by_question(results.arena.start_point), terms))
+    return score, change
 
 
 def _outcome(subject: str, before: float, after: float, unit: str, change: Change) -> Outcome:
@@ -89,7 +97,14 @@ def on_the_test_half(results: ArenaResults, row: PointRow, role: Role) -> str | 
     questions = sum(len(benchmark.weights) - benchmark.selection for benchmark in results.arena.of_role(role))
     asked = counted(questions, "question" if role == "target" else "general question")
     change = own.rest_delta
-    scores = f"it scores {own.rest:z.1f} and the base {own.rest - change.value:z.1f}"
+    other = "the base"
+    if results.arena.start_point and role == "target":
+        scorer = results.scorer
+        terms = scorer.terms(results.arena.of_role(role), "rest")
+        before = scorer.by_question(results.arena.start_point)
+        change = Change.of(difference(scorer.by_question(row.point), before, terms))
+        other = EARLIER_MODEL
+    scores = f"it scores {own.rest:z.1f} and {other} {own.rest - change.value:z.1f}"
     if isnan(change.lo):
         return f"On {asked} that had no part in choosing it, {scores}."
     return (

@@ -54,7 +54,8 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     if decision.lacks_target:
         remedy = "Raise `max_tokens` of the target, and run the sweep again."
         return Recommendation(f"Nothing can be recommended: on the target, {CUT_OFF}.", remedy, caveats=caveats)
-    answer = Recommendation("Keep the base.", caveats=caveats, task_only=task_only(store, plan, results))
+    headline = "Keep the earlier model." if results.arena.start else "Keep the base."
+    answer = Recommendation(headline, caveats=caveats, task_only=task_only(store, plan, results))
     if decision.best is None or decision.outcome.best is None:
         return replace(answer, meaning=_why_none_is_eligible(plan, results))
     trial, point = decision.best
@@ -80,6 +81,8 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
 
 
 def _why_it_falls_short(results: ArenaResults, row: PointRow) -> str:
+    if not results.decision.beats_the_earlier_model:
+        return "does not clearly beat it on the new task"
     if row.target.delta.value > 0 and not results.decision.beats_constant:
         return "does not clearly beat giving one reply to every question"
     if row.target.rest_delta.hi < 0:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from arena_ray.planning.plan import PlannedBenchmark
+from arena_ray.planning.rivals import EARLIER_MODEL
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import full_name, interval, number, task_name, unit_of
 from arena_ray.scoring.results import ArenaResults
@@ -19,7 +20,10 @@ def _by_target(results: ArenaResults, row: PointRow) -> Iterator[tuple[PlannedBe
 def against_the_best_rival(results: ArenaResults, row: PointRow) -> Iterator[str]:
     """Yields a sentence for each target. A rival that the model does not clearly beat counts before any other."""
     for target, rivals in _by_target(results, row):
-        rival = max(rivals, key=lambda rival: (not rival.is_beaten, rival.score))
+        untrained = [rival for rival in rivals if rival.name != EARLIER_MODEL]
+        if not untrained:
+            continue
+        rival = max(untrained, key=lambda rival: (not rival.is_beaten, rival.score))
         if rival.is_beaten:
             standing = f"This model is clearly ahead, by {rival.lead.value:.0f} points."
         elif rival.lead.hi < 0:
@@ -37,5 +41,5 @@ def rivals_table(results: ArenaResults, row: PointRow) -> Table | None:
         for rival in rivals
     ]
     header = ["benchmark", "rival", "its score", "this model's lead", "95% interval"]
-    note = "The rivals need no fine-tune, and answer the same questions."
+    note = "The rivals need no new training, and answer the same questions."
     return Table("rivals", f"The rivals of {full_name(row)}", header, cells, note) if cells else None

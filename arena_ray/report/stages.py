@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from arena_ray.report.formats import Table
-from arena_ray.report.naming import number, task_name
+from arena_ray.report.naming import full_name, number, task_name
 from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.stages import BROKEN, GENERAL, StageRow, stage_rows, standing_for_the_stage
 
@@ -12,7 +13,12 @@ _TITLES = {GENERAL: "general", BROKEN: "broken replies"}
 
 
 def own_stages(sweep: str, results: ArenaResults) -> Table | None:
-    return stages_table({"": list(stage_rows(sweep, results, standing_for_the_stage(results)))})
+    row = standing_for_the_stage(results)
+    table = stages_table({"": list(stage_rows(sweep, results, row))})
+    if table and row and not row.recommended:
+        warning = f"The last is {full_name(row)}, which gains most but is not recommended."
+        return replace(table, note=f"{table.note} {warning}")
+    return table
 
 
 def stages_table(sequences: Mapping[str, Sequence[StageRow]]) -> Table | None:

@@ -83,7 +83,7 @@ def _remedy(store: Store, plan: Plan, results: ArenaResults, top: PointRow) -> s
         return f"To forget less, try: {_spelt(['repair', *command[1:]], store)}"
     if is_trained_here and trial.algorithm == "sft" and all(other.anchor == "none" for other in trials):
         setting = "train.anchor=[none, kl]"
-    elif plan.config["search"] != "grid":
+    elif plan.config["search"] != "grid" or results.arena.start:  # neither can be repaired
         setting = "train.anchor={kind: kl, weight: 2}" if trial.algorithm == "sft" else "grpo.kl=0.05"
     else:
         setting = "repair.anchor.weight=1" if plan.config.get("repair") else "repair=true"

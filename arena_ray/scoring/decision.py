@@ -13,7 +13,7 @@ from arena_ray.analysis.race import Outcome, race, rungs_up_to
 from arena_ray.analysis.rules import Limit, Rules, Rung, breaches
 from arena_ray.planning.plan import Arena, Plan, PlannedBenchmark, Point, Trial
 from arena_ray.scoring.fitness import unfit_benchmarks
-from arena_ray.scoring.rivals import beats_constant
+from arena_ray.scoring.rivals import beats_constant, beats_the_earlier_model
 from arena_ray.scoring.scorer import Scorer
 
 Seeds = Sequence[tuple[Trial, Point]]
@@ -34,6 +34,7 @@ class Decision:
     """Whether all of its targets are among those."""
     beats_constant: bool = False
     """Whether the best checkpoint clearly does better on the targets than one reply to every question."""
+    beats_the_earlier_model: bool = False
 
     @property
     def best(self) -> tuple[Trial, Point] | None:
@@ -44,7 +45,8 @@ class Decision:
 
     @property
     def recommended(self) -> tuple[Trial, Point] | None:
-        return self.best if self.outcome.beats_base and self.beats_constant else None
+        beats_all = self.outcome.beats_base and self.beats_constant and self.beats_the_earlier_model
+        return self.best if beats_all else None
 
 
 def rules_of(scorer: Scorer, plan: Plan, unfit: Collection[str] = ()) -> Rules:
@@ -133,7 +135,12 @@ def decide(scorer: Scorer, plan: Plan) -> Decision:
             decision = Decision(groups, outcome, asked if races else {}, rules, unfit, lacks_target)
             if decision.best is None:
                 return decision
-            return replace(decision, beats_constant=beats_constant(scorer, decision.best[1].key))
+            best = decision.best[1].key
+            return replace(
+                decision,
+                beats_constant=beats_constant(scorer, best),
+                beats_the_earlier_model=beats_the_earlier_model(scorer, best),
+            )
         absent |= failed
 
 

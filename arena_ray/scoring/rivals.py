@@ -1,5 +1,6 @@
 """A point against the rivals of a target, which need no fine-tune."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,10 +42,7 @@ def rivals_of(scorer: Scorer, target: PlannedBenchmark, point_key: str) -> list[
 
 
 def beats_constant(scorer: Scorer, point_key: str) -> bool:
-    """It must be clearly ahead on all questions, and ahead on the test half. Rare labels are too few in one half.
-
-    A target that one reply answers in full asks for a habit, such as a refusal, and sets no such bar.
-    """
+    """A target that one reply answers in full asks for a habit, such as a refusal, and sets no such bar."""
     constants: dict[str, np.ndarray] = {}
     targets = []
     for target in scorer.arena.of_role("target"):
@@ -52,8 +50,17 @@ def beats_constant(scorer: Scorer, point_key: str) -> bool:
         if values and (target.kind.of_labels or values[target.name].min() < 100):
             constants |= values
             targets.append(target)
-    if not targets:
-        return True
+    return not targets or _beats(scorer, point_key, constants, targets)
+
+
+def beats_the_earlier_model(scorer: Scorer, point_key: str) -> bool:
+    """A sweep that starts from the base has no earlier model, and so no such bar."""
+    start = scorer.arena.start_point
+    return start is None or _beats(scorer, point_key, scorer.by_question(start), scorer.arena.of_role("target"))
+
+
+def _beats(scorer: Scorer, point_key: str, rival: QuestionScores, targets: Sequence[PlannedBenchmark]) -> bool:
+    """It must be clearly ahead on all questions, and ahead on the test half. Rare labels are too few in one half."""
     own = scorer.by_question(point_key)
-    on_test_half = difference(own, constants, scorer.terms(targets, "rest"))
-    return difference(own, constants, scorer.terms(targets)).low > 0 and on_test_half.value > 0
+    on_test_half = difference(own, rival, scorer.terms(targets, "rest"))
+    return difference(own, rival, scorer.terms(targets)).low > 0 and on_test_half.value > 0

@@ -66,9 +66,13 @@ def stored_plan(store: Store, sweep: str) -> dict[str, Any] | None:
     return plan if plan and {"name", "config", "arenas"} <= plan.keys() else None
 
 
-def claim(store: Store, sweep: str, keys: Iterable[str]) -> None:
+def claim(store: Store, sweep: str, keys: Iterable[str], is_under_way: bool = True) -> None:
     """Keeps `clean` off the files with these keys, until the sweep's plan is saved."""
-    store.write_json(f"sweeps/{sweep}/{CLAIM}", {"uses": list(keys), "at": time.time()})
+    store.write_json(f"sweeps/{sweep}/{CLAIM}", {"uses": sorted(set(keys)), "at": time.time() if is_under_way else 0})
+
+
+def claimed(store: Store, sweep: str) -> list[str]:
+    return (store.read_json(f"sweeps/{sweep}/{CLAIM}") or {}).get("uses", [])
 
 
 def is_starting(store: Store, sweep: str) -> bool:
@@ -92,7 +96,7 @@ class Claim:
 
     @classmethod
     def read(cls, store: Store, sweep: str) -> "Claim":
-        starting = (store.read_json(f"sweeps/{sweep}/{CLAIM}") or {}).get("uses", ())
+        starting = claimed(store, sweep)
         if (plan := stored_plan(store, sweep)) is None:
             had_one = not {"sweep.json", "results.parquet"}.isdisjoint(store.names(f"sweeps/{sweep}"))
             return cls(sweep, frozenset(starting), is_damaged=had_one)

@@ -123,8 +123,6 @@ class GrpoStepper(Stepper):
         groups = graded[: len(rows)]
         validated = [sample for (sample,) in graded[len(rows) :]]
         samples = [sample for group in groups for sample in group]
-        if all(sample.error not in (None, NONE_APPLIES) for sample in samples):
-            raise StoppedError(f"the reward failed on every reply of step {step}: {samples[0].error}")
         self._recent = first_written(groups).transcript
         started = time.perf_counter()
         metrics = self._update(groups, rate, self._anchors(step))
@@ -170,10 +168,15 @@ class GrpoStepper(Stepper):
         return asks
 
     def _collected(self, step: int) -> Sampled:
+        """A step on which the reward was down stops the run here, before any saved state can hold that step."""
         sampled = self._ahead[step]
         if isinstance(sampled, _Sampling):
             self._rollouts.wait(sampled.order)
-            self._ahead[step] = sampled = sampled.result(self._ranks)
+            sampled = sampled.result(self._ranks)
+            errors = [sample.error for group in sampled.groups[: len(self._course.rows(step))] for sample in group]
+            if all(error not in (None, NONE_APPLIES) for error in errors):
+                raise StoppedError(f"the reward failed on every reply of step {step}: {errors[0]}")
+            self._ahead[step] = sampled
         return sampled
 
     def _require_the_trained_policy(self, step: int, gap: float) -> None:

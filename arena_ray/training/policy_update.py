@@ -96,6 +96,11 @@ class PolicyUpdate:
         return metrics | ({"kl": kl / every} if self._reference else {})
 
     def probe(self, transcript: Transcript) -> Probe:
+        """Leaves out a reply's last token, since an engine cannot score a sequence that fills its context."""
+        if len(transcript.supervised) > 1:
+            length = transcript.supervised[-1]
+            spans = tuple((start, min(end, length)) for start, end in transcript.spans if start < length)
+            transcript = Transcript(transcript.tokens[:length], spans)
         logprobs = self._learner.losses(Pass([transcript], lambda values, chunk: values))
         return transcript, logprobs.float().cpu().numpy()
 

@@ -132,14 +132,19 @@ class AnsweringThere(_Answering, Work[Endpoint]):
         return nullcontext(Endpoint(self.teacher.settings))
 
     def run(self, store: Store, tools: Endpoint) -> None:
-        failures: list[str] = []
+        """A few refusals are stored as empty answers. Many would be the fault of a setting, and are not stored."""
+        failed: dict[Chat, Answer] = {}
         for _ in range(ATTEMPTS):
-            chats = self.lacking(store)
-            failures = []
+            failed = {chat: answer for chat, answer in failed.items() if answer.is_refused}
+            chats = [chat for chat in self.lacking(store) if chat not in failed]
             for place, answer in tools.ask(self.teacher.asked(chats)):
                 if answer.failure:
-                    failures.append(answer.failure)
+                    failed[chats[int(place)]] = answer
                 else:
                     self.teacher.keep(store, chats[int(place)], answer)
-        if len(failures) > max(1, MOST_UNANSWERED * len(self.chats)):
-            raise ArenaError(f"the teacher did not answer {len(failures)} of {len(self.chats)} prompts: {failures[0]}")
+        if len(failed) > max(1, MOST_UNANSWERED * len(self.chats)):
+            cause = next(iter(failed.values())).failure
+            raise ArenaError(f"the teacher did not answer {len(failed)} of {len(self.chats)} prompts: {cause}")
+        for chat, answer in failed.items():
+            if answer.is_refused:
+                self.teacher.keep(store, chat, Answer())

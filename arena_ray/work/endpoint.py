@@ -30,6 +30,8 @@ class Answer:
     text: str = ""
     failure: str | None = None
     is_cut_off: bool = False
+    is_refused: bool = False
+    """Whether the failure is one that asking again would repeat."""
 
 
 class Endpoint:
@@ -59,18 +61,34 @@ class Endpoint:
             self._headers["Authorization"] = f"Bearer {self._key or 'none'}"
 
     def ask(self, chats: Mapping[str, Sequence[Message]]) -> Iterator[tuple[str, Answer]]:
-        """Yields each chat's key with its answer, as that arrives. Ctrl-C does not wait for those under way."""
+        """Yields each chat's key with its answer, as that arrives. Ctrl-C does not wait for those under way.
+
+        After an error nothing more is asked. The answers under way are paid for, so they are still yielded.
+        """
         if self._silence:
             raise self._failed(self._silence)
+        errors: list[ArenaError] = []
+
+        def answer(key: str) -> tuple[str, Answer] | None:
+            try:
+                return None if errors else (key, self._answer(chats[key]))
+            except ArenaError as error:
+                errors.append(error)
+                return None
+
         with ThreadPool(self._settings.at_once) as threads:
-            answers = threads.imap_unordered(lambda key: (key, self._answer(chats[key])), chats)
+            answers = threads.imap_unordered(answer, chats)
             for _ in chats:
                 patience = min(LONGEST_SILENCE, max(SILENCE_PAST_A_BUDGET, self._deadline - time.time()))
                 try:
-                    yield answers.next(patience)
+                    answered = answers.next(patience)
                 except NoReplyError:
                     self._silence = f"it has not answered for {patience:.0f} s"
                     raise self._failed(self._silence) from None
+                if answered:
+                    yield answered
+        if errors:
+            raise errors[0]
 
     def _answer(self, chat: Sequence[Message]) -> Answer:
         """The client itself waits and tries again after a rate limit or a server's error."""
@@ -91,7 +109,7 @@ class Endpoint:
                 self._wishes.pop(refused, None)
                 return self._answer(chat)
             # It may be one long row, which should not stop the others.
-            return Answer(failure=f"the endpoint refused it: {self._quoted(error.response.text)}")
+            return Answer(failure=f"the endpoint refused it: {self._quoted(error.response.text)}", is_refused=True)
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:  # whose text may quote the key
             setting = f"{self._settings.role}.key_variable"
             advice = "it rejected the key" if self._key else f"it wants a key: name its variable in {setting}"
@@ -113,7 +131,8 @@ class Endpoint:
         if not is_a_completion:
             return Answer(failure=f"the endpoint sent no completion, but {self._quoted(response.text)}")
         if ending in ("content_filter", "error", "abort"):
-            return Answer(failure=f"the endpoint stopped it, with the reason {ending}")
+            failure = f"the endpoint stopped it, with the reason {ending}"
+            return Answer(failure=failure, is_refused=ending == "content_filter")
         return Answer(text, is_cut_off=ending == "length")
 
     def _quoted(self, text: str) -> str:

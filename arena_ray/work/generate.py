@@ -117,10 +117,11 @@ class Generation(ShardWork):
         return self.shard.questions(store)
 
     def is_done(self, store: Store) -> bool:
+        """A crash may have been a passing outage, so the next run plays its shard again."""
         if not self.shard.grader.environment:
             return super().is_done(store)
         table = store.read_table(self.name, ["played"], self.model.digest(store))
-        return table is not None and not any(plugins.have_changed(played.files) for played in _episodes_in(table))
+        return table is not None and not any(x.crash or plugins.have_changed(x.files) for x in _episodes_in(table))
 
     def run(self, store: Store, tools: Generator) -> None:
         self.begin(store, tools, range(self.shard.size), lambda table: self.save(store, [table]))

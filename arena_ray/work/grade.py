@@ -13,7 +13,6 @@ from arena_ray.models.chat import Renderer
 from arena_ray.store import older
 from arena_ray.store.files import Store
 from arena_ray.tasks.graders import TIME_LIMIT
-from arena_ray.tasks.graders.response import CRASHED
 from arena_ray.tasks.grading_pool import GradingPool
 from arena_ray.work import generate
 from arena_ray.work.cost import Cost
@@ -148,11 +147,11 @@ class Grading(GradersWork):
                 rows[place].update(score=verdict.score, label=verdict.label, extras=json.dumps(verdict.extras))
 
     def _to_grade_again(self, table: pa.Table) -> list[int]:
-        """The replies that the grader failed on, or all if a file that it read has changed. A crashed episode stays."""
+        """The replies that the grader failed on, or all if a file that it read has changed."""
         is_users = self.shard.grader.kind.needs_whole_row
         is_stale = older.are_stale_verdicts(table.column_names, is_users) or (is_users and has_changed_files(table))
         errors = table["error"].to_pylist()
-        return [place for place, error in enumerate(errors) if is_stale or (error and not error.startswith(CRASHED))]
+        return [place for place, error in enumerate(errors) if is_stale or error]
 
 
 def has_changed_files(verdicts: pa.Table) -> bool:

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 import own_environments
@@ -23,6 +25,7 @@ from arena_ray.tasks.graders.environment import tools_of
 from arena_ray.tasks.graders.functions import ASKED
 from arena_ray.tasks.graders.tool_call import calls_to
 from arena_ray.training.episodes import openings_of
+from arena_ray.training.graded_prompts import GradedPrompts
 from arena_ray.training.learner import StoppedError
 from arena_ray.training.sampler import SamplerLostError
 from arena_ray.training.snapshots import stored_rollouts
@@ -201,6 +204,19 @@ def test_one_command_plays_an_environment_with_trls_reward_and_shows_its_crashes
     assert max(load_results("safes", table="history")["environment_crashes"].to_pylist()) > 0
 
 
+def test_an_episode_that_crashed_in_an_outage_is_played_again(looker, tmp_path, monkeypatch):
+    outage = tmp_path / "outage"
+    monkeypatch.setenv("OUTAGE", str(outage))
+    sweep = described(looker, tmp_path) | {"methods": ["lora"], "algorithm": "sft", "grpo": {}}
+    sweep |= {"data": tiny.sweep(looker, tmp_path)["data"], "train": sweep["train"] | {"steps": 1}}
+    target = tiny.write_rows(tmp_path / "test.jsonl", [{"prompt": "code?", "code": n} for n in range(4)])
+    sweep["target"] = [{"path": target, "environment": "own_environments:Flaky", "max_tokens": 12}]
+    outage.touch()
+    assert tiny.swept(sweep, tmp_path / "store", may_fail=True)[0].rows[0].status == "failed"
+    outage.unlink()
+    assert {row.target.value for row in tiny.swept(sweep, tmp_path / "store")[0].rows} == {100}
+
+
 def test_a_changed_file_of_the_environments_has_its_episodes_played_again(looker, tmp_path, monkeypatch):
     monkeypatch.setenv("PAYMENT", str(payment := tmp_path / "payment"))
     sweep = described(looker, tmp_path) | {"methods": ["lora"], "algorithm": "sft", "grpo": {}}
@@ -298,6 +314,30 @@ def test_a_lagged_run_repeats_and_resumes_bit_for_bit(base, tmp_path):
         broken.train(lambda step, *_: 1 / (step - 4), sampler=[engine(base), engine(base)])
     broken.train(sampler=[engine(base), engine(base)])
     assert tiny.distance(tiny.weights(whole.checkpoint()), tiny.weights(broken.checkpoint())) == 0
+
+
+def test_an_outage_of_the_reward_is_not_saved_into_a_lagged_runs_state(base, tmp_path, monkeypatch):
+    ready = lagged(base, tmp_path, lag=1)
+    when_up = GradedPrompts.grade
+
+    def grade(self, row, group, steps_taken, steps):
+        samples = when_up(self, row, group, steps_taken, steps).result()
+        graded = Future()
+        graded.set_result([replace(x, reward=None, error="down") for x in samples] if steps_taken == 3 else samples)
+        return graded
+
+    with monkeypatch.context() as patch, pytest.raises(StoppedError, match="every reply of step 4"):
+        patch.setattr(GradedPrompts, "grade", grade)
+        ready.train(sampler=engine(base))
+    ready.train(sampler=engine(base))
+    assert len(ready.checkpoint().manifest["history"]) == 7
+
+
+def test_a_lagged_run_probes_with_a_reply_that_filled_the_context(base, tmp_path):
+    settings = "grpo.lag=1", "train.steps=3", "grpo.max_response_tokens=200", "grpo.reward=own_graders:checksum"
+    (ready,) = tiny.runs(tiny.sweep(base, tmp_path, algorithm="grpo"), tmp_path / "store", *settings)
+    ready.train(sampler=Generator(EngineSpec("transformers", "float32", Source(str(base)), True, 32)))
+    assert ready.checkpoint().manifest["history"][0]["truncated"] > 0.5
 
 
 def test_with_a_lag_an_engine_with_stale_weights_still_stops_the_run(base, tmp_path, monkeypatch):

@@ -31,6 +31,8 @@ Graded = tuple[Verdict, str | None]
 """A verdict, or a score of 0 with the reason why there is none."""
 StoredReply = Mapping[str, Any]
 """A row of a table of generations."""
+FileLayout = tuple[dict[str, str], bool]
+"""What a user's function is told of its file: how each column is spelt, and whether the rows are chats."""
 
 
 def _module(name: str) -> ModuleType:
@@ -85,6 +87,10 @@ class Grader:
     def for_file(self, row: Row, has_chats: bool) -> "Grader":
         """Returns the grader for the file that has this row, or refuses the file."""
         return self
+
+    @property
+    def file_layout(self) -> FileLayout | None:
+        return None
 
     def gold(self, row: Row) -> Gold:
         return _module(self.name).gold(row)

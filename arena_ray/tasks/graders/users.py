@@ -13,7 +13,7 @@ from arena_ray.models.message import Message
 from arena_ray.store.keys import key_of
 from arena_ray.tasks.graders.environment import Environment
 from arena_ray.tasks.graders.functions import ASKED, BUILT_IN, Function, Value
-from arena_ray.tasks.graders.grader import TIME_LIMIT, Gold, Graded, Grader
+from arena_ray.tasks.graders.grader import TIME_LIMIT, FileLayout, Gold, Graded, Grader
 from arena_ray.tasks.graders.kinds import REWARD, kind_of, terms_of
 from arena_ray.tasks.graders.response import Response
 from arena_ray.tasks.graders.verdict import FIELD, NONE_APPLIES, Verdict
@@ -81,15 +81,29 @@ class UsersGrader(Grader):
         return [part.source for part in self.parts if isinstance(part.source, Grader)]
 
     def for_file(self, row: Row, has_chats: bool) -> "UsersGrader":
+        grader = self.with_layout((dict(row.file.spellings), has_chats))
+        for function in grader._functions:
+            function.require_columns(row)
+        return grader
+
+    def with_layout(self, layout: FileLayout) -> "UsersGrader":
+        spellings, has_chats = layout
         parts = []
         for part in self.parts:
             if isinstance(part.source, Function):
-                function = replace(part.source, spellings=dict(row.file.spellings), is_a_file_of_chats=has_chats)
-                function.require_columns(row)
+                function = replace(part.source, spellings=spellings, is_a_file_of_chats=has_chats)
                 parts.append(part._replace(source=function))
             else:
                 parts.append(part)
         return replace(self, parts=tuple(parts))
+
+    @property
+    def _functions(self) -> list[Function]:
+        return [part.source for part in self.parts if isinstance(part.source, Function)]
+
+    @property
+    def file_layout(self) -> FileLayout | None:
+        return next(((dict(x.spellings), x.is_a_file_of_chats) for x in self._functions), None)
 
     def of_the_file(self, rows: Sequence[Row]) -> dict[str, Any]:
         return {name: cell for grader in self._built_in for name, cell in grader.of_the_file(rows).items()}
