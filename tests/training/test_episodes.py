@@ -183,7 +183,7 @@ def test_a_model_learns_to_look_the_answer_up_and_is_scored_in_the_environment(l
     of_base, tuned = (row.target.value for row in results.rows)
     assert of_base < 30 and tuned > 80
     (ready,) = tiny.runs(sweep, tmp_path / "store", f"grpo.lag={lag}")
-    history = ready.checkpoint().manifest["history"]
+    history = history_of(ready)
     assert history[0]["turns"] < 1.6 < history[-1]["turns"] and max(x["logprob_gap"] for x in history) < 1e-4
     assert any("[result]" in x.response for x in stored_rollouts(ready.store, ready.run.checkpoint_name()))
 
@@ -260,6 +260,10 @@ def test_an_environment_that_fails_at_once_is_refused_with_its_error(looker, tmp
         )
 
 
+def history_of(ready):
+    return ready.store.read_json_in(ready.run.checkpoint_name(), "arena.json")["history"]
+
+
 def lagged(base, folder, method="lora", lag=2):
     sweep = tiny.sweep(base, folder, algorithm="grpo", methods=[{"name": method, **tiny.SETTINGS[method]}])
     settings = f"grpo.lag={lag}", "train.steps=7", "train.checkpoint_every=3", "grpo.reward=own_graders:checksum"
@@ -330,14 +334,14 @@ def test_an_outage_of_the_reward_is_not_saved_into_a_lagged_runs_state(base, tmp
         patch.setattr(GradedPrompts, "grade", grade)
         ready.train(sampler=engine(base))
     ready.train(sampler=engine(base))
-    assert len(ready.checkpoint().manifest["history"]) == 7
+    assert len(history_of(ready)) == 7
 
 
 def test_a_lagged_run_probes_with_a_reply_that_filled_the_context(base, tmp_path):
     settings = "grpo.lag=1", "train.steps=3", "grpo.max_response_tokens=200", "grpo.reward=own_graders:checksum"
     (ready,) = tiny.runs(tiny.sweep(base, tmp_path, algorithm="grpo"), tmp_path / "store", *settings)
     ready.train(sampler=Generator(EngineSpec("transformers", "float32", Source(str(base)), True, 32)))
-    assert ready.checkpoint().manifest["history"][0]["truncated"] > 0.5
+    assert history_of(ready)[0]["truncated"] > 0.5
 
 
 def test_with_a_lag_an_engine_with_stale_weights_still_stops_the_run(base, tmp_path, monkeypatch):
