@@ -14,7 +14,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from arena_ray import load_results, run_sweep
-from arena_ray.tasks.graders.behaviour import stock_replies
+from arena_ray.tasks.graders.behaviour import overruled
 from arena_ray.tasks.loading import Task
 from arena_ray.tasks.task import BenchmarkSettings, Caps
 from benchmarks.inputs import LOCATIONS
@@ -35,7 +35,7 @@ def scores_without_knowledge(name):
     verdicts = {kind: list(map(grader.grade, x, golds)) for kind, x in replies.items()}
     if name == "everyday":  # the prompts stand in for a base that gives each its own reply
         for kind, texts in replies.items():
-            for place, verdict in stock_replies(texts, replies["echo"], replies["echo"]).items():
+            for place, verdict in overruled(texts, replies["echo"], replies["echo"]).items():
                 verdicts[kind][place] = verdict
     return {kind: 100 * float(np.mean([verdict.score for verdict in x])) for kind, x in verdicts.items()}
 

@@ -26,6 +26,8 @@ BROKEN_SETTINGS = r"""() => {
     }
     return broken;
 }"""
+OUTSIDE = """() => [...document.querySelectorAll("body *")]
+    .filter((x) => x.getBoundingClientRect().right > innerWidth).slice(-3).map((x) => x.outerHTML.slice(0, 200))"""
 CLIPPED = """() => [...document.querySelectorAll(".scroll, .export code")]
     .filter((x) => x.checkVisibility() && x.scrollWidth > x.clientWidth + 1).map((x) => x.innerText.slice(0, 60))"""
 
@@ -73,7 +75,7 @@ def assert_readable(page, name):
         page.screenshot(path=Path(folder, f"{name}-{width}.png"), full_page=True)
         unfold(page)
     assert page.evaluate(SMALLEST_TEXT) >= 11.99
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("document.documentElement.scrollWidth") <= width, page.evaluate(OUTSIDE)
     assert page.evaluate(BROKEN_SETTINGS) == [] and page.evaluate(CLIPPED) == []
 
 

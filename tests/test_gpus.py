@@ -45,6 +45,7 @@ MODELS = {
     "Qwen/Qwen3-4B-Instruct-2507": qwen3(2560, 9728, 36, 32, tied=True),
     "Qwen/Qwen3-8B": qwen3(4096, 12288, 36, 32),
     "Qwen/Qwen3-14B": qwen3(5120, 17408, 40, 40),
+    "Qwen/Qwen3-32B": qwen3(5120, 25600, 64, 64),
     "Qwen/Qwen2.5-7B": tiny.QWEN_7B,
     "Qwen/Qwen2.5-1.5B-Instruct": tiny.QWEN_7B | SMALL_QWEN | {"tie_word_embeddings": True},
 }
@@ -155,10 +156,21 @@ def test_a_model_too_large_to_train_takes_a_4_bit_base_and_one_too_large_to_scor
     Gpu(monkeypatch, "A10G")
     first, _, estimate = plan(TICKETS, "--model", "Qwen/Qwen3-8B", "--set", "methods=[{name: lora, rank: 96}]")
     assert "on a 4-bit base" in first and "quantize=nf4" in estimate["trials"][0]["label"]
-    with pytest.raises(InputError, match=r"a GPU has 22.0: take a smaller model"):
+    with pytest.raises(InputError, match=r"a GPU has 22.0: .*take a smaller model"):
         plan(TICKETS, "--model", "Qwen/Qwen3-14B")
     with pytest.raises(InputError, match=r"an engine for Qwen/Qwen3-14B needs"):
         plan(TICKETS, "--set", "judge.model=Qwen/Qwen3-14B")
+
+
+def test_a_32b_model_gets_engines_that_span_gpus(data_dir, monkeypatch, tmp_path):
+    def resources(card, *settings):
+        Gpu(monkeypatch, card, 8)
+        settings = "model=Qwen/Qwen3-32B", "engine=vllm", "general=[nq_open]", *settings
+        return sizing.sized(load_config(TICKETS, None, settings, data_dir), Store(str(tmp_path))).sweep.resources
+
+    assert resources("H100").engine_gpus == 1
+    assert resources("H100", "algorithm=grpo").rollout_engines
+    assert resources("H100", "engine_dtype=float32").engine_gpus == 2
 
 
 def test_the_plan_gives_wall_time_and_money_for_the_card_and_the_dtype(plan, monkeypatch):

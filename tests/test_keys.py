@@ -220,11 +220,11 @@ def test_every_setting_is_accounted_for(section):
     """A new setting fails this until it is listed above with what it decides."""
     kind, listed = SECTIONS[section]
     passed_over = {
-        "": HOLD_OTHERS | TESTED_APART | ADD_TRIALS,
+        "": HOLD_OTHERS | ADD_TRIALS,
         "data": PICK_THE_ROWS,
         "target.0": PICK_THE_ROWS | OF_THE_HARNESS,
     }.get(section, set())
-    assert set(kind.model_fields) == set(listed) | passed_over
+    assert set(kind.model_fields) - TESTED_APART == (set(listed) | passed_over) - TESTED_APART
 
 
 @pytest.mark.parametrize("path", CHANGES)

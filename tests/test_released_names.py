@@ -190,12 +190,7 @@ def test_a_checkpoint_from_elsewhere(plan, inputs):
 def test_a_search(plan):
     inputs = plan("search=optuna", "trials=2", "train.lr={low: 1e-4, high: 1e-2}")
     sweep = inputs.config.sweep
-    del (
-        sweep.sft["anchor"],
-        sweep.grpo["anchor"],
-        sweep.grpo["start"],
-        sweep.grpo["lr"],
-    )  # that release had none to undo
+    del sweep.sft["anchor"], sweep.grpo["anchor"], sweep.grpo["start"]  # that release had none to undo
     assert Search(Lab(inputs, STORE, Deadline(), None, print)).key == "a7d9735053924a0ef42a40d8"
 
 
@@ -213,7 +208,7 @@ def test_a_fix_to_training_sets_the_earlier_checkpoints_aside(plan, monkeypatch)
     ("settings", "name"),
     [
         ("train.anchor=kl", "checkpoints/c80eb2e1b435e1d4140cd6fd"),
-        ("algorithm=grpo; grpo.start=sft; seed=1", "checkpoints/66dc0d680065a80c75b94547"),
+        ("algorithm=grpo; grpo.start=sft; seed=1", "checkpoints/6fcf00b9c089312d30fdb575"),
     ],
 )
 def test_the_names_of_todays_runs(plan, settings, name):

@@ -327,7 +327,7 @@ def distance(a, b):
 
 
 def save_looker(folder):
-    """A model that looks a safe's code up three times in ten, and otherwise guesses it."""
+    """A model that looks a safe's code up three times in ten, and otherwise says 0. Greedily, it never looks."""
     save_model(folder)
     save_tokenizer(folder, own_environments.TEMPLATE)
     tokenizer, model, draw = PreTrainedTokenizerFast.from_pretrained(folder), stock(folder), random.Random(0)
@@ -336,7 +336,7 @@ def save_looker(folder):
     def chat(share):
         code = draw.randrange(10)
         looking = f"look()<|end|>t:{code}<|end|>a:" if draw.random() < share else ""
-        return f"<|bos|>t:look<|end|>u:code?<|end|>a:{looking}{code}<|end|>"
+        return f"<|bos|>t:look<|end|>u:code?<|end|>a:{looking}{code if looking else 0}<|end|>"
 
     for step in range(200):
         chats = [chat(0.3 if step > 140 else 0.9) for _ in range(32)]

@@ -108,7 +108,7 @@ class Load:
                 if workers := settings.get("resources.workers"):
                     return f"{flags} would fit on {workers} GPUs; with fewer, take an adapter such as lora"
                 if settings.keys() & {"resources.rollout_engines", "resources.engine_gpus"}:
-                    return f"{flags} would fit, on several GPUs"
+                    return f"{flags} would fit on several GPUs; with one, take a smaller model"
                 if "train.quantize" in settings:
                     return f"{flags} would fit, as QLoRA"
                 return f"{flags} would fit"

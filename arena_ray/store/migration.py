@@ -171,7 +171,10 @@ def _searched(config: Content) -> object:
     if sft.get("max_length") in ROW_LIMITS:
         del sft["max_length"]
     algorithms = config["algorithm"] if isinstance(config["algorithm"], list) else [config["algorithm"]]
-    grpo = config["grpo"] if "grpo" in algorithms else None
+    grpo = None
+    if "grpo" in algorithms:
+        turned_off = ("anchor", "none"), ("start", None)
+        grpo = {name: value for name, value in config["grpo"].items() if (name, value) not in turned_off}
     return algorithms, config["seed"], config["methods"], sft, grpo, config.get("halving", False)
 
 

@@ -11,7 +11,7 @@ import arena_ray
 import nodes
 import tiny
 from arena_ray import InputError, load_results
-from arena_ray.events import Done, Failed, Stepped
+from arena_ray.events import Done, Failed, Starting, Stepped
 from arena_ray.report import progress
 from arena_ray.report.heartbeat import Heartbeat
 from arena_ray.report.progress import LiveProgress, Tally
@@ -115,3 +115,18 @@ def test_plan_and_score_from_python_are_their_commands(base, tmp_path, cli):
     assert arena_ray.score("exact", rows) == json.loads(cli("score", "exact", rows)[1])
     assert arena_ray.score("exact", rows)["accuracy"] == pytest.approx(200 / 3)
     assert cli("--version") == (0, f"arena-ray {version('arena-ray')}\n")
+
+
+def test_while_something_starts_progress_names_it_and_that_time_does_not_count_in_the_pace(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("arena_ray.report.progress.time.monotonic", lambda: clock[0])
+    tally = Tally(Rates(1, 1), at_most=Cost(pass_flops=80))
+    tally.expect({"train": Cost(pass_flops=80)})
+    clock[0] = 1
+    tally.count(Starting("train", "vLLM"))
+    clock[0] = 3000
+    assert tally.progress() == (0, "0% done, starting vLLM")
+    tally.count(Starting("train", None))
+    clock[0] = 3039
+    tally.count(Stepped("train", 1, 2, {}))
+    assert tally.progress() == (0.5, "50% done, about 40 s left")
