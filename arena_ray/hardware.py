@@ -1,4 +1,4 @@
-"""The GPUs that a sweep will run on, and what each kind can do."""
+"""The hardware that a sweep will run on, and what each kind of GPU can do."""
 
 import re
 from dataclasses import dataclass, replace
@@ -60,6 +60,8 @@ class Hardware:
     card: Card | None = None
     """The smallest of them. It is None if a cluster does not say which cards it has."""
     is_cluster: bool = False
+    cpu_has_bf16: bool = False
+    """Whether a machine with no GPU multiplies in bf16, which is then twice as fast as fp32."""
 
 
 def card_named(name: str) -> Card | None:
@@ -71,7 +73,8 @@ def card_named(name: str) -> Card | None:
 def this_machine() -> Hardware:
     """It only asks CUDA's driver, and so takes none of a GPU's memory."""
     if not torch.cuda.is_available():
-        return Hardware()
+        abilities = torch.cpu.get_capabilities()
+        return Hardware(cpu_has_bf16=any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16")))
     cards = [_local_card(index) for index in range(torch.cuda.device_count())]
     return Hardware(len(cards), min(cards, key=lambda card: card.memory))
 

@@ -44,7 +44,7 @@ def one_round(folder):
     ours["target"] = load_results("answer", storage=folder / "store")["target"].to_pylist()
 
     job = {"data": data, "trials": [{"method": name, "lr": rate, **TRAINING} for name, rate in RATES.items()]}
-    job["tasks"] = [{"harness": harness_tasks.labelling(folder, test, REPLY_TOKENS), "chat": True}, *general]
+    job["tasks"] = [{"harness": harness_tasks.replying(folder, test, HEADER, REPLY_TOKENS), "chat": True}, *general]
     theirs, points = timed_usual_tools(job | {"alphas": ALPHAS}, folder)
     return ours, theirs | {"target": [point["scores"]["test"] for point in points]}
 

@@ -18,17 +18,17 @@ def write(folder, name, config):
     return str(path)
 
 
-def labelling(folder, file, reply_tokens):
-    """For a CSV file of `text` and `category`."""
+def replying(folder, file, header, reply_tokens, metric="exact_match"):
+    """For a CSV file whose `header` names its prompts and its replies."""
     task = {
         "dataset_path": "csv",
         "dataset_kwargs": {"data_files": {"test": file}},
         "test_split": "test",
         "output_type": "generate_until",
-        "doc_to_text": "text",
-        "doc_to_target": "category",
+        "doc_to_text": header[0],
+        "doc_to_target": header[1],
         "generation_kwargs": {"until": [], "do_sample": False, "max_gen_toks": reply_tokens},
-        "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
+        "metric_list": [{"metric": metric}],
     }
     return write(folder, Path(file).stem, task)
 

@@ -5,6 +5,7 @@ import os
 import random
 from pathlib import Path
 
+from arena_ray.hardware import this_machine
 from arena_ray.models.chat import Chat, Renderer
 from arena_ray.models.source import Source
 from arena_ray.tasks.loading import Task
@@ -13,6 +14,9 @@ from arena_ray.tasks.task import DataSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+DTYPE = "bfloat16" if this_machine().cpu_has_bf16 else "float32"
+"""The faster on this processor, for us and for the peers."""
+ATTENTIONS = "eager", "sdpa"
 LOCATIONS = Locations(data_dir=Path(os.environ["DATA_DIR"]) if os.environ.get("DATA_DIR") else None)
 
 

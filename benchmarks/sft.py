@@ -1,10 +1,9 @@
-"""SFT steps of eight GSM8K rows in fp32, against TRL's SFTTrainer. Both get the same tokens in the same batches.
+"""SFT steps of eight GSM8K rows, against TRL's SFTTrainer. Both get the same tokens in the same batches.
 
-With `same_kernel`, TRL gets our two CPU settings too: the matrix kernel and the allocator's.
+TRL runs with each dtype and attention kernel, and the fastest counts. It also gets our fp32 kernel and our allocator.
 """
 
 import tempfile
-import time
 
 import torch
 
@@ -16,15 +15,12 @@ from arena_ray.training.learner import Learner
 from arena_ray.training.settings import Sft
 from arena_ray.training.sft import Batch, update
 from benchmarks import inputs
-from benchmarks.summary import entry
+from benchmarks.summary import against_the_fastest
 from benchmarks.turns import alternate
 
 BATCH, RATE = 8, 2e-4
-SMALL_PASSES = {"micro_batch_tokens": 256}  # about one row, as TRL holds at its best
-TRL = {
-    "default": {"per_device_train_batch_size": BATCH},
-    "single": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "gradient_checkpointing": False},
-}
+ONE_ROW_A_PASS = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH}
+"""TRL is fastest so on a CPU, since it then pads nothing."""
 
 
 def transcripts(steps):
@@ -36,10 +32,11 @@ def tokens_of(rows, step):
     return sum(len(row.tokens) for row in rows[step * BATCH : (step + 1) * BATCH])
 
 
-def ours(clock, method, settings, steps):
+def ours(clock, method, steps):
     keep_freed_memory()
-    rows, model = transcripts(steps), load_decoder(inputs.folder(), torch.float32, default_device())
-    learner = Learner(model, METHODS[method]().for_rl(), Sft(**settings), steps)
+    rows = transcripts(steps)
+    model = load_decoder(inputs.folder(), getattr(torch, inputs.DTYPE), default_device())
+    learner = Learner(model, METHODS[method]().for_rl(), Sft(dtype=inputs.DTYPE), steps)
     for step in range(steps):
         clock.start()
         metrics = update(learner, [Batch.of(rows[step * BATCH : (step + 1) * BATCH])], RATE)
@@ -71,22 +68,24 @@ def timing_callback(clock, figures):
     return Timing()
 
 
-def common_settings(steps):
-    fixed = {"learning_rate": RATE, "lr_scheduler_type": "constant", "max_steps": steps, "logging_steps": 1}
-    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    return (
-        fixed
-        | quiet
-        | {
-            "output_dir": tempfile.mkdtemp(),
-            "use_cpu": True,
-            "bf16": False,
-            "model_init_kwargs": {"dtype": torch.float32},
-        }
-    )
+def common_settings(dtype, attention, steps):
+    return {
+        "learning_rate": RATE,
+        "lr_scheduler_type": "constant",
+        "max_steps": steps,
+        "logging_steps": 1,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "output_dir": tempfile.mkdtemp(),
+        "use_cpu": True,
+        "gradient_checkpointing": False,
+        "bf16": dtype == "bfloat16",
+        "model_init_kwargs": {"dtype": getattr(torch, dtype), "attn_implementation": attention},
+    }
 
 
-def trl(clock, method, settings, same_kernel, steps):
+def trl(clock, method, dtype, attention, steps):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -94,47 +93,31 @@ def trl(clock, method, settings, same_kernel, steps):
     masks = [[int(place >= row.spans[0][0]) for place in range(len(row.tokens))] for row in rows]
     data = Dataset.from_dict({"input_ids": [row.tokens for row in rows], "completion_mask": masks})
     config = SFTConfig(
-        completion_only_loss=True, train_sampling_strategy="sequential", **common_settings(steps), **TRL[settings]
+        completion_only_loss=True,
+        train_sampling_strategy="sequential",
+        **common_settings(dtype, attention, steps),
+        **ONE_ROW_A_PASS,
     )
     callback = timing_callback(clock, lambda step, logs: {"tokens": tokens_of(rows, step), "loss": logs["loss"]})
     trainer = SFTTrainer(
         inputs.folder(), config, train_dataset=data, peft_config=inputs.peft_config(method), callbacks=[callback]
     )
-    if same_kernel:
-        keep_freed_memory()
-        kernels.use_fast_linear(trainer.model)
+    keep_freed_memory()
+    kernels.use_fast_linear(trainer.model)
     trainer.train()
 
 
-def product_rate():
-    """The best fp32 rate of either kernel on a large square product, in FLOP a second."""
-    a, best = torch.randn(2048, 2048), 0
-    for product in (kernels.linear, torch.nn.functional.linear) * 5:
-        started = time.perf_counter()
-        product(a, a)
-        best = max(best, 2 * 2048**3 / (time.perf_counter() - started))
-    return best
-
-
 def run(rounds):
-    results, same_kernel = {}, {}
+    settings = dict.fromkeys([("float32", "sdpa"), *((inputs.DTYPE, attention) for attention in inputs.ATTENTIONS)])
+    by_method, share = {}, {}
     for method in ("lora", "oft"):
-        sides = {"ours": ["ours", method, {}], "single": ["trl", method, "single", False]}
-        sides["single with our kernel"] = ["trl", method, "single", True]
+        sides = {" ".join(setting): ["trl", method, *setting] for setting in settings}
+        laps, first = alternate(__name__, {"ours": ["ours", method], **sides}, rounds)
+        assert all(abs(lap["loss"] - first["ours"]["loss"]) < 0.02 for lap in first.values()), first
+        own = laps.pop("ours")
+        by_method[method] = against_the_fastest(own, laps)
         if method == "lora":
-            sides["ours in small passes"] = ["ours", method, SMALL_PASSES]
-            sides["default"] = ["trl", method, "default", False]
-        laps, first = alternate(__name__, sides, rounds)
-        assert all(abs(lap["loss"] - first["ours"]["loss"]) < 1e-3 for lap in first.values()), first
-        tuned = laps.get("ours in small passes", laps["ours"])
-        results[f"{'sft' if method == 'lora' else 'oft'}_vs_trl_tuned"] = entry(
-            tuned,
-            laps["single"],
-            ratio_at_our_defaults=entry(laps["ours"], laps["single"])["ratio"],
-        )
-        same_kernel[method] = entry(laps["ours"], laps["single with our kernel"])
-        if method == "lora":
-            results["sft_vs_trl_default"] = entry(laps["ours"], laps["default"])
-            rate, used = product_rate(), sum(x["flop"] for x in laps["ours"]) / sum(x["seconds"] for x in laps["ours"])
-            results["product_share"] = {"ratio": used / rate, "measured_gflops": rate / 1e9, "step_gflops": used / 1e9}
-    return results | {"sft_vs_trl_same_kernel": {"ratio": min(x["ratio"] for x in same_kernel.values()), **same_kernel}}
+            rate = kernels.product_rate(inputs.DTYPE)
+            used = sum(lap["flop"] for lap in own) / sum(lap["seconds"] for lap in own)
+            share = {"ratio": used / rate, "measured_gflops": rate / 1e9, "step_gflops": used / 1e9}
+    return {"sft_vs_trl_best": by_method, "product_share": share}

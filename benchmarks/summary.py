@@ -16,3 +16,10 @@ def entry(ours, theirs, **more):
         if "tokens" in laps[0]:
             sides[name]["tokens_a_second"] = spread([lap["tokens"] / lap["seconds"] for lap in laps])
     return {"ratio": median(ratios), "ratios": spread(ratios), **sides, **more}
+
+
+def against_the_fastest(ours, peers, **more):
+    """`peers` holds the laps of each of the peer's settings, by their name."""
+    seconds = {name: median(lap["seconds"] for lap in laps) for name, laps in peers.items()}
+    fastest = min(seconds, key=seconds.get)
+    return entry(ours, peers[fastest], peer_setting=fastest, peer_seconds=seconds, **more)

@@ -1,6 +1,8 @@
 """What people do without this project: TRL trains, peft merges, and lm-evaluation-harness scores each point.
 
-It is all one process, so nothing is imported or loaded twice, and it has our matrix kernel and allocator settings.
+It is all one process, so nothing is imported or loaded twice. It has the faster dtype, eager attention in training,
+and our fp32 kernel and allocator settings.
+
 `python -m benchmarks.usual_tools JOB.json` writes `scores.json` beside the job. The first of its tasks is the target.
 A job with `out` tries alphas only of the trial that is best on that, and saves the point with the best sum of scores.
 """
@@ -31,8 +33,11 @@ def train(base, trial, data, folder):
     from trl import SFTConfig, SFTTrainer
 
     def as_chat(row):
-        turns = {"prompt": ("user", row["text"]), "completion": ("assistant", row["category"])}
-        return {name: [{"role": role, "content": content}] for name, (role, content) in turns.items()}
+        prompt, reply = row.values()
+        return {
+            "prompt": [{"role": "user", "content": prompt}],
+            "completion": [{"role": "assistant", "content": reply}],
+        }
 
     rows = load_dataset("csv", data_files=data, split="train")
     config = SFTConfig(
@@ -45,13 +50,15 @@ def train(base, trial, data, folder):
         adam_beta2=0.95,
         weight_decay=0.01,
         gradient_checkpointing=False,
-        bf16=False,
+        bf16=inputs.DTYPE == "bfloat16",
         use_cpu=True,
         report_to="none",
         save_strategy="no",
     )
+    model = deepcopy(base)
+    model.set_attn_implementation("eager")
     trainer = SFTTrainer(
-        deepcopy(base),
+        model,
         config,
         train_dataset=rows.map(as_chat, remove_columns=rows.column_names),
         peft_config=inputs.peft_config(trial["method"]),
@@ -87,13 +94,14 @@ def scores(model, tokenizer, tasks, manager):
             bootstrap_iters=0,
             log_samples=False,
         )["results"]
-        found[Path(task["harness"]).stem] = 100 * results[name]["exact_match,none" if is_chat else "acc,none"]
+        metric = task.get("metric", "exact_match" if is_chat else "acc")
+        found[Path(task["harness"]).stem] = results[name][f"{metric},none"] * (1 if metric == "chrf" else 100)
     return found
 
 
 def main(file):
     job, folder = json.loads(file.read_text()), file.parent
-    base = AutoModelForCausalLM.from_pretrained(inputs.MODEL, dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(inputs.MODEL, dtype=inputs.DTYPE)
     tokenizer = AutoTokenizer.from_pretrained(inputs.MODEL)
     manager = TaskManager(include_path=folder, include_defaults=False)
     (target, *general), known = job["tasks"], {}

@@ -115,7 +115,7 @@ def test_vllm_is_taken_where_it_is_installed_and_worth_its_start_and_a_stored_sw
 ):
     def engine(sweep, *overrides, is_installed=True):
         monkeypatch.setattr(sizing, "find_spec", lambda name: is_installed or None)
-        return sizing.with_engine(load_config(sweep, None, overrides), store).sweep.engine
+        return sizing.with_arithmetic(load_config(sweep, None, overrides), store).sweep.engine
 
     Gpu(monkeypatch, "H100")
     store = Store(str(tmp_path))

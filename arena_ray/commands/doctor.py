@@ -13,7 +13,7 @@ from arena_ray.doctor.checkup import ENGINE, SHARE_MODEL, STEP, Checkup
 from arena_ray.doctor.finding import Finding, failed
 from arena_ray.errors import InputError
 from arena_ray.planning.finder import Finder
-from arena_ray.planning.sizing import with_engine
+from arena_ray.planning.sizing import with_arithmetic
 from arena_ray.report.terminal import Terminal
 from arena_ray.store.files import Store
 from arena_ray.versions import versions
@@ -26,7 +26,7 @@ HERE = "this machine"
 def run(profile: str | None, overrides: Sequence[str], data_dir: Path | None, store: Store) -> bool:
     """Returns whether every check passed."""
     config = load_config({"name": "doctor", "methods": ["lora"]}, profile, overrides, data_dir, hardware_at_hand())
-    config = with_engine(config, store)
+    config = with_arithmetic(config, store)
     sweep = config.sweep
     finder = Finder(config)
     models = []

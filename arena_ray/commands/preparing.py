@@ -4,7 +4,7 @@ from arena_ray.config.loading import Config
 from arena_ray.errors import ArenaError
 from arena_ray.events import Done, Event
 from arena_ray.lab.continuing import continued
-from arena_ray.planning.sizing import sized, with_engine
+from arena_ray.planning.sizing import sized, with_arithmetic
 from arena_ray.planning.taught import Lesson
 from arena_ray.report.terminal import Terminal
 from arena_ray.runners import choose_runner, started
@@ -15,7 +15,7 @@ from arena_ray.work.graph import Graph
 
 def for_a_plan(config: Config, store: Store) -> tuple[Config, list[str], bool]:
     """Returns the sweep, what there is to say of its teacher, and whether its data is complete. It writes nothing."""
-    config = with_engine(continued(config, store, writes=False), store)
+    config = with_arithmetic(continued(config, store, writes=False), store)
     lesson = Lesson.of(config, downloads=False)
     if lesson is None:
         return sized(config, store), [], True
@@ -26,7 +26,7 @@ def for_a_plan(config: Config, store: Store) -> tuple[Config, list[str], bool]:
 
 
 def for_a_sweep(config: Config, store: Store, terminal: Terminal, runner: str | None) -> Config:
-    config = with_engine(continued(config, store, writes=True), store)
+    config = with_arithmetic(continued(config, store, writes=True), store)
     if lesson := Lesson.of(config):
         _have_answered(lesson, store, terminal, runner)
         config, said = lesson.taught(store)

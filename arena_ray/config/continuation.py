@@ -41,6 +41,8 @@ class Continuation:
     source: Source | None
     """None if the store lacks it, since `plan` writes nothing."""
     stages: tuple[EarlierStage, ...]
+    dtype: str
+    """That of the stored model."""
 
     @property
     def benchmarks(self) -> list[Benchmark]:

@@ -67,7 +67,8 @@ def continued(config: Config, store: Store, writes: bool) -> Config:
     inherited = {name: value for name, value in earlier.chat.settings().items() if name in ChatSettings.model_fields}
     chat = ChatSettings(**inherited | sweep.chat.model_dump(exclude_unset=True))
     settled = sweep.model_copy(update={"model": earlier.base, "chat": chat})
-    return replace(config, sweep=settled, continuation=Continuation(stored, source, tuple(earlier.stages)))
+    continuation = Continuation(stored, source, tuple(earlier.stages), earlier.dtype)
+    return replace(config, sweep=settled, continuation=continuation)
 
 
 def _as_it_was_stored(config: Config, store: Store, after: After) -> Config | None:
@@ -82,9 +83,8 @@ def _as_it_was_stored(config: Config, store: Store, after: After) -> Config | No
     stages = tuple(_restored(store, record, arena.of_role("earlier")) for record in arena.stages)
     chat = ChatSettings(**plan.config["chat"] | config.sweep.chat.model_dump(exclude_unset=True))
     settled = config.sweep.model_copy(update={"model": arena.model, "chat": chat})
-    return replace(
-        config, sweep=settled, continuation=Continuation(arena.start, Source(store.address(arena.start)), stages)
-    )
+    continuation = Continuation(arena.start, Source(store.address(arena.start)), stages, plan.engine_dtype)
+    return replace(config, sweep=settled, continuation=continuation)
 
 
 def _require_one_sequence(config: Config) -> None:

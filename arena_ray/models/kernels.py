@@ -100,10 +100,10 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) 
 
 
 @cache
-def product_rate() -> float:
+def product_rate(dtype: str) -> float:
     """This processor's FLOP a second on a product of square matrices, with all of torch's threads."""
     size = 1024
-    matrix = torch.ones(size, size)
+    matrix = torch.ones(size, size, dtype=getattr(torch, dtype))
     return 2 * size**3 / min(timeit.repeat(lambda: linear(matrix, matrix), number=1, repeat=8))
 
 

@@ -1,4 +1,4 @@
-"""The defaults that follow from the hardware together with the sweep: the engine with its size, and a 4-bit base.
+"""The defaults that follow from the hardware together with the sweep: the engine, the dtype and a 4-bit base.
 
 They decide results, so they go by a card's whole memory. What is free at the moment only sizes passes and caches.
 """
@@ -11,8 +11,9 @@ from typing import Any
 
 from arena_ray.config import grid
 from arena_ray.config.cell import Cell
-from arena_ray.config.loading import Config
+from arena_ray.config.loading import Config, Layer
 from arena_ray.config.schema import Resources, Sweep
+from arena_ray.errors import InputError
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.fitting import SHORT_CONTEXTS, Load, engine_bytes, engine_widths
 from arena_ray.planning.inputs import THINKING_TOKENS
@@ -27,7 +28,7 @@ SHORT_REPLY_TOKENS = 64
 
 def sized(config: Config, store: Store) -> Config:
     """Returns the sweep with those defaults chosen. It reads data only if the card is too small for the usual ones."""
-    config = with_engine(config, store)
+    config = with_arithmetic(config, store)
     if not config.sweep.resources.gpu or config.card is None:
         return config
     card = config.card.memory
@@ -38,25 +39,56 @@ def sized(config: Config, store: Store) -> Config:
     return config
 
 
-def with_engine(config: Config, store: Store) -> Config:
-    if config.sweep.engine != "auto":
-        return config
-    return _with(config, engine=_engine(config.sweep, store))
+def with_arithmetic(config: Config, store: Store) -> Config:
+    """Returns the sweep with its engine chosen, and on a CPU its dtype.
+
+    A stored sweep keeps both. Any others would write other anchor text, and so train it all again.
+    """
+    sweep = config.sweep
+    stored = (stored_plan(store, sweep.name) or {}).get("config")
+    if stored and stored.get("resources", {}).get("gpu", False) != sweep.resources.gpu:
+        stored = None
+    if sweep.engine == "auto":
+        config = _with(config, engine=_engine(sweep, stored))
+    if _leaves_the_dtype_open(sweep) and _takes_bf16(config, stored):
+        bf16 = {"dtype": "bfloat16"}
+        config = _with(config, engine_dtype="bfloat16", sft=sweep.sft | bf16, grpo=sweep.grpo | bf16)
+    return config
+
+
+def _leaves_the_dtype_open(sweep: Sweep) -> bool:
+    """Says whether it trains on a CPU and names no dtype."""
+    is_named = "engine_dtype" in sweep.model_fields_set or "dtype" in sweep.sft | sweep.grpo
+    return bool(sweep.methods) and not (sweep.resources.gpu or is_named)
+
+
+def _takes_bf16(config: Config, stored: Layer | None) -> bool:
+    """Every model that its runs start from must be stored in bf16, so that no weight is rounded."""
+    if stored:
+        is_wanted = stored.get("engine_dtype") == stored.get("sft", {}).get("dtype") == "bfloat16"
+    else:
+        is_wanted = config.hardware.cpu_has_bf16
+    if not is_wanted or (config.continuation and config.continuation.dtype != "bfloat16"):
+        return False
+    finder = Finder(config)
+    try:
+        models = [finder.source(name).config() for name in {x.model for x in grid.subjects(config.sweep)}]
+    except InputError:  # whatever needs the model says so
+        return False
+    return all(model.get("dtype", model.get("torch_dtype")) == "bfloat16" for model in models)
 
 
 def _with(config: Config, **settings: Any) -> Config:
     return replace(config, sweep=config.sweep.model_copy(update=settings))
 
 
-def _engine(sweep: Sweep, store: Store) -> str:
-    """A stored sweep keeps its engine, since another would write other anchor text and so train it all again."""
+def _engine(sweep: Sweep, stored: Layer | None) -> str:
     if find_spec("vllm") is None:
         return "transformers"
     if sweep.engine_options:
         return "vllm"
-    stored = stored_plan(store, sweep.name)
-    if stored and stored["config"].get("resources", {}).get("gpu") == sweep.resources.gpu:
-        return stored["config"]["engine"]
+    if stored:
+        return stored["engine"]
     return "transformers" if _longest_reply(sweep) <= SHORT_REPLY_TOKENS else "vllm"
 
 

@@ -195,9 +195,10 @@ class MlflowWriter:
         return tags
 
     def _description(self, run: Run) -> str:
+        """The links come first, since MLflow folds away the end of a long description."""
         runs = f"#/experiments/{self._experiment}/runs"
         links = " | ".join(f"[{link.text}]({runs}/{self._ids[link.run]}/{link.page})" for link in run.links)
-        return f"{run.description[:MAX_DESCRIPTION_LENGTH]}\n\n{links}".strip()
+        return f"{links}\n\n{run.description[:MAX_DESCRIPTION_LENGTH]}".strip()
 
     def _write_status(self, run: Run, stored: Any) -> None:
         info = stored.info

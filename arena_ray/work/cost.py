@@ -15,8 +15,8 @@ from arena_ray.store.keys import key_of
 
 REPLY_SHARE = 0.5
 """Of its token limit, what a reply is assumed to take."""
-CPU_SHARES = 0.45, 0.3
-"""Of a processor's rate on one large product, what training and decoding reach."""
+CPU_SHARES = {"float32": (0.45, 0.3), "bfloat16": (0.36, 0.2)}
+"""Of a processor's rate on one large product in the trainer's dtype, what training and decoding reach."""
 PRODUCT_SHARE = 0.67
 """Of a GPU's peak, what a step's large products are assumed to reach."""
 VALUES_A_FLOP = 0.0027
@@ -89,7 +89,7 @@ class Rates:
             return replace(cls.of_card(config.card or H100, config.sweep, train_dtype), **measured)
         if measured:
             return cls(**measured)
-        training, generation = (share * product_rate() for share in CPU_SHARES)
+        training, generation = (share * product_rate(train_dtype) for share in CPU_SHARES[train_dtype])
         return cls(training, generation, "from a matrix product that was timed on this machine")
 
     def seconds(self, cost: Cost) -> float:

@@ -47,7 +47,8 @@ def test_the_reference_is_that_of_the_code():
 def test_the_method_of_ones_own_and_the_python_api(base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("row_gain.py").write_text(examples("methods.md", "python")[0])
-    methods = parse(examples("methods.md", "yaml")[1], "docs")["methods"]
+    (example,) = (text for text in examples("methods.md", "yaml") if "row_gain" in text)
+    methods = parse(example, "docs")["methods"]
     described = tiny.sweep(
         base, tmp_path, methods=[methods[0] | {"scale": 10}], name="quickstart", variants="interpolate"
     )

@@ -109,7 +109,7 @@ def test_a_stopped_driver_leaves_no_run_running_and_a_sqlite_uri_gives_no_dead_l
     _, said = cli("report", "tiny", "--storage", store.uri)
     assert "sqlite:" not in said and "arena-ray ui --storage" in said
     (whole,) = client.search_runs(["1"], "tags.`arena.kind` = 'sweep'")
-    assert whole.info.status == "FINISHED" and whole.data.tags["mlflow.note.content"].startswith("Recommended: ")
+    assert whole.info.status == "FINISHED" and "\nRecommended: " in whole.data.tags["mlflow.note.content"]
 
 
 def test_a_moved_store_has_its_artifacts_and_a_command_for_each_point(browser, moved, ui):
