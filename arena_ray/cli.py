@@ -517,3 +517,7 @@ def main(arguments: list[str] | None = None) -> None:
     except (ArenaError, OSError) as error:
         print(f"error: {printable(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -16,7 +16,7 @@ from benchmarks import inputs
 from benchmarks.summary import entry
 from benchmarks.whole_runs import timed
 
-SIZES = 100, 1200
+SIZES = 100, 1000
 BATCH, REPLY_TOKENS = 64, 16
 
 

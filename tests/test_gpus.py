@@ -19,6 +19,7 @@ from arena_ray.engines import memory as engine_memory
 from arena_ray.engines import vllm_engine
 from arena_ray.engines.engine import EngineSetup
 from arena_ray.engines.packed_decoding import KeyValueCache
+from arena_ray.hardware import Hardware
 from arena_ray.models import packing
 from arena_ray.models.decoder import logits, run_layers
 from arena_ray.models.layout import ModelLayout
@@ -291,3 +292,26 @@ def test_training_in_bf16_gains_what_fp32_does_at_grpos_rate(tmp_path, name):
     folder = str(tiny.save_model(tmp_path, dtype=torch.bfloat16))
     found = precision.compare(folder, name, list(zip(rows[::2], rows[1::2], strict=True)), 1)
     assert found["gain"] == pytest.approx(1, abs=0.05) and found["cosine"] > 0.95
+
+
+def test_a_cpu_with_bf16_takes_it_for_a_bf16_model_unless_the_sweep_names_a_dtype_or_is_stored(tmp_path):
+    def dtypes(model, *overrides, has_bf16=True):
+        hardware = Hardware(cpu_has_bf16=has_bf16)
+        config = load_config("quickstart", None, [f"model={tmp_path / model}", *overrides], hardware=hardware)
+        sweep = sizing.with_arithmetic(config, store).sweep
+        return sweep.sft.get("dtype", "float32"), sweep.engine_dtype
+
+    def store_with(config):
+        store.write_json("sweeps/quickstart/sweep.json", {"name": "quickstart", "config": config, "arenas": []})
+
+    store = Store(str(tmp_path / "store"))
+    narrow, wide = ("bfloat16", "bfloat16"), ("float32", "float32")
+    for dtype in ("bfloat16", "float32"):
+        tiny.save_model(tmp_path / dtype, dtype=getattr(torch, dtype))
+    assert dtypes("bfloat16") == narrow
+    assert dtypes("bfloat16", has_bf16=False) == dtypes("float32") == wide
+    assert dtypes("bfloat16", "train.dtype=float32") == dtypes("bfloat16", "engine_dtype=float32") == wide
+    store_with({"engine_dtype": "float32", "sft": {}})
+    assert dtypes("bfloat16") == wide
+    store_with({"engine_dtype": "bfloat16", "sft": {"dtype": "bfloat16"}})
+    assert dtypes("bfloat16", has_bf16=False) == narrow

@@ -164,9 +164,13 @@ def _encoded(tokenizer: Any, text: str) -> Tokens:
 
 
 @cache
+def _token_texts(tokenizer: Any) -> list[str]:
+    return tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+
+
+@cache
 def tokens_holding(tokenizer: Any, mark: str) -> frozenset[int]:
-    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    return frozenset(token for token, text in enumerate(texts) if mark in text)
+    return frozenset(token for token, text in enumerate(_token_texts(tokenizer)) if mark in text)
 
 
 def _marked(renderer: Renderer, transcript: Transcript) -> str:
