@@ -14,8 +14,9 @@ from arena_ray.models.decoder import default_device
 from arena_ray.models.message import Message
 
 COMPARED_TOKENS = 48
-TIE = {torch.float32: 0.02, torch.float16: 0.25, torch.bfloat16: 0.5}
-"""Two tokens whose logits are this close may swap places under other kernels."""
+TIE = {torch.float32: 0.02, torch.float16: 0.25, torch.bfloat16: 1.0}
+"""Two tokens whose logits are this close may swap places under other kernels. In bf16, a tuned 135M model's tokens
+have swapped at 0.5."""
 
 
 @dataclass(frozen=True)

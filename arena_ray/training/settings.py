@@ -76,7 +76,8 @@ class Train(Settings):
     max_grad_norm: PositiveFloat = 1.0
     """The gradient is clipped to this norm."""
     dtype: Literal["float32", "bfloat16"] = "float32"
-    """The dtype of the frozen weights and of the arithmetic. Trainable weights are always fp32."""
+    """The dtype of the frozen weights and of the arithmetic. It is by default `bfloat16` where the hardware has that.
+    Trainable weights are always fp32."""
     anchor: Anchor | None = None
     """A second loss against forgetting: `none`, `kl`, `replay`, or a mapping. In a sweep that names its `data` it is by
     default `kl`."""
