@@ -345,7 +345,7 @@ class Sweep(Settings):
     engine_options: Annotated[dict[str, JsonValue], AfterValidator(_not_our_own)] = Field(default_factory=dict)
     """Arguments of `vllm.LLM`, such as `max_num_seqs`. One that may change a reply has the points scored again."""
     engine_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The dtype in which points are scored. Like `train.dtype`, it is by default `bfloat16` where the hardware has that."""
+    """The dtype in which points are scored. It is by default `bfloat16` where the hardware has that."""
     eval: Evaluation = Evaluation()
     """How points are scored, and how the best is chosen."""
     demo: Demo = Demo()
