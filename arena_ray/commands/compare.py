@@ -4,7 +4,7 @@ import json
 from textwrap import shorten
 
 from arena_ray.report.formats import Table
-from arena_ray.report.naming import number
+from arena_ray.report.naming import counted, number
 from arena_ray.report.terminal import Terminal
 from arena_ray.scoring.comparison import compare
 from arena_ray.scoring.finer import KL
@@ -40,7 +40,7 @@ def run(a: str, b: str, store: Store, as_json: bool) -> None:
     terminal.table(Table("comparison", "A against B", header, rows, " ".join(comparison.notes)))
     for winner in "ab":
         own = [row for row in flipped if row["winner"] == winner]
-        heading = f"{len(own)} questions that only {winner.upper()} gets right"
+        heading = f"{counted(len(own), 'question')} that only {winner.upper()} gets right"
         if len(own) > SHOWN_FLIPS:
             heading += "; --json lists all"
         terminal.say(heading)

@@ -182,8 +182,9 @@ class Export:
         if not (exchanges := some_exchanges(self.store, scored, told)):
             return self.say("not checked: the sweep has stored no greedy reply of it to a chat")
         same = count_same_replies(folder, checkpoint.base.folder(), dtype, exchanges, renderer)
-        ties = "; the others part from theirs where two tokens tie" if same < len(exchanges) else ""
-        self.say(f"loaded with stock transformers, it gives {same} of {len(exchanges)} stored replies exactly{ties}")
+        said = f"checked and passed: under stock transformers, it gives {same} of {len(exchanges)} stored replies"
+        ties = f", and each other reply differs from a token that is a near tie in {dtype}"
+        self.say(f"{said} exactly{ties if same < len(exchanges) else ''}")
 
     def _check_gguf(self, file: Path, renderer: Renderer, scored: ScoredPoint | None) -> None:
         halves = reporting_halves(self.store, scored) if scored else []

@@ -60,7 +60,7 @@ def run(
     _require_room(rows, chats, renderer, engine.max_length - (task.max_tokens if task.labels else 1))
     distinct = sorted(set(chats.values()), key=lambda chat: len(chat[-1].content))
     predictions: dict[tuple[Message, ...], Prediction] = {}
-    with tqdm(total=len(distinct), unit=" prompts", leave=False) as progress:
+    with tqdm(total=len(distinct), unit=" prompts", leave=False, disable=None) as progress:
         for start in range(0, len(distinct), BATCH_ROWS):
             batch = distinct[start : start + BATCH_ROWS]
             predictions.update(zip(batch, predict(engine, renderer, task, batch), strict=True))

@@ -105,6 +105,8 @@ class Bracket:
         if self.is_open or not is_out_of_time:
             return False
         entrant = self.entrants[0]
+        if entrant.fit.loss > min(fit.loss for fit in entrant.fits):
+            return False
         return entrant.halfway is None or has_clearly_fallen(entrant.fits[entrant.halfway], entrant.fit)
 
     def _cut(self, to_one: bool) -> "Bracket":

@@ -63,7 +63,8 @@ def recommend(store: Store, plan: Plan, results: ArenaResults) -> Recommendation
     name = seed_name(row, results.arena)
     answer = replace(answer, outcomes=outcomes(results, row), certainty=list(_certainty(results, row)))
     if decision.recommended is None:
-        return replace(answer, meaning=f"The best eligible point, {name}, {_why_it_falls_short(results, row)}.")
+        meaning = f"The best eligible point, {name}, {_why_it_falls_short(results, row)}."
+        return replace(answer, meaning=meaning, caveats=[*_if_it_may_have_gained(store, plan, results, row), *caveats])
     answer = replace(
         answer,
         headline=f"Recommended: {name}.",
@@ -88,6 +89,19 @@ def _why_it_falls_short(results: ArenaResults, row: PointRow) -> str:
     if row.target.rest_delta.hi < 0:
         return "is clearly worse on the task"
     return "shows no clear gain on the questions that had no part in choosing it"
+
+
+def _if_it_may_have_gained(store: Store, plan: Plan, results: ArenaResults, row: PointRow) -> Iterator[str]:
+    """Yields what a user can do about a point whose gain is too uncertain to recommend it."""
+    if row.target.delta.value <= 0 or row.target.rest_delta.value <= 0:
+        return
+    for target in results.arena.of_role("target"):
+        if target.groups and 2 * len(set(target.groups)) <= len(target.groups):
+            yield (
+                f"The {len(target.groups)} questions of {task_name(target.name)} count as only "
+                f"{len(set(target.groups))}, since near-duplicates are one group. That widens every interval."
+            )
+    yield f"More questions would show whether it gains. To export it anyway: {export_command(store, plan, row)}"
 
 
 def _why_none_is_eligible(plan: Plan, results: ArenaResults) -> str:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from arena_ray.report.formats import Table
 from arena_ray.report.naming import full_name, number, task_name
 from arena_ray.scoring.results import ArenaResults
-from arena_ray.scoring.stages import BROKEN, GENERAL, StageRow, stage_rows, standing_for_the_stage
+from arena_ray.scoring.stages import BASE_GENERAL, BROKEN, GENERAL, StageRow, stage_rows, standing_for_the_stage
 
-_TITLES = {GENERAL: "general", BROKEN: "broken replies"}
+_TITLES = {GENERAL: "general", BASE_GENERAL: "the base's general", BROKEN: "broken replies"}
 
 
 def own_stages(sweep: str, results: ArenaResults) -> Table | None:
@@ -35,5 +35,8 @@ def stages_table(sequences: Mapping[str, Sequence[StageRow]]) -> Table | None:
         [f"{label} {stage}: {name}".strip(), *(number(own.get(column)) for column in columns)]
         for (label, stage, name), own in scores.items()
     ]
-    note = "Each row is the model that a stage gave. A task is scored on the same held-out rows at every stage."
+    note = (
+        "Each row is the model that a stage gave. A task is scored on the same held-out rows at every stage. "
+        "Stages may ask different general questions, so compare each with the base's score in its row."
+    )
     return Table("stages", "Each task after each stage", ["after stage", *columns.values()], cells, note)

@@ -13,7 +13,7 @@ from arena_ray.scoring.results import ArenaResults
 from arena_ray.scoring.rows import PointRow
 from arena_ray.scoring.scorer import token_probability
 
-GENERAL, BROKEN = "general", "broken"
+GENERAL, BASE_GENERAL, BROKEN = "general", "base_general", "broken"
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,11 @@ class StageRow:
 
     stage: Annotated[int, "The stage after which the model was scored, from 1"]
     name: Annotated[str, "That stage's sweep or file"]
-    benchmark: Annotated[str, "A task's benchmark, `general`, or `broken` for the percentage of broken replies"]
+    benchmark: Annotated[
+        str,
+        "A task's benchmark, `general`, `base_general` for the base's score on that stage's general questions, or "
+        "`broken` for the percentage of broken replies",
+    ]
     score: Annotated[float, "The score of the model that the stage gave"]
 
 
@@ -46,7 +50,8 @@ def _comparable_tasks(arena: Arena) -> list[PlannedBenchmark]:
 def scores_of(results: ArenaResults, row: PointRow) -> dict[str, float]:
     """Returns those that are known."""
     scores = {task.name: _score(results, row.point, task) for task in _comparable_tasks(results.arena)}
-    scores |= {GENERAL: row.general.value, BROKEN: row.broken}
+    base = next(other for other in results.rows if other.is_base)
+    scores |= {GENERAL: row.general.value, BASE_GENERAL: base.general.value, BROKEN: row.broken}
     return {name: score for name, score in scores.items() if not isnan(score)}
 
 

@@ -21,10 +21,9 @@ SECRET = "not-for-a-command-line"
 
 
 def described(base, folder, **changes):
-    sweep = tiny.sweep(
-        base, folder, methods=[{"name": "nodes:Tripwire", "rank": 4}], resources={"cpus": 1, "engines": 1}
-    )
-    return sweep | {"train": sweep["train"] | {"lr": 5e-3, "steps": 16, "checkpoint_every": 2}} | changes
+    methods = [{"name": "nodes:Tripwire", "rank": 4}]
+    sweep = tiny.sweep(base, folder, methods=methods, resources={"cpus": 1, "engines": 1}, **changes)
+    return sweep | {"train": sweep["train"] | {"lr": 5e-3, "steps": 16, "checkpoint_every": 2}}
 
 
 def assert_as_unbroken(sweep, folder):
