@@ -267,7 +267,7 @@ for training in trainings:
 receive = engine._receive
 engine._receive = lambda tensors: receive((name, 2 * x if "norm" in name else x) for name, x in tensors)
 try:
-    spec.require_faithful(engine, sampler._base)
+    spec.require_faithful(engine, sampler.base)
 except Exception as error:
     print(error)
 """

@@ -29,9 +29,8 @@ def store(tmp_path_factory):
     base = tiny.save_model((folder := tmp_path_factory.mktemp("shipping")) / "llama", dtype=torch.bfloat16)
     sampling = {"do_sample": True, "temperature": 3.0, "repetition_penalty": 9.0, "eos_token_id": tiny.EOS}
     (base / "generation_config.json").write_text(json.dumps(sampling))
-    run_sweep(
-        tiny.sweep(base, folder, chat={"system": SYSTEM}), overrides={"train.steps": 40}, storage=folder / "store"
-    )
+    sweep = tiny.sweep(base, folder, chat={"system": SYSTEM}, engine_dtype="float32")
+    run_sweep(sweep, overrides={"train.steps": 40}, storage=folder / "store")
     return folder / "store"
 
 
