@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 import architectures
 import tiny
-from arena_ray import InputError
+from arena_ray import InputError, run_sweep
 from arena_ray.cluster import ray_internals
 from arena_ray.config.loading import load_config
 from arena_ray.engines import memory as engine_memory
@@ -315,3 +315,14 @@ def test_a_cpu_with_bf16_takes_it_for_a_bf16_model_unless_the_sweep_names_a_dtyp
     assert dtypes("bfloat16") == wide
     store_with({"engine_dtype": "bfloat16", "sft": {"dtype": "bfloat16"}})
     assert dtypes("bfloat16", has_bf16=False) == narrow
+
+
+def test_a_sweep_of_another_name_takes_the_checkpoints_of_a_stored_fp32_sweep(tmp_path):
+    described = tiny.sweep(tiny.save_model(tmp_path / "base", dtype=torch.bfloat16), tmp_path)
+    run_sweep(described | {"engine_dtype": "float32"}, storage=tmp_path / "store")
+    config = load_config(described | {"name": "tiny-chosen"}, hardware=Hardware(cpu_has_bf16=True))
+
+    def dtype_in(folder):
+        return sizing.with_arithmetic(config, Store(str(tmp_path / folder))).sweep.engine_dtype
+
+    assert (dtype_in("store"), dtype_in("empty")) == ("float32", "bfloat16")

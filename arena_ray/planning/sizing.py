@@ -45,12 +45,9 @@ def with_arithmetic(config: Config, store: Store) -> Config:
     A stored sweep keeps both. Any others would write other anchor text, and so train it all again.
     """
     sweep = config.sweep
-    stored = (stored_plan(store, sweep.name) or {}).get("config")
-    if stored and stored.get("resources", {}).get("gpu", False) != sweep.resources.gpu:
-        stored = None
     if sweep.engine == "auto":
-        config = _with(config, engine=_engine(sweep, stored))
-    if _leaves_the_dtype_open(sweep) and _takes_bf16(config, stored):
+        config = _with(config, engine=_engine(sweep, _stored_settings(store, sweep.name, sweep)))
+    if _leaves_the_dtype_open(sweep) and _prefers_bf16(config, store) and _starts_from_bf16(config):
         bf16 = {"dtype": "bfloat16"}
         config = _with(config, engine_dtype="bfloat16", sft=sweep.sft | bf16, grpo=sweep.grpo | bf16)
     return config
@@ -62,13 +59,33 @@ def _leaves_the_dtype_open(sweep: Sweep) -> bool:
     return bool(sweep.methods) and not (sweep.resources.gpu or is_named)
 
 
-def _takes_bf16(config: Config, stored: Layer | None) -> bool:
+def _stored_settings(store: Store, name: str, sweep: Sweep) -> Layer | None:
+    """Returns those of the stored sweep of that name, if it ran on the same kind of device as `sweep`."""
+    plan = stored_plan(store, name)
+    if plan and plan["config"].get("resources", {}).get("gpu", False) == sweep.resources.gpu:
+        return plan["config"]
+    return None
+
+
+def _prefers_bf16(config: Config, store: Store) -> bool:
+    """A new sweep follows the stored sweeps that trained its model, so that it can use their checkpoints."""
+    sweep = config.sweep
+    if own := _stored_settings(store, sweep.name, sweep):
+        return _ran_in_bf16(own)
+    stored = filter(None, (_stored_settings(store, name, sweep) for name in store.names("sweeps")))
+    of_its_model = [other for other in stored if other.get("methods") and other.get("model") == sweep.model]
+    if of_its_model:
+        return any(map(_ran_in_bf16, of_its_model))
+    return config.hardware.cpu_has_bf16
+
+
+def _ran_in_bf16(settings: Layer) -> bool:
+    return settings.get("engine_dtype") == settings.get("sft", {}).get("dtype") == "bfloat16"
+
+
+def _starts_from_bf16(config: Config) -> bool:
     """Every model that its runs start from must be stored in bf16, so that no weight is rounded."""
-    if stored:
-        is_wanted = stored.get("engine_dtype") == stored.get("sft", {}).get("dtype") == "bfloat16"
-    else:
-        is_wanted = config.hardware.cpu_has_bf16
-    if not is_wanted or (config.continuation and config.continuation.dtype != "bfloat16"):
+    if config.continuation and config.continuation.dtype != "bfloat16":
         return False
     finder = Finder(config)
     try:
