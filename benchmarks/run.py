@@ -12,6 +12,7 @@ import torch
 
 SPEED = "sft", "grpo", "answer", "model", "predict", "spectra", "growth", "orchestration", "scheduler"
 STUDIES = "tails", "automatic", "halving", "study", "suite", "race", "rounding", "precision", "judge", "sequence"
+STUDIES += ("layers",)
 RESULTS = Path(__file__).with_name("results.json")
 
 

@@ -91,7 +91,7 @@ def test_results_never_land_in_rays_copy_of_a_jobs_folder(tmp_path, monkeypatch)
 
 
 def test_checking_a_large_folder_on_s3_takes_a_few_requests(s3, s3_server, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("ARENA_CACHE", str(tmp_path))
     with (store := Store(s3)).new_folder("f") as folder:
         (folder / "weights").write_bytes(os.urandom(80 * 2**20))
 

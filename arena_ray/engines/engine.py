@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+from arena_ray.engines.remembered import Reply, recall, remember
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
@@ -51,6 +53,8 @@ class Request:
     stop: tuple[int, ...] = ()
     temperature: float = 0.0
     seed: int = 0
+    is_remembered: bool = False
+    """Whether this machine keeps the reply for later sweeps. That is for a base, on prompts that are not a user's."""
 
 
 @dataclass(frozen=True)
@@ -120,8 +124,11 @@ class Engine(ABC):
         """Returns the ticket under which `step` will give the reply."""
         self._loaded_version()
         ticket = next(self._tickets)
-        self._submit(ticket, self._fit(request))
-        self._open[ticket] = request
+        if request.is_remembered and (reply := recall(self._asked(request))):
+            self._end(ticket, request, reply)
+        else:
+            self._submit(ticket, self._fit(request))
+            self._open[ticket] = request
         return ticket
 
     @property
@@ -150,10 +157,20 @@ class Engine(ABC):
         self._ended = {}
 
     def _advance(self) -> None:
-        version = self._loaded_version()
         for ticket, tokens, logprobs in self._step():
-            is_truncated = tokens[-1] not in self._open.pop(ticket).stop
-            self._ended[ticket] = Completion(tuple(tokens), tuple(logprobs), is_truncated, version)
+            request = self._open.pop(ticket)
+            if request.is_remembered:
+                remember(self._asked(request), (tokens, logprobs))
+            self._end(ticket, request, (tokens, logprobs))
+
+    def _end(self, ticket: int, request: Request, reply: Reply) -> None:
+        tokens, logprobs = reply
+        is_truncated = tokens[-1] not in request.stop
+        self._ended[ticket] = Completion(tuple(tokens), tuple(logprobs), is_truncated, self._loaded_version())
+
+    def _asked(self, request: Request) -> object:
+        """Returns all that decides a reply. A base's version names its weights, its dtype and its engine."""
+        return self.version, self.device.type, vars(request)
 
     def _finish(self) -> None:
         try:

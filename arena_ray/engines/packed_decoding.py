@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from arena_ray.engines.engine import Ended, Request
 from arena_ray.engines.memory import SHORTEST_ROW
 from arena_ray.engines.sampling import TokenSampler
-from arena_ray.models.decoder import logits, run_layers
+from arena_ray.models.decoder import head_logits, run_layers
 from arena_ray.models.packing import AttentionRule, Pack
 
 LEAST_GROWTH = 1 / 2
@@ -34,7 +34,7 @@ class KeyValueCache:
         rows, heads, _, width = query.shape
         keys, values = (x[:rows, :, : self._distances.shape[-1]] for x in self._layers[layer])
         keys[self._rows, :, self.lengths], values[self._rows, :, self.lengths] = key[:, :, 0], value[:, :, 0]
-        visible = (self._distances >= 0) & (self._distances < (rule.window or self._capacity))
+        visible = self._earlier & (self._distances < rule.window) if rule.window else self._earlier
         grouped = query.reshape(rows, key.shape[1], -1, width)  # the heads that share a key act as its queries
         return rule.attend(grouped, keys, values, visible).reshape(rows, 1, heads, -1)
 
@@ -42,6 +42,7 @@ class KeyValueCache:
         device = self.lengths.device
         self._rows = torch.arange(len(self.lengths), device=device)
         self._distances = self.lengths[:, None, None, None] - torch.arange(int(self.lengths.max()) + 1, device=device)
+        self._earlier = self._distances >= 0
 
     def end_step(self) -> None:
         self.lengths = self.lengths + 1
@@ -51,12 +52,12 @@ class KeyValueCache:
         movers = [row for row in live if row >= len(live)]
         stays = set(live)
         order = [row if row in stays else movers.pop() for row in range(len(live))]
-        for new, old in enumerate(order):
-            if new != old:
-                length = int(self.lengths[old])
-                for tensor in (x for pair in self._layers.values() for x in pair):
-                    tensor[new, :, :length] = tensor[old, :, :length]
         self.lengths = self.lengths[order]
+        if moves := [(new, old) for new, old in enumerate(order) if new != old]:
+            gaps, sources = torch.tensor(moves, device=self.lengths.device).T
+            length = int(self.lengths[gaps].max())
+            for tensor in (x[:, :, :length] for pair in self._layers.values() for x in pair):
+                tensor.index_copy_(0, gaps, tensor.index_select(0, sources))
         if 2 * len(order) <= self.held_rows:  # gives their memory back, so that other requests can start
             self.held_rows = len(order)
             for layer, pair in self._layers.items():
@@ -123,9 +124,8 @@ class PackedDecoder:
             self._advance()
         if self._may_admit:
             self._admit(budget)
-        head = self._model.get_output_embeddings()
         hidden = torch.cat([cohort.hidden for cohort in self._cohorts])
-        scores = logits(self._model.config, hidden, head.weight, head.bias).split([len(x.live) for x in self._cohorts])
+        scores = head_logits(self._model, hidden).split([len(cohort.live) for cohort in self._cohorts])
         ended = [reply for cohort, own in zip(self._cohorts, scores, strict=True) for reply in cohort.draw(own)]
         self._cohorts = [cohort for cohort in self._cohorts if cohort.live]
         self._may_admit = bool(ended)

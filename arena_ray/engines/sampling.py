@@ -11,10 +11,11 @@ from arena_ray.engines.engine import Request
 def sample(scores: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """Draw by the inverse of each row's distribution function, so that a row's draw depends on no other row."""
     greedy = temperatures == 0
-    logprobs = (scores / temperatures.masked_fill(greedy, 1)[:, None]).log_softmax(-1)
     if greedy.all():
+        logprobs = scores.log_softmax(-1)
         tokens = logprobs.argmax(-1)
     else:
+        logprobs = (scores / temperatures.masked_fill(greedy, 1)[:, None]).log_softmax(-1)
         mass = logprobs.exp().cumsum(-1)
         tokens = torch.searchsorted(mass, (1 - uniforms[:, None]) * mass[:, -1:])[:, 0].clamp(max=mass.shape[1] - 1)
         tokens[greedy] = logprobs[greedy].argmax(-1)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -11,8 +12,8 @@ from arena_ray.engines.memory import batch_tokens
 from arena_ray.engines.packed_decoding import PackedDecoder
 from arena_ray.engines.padded_decoding import PaddedDecoder
 from arena_ray.hardware import free_bytes
-from arena_ray.models.decoder import default_device, hidden_states, is_packed, lay_out, load_decoder, logits
-from arena_ray.models.kernels import lay_out_for_inference
+from arena_ray.models.decoder import default_device, head_logits, hidden_states, is_packed, lay_out, load_decoder
+from arena_ray.models.kernels import block_weights, lay_out_for_inference, use_fast_linear
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.packing import padded_batches, shared_prefix
 from arena_ray.models.source import read_json
@@ -20,6 +21,8 @@ from arena_ray.models.source import read_json
 CPU_CACHE_TOKENS = 32768
 SCORE_TOKENS = 2048
 LOGIT_ROWS = 256
+MOST_BLOCKED_SHARE = 1 / 8
+"""Of the host's memory. A larger model gets no second, blocked copy of its weights."""
 
 
 class TransformersEngine(Engine):
@@ -43,9 +46,12 @@ class TransformersEngine(Engine):
         """While it sleeps: each weight, with a meta tensor that has its shape and strides."""
         self._shortages = 0
         self._budget = 0
+        self._will_block = False
+        """Whether the weights are to be blocked before they first decode. Scoring alone would not repay that."""
 
     def sleep(self) -> None:
         super().sleep()
+        use_fast_linear(self.model)
         if not self._emptied:
             self._emptied = [(x, torch.empty_like(x, device="meta")) for x in self.model.parameters()]
         for weight, _ in self._emptied:
@@ -53,6 +59,7 @@ class TransformersEngine(Engine):
         torch.cuda.empty_cache()
 
     def _begin_load(self) -> set[str]:
+        use_fast_linear(self.model)
         for weight, form in self._emptied:
             weight.data = torch.empty_like(form, device=self.device)
         self._emptied = []
@@ -69,10 +76,8 @@ class TransformersEngine(Engine):
 
     def _end_load(self) -> None:
         self._tensors = {}
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        head = self.model.get_output_embeddings()
-        return logits(self.model.config, hidden, head.weight, head.bias)
+        size = self._layout.parameters * self.dtype.itemsize
+        self._will_block = size <= MOST_BLOCKED_SHARE * psutil.virtual_memory().total
 
     def _submit(self, ticket: int, request: Request) -> None:
         self._decoder.add(ticket, request)
@@ -82,6 +87,9 @@ class TransformersEngine(Engine):
 
     def _step(self) -> list[Ended]:
         """If memory runs out, the replies that have not ended start again, half as many at a time."""
+        if self._will_block:
+            block_weights(self.model)
+            self._will_block = False
         if not self._decoder.running:
             self._budget = self._cache_tokens() >> self._shortages
         try:
@@ -111,7 +119,9 @@ class TransformersEngine(Engine):
             targets = torch.tensor([token for index in batch for token in sequences[index][starts[index] :]])
             hidden = hidden_states(self.model, pack)[torch.cat(slots)]
             chunks = zip(hidden.split(LOGIT_ROWS), targets.to(self.device).long().split(LOGIT_ROWS), strict=True)
-            judged = zip(*(_judge(self._logits(states), tokens, top_k) for states, tokens in chunks), strict=True)
+            judged = zip(
+                *(_judge(head_logits(self.model, states), tokens, top_k) for states, tokens in chunks), strict=True
+            )
             parts = (torch.cat(part).cpu().split(list(map(len, slots))) for part in judged)
             for index, logprobs, likeliest, top_tokens, top_logprobs in zip(batch, *parts, strict=True):
                 top = (top_tokens, top_logprobs) if top_k else None

@@ -39,6 +39,8 @@ class Bracket:
     entrants: tuple[Entrant, ...]
     shares: tuple[float, ...] = ()
     """The shares of their length at which the entrants are compared. After the last of these, one is left."""
+    spares: tuple[Entrant, ...] = ()
+    """Entrants at a still lower rate, which join if the first pilots call for it."""
     rung: int = 0
     """How many pilots each entrant has run."""
     dropped: tuple[Entrant, ...] = ()
@@ -74,6 +76,16 @@ class Bracket:
         if len(self.entrants) == 1 and entrant.pilots:
             return entrant.run.until(min(2 * entrant.pilots[-1].steps, self.most_steps or entrant.steps))
         return entrant.run.until(max(1, round(self.shares[self.rung] * entrant.planned_steps)))
+
+    def with_spares(self, fits: Mapping[str, Fit]) -> "Bracket":
+        """Takes in how the first pilots ended. A spare joins if none of its cell's rates beat the lowest."""
+        joining = []
+        for spare in self.spares:
+            others = [entrant for entrant in self.entrants if entrant.cell is spare.cell]
+            totals = {entrant.rate: fits[self._pilot_of(entrant).key].total for entrant in others}
+            if totals[min(totals)] == min(totals.values()):
+                joining.append(spare)
+        return replace(self, entrants=(*self.entrants, *joining), spares=())
 
     def after(self, fits: Mapping[str, Fit]) -> "Bracket":
         """Takes in how the next pilots ended, by their keys."""
@@ -215,7 +227,14 @@ def brackets_of(inputs: Inputs, schedule: Schedule, cells: Sequence[Cell]) -> li
     groups: dict[object, list[Entrant]] = defaultdict(list)
     for number, cell in enumerate(cells):
         groups[cell.subject if inputs.config.sweep.halving else number] += entrants_of(inputs, schedule, cell)
-    return [Bracket(tuple(group), tuple(rungs(min(x.planned_steps for x in group)))) for group in groups.values()]
+    return [
+        Bracket(
+            entrants=tuple(entrant for entrant in group if not entrant.is_spare),
+            shares=tuple(rungs(min(entrant.planned_steps for entrant in group))),
+            spares=tuple(entrant for entrant in group if entrant.is_spare),
+        )
+        for group in groups.values()
+    ]
 
 
 def _record(entrant: Entrant, place: int, outcome: str) -> Pilot:

@@ -7,7 +7,7 @@ from typing import Any, cast
 from arena_ray.analysis.halving import Fit
 from arena_ray.config.cell import Cell
 from arena_ray.errors import InputError
-from arena_ray.lab.schedule import RATE_FACTORS, Schedule
+from arena_ray.lab.schedule import RATE_FACTORS, USUAL_RATES, Schedule
 from arena_ray.planning.inputs import Inputs
 from arena_ray.planning.runs import run_of
 from arena_ray.training.run import Run
@@ -43,6 +43,10 @@ class Entrant:
     @property
     def steps(self) -> int:
         return self.run.steps if self.run else 1
+
+    @property
+    def is_spare(self) -> bool:
+        return self.preference >= USUAL_RATES
 
     @property
     def finds_steps(self) -> bool:

@@ -172,7 +172,7 @@ def _assumptions(finder: Finder, rates: Rates, has_pilots: bool) -> Iterator[str
     if sweep.searches:
         yield "the trials that the search has not suggested yet are drawn at random"
     if has_pilots:
-        yield "among the pilot runs to come the first wins, and its held-out loss never stops falling"
+        yield "among the pilot runs to come the lowest rate wins, and its held-out loss never stops falling"
     if sweep.searches_alpha:
         yield "every alpha that may be added is needed"
     if sweep.eval.race:

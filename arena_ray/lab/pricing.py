@@ -4,14 +4,13 @@ The store answers wherever it can. Anything still unknown is taken to turn out i
 """
 
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from arena_ray.analysis.halving import Fit
 from arena_ray.config.cell import Cell
-from arena_ray.lab.brackets import PlacedRun
 from arena_ray.lab.lab import Lab
 from arena_ray.lab.program import sweep
 from arena_ray.lab.rounds import Questions, decisions
@@ -42,7 +41,6 @@ class Pricing(Lab):
         self.scale = 1.0
         """How many trials each priced one stands for."""
         self._checks = warn is not None
-        self._unseen_pilots = 0
         super().__init__(inputs, store, deadline, lambda *_: None, lambda _: None)
         self.preflight = Preflight(self.inputs, store, warn or (lambda _: None), perform=None)
 
@@ -73,16 +71,14 @@ class Pricing(Lab):
         self.lacking |= graph.pending.keys()
         self.outcomes |= dict.fromkeys(graph.pending)
 
-    def validate(self, pilots: Sequence[PlacedRun]) -> dict[str, Fit]:
-        self._unseen_pilots = 0
-        return super().validate(pilots)
-
     def _fit(self, pilot: Run, validation: Validation) -> Fit:
-        """A pilot to come has a loss that falls with its steps and is never learnt. The first of its rivals wins."""
+        """A pilot to come has a loss that falls with its steps and is never learnt.
+
+        The lowest rate does best, so that the spare rate is tried too.
+        """
         if self.lacking.isdisjoint(piece.name for piece in validation.pieces):
             return super()._fit(pilot, validation)
-        self._unseen_pilots += 1
-        return Fit(np.ones(1), 1000 * pilot.steps, drift=self._unseen_pilots * 1e-6)
+        return Fit(np.ones(1), 1000 * pilot.steps, drift=1e-6 * pilot.rate)
 
     def delete_pilots(self, keeping: Iterable[str] = ()) -> None:
         pass

@@ -36,6 +36,8 @@ def settle(lab: Lab, cells: Sequence[Cell]) -> list[Cell]:
 def halve(lab: Lab, cells: Sequence[Cell]) -> list[Cell]:
     """Returns the cells that survive successive halving, with numbers in place of `auto`. Any others pass through."""
     brackets = brackets_of(lab.inputs, lab.schedule, cells)
+    first_fits = lab.validate([pilot for bracket in brackets for pilot in bracket.next_pilots()])
+    brackets = [bracket.with_spares(first_fits) for bracket in brackets]
     while pilots := [pilot for bracket in brackets for pilot in bracket.next_pilots()]:
         is_first_rung = not any(bracket.rung for bracket in brackets)
         if is_first_rung or lab.has_time_for_pilots(brackets):

@@ -8,6 +8,8 @@ from arena_ray.work.cost import Cost
 
 RATE_FACTORS = (1, 1 / 3, 3, 1 / 9)
 """`lr: auto` tries the usual rate times these, and of rates that tie it takes the first. A budget may allow fewer."""
+USUAL_RATES = 3
+"""The rates after so many are spare. A spare rate is tried only if the lowest of the others does best."""
 BISECTIONS = 3
 QUESTION_LIMITS = 16, 32, 64
 

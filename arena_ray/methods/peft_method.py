@@ -2,7 +2,6 @@
 
 import json
 from abc import abstractmethod
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from arena_ray.errors import InputError
 from arena_ray.methods.adapter import Adapter
 from arena_ray.methods.method import Method
+from arena_ray.models.kernels import replace_forward
 from arena_ray.models.layout import Linear, ModelLayout
 from arena_ray.models.quantised import is_quantised
 
@@ -79,15 +79,17 @@ class PeftMethod(Method):
 
     def fuse(self, model: nn.Module) -> None:
         """A quantised module and a stack of experts keep peft's own."""
-        if not is_quantised(model):
-            for layer in model.modules():
-                if isinstance(getattr(layer, "base_layer", None), nn.Linear):
-                    layer.forward = partial(self._fused_forward, layer)
+        if is_quantised(model):
+            return
 
-    def _fused_forward(self, layer: Any, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            output = self.forward(layer, x.to(layer.base_layer.weight.dtype).flatten(0, -2))
-        return output.unflatten(0, x.shape[:-1])
+        def fused_forward(layer: Any, x: Tensor) -> Tensor:
+            with torch.autocast(x.device.type, enabled=False):
+                output = self.forward(layer, x.to(layer.base_layer.weight.dtype).flatten(0, -2))
+            return output.unflatten(0, x.shape[:-1])
+
+        for layer in model.modules():
+            if isinstance(getattr(layer, "base_layer", None), nn.Linear):
+                replace_forward(layer, fused_forward)
 
     def snapshot(self, model: nn.Module) -> Adapter:
         from peft import get_peft_model_state_dict

@@ -202,3 +202,8 @@ def hidden_states(model: Any, pack: Pack | Padded) -> Tensor:
 def logits(config: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The head's output, in fp32."""
     return finish_logits(config, linear(hidden, weight, bias).float())
+
+
+def head_logits(model: Any, hidden: Tensor) -> Tensor:
+    """The same by a call of the head, for a model that is not in training."""
+    return finish_logits(model.config, model.get_output_embeddings()(hidden).float())

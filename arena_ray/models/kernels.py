@@ -1,10 +1,13 @@
-"""Faster matrix products in fp32 on a CPU.
+"""Faster matrix products on a CPU.
 
-With AVX-512 they go through oneDNN, which on AMD's processors is twice as fast as torch's default.
+With AVX-512, those in fp32 go through oneDNN, which on AMD's processors is twice as fast as torch's default.
+Those in bf16 go there anyway.
 """
 
 import timeit
+from collections.abc import Callable
 from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -107,6 +110,14 @@ def product_rate(dtype: str) -> float:
     return 2 * size**3 / min(timeit.repeat(lambda: linear(matrix, matrix), number=1, repeat=8))
 
 
+def replace_forward(module: nn.Module, forward: Callable[..., Tensor]) -> None:
+    """`forward` takes the module first. Bound as a method, it lets `torch.compile` use one compilation for all layers.
+
+    The compiler tells any other callable by its identity, and would compile each layer anew until it gave up.
+    """
+    module.forward = MethodType(forward, module)
+
+
 def _forward(module: nn.Linear, x: Tensor) -> Tensor:
     return linear(x, module.weight, module.bias)
 
@@ -114,7 +125,7 @@ def _forward(module: nn.Linear, x: Tensor) -> Tensor:
 def use_fast_linear(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.is_cpu:
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+            replace_forward(module, _forward)
 
 
 def lay_out_for_inference(model: nn.Module) -> None:
@@ -122,3 +133,14 @@ def lay_out_for_inference(model: nn.Module) -> None:
     for module in model.modules():
         if USES_ONEDNN and type(module) is nn.Linear and _is_plain_fp32(module.weight, module.weight):
             module.weight.data = module.weight.T.contiguous().T
+
+
+def block_weights(model: nn.Module) -> None:
+    """Has each bf16 linear module use a copy of its weight in oneDNN's own blocked layout, until `use_fast_linear`.
+
+    Otherwise oneDNN makes that copy in every product, which for the few rows of decoding is a third of the time.
+    """
+    for module in model.modules():
+        if USES_ONEDNN and type(module) is nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.bfloat16:
+            blocked = torch.ops.mkldnn._reorder_linear_weight(module.weight, _FEW_ROWS)
+            module.forward = partial(_product, weight=blocked, bias=module.bias)  # type: ignore[method-assign]

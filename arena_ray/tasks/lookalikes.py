@@ -64,7 +64,7 @@ def lookalikes_of(target: Benchmark, instruction: str | None) -> Benchmark:
         temperature=0.0,
         max_tokens=REPLY_TOKENS,
         bare_for_base=False,
-        synthetic=True,
+        synthetic=False,
         dropped=0,
         has_own_size=True,
     )

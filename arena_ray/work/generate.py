@@ -155,7 +155,13 @@ class Generation(ShardWork):
         shard, environment = self.shard, self.shard.grader.environment
         asked = [as_data(question.messages), stored.gold] if environment else as_data(question.messages)
         seeds = [seed_of("evaluation", shard.seed, asked, sample) for sample in range(shard.samples)]
-        request = Request(question.prompt(renderer), shard.max_tokens, question.stop(renderer), shard.temperature)
+        request = Request(
+            prompt=question.prompt(renderer),
+            max_tokens=shard.max_tokens,
+            stop=question.stop(renderer),
+            temperature=shard.temperature,
+            is_remembered=shard.is_built_in and not self.model.tuned,
+        )
         return openings_of(request, seeds, environment, renderer.chat, stored.gold)
 
     def save(self, store: Store, tables: Sequence[pa.Table]) -> None:

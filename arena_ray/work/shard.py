@@ -52,6 +52,7 @@ class Shard:
     """About how many tokens the model reads for one question."""
     taught_tokens: int = 0
     """About how long a tuned model's reply is, where the file's own replies show that."""
+    is_built_in: bool = False
 
     def questions(self, store: Store) -> list[StoredQuestion]:
         return required_questions(store, self.key)
@@ -99,5 +100,18 @@ def shards_of(benchmark: Benchmark, settings: Evaluation, chat: Chat) -> Iterato
         written = benchmark.max_tokens if any(isinstance(benchmark.posed(x), ChatPrompt) for x in questions) else 0
         characters = sum(len(turn.content) + len(turn.details) for turns in chats for turn in turns)
         taught = math.ceil(fmean(len(question.taught) for question in questions) / CHARACTERS_A_REPLY_TOKEN)
-        size = len(questions), round(characters / CHARACTERS_A_TOKEN / len(questions)), taught
-        yield Shard(key, prompts_key, grader, samples, temperature, written, bare, settings.seed, *size), questions
+        shard = Shard(
+            key=key,
+            prompts_key=prompts_key,
+            grader=grader,
+            samples=samples,
+            temperature=temperature,
+            max_tokens=written,
+            bare_for_base=bare,
+            seed=settings.seed,
+            size=len(questions),
+            read_tokens=round(characters / CHARACTERS_A_TOKEN / len(questions)),
+            taught_tokens=taught,
+            is_built_in=benchmark.synthetic,
+        )
+        yield shard, questions

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from arena_ray.config.schema import LessonSettings
 from arena_ray.engines.engine import Request
@@ -33,6 +33,14 @@ class Conversations:
 
     def save(self, store: Store) -> None:
         save_questions(store, self.key, [StoredQuestion(chat, {}) for chat in self.chats])
+
+
+class Prompt(NamedTuple):
+    """A conversation for a teacher to answer, unless it has its reply."""
+
+    chat: Sequence[Message]
+    reply_tokens: int
+    is_remembered: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,11 +79,8 @@ class Teaching(EngineWork):
 
     def run(self, store: Store, tools: Generator) -> None:
         transcripts = self._transcripts(store, tools, tools.load(self.model))
-        if not (
-            transcripts := [
-                transcript for transcript in transcripts if len(transcript.tokens) < tools.engine.max_length
-            ]
-        ):
+        transcripts = [transcript for transcript in transcripts if len(transcript.tokens) < tools.engine.max_length]
+        if not transcripts:
             raise ArenaError("the base wrote no usable text for an anchor: give the anchor `data`")
         (scores,) = tools.scored([transcripts], self.settings.top_k)
         rows = [(transcript, *scored.top) for transcript, scored in zip(transcripts, scores, strict=True) if scored.top]
@@ -84,22 +89,20 @@ class Teaching(EngineWork):
 
     def _transcripts(self, store: Store, tools: Generator, renderer: Renderer) -> list[Transcript]:
         given = required_questions(store, self.conversations)
-        return self._answered([(question.messages, self.settings.reply_tokens) for question in given], tools, renderer)
+        prompts = [Prompt(question.messages, self.settings.reply_tokens) for question in given]
+        return self._answered(prompts, tools, renderer)
 
-    def _answered(
-        self, chats: Iterable[tuple[Sequence[Message], int]], tools: Generator, renderer: Renderer
-    ) -> list[Transcript]:
-        """Each chat comes with the longest reply to it."""
+    def _answered(self, prompts: Iterable[Prompt], tools: Generator, renderer: Renderer) -> list[Transcript]:
         transcripts = []
         requests = []
         temperature = 0.0 if self.model.tuned else 1.0
-        for chat, longest in chats:
+        for chat, longest, is_remembered in prompts:
             if chat[-1].role == "assistant":
                 transcripts += renderer.transcripts(chat)
                 continue
             prompt = renderer.prompt(chat)
             seed = seed_of("reply", as_data(chat))
             if (room := tools.engine.max_length - 1 - len(prompt)) > 0:
-                requests.append(Request(prompt, min(room, longest), renderer.stop, temperature, seed))
+                requests.append(Request(prompt, min(room, longest), renderer.stop, temperature, seed, is_remembered))
         replies = zip(requests, tools.engine.generate(requests), strict=True)
         return transcripts + [Transcript.of_reply(request.prompt, reply.tokens) for request, reply in replies]

@@ -20,7 +20,7 @@ from arena_ray.tasks.suite.small_talk import PROMPTS
 from arena_ray.work.cost import Cost
 from arena_ray.work.generator import Generator
 from arena_ray.work.shard import required_questions
-from arena_ray.work.teach import Teaching
+from arena_ray.work.teach import Prompt, Teaching
 
 NEAR_REPLY_TOKENS = 3
 SMALL_TALK_SHARE = 5 / 7
@@ -81,7 +81,7 @@ class Writing(Teaching):
         like = [prompts[(self.page * self.count + x) % len(prompts)] for x in range(self._near - len(small_talk))]
         opening = renderer.opening_of_a_chat() if renderer.instruct else renderer.opening_of_a_text()
         far_tokens = settings.prompt_tokens if renderer.instruct else settings.prompt_tokens + settings.reply_tokens
-        far = Request(opening, far_tokens, renderer.stop)
+        far = Request(opening, far_tokens, renderer.stop, is_remembered=True)
         requests = [x for prompt in like for x in [self._beginning_as(prompt, renderer)] * TRIES]
         tried = len(requests)
         requests += [far] * (self.count - self._near)
@@ -91,13 +91,15 @@ class Writing(Teaching):
         avoided = [*prompts, *(question.text for question in required_questions(store, self.avoided))]
         near_tokens = min(NEAR_REPLY_TOKENS, settings.reply_tokens)
         asked = asking(avoided, small_talk)
-        chats = [([Message("user", x)], near_tokens) for place, x in enumerate(small_talk) if place not in asked]
+        unasked = [text for place, text in enumerate(small_talk) if place not in asked]
+        chats = [Prompt([Message("user", text)], near_tokens, is_remembered=True) for text in unasked]
         texts = []
         for request, text, tokens in _usable(drawn, avoided, renderer):
             if request is far and not renderer.instruct:
                 texts.append(Transcript.of_reply(opening, tokens))
             else:
-                chats.append(([Message("user", text)], settings.reply_tokens if request is far else near_tokens))
+                reply_tokens = settings.reply_tokens if request is far else near_tokens
+                chats.append(Prompt([Message("user", text)], reply_tokens, request.is_remembered))
         return texts + self._answered(chats, tools, renderer)
 
     def _beginning_as(self, prompt: str, renderer: Renderer) -> Request:

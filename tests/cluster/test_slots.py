@@ -66,7 +66,7 @@ def test_work_leaves_a_bad_node_and_says_who_holds_the_good_one(base, tmp_path, 
     with nodes.cluster(tmp_path) as (cluster, _):
         cluster.add()
         (other := nodes.Program()).run("ray.init(); " + RESERVE % "")
-        cluster.add(3, XDG_CACHE_HOME=str(tmp_path / "file"))
+        cluster.add(3, ARENA_CACHE=str(tmp_path / "file"))
         driver = nodes.Driver(sweep, tmp_path)
         for who in ("scoring", "lora rank=4"):
             assert "Not a directory" in driver.says(f"{who} moves to another node")
