@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from arena_ray.errors import ArenaError, InputError, printable
-from arena_ray.models.allocator import keep_freed_memory
+from arena_ray.models.allocator import collecting_seldom, keep_freed_memory
 
 app = typer.Typer(
     help="Which method, setting and amount of an update gains the most on a task and forgets the least?",
@@ -513,7 +513,8 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     keep_freed_memory()
     try:
-        app(arguments, prog_name="arena-ray")
+        with collecting_seldom():
+            app(arguments, prog_name="arena-ray")
     except (ArenaError, OSError) as error:
         print(f"error: {printable(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -24,6 +24,7 @@ from arena_ray.lab.pricing import price_at_most
 from arena_ray.lab.program import sweep
 from arena_ray.lab.schedule import Deadline
 from arena_ray.lab.search import batches_of
+from arena_ray.models.allocator import collecting_seldom
 from arena_ray.planning.checks import checked_cells
 from arena_ray.planning.finder import Finder
 from arena_ray.planning.inputs import Inputs, read_inputs
@@ -62,6 +63,7 @@ def run(config: Config, store: Store, runner: str | None = None, out: Path | Non
     return not plan.errors and all(row.status == "ok" for arena in results for row in arena.rows)
 
 
+@collecting_seldom()
 def compute(config: Config, store: Store, terminal: Terminal, runner_name: str | None = None) -> Plan:
     """Reads a sweep's inputs, runs its program in a lab, and saves its plan."""
     began = time.monotonic()

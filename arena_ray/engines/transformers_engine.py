@@ -49,6 +49,11 @@ class TransformersEngine(Engine):
         self._will_block = False
         """Whether the weights are to be blocked before they first decode. Scoring alone would not repay that."""
 
+    def use_own_weights(self, version: str) -> None:
+        """A new engine holds the weights of its setup's folder. With this, it needs no load to serve those."""
+        self._end_load()
+        self.version = version
+
     def sleep(self) -> None:
         super().sleep()
         use_fast_linear(self.model)

@@ -1,16 +1,20 @@
-"""A worker that computes on a CPU keeps the memory that it frees, as torch does on a GPU.
+"""How a process manages its memory.
 
-Otherwise glibc returns each large tensor to the system, and the next one faults its pages in again.
+A worker that computes on a CPU keeps the memory that it frees, as torch does on a GPU. Otherwise glibc returns each
+large tensor to the system, and the next one faults its pages in again.
 """
 
 import ctypes
 import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4  # from malloc.h
 _THREAD_HEAP = 2**26  # a thread's heap is kept only if the padding is as large as it
 _CACHED_SHAPES = 256  # oneDNN compiles a megabyte for each shape of a product, and most shapes last for one pass
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def keep_freed_memory() -> None:
@@ -27,3 +31,17 @@ def release_freed_memory() -> None:
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Imports and a file's rows make millions of objects that last.
+
+    At its usual pace, Python's collector would search them for cycles again and again, for a third of the time.
+    """
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -1,6 +1,7 @@
 """The runner that needs no Ray. It does one thing at a time, with every core, and keeps its tools between pieces."""
 
 import errno
+import gc
 import time
 import traceback
 from collections import defaultdict
@@ -41,9 +42,11 @@ class LocalRunner:
         self._released = time.monotonic()
 
     def __enter__(self) -> Self:
+        gc.freeze()  # the libraries and the sweep's rows need no search at each release of memory
         return self
 
     def __exit__(self, *_: object) -> None:
+        gc.unfreeze()
         self._toolbox.__exit__()
         self._release()
 

@@ -14,8 +14,6 @@ from arena_ray.models.chat import Renderer
 from arena_ray.models.message import Message
 from arena_ray.models.source import read_json
 from arena_ray.models.thinking import after_thinking
-from arena_ray.models.weights import Weights
-from arena_ray.updates.merge import Merge
 from arena_ray.updates.variants import Interpolate
 
 
@@ -30,14 +28,13 @@ class Prediction(NamedTuple):
 
 def engine_for(folder: Path, base: str | None) -> Engine:
     """Returns an engine that holds the model in the folder, in its own dtype. An adapter is merged in fp32."""
-    engine: Engine
     if (folder / ADAPTER_CONFIG).exists():
         checkpoint = Checkpoint.open(str(folder), base)
         engine = TransformersEngine(EngineSetup(str(checkpoint.base.folder())))
         engine.load(checkpoint.merge(Interpolate(), engine.dtype), "export")
     else:
         engine = TransformersEngine(EngineSetup(str(folder), read_json(folder / "config.json").get("dtype", "float32")))
-        engine.load(Merge(Weights.of_model(folder), {}, engine.dtype, engine.device), "export")
+        engine.use_own_weights("export")
     return engine
 
 
