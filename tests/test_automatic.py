@@ -241,7 +241,9 @@ def test_the_plan_prices_the_pilots_and_is_cut_to_a_budget(tickets, base):
     assert [trial["steps"] for trial in whole["trials"]] == [64] and whole["totals"]["gpu_hours"] > 3 / 60
     assert cut["totals"]["gpu_hours"] < 3 / 60 and cut["trials"][0]["steps"] < 64
     more = {"eval.limit": None, "budget": "3m", "general": ["facts", "puzzles", "instructions"]}
-    assert any(re.search(r"is cut to (16|32) questions", choice) for choice in plan(tickets, overrides=more)["choices"])
+    planned = plan(tickets, overrides=more)
+    limit = int(re.search(r"is cut to (16|32) questions", " ".join(planned["choices"]))[1])
+    assert [x["questions"] for x in planned["resolution"] if x["role"] == "general"] == [3 * limit]
 
 
 def test_the_plan_and_the_sweep_agree_on_a_budgeted_search(tickets, monkeypatch):

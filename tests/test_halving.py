@@ -126,9 +126,22 @@ def test_if_the_runs_that_went_on_diverge_the_best_of_the_others_comes_back(desc
     (bracket,) = brackets_of(inputs, Schedule(), inputs.cells)
     rates = sorted(entrant.rate for entrant in bracket.entrants)
     bracket = bracket.after({x.key: Fit(np.ones(4) / x.rate, 4, 0.0) for _, x in bracket.next_pilots()})
-    assert sorted(entrant.rate for entrant in bracket.entrants) == rates[2:]
+    assert sorted(entrant.rate for entrant in bracket.entrants) == rates[1:]
     bracket = bracket.after({x.key: DIVERGED for _, x in bracket.next_pilots()})
-    assert not bracket.is_open and bracket.winner().train.lr == rates[1]
+    assert not bracket.is_open and bracket.winner().train.lr == rates[0]
+
+
+@pytest.mark.parametrize(
+    ("losses", "joins"),
+    [((1, 2, 3), True), ((2, 1, 3), False), ((2, 3, 1), False), ((np.inf, np.inf, np.inf), True)],
+)
+def test_a_ninth_of_the_usual_rate_is_tried_only_if_no_rate_beats_a_third(described, losses, joins):
+    inputs = tiny.inputs(described)
+    (bracket,) = brackets_of(inputs, Schedule(), inputs.cells)
+    pilots = sorted((pilot for _, pilot in bracket.next_pilots()), key=lambda pilot: pilot.rate)
+    fits = {pilot.key: Fit(np.array([loss]), 1, 0.0) for pilot, loss in zip(pilots, losses, strict=True)}
+    added = [pilot for _, pilot in bracket.with_spares(fits).next_pilots() if pilot.key not in fits]
+    assert [(pilot.steps, pilot.rate < pilots[0].rate) for pilot in added] == [(16, True)] * joins
 
 
 def test_a_pilot_that_was_deleted_is_trained_again_if_it_becomes_a_trial(described, tmp_path):

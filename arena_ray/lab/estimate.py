@@ -109,7 +109,7 @@ def _priced(outline: Estimate, finder: Finder, inputs: Inputs, store: Store, rat
         totals=_totals(lab, rates, lab.asked, points, lab.scale),
         wall_time=wall_time(lab, rates),
         data=list(readings(lab.inputs, Renderer(chats[0]) if chats and can_render else None)),
-        resolution=resolutions(finder, inputs.benchmarks),
+        resolution=resolutions(lab.inputs.benchmarks),
         rewards=list(dict.fromkeys(text for text in said if text.startswith(SAMPLED))),
         choices=[*choices_from_data(finder, inputs), *lab.choices],
         warnings=list(dict.fromkeys([*warnings, *_out_of_reach(finder, inputs, store), *outline.warnings])),

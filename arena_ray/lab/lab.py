@@ -113,7 +113,7 @@ class Lab:
         self.preflight.follow(self.inputs)
         self._trials = None
         if scoring.questions:
-            held_out = f"held-out rows to {HELD_OUT_FACTOR * scoring.questions}"
+            held_out = f"held-out rows to at most {HELD_OUT_FACTOR * scoring.questions}"
             self._tell(f"to fit the budget, a benchmark is cut to {scoring.questions} questions, and {held_out}")
         if not scoring.few_shot:
             self._tell("to fit the budget, the base with examples is not among the rivals")

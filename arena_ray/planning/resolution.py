@@ -1,6 +1,6 @@
 """How small a difference a sweep's questions can detect, and how tight a limit they can hold."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from arena_ray.analysis.intervals import Term, detectable
 from arena_ray.analysis.rules import resolves
 from arena_ray.errors import InputError
 from arena_ray.planning.finder import Finder
-from arena_ray.planning.plan import ROLES
+from arena_ray.planning.plan import ROLES, Role
 from arena_ray.tasks.task import Benchmark
 
 DISAGREEMENT = 0.2
@@ -37,12 +37,13 @@ def _terms(group: Sequence[Benchmark]) -> list[Term]:
     return terms
 
 
-def resolutions(finder: Finder, domains: Collection[str]) -> list[Resolution]:
-    """A role that has a likelihood is left out."""
+def resolutions(benchmarks: Mapping[str, Mapping[Role, Sequence[Benchmark]]]) -> list[Resolution]:
+    """`benchmarks` are by domain. A role that has a likelihood is left out."""
     resolved = []
-    for domain in sorted(domains):
+    for domain in sorted(benchmarks):
         for role in ROLES:
-            if (group := finder.benchmarks(domain)[role]) and not any(x.grader.kind.is_likelihood for x in group):
+            group = benchmarks[domain][role]
+            if group and not any(x.grader.kind.is_likelihood for x in group):
                 halves = [term.between(0, (len(term.weights) + 1) // 2) for term in _terms(group)]
                 questions = sum(len(benchmark.weights) for benchmark in group)
                 resolved.append(Resolution(domain, role, questions, detectable(halves, DISAGREEMENT)))

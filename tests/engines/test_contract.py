@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from arena_ray.engines.engine import Request
+from arena_ray.engines.engine import EngineSetup, Request
+from arena_ray.engines.transformers_engine import TransformersEngine
 from arena_ray.methods import METHODS
 from arena_ray.models.source import Source
 from arena_ray.models.weights import Weights
@@ -214,3 +215,14 @@ def test_after_an_update_and_a_sync_the_engine_is_the_trainer(sampler, name):
     header = 150 * len(learner.optimizer.parameters)  # a name and a shape for each tensor
     size = 4 * learner.trainable_params + header
     assert (0.6 if name == "adalora" else 0.9) * (size - header) <= sent["sync_bytes"] <= size
+
+
+def test_in_bf16_a_reply_is_that_of_the_last_weights_that_were_loaded(base, tmp_path):
+    """An engine on a CPU decodes from a blocked copy of its weights, which must not outlive them."""
+    engine = TransformersEngine(EngineSetup(str(base), "bfloat16"))
+    prompt = (tiny.BOS, 10, 11, 12)
+    for folder in (base, tiny.save_model(tmp_path, seed=1)):
+        engine.load(load_file(folder / "model.safetensors").items(), str(folder))
+        (reply,) = engine.generate([Request(prompt, 12, temperature=1.0)])
+        expected = tiny.stock_logprobs(tiny.stock(folder), prompt + reply.tokens)[len(prompt) - 1 :]
+        torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=0.1, rtol=0)

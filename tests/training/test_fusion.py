@@ -1,5 +1,7 @@
 """The compiled step against the eager one, with the real compiler on this machine's device."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -42,6 +44,20 @@ def require_the_eager_step(folder, name, **options):
 @pytest.mark.cluster  # with the slow tests
 def test_it_has_the_eager_steps_gradient_and_uneven_lengths_compile_nothing_more(base):
     require_the_eager_step(base, "lora")
+
+
+@pytest.mark.parametrize("name", ["lora", "oft"])
+def test_more_layers_compile_nothing_more(name, tmp_path, monkeypatch):
+    """The layers are traced as ever. Only the making of kernels is left out, which takes minutes."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    graphs = []
+    for layers in (2, 4):
+        folder = tiny.save_model(tmp_path / str(layers), layers=layers)
+        learner = tiny.learner(folder, name, Sft(dtype="bfloat16", compile=True))
+        counters.clear()
+        gradients(learner, random_rows(100, 256, 0))
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[0] == graphs[1] > 0
 
 
 def test_only_a_long_run_on_a_recent_gpu_repays_the_compiler(monkeypatch):
