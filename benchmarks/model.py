@@ -3,13 +3,17 @@
 That user holds out a fifth of the rows, and trains LoRA at three rates for TRL's three epochs. They try three alphas of
 the best on those rows and on ARC-Easy. Off the clock, both models then answer other rows of the task and two
 general benchmarks, which neither side saw. Each round draws another file, since one file's scores say little.
+
+Our cache starts empty. So the first file pays for the base's replies to the built-in prompts, and later files do not.
 """
 
+import os
 import random
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
 from arena_ray import load_results, run_sweep
 from benchmarks import harness_tasks, inputs, user_tasks
@@ -98,5 +102,6 @@ def compare(job, rounds, storage):
 
 
 def run(rounds):
-    with tempfile.TemporaryDirectory() as storage:
+    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, ARENA_CACHE=f"{scratch}/cache"):
+        storage = f"{scratch}/store"
         return {"model_vs_peers": {job.__name__: compare(job(), rounds, storage) for job in (labels, long_replies)}}

@@ -11,8 +11,19 @@ import cpuinfo
 import torch
 
 SPEED = "sft", "grpo", "answer", "model", "predict", "spectra", "growth", "orchestration", "scheduler"
-STUDIES = "tails", "automatic", "halving", "study", "suite", "race", "rounding", "precision", "judge", "sequence"
-STUDIES += ("layers",)
+STUDIES = (
+    "tails",
+    "layers",
+    "automatic",
+    "halving",
+    "study",
+    "suite",
+    "race",
+    "rounding",
+    "precision",
+    "judge",
+    "sequence",
+)
 RESULTS = Path(__file__).with_name("results.json")
 
 

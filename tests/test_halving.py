@@ -179,3 +179,25 @@ def test_listed_rates_of_grpo_share_the_sft_start_that_halving_chose(described, 
     results, done = tiny.swept(staged, tmp_path / "store", settings)
     assert len(results.arena.pilots) == 4 and len({trial.params["sft_lr"] for trial in results.arena.trials}) == 1
     assert sorted(run.algorithm for run in runs_in(done) if not run.pilot_of) == ["grpo", "grpo", "sft"]
+
+
+@pytest.mark.parametrize(
+    ("nats", "drifts", "expected"),
+    [
+        pytest.param((40, 35, 35, 39), (0.05,) * 4, 64, id="prose that has stopped improving"),
+        pytest.param((40, 35, 50, 60), (0.05,) * 4, 32, id="prose that is overfitted"),
+        pytest.param((40, 35, 30, 25), (0.05,) * 4, 128, id="prose that goes on improving"),
+        pytest.param((40, 35, 35, 35), (0.9, 0.6, 0.3, 0.1), 128, id="prose whose drift still falls"),
+        pytest.param((1.2, 1.1, 1.1, 0.3), (0.05,) * 4, 128, id="labels that stall and are then learnt"),
+    ],
+)
+def test_only_labels_and_falling_drift_get_patience(described, nats, drifts, expected):
+    """A pilot's loss on a reply, and its drift, after 16, 32, 64 and 128 steps."""
+    inputs = tiny.inputs(described, "train.steps=auto", "train.batch_size=2")
+    (bracket,) = brackets_of(inputs, Schedule(), inputs.cells)
+    while pilots := bracket.next_pilots():
+        rung = (16, 32, 64, 128).index(pilots[0].run.steps)
+        noise = np.random.default_rng(rung).normal(size=24)
+        fit = Fit(nats[rung] * (1 + 0.05 * (noise - noise.mean())), 24 * 30, drifts[rung])
+        bracket = bracket.after({pilot.key: fit for _, pilot in pilots})
+    assert bracket.winner().train.steps == expected

@@ -16,8 +16,10 @@ SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 """Of a run's steps. Ranking runs at a twentieth of their length is known to keep the winner, and earlier is not."""
 CLEAR_ERRORS = 2
 PATIENT_STEPS = 128
-"""No run is stopped for its held-out loss before so many steps. That loss stalls while a model learns how common each
-reply is, and it does not show whether the model has learnt where its task ends."""
+"""Before so many steps, the held-out loss can mislead. It stalls while a model learns how common each label is, and it
+does not show whether the model has learnt where its task ends."""
+OPEN_ENDED_NATS = 16
+"""A reply with a higher loss is one of millions that the model could write, and so is no label."""
 
 
 @dataclass(frozen=True)
@@ -93,3 +95,13 @@ def survivors(fits: Sequence[Fit], preferences: Sequence[Any], count: int) -> li
 def has_clearly_fallen(shorter: Fit, longer: Fit) -> bool:
     """Says whether a longer pilot's held-out loss is below a shorter one's by more than noise."""
     return shorter.loss - longer.loss > CLEAR_ERRORS * standard_error(shorter, longer)
+
+
+def needs_patience(shorter: Fit, longer: Fit) -> bool:
+    """Says whether a run should go on to `PATIENT_STEPS`, whatever its held-out loss did.
+
+    Prose has no stall to wait out. It goes on only while its loss and drift together clearly fall.
+    """
+    is_open_ended = longer.reward is None and longer.losses.mean() > OPEN_ENDED_NATS
+    has_improved = longer.total < shorter.total and not are_tied(shorter, longer)
+    return has_improved or not is_open_ended

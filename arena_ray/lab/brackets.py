@@ -9,7 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from arena_ray.analysis.halving import PATIENT_STEPS, Fit, are_tied, has_clearly_fallen, rungs, survivors
+from arena_ray.analysis.halving import (
+    PATIENT_STEPS,
+    Fit,
+    are_tied,
+    has_clearly_fallen,
+    needs_patience,
+    rungs,
+    survivors,
+)
 from arena_ray.config.cell import Cell
 from arena_ray.errors import ArenaError
 from arena_ray.lab.entrants import Entrant, entrants_of
@@ -173,7 +181,7 @@ class Bracket:
             return replace(self, stop=(steps_before, "more made it diverge"))
         if not (entrant.fit.has_signal or before.has_signal):
             return replace(self, stop=(steps, "no reply beat another to the same prompt"))
-        if steps < PATIENT_STEPS:
+        if steps < PATIENT_STEPS and needs_patience(before, entrant.fit):
             return self
         is_rewarded = entrant.fit.reward is not None
         if has_clearly_fallen(entrant.fit, before):

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from arena_ray.config.schema import LessonSettings
-from arena_ray.engines.engine import Request
+from arena_ray.engines.engine import Completion, Engine, Request
 from arena_ray.errors import ArenaError
 from arena_ray.models.chat import Renderer, Transcript
 from arena_ray.models.message import Message, as_data
@@ -104,5 +104,15 @@ class Teaching(EngineWork):
             seed = seed_of("reply", as_data(chat))
             if (room := tools.engine.max_length - 1 - len(prompt)) > 0:
                 requests.append(Request(prompt, min(room, longest), renderer.stop, temperature, seed, is_remembered))
-        replies = zip(requests, tools.engine.generate(requests), strict=True)
+        replies = zip(requests, completions_of(tools.engine, requests), strict=True)
         return transcripts + [Transcript.of_reply(request.prompt, reply.tokens) for request, reply in replies]
+
+
+def completions_of(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
+    """Returns the replies in order. Those that the machine remembers are written apart from the others.
+
+    In 16 bits a reply can depend on its batch, and what a run trains on must not depend on what the machine has kept.
+    """
+    common = iter(engine.generate([request for request in requests if request.is_remembered]))
+    own = iter(engine.generate([request for request in requests if not request.is_remembered]))
+    return [next(common if request.is_remembered else own) for request in requests]

@@ -20,7 +20,7 @@ from arena_ray.tasks.suite.small_talk import PROMPTS
 from arena_ray.work.cost import Cost
 from arena_ray.work.generator import Generator
 from arena_ray.work.shard import required_questions
-from arena_ray.work.teach import Prompt, Teaching
+from arena_ray.work.teach import Prompt, Teaching, completions_of
 
 NEAR_REPLY_TOKENS = 3
 SMALL_TALK_SHARE = 5 / 7
@@ -86,7 +86,7 @@ class Writing(Teaching):
         tried = len(requests)
         requests += [far] * (self.count - self._near)
         seeded = [replace(x, temperature=1.0, seed=seed_of("prompt", self.page, n)) for n, x in enumerate(requests)]
-        drawn = list(zip(requests, tools.engine.generate(seeded), strict=True))
+        drawn = list(zip(requests, completions_of(tools.engine, seeded), strict=True))
         drawn = [max(drawn[start : start + TRIES], key=_fullness) for start in range(0, tried, TRIES)] + drawn[tried:]
         avoided = [*prompts, *(question.text for question in required_questions(store, self.avoided))]
         near_tokens = min(NEAR_REPLY_TOKENS, settings.reply_tokens)
