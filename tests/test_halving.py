@@ -59,10 +59,10 @@ def test_methods_get_their_own_rates_and_one_wins_and_the_results_say_why_the_ot
     assert [row["method"] for row in load_results("tiny").to_pylist()] == ["base", winner]
     pilots = load_results("tiny", table="pilots").to_pylist()
     rates = {name: {x["rate"] for x in pilots if x["label"].startswith(name)} for name in ("lora", "ia3")}
-    assert len(rates["lora"]) == len(rates["ia3"]) == 4 and max(rates["ia3"]) > max(rates["lora"])
+    assert len(rates["lora"]) == len(rates["ia3"]) == 3 and max(rates["ia3"]) > max(rates["lora"])
     assert Counter((x["steps"], x["outcome"].partition(",")[0]) for x in pilots) == {
         (16, "goes on"): 4,
-        (16, "dropped"): 4,
+        (16, "dropped"): 2,
         (32, "dropped"): 3,
         (32, "chosen"): 1,
     }
@@ -104,7 +104,7 @@ def test_a_full_fine_tune_leaves_one_model_and_spares_another_sweeps_trial(descr
     short = "train={lr: 1e-4, steps: 16, schedule: wsd, warmup: 4, validation_rows: 64}"
     other, _ = tiny.swept(full | {"name": "other"}, store, short)
     results, done = tiny.swept(full, store, "train.steps=auto")
-    assert len(runs_in(done)) == 3 + 2 + 1  # one of the first four pilots is the other sweep's trial
+    assert len(runs_in(done)) == 2 + 2 + 1  # one of the first three pilots is the other sweep's trial
     assert {str(path) for path in store.glob("checkpoints/*")} == {x.rows[1].checkpoint for x in (other, results)}
     assert not list(store.glob("resume/*"))
 
@@ -177,7 +177,7 @@ def test_listed_rates_of_grpo_share_the_sft_start_that_halving_chose(described, 
     staged = described | {"algorithm": "grpo", "sft": {"steps": 4}}
     settings = "grpo={start: sft, steps: 1, lr: [1e-4, 1e-3], reward: 'own_graders:digits'}"
     results, done = tiny.swept(staged, tmp_path / "store", settings)
-    assert len(results.arena.pilots) == 4 and len({trial.params["sft_lr"] for trial in results.arena.trials}) == 1
+    assert len(results.arena.pilots) == 3 and len({trial.params["sft_lr"] for trial in results.arena.trials}) == 1
     assert sorted(run.algorithm for run in runs_in(done) if not run.pilot_of) == ["grpo", "grpo", "sft"]
 
 
