@@ -100,7 +100,7 @@ def has_clearly_fallen(shorter: Fit, longer: Fit) -> bool:
 def needs_patience(shorter: Fit, longer: Fit) -> bool:
     """Says whether a run should go on to `PATIENT_STEPS`, whatever its held-out loss did.
 
-    Prose has no stall to wait out. It goes on only while its loss and drift together clearly fall.
+    Prose has no stall to wait out. It needs patience only while its loss and drift together clearly fall.
     """
     is_open_ended = longer.reward is None and longer.losses.mean() > OPEN_ENDED_NATS
     has_improved = longer.total < shorter.total and not are_tied(shorter, longer)

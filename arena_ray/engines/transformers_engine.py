@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor, nn
 
@@ -16,13 +15,14 @@ from arena_ray.models.decoder import default_device, head_logits, hidden_states,
 from arena_ray.models.kernels import block_weights, lay_out_for_inference, use_fast_linear
 from arena_ray.models.layout import ModelLayout
 from arena_ray.models.packing import padded_batches, shared_prefix
+from arena_ray.models.pinning import free_host_bytes
 from arena_ray.models.source import read_json
 
 CPU_CACHE_TOKENS = 32768
 SCORE_TOKENS = 2048
 LOGIT_ROWS = 256
-MOST_BLOCKED_SHARE = 1 / 8
-"""Of the host's memory. A larger model gets no second, blocked copy of its weights."""
+MOST_BLOCKED_SHARE = 1 / 4
+"""Of the host's free memory. A larger model gets no second, blocked copy of its weights."""
 
 
 class TransformersEngine(Engine):
@@ -49,10 +49,13 @@ class TransformersEngine(Engine):
         self._will_block = False
         """Whether the weights are to be blocked before they first decode. Scoring alone would not repay that."""
 
-    def use_own_weights(self, version: str) -> None:
-        """A new engine holds the weights of its setup's folder. With this, it needs no load to serve those."""
-        self._end_load()
-        self.version = version
+    def use_own_weights(self, names: Iterable[str], version: str) -> None:
+        """A new engine holds the weights of its setup's folder, and so can serve them without a load.
+
+        `names` are the tensors in that folder. transformers has made up any others, and then the engine refuses.
+        """
+        self._missing = self._begin_load().difference(names)
+        self.end_load(version)
 
     def sleep(self) -> None:
         super().sleep()
@@ -82,7 +85,7 @@ class TransformersEngine(Engine):
     def _end_load(self) -> None:
         self._tensors = {}
         size = self._layout.parameters * self.dtype.itemsize
-        self._will_block = size <= MOST_BLOCKED_SHARE * psutil.virtual_memory().total
+        self._will_block = size <= MOST_BLOCKED_SHARE * free_host_bytes()
 
     def _submit(self, ticket: int, request: Request) -> None:
         self._decoder.add(ticket, request)

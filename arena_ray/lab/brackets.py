@@ -91,7 +91,8 @@ class Bracket:
         for spare in self.spares:
             others = [entrant for entrant in self.entrants if entrant.cell is spare.cell]
             totals = {entrant.rate: fits[self._pilot_of(entrant).key].total for entrant in others}
-            if totals[min(totals)] == min(totals.values()):
+            lowest_rate = min(totals)
+            if totals[lowest_rate] == min(totals.values()):
                 joining.append(spare)
         return replace(self, entrants=(*self.entrants, *joining), spares=())
 

@@ -18,12 +18,12 @@ def pinned_block(size: int) -> Tensor | None:
     """Returns so many bytes, or None if the host lacks the room. A node's processes ask in turn."""
     taken = 2 ** (size - 1).bit_length()
     with FileLock(local_cache("locks") / "pinning.lock"):
-        if taken > MOST_SHARE * _free_bytes():
+        if taken > MOST_SHARE * free_host_bytes():
             return None
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
 
-def _free_bytes() -> int:
+def free_host_bytes() -> int:
     """In a container, psutil sees the whole machine."""
     free = psutil.virtual_memory().available
     limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"

@@ -3,7 +3,6 @@
 A group is held out whole, lies in one half of a benchmark, and counts once in an interval.
 """
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -112,6 +111,7 @@ def _marks(
 
 def _near_duplicates(questions: Sequence[Words]) -> Iterator[tuple[int, int]]:
     """By the cosine of their words and pairs of words, each weighted by how rare it is in the file."""
+    import torch
     from sklearn.feature_extraction.text import HashingVectorizer
     from sklearn.preprocessing import normalize
     from sparse_dot_topn import sp_matmul_topn
@@ -125,7 +125,7 @@ def _near_duplicates(questions: Sequence[Words]) -> Iterator[tuple[int, int]]:
     ordered = np.sort(counts)  # The commonest terms cost the most products and add the least, so they may be left out.
     vectors.data[counts[vectors.indices] > ordered[np.cumsum(ordered**2) <= MOST_PRODUCTS][-1]] = 0
     vectors.eliminate_zeros()
-    pairs = sp_matmul_topn(vectors, vectors.T.tocsr(), top_n=8, threshold=SIMILARITY, n_threads=os.cpu_count())
+    pairs = sp_matmul_topn(vectors, vectors.T.tocsr(), top_n=8, threshold=SIMILARITY, n_threads=torch.get_num_threads())
     rows = list(distinct.values())
     return ((rows[a], rows[b]) for a, b in zip(*pairs.nonzero(), strict=True) if a != b)
 

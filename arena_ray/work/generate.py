@@ -113,6 +113,10 @@ class Generation(ShardWork):
         shard = self.shard
         return shard.size, 1 + shard.samples * shard.max_tokens + shard.read_tokens // READ_TOKENS_A_REPLY_TOKEN
 
+    @property
+    def is_remembered(self) -> bool:
+        return self.shard.is_built_in and not self.model.tuned
+
     def questions(self, store: Store, renderer: Renderer, context: int) -> list[StoredQuestion]:
         return self.shard.questions(store)
 
@@ -160,7 +164,7 @@ class Generation(ShardWork):
             max_tokens=shard.max_tokens,
             stop=question.stop(renderer),
             temperature=shard.temperature,
-            is_remembered=shard.is_built_in and not self.model.tuned,
+            is_remembered=self.is_remembered,
         )
         return openings_of(request, seeds, environment, renderer.chat, stored.gold)
 

@@ -14,6 +14,7 @@ from arena_ray.models.chat import Renderer
 from arena_ray.models.message import Message
 from arena_ray.models.source import read_json
 from arena_ray.models.thinking import after_thinking
+from arena_ray.models.weights import Weights
 from arena_ray.updates.variants import Interpolate
 
 
@@ -34,7 +35,7 @@ def engine_for(folder: Path, base: str | None) -> Engine:
         engine.load(checkpoint.merge(Interpolate(), engine.dtype), "export")
     else:
         engine = TransformersEngine(EngineSetup(str(folder), read_json(folder / "config.json").get("dtype", "float32")))
-        engine.use_own_weights("export")
+        engine.use_own_weights(Weights.of_model(folder), "export")
     return engine
 
 

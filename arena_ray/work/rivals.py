@@ -101,6 +101,11 @@ class FewShot(Generation):
         shared_tokens = sum(len(turn.content) for turn in self.examples) / CHARACTERS_A_TOKEN
         return super().cost + Cost.of_engine(self.model.engine.parameters, shared_tokens, 0)
 
+    @property
+    def is_remembered(self) -> bool:
+        """Its prompts hold the user's rows."""
+        return False
+
     def questions(self, store: Store, renderer: Renderer, context: int) -> list[StoredQuestion]:
         """A long question gets fewer examples, so that its reply still fits the context."""
         shown = []

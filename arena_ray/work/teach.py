@@ -111,7 +111,7 @@ class Teaching(EngineWork):
 def completions_of(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
     """Returns the replies in order. Those that the machine remembers are written apart from the others.
 
-    In 16 bits a reply can depend on its batch, and what a run trains on must not depend on what the machine has kept.
+    In 16 bits a reply can depend on its batch. This way, a sweep that is repeated in a new store writes the same text.
     """
     common = iter(engine.generate([request for request in requests if request.is_remembered]))
     own = iter(engine.generate([request for request in requests if not request.is_remembered]))

@@ -226,3 +226,13 @@ def test_in_bf16_a_reply_is_that_of_the_last_weights_that_were_loaded(base, tmp_
         (reply,) = engine.generate([Request(prompt, 12, temperature=1.0)])
         expected = tiny.stock_logprobs(tiny.stock(folder), prompt + reply.tokens)[len(prompt) - 1 :]
         torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=0.1, rtol=0)
+
+
+def test_an_engine_serves_its_own_folder_only_if_that_has_every_weight(base, reference):
+    engine = TransformersEngine(EngineSetup(str(base)))
+    names = list(Weights.of_model(base))
+    with pytest.raises(RuntimeError, match="lack 1 tensors"):
+        engine.use_own_weights(names[1:], "own")
+    engine.use_own_weights(names, "own")
+    (scored,) = engine.score(PROMPTS[:1])
+    assert scored.logprobs == pytest.approx(tiny.stock_logprobs(reference, PROMPTS[0]).tolist(), abs=1e-4)

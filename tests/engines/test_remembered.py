@@ -5,6 +5,7 @@ from dataclasses import replace
 import pyarrow.parquet as pq
 import pytest
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 import tiny
 from arena_ray.engines import remembered
@@ -33,6 +34,11 @@ def written(monkeypatch):
     return requests
 
 
+def with_a_users_text(base, requests):
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    return [request for request in requests if "say 1" in tokenizer.decode(list(request.prompt))]
+
+
 def engine_of(base, version="base"):
     engine = TransformersEngine(EngineSetup(str(base)))
     engine.load(load_file(base / "model.safetensors").items(), version)
@@ -50,7 +56,7 @@ def test_whatever_could_change_the_reply_has_it_written_again(base, written, mon
     engine_of(base).generate([REQUEST])
     engine_of(base).generate([replace(REQUEST, **{name: value}) for name, value in changes.items()])
     engine_of(base, "another base").generate([REQUEST])
-    monkeypatch.setattr(remembered, "_libraries", lambda: "newer")
+    monkeypatch.setattr(remembered, "_platform", lambda: "newer")
     engine_of(base).generate([REQUEST])
     assert len(written) == len(changes) + 3
 
@@ -63,6 +69,18 @@ def test_a_torn_file_is_written_again(base, cache):
     assert engine_of(base).generate([REQUEST]) == first and file.read_bytes() == whole
 
 
+def test_a_cache_that_cannot_be_used_stops_nothing(base, cache):
+    cache.write_text("a file")
+    assert engine_of(base).generate([REQUEST]) == engine_of(base).generate([replace(REQUEST, is_remembered=False)])
+
+
+def test_a_rival_that_is_shown_a_users_rows_is_not_remembered_even_on_built_in_questions(base, tmp_path, written):
+    described = tiny.sweep(base, tmp_path, target=[{"name": "facts", "limit": 3}])
+    tiny.swept(described, tmp_path / "store", "eval.rivals=true", "train.steps=1")
+    with_rows = with_a_users_text(base, written)
+    assert with_rows and not any(request.is_remembered for request in with_rows)
+
+
 def test_a_second_store_gets_the_same_text_and_scores_and_nothing_of_a_users_is_kept(base, tmp_path, cache, written):
     lessons = {"count": 16, "prompt_tokens": 6, "reply_tokens": 4}
     described = tiny.sweep(base, tmp_path, general=[{"name": "facts", "limit": 5}], lessons=lessons)
@@ -73,7 +91,7 @@ def test_a_second_store_gets_the_same_text_and_scores_and_nothing_of_a_users_is_
     written.clear()
     second, _ = tiny.swept(described, tmp_path / "second", *settings)
     assert written == others and len(list(cache.glob("replies/*/*"))) == len(kept)
-    assert not any(bytes(x for x in request.prompt if x < 256).count(b"say 1") for request in kept)
+    assert with_a_users_text(base, others) and not with_a_users_text(base, kept)
     assert sum(request.temperature == 0 for request in kept) == 5  # the base's answers, and not the tuned model's
     assert [row.general.value for row in first.rows] == [row.general.value for row in second.rows]
     for file in (tmp_path / "first").glob("lessons/*"):
